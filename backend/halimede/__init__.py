@@ -1,0 +1,1 @@
+"""Halimede: an LLM serving engine for the Triton Inference Server."""

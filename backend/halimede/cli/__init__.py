@@ -1,0 +1,1 @@
+"""The halimede command: one file per subcommand."""

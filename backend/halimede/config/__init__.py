@@ -1,0 +1,1 @@
+"""One validated EngineConfig, and a reader for each dialect of settings."""

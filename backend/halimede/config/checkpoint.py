@@ -1,0 +1,121 @@
+"""Finds a checkpoint and reads its small files. No weights are read here, and no torch is imported."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from halimede.config.engine import EngineConfig
+from halimede.protocol.errors import LoadError
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model's folder, and what every layer needs to know about it under the given settings."""
+
+    path: Path
+    config: dict[str, Any]  # config.json
+    generation: dict[str, Any]  # generation_config.json, or nothing
+    vocab_size: int
+    max_model_len: int
+    eos_token_ids: frozenset[int]
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        return _text_config(self.config)
+
+
+def open_checkpoint(settings: EngineConfig) -> Checkpoint:
+    path = find_model(settings)
+    config = read_json(path / "config.json")
+    has_generation = (path / "generation_config.json").exists()
+    generation = read_json(path / "generation_config.json") if has_generation else {}
+    text = _text_config(config)
+    vocab_size = text.get("vocab_size")
+    if not isinstance(vocab_size, int) or vocab_size < 1:
+        raise LoadError(f"{path / 'config.json'}: vocab_size must be a positive integer (got {vocab_size!r})")
+    ends = _end_tokens(text, path / "config.json") | _end_tokens(generation, path / "generation_config.json")
+    in_vocabulary = frozenset(token for token in ends if 0 <= token < vocab_size)
+    return Checkpoint(path, config, generation, vocab_size, _max_model_len(text, settings), in_vocabulary)
+
+
+def find_model(settings: EngineConfig) -> Path:
+    """The model's folder. A hub model is downloaded, or taken from the hub's cache when that is out of reach."""
+    folder = Path(settings.model).expanduser()
+    if folder.is_dir():
+        return folder
+    if settings.model.startswith(("/", ".", "~")) or settings.model.count("/") > 1 or folder.exists():
+        raise LoadError(f"model: {settings.model} is not a folder")
+
+    from huggingface_hub import snapshot_download
+
+    patterns = _SMALL_FILES + (["*.safetensors"] if settings.load_format != "dummy" else [])
+    try:
+        return Path(
+            snapshot_download(
+                settings.model,
+                revision=settings.revision,
+                allow_patterns=patterns,
+                ignore_patterns=["*/*", "consolidated*"],
+            )
+        )
+    except Exception as error:  # the hub's client raises many unrelated types
+        raise LoadError(f"model: {settings.model} is not a folder, and the hub did not supply it: {error}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in a file, which may be UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise LoadError(f"{path}: {error.strerror}") from None
+    except ValueError as error:
+        raise LoadError(f"{path}: not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise LoadError(f"{path}: expected a JSON object")
+    return value
+
+
+def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """RoPE settings in one shape, from the old layout (rope_theta, rope_scaling) or the new (rope_parameters)."""
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(given, dict):
+        raise LoadError(f"config.json: rope_scaling and rope_parameters must be objects (got {given!r})")
+    outer = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+    merged = {key: config.get(key) for key in outer} | {key: value for key, value in given.items() if value is not None}
+    merged["rope_type"] = given.get("rope_type") or given.get("type") or "default"
+    return {key: value for key, value in merged.items() if value is not None}
+
+
+def _text_config(config: dict[str, Any]) -> dict[str, Any]:
+    return config.get("text_config") or config
+
+
+def _end_tokens(values: dict[str, Any], file: Path) -> set[int]:
+    value = values.get("eos_token_id")
+    tokens = [] if value is None else value if isinstance(value, list) else [value]
+    if not all(isinstance(token, int) for token in tokens):
+        raise LoadError(f"{file}: eos_token_id must be an integer or a list of them (got {value!r})")
+    return set(tokens)
+
+
+def _max_model_len(config: dict[str, Any], settings: EngineConfig) -> int:
+    trained = config.get("max_position_embeddings") or config.get("n_positions")
+    if trained is None:
+        return settings.max_model_len or 2048
+    if not isinstance(trained, int) or trained < 2:
+        raise LoadError(f"config.json: max_position_embeddings must be an integer above 1 (got {trained!r})")
+    rope, limit = rope_settings(config), trained
+    if rope["rope_type"] in ("linear", "dynamic", "yarn") and isinstance(rope.get("factor"), int | float):
+        original = rope.get("original_max_position_embeddings", trained) if rope["rope_type"] == "yarn" else trained
+        limit = max(trained, int(original * rope["factor"]))
+    if settings.max_model_len is None:
+        return trained
+    if settings.max_model_len > limit and not settings.allow_long_max_model_len:
+        raise LoadError(
+            f"max_model_len: {settings.max_model_len} is above the model's limit of {limit}; "
+            "set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 to allow it"
+        )
+    return settings.max_model_len

@@ -1,0 +1,65 @@
+"""The engine's settings. Every dialect (flags, model.json, MindIE, LLM's arguments) is read into this."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from halimede.protocol.errors import LoadError, first_problem
+
+
+class EngineConfig(BaseModel):
+    """Names follow vLLM's engine arguments where it has one. The descriptions are the flags' help."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    model: str = Field(min_length=1, description="a checkpoint folder or a Hugging Face hub name")
+    revision: str | None = Field(default=None, description="the hub branch, tag or commit")
+    served_model_name: str | None = Field(default=None, description="the name that clients use")
+    load_format: Literal["auto", "safetensors", "dummy"] = Field(default="auto", description="dummy: random weights")
+    trust_remote_code: bool = Field(default=False, description="allow a checkpoint's own code to run")
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = Field(
+        default="auto", description="the weights' type; auto keeps the checkpoint's"
+    )
+    quantization: Literal["int8"] | None = Field(default=None, description="quantize the weights at load")
+
+    device: str = Field(default="auto", description="the kind of device to run on")
+    kernels: Literal["auto", "cpu", "reference"] = Field(default="auto", description="the kernel back end")
+    threads: int | None = Field(default=None, ge=1, description="CPU threads of each rank (default: its share)")
+    enforce_eager: bool = Field(default=False, description="do not capture CUDA graphs; no effect on CPU")
+
+    max_model_len: int | None = Field(default=None, ge=2, description="the limit on prompt plus output tokens")
+    allow_long_max_model_len: bool = Field(default=False, description="let max_model_len pass the model's own limit")
+    max_input_len: int | None = Field(default=None, ge=1, description="the limit on prompt tokens")
+    truncation: Literal["refuse", "cut_end", "cut_start"] = Field(
+        default="refuse", description="what happens to a prompt that is too long"
+    )
+    max_new_tokens: int | None = Field(default=None, ge=1, description="the output limit of requests that set none")
+    max_output_len: int | None = Field(default=None, ge=1, description="a cap on every request's output")
+
+    max_num_seqs: int = Field(default=256, ge=1, description="requests that run at once")
+    max_num_batched_tokens: int = Field(default=512, ge=1, description="the token budget of a step")
+    max_num_prefills: int | None = Field(default=None, ge=1, description="requests that read their prompt in a step")
+    max_queue_size: int = Field(default=4096, ge=1, description="waiting requests; more are refused as overloaded")
+    speculative_tokens: int = Field(default=0, ge=0, le=16, description="tokens to guess from n-grams of the context")
+
+    block_size: int = Field(default=16, ge=16, le=256, multiple_of=16, description="tokens per KV block")
+    num_blocks: int | None = Field(default=None, ge=1, description="KV blocks (default: sized from memory)")
+    kv_cache_memory_bytes: int | None = Field(default=None, ge=1, description="KV cache size of each rank")
+    gpu_memory_utilization: float = Field(
+        default=0.9, gt=0, le=1, description="the share of device memory, or of available RAM, to use"
+    )
+    kv_cache_dtype: Literal["auto", "float32", "float16", "bfloat16", "int8"] = Field(
+        default="auto", description="auto is float16 on CPU"
+    )
+    enable_prefix_caching: bool = Field(default=True, description="reuse the KV blocks of earlier prompts")
+
+    tensor_parallel_size: int = Field(default=1, ge=1, description="ranks that share each layer")
+    pipeline_parallel_size: int = Field(default=1, ge=1, description="stages that the layers are cut into")
+    data_parallel_size: int = Field(default=1, ge=1, description="replicas of the engine")
+    device_ids: tuple[tuple[int, ...], ...] | None = Field(default=None, description="a device group per replica")
+
+    def __init__(self, /, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            raise LoadError(": ".join(filter(None, first_problem(error)))) from None

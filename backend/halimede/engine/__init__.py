@@ -1,0 +1,1 @@
+"""Scheduling and the step loop: plain Python, no tensors."""

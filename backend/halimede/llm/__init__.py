@@ -1,0 +1,1 @@
+"""Assembles the parts into a running engine, and the in-process API."""

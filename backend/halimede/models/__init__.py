@@ -1,0 +1,1 @@
+"""Architectures, their shared layers and the checkpoint loader."""

@@ -1,0 +1,1 @@
+"""What the layers say to each other. Nothing here imports torch."""

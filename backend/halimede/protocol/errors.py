@@ -1,0 +1,47 @@
+"""The errors that reach users."""
+
+from enum import Enum
+
+from pydantic import ValidationError
+
+
+class ErrorKind(str, Enum):
+    INVALID = "invalid_argument"
+    OVERLOADED = "overloaded"
+    DEADLINE = "deadline_exceeded"
+    CANCELLED = "cancelled"
+    UNAVAILABLE = "unavailable"
+    INTERNAL = "internal"
+
+
+class RequestError(Exception):
+    """One request failed. Its text starts with the kind, because gRPC streams deliver nothing but text."""
+
+    def __init__(self, kind: ErrorKind, message: str, field: str | None = None) -> None:
+        super().__init__(f"{kind.value}: {field}: {message}" if field else f"{kind.value}: {message}")
+        self.kind = kind
+        self.message = message
+        self.field = field
+
+
+class InvalidRequest(RequestError, ValueError):
+    """The caller's mistake, in the named field."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(ErrorKind.INVALID, message, field)
+
+
+class LoadError(ValueError):
+    """A setting or checkpoint that stops the load. The text names the key or file."""
+
+
+def first_problem(error: ValidationError) -> tuple[str, str]:
+    """The field and the cause of a validation error's first complaint."""
+    problem = error.errors(include_url=False)[0]
+    field = ".".join(str(part)[:80] for part in problem["loc"])
+    if problem["type"] == "extra_forbidden":
+        return field, "is not supported"
+    if problem["type"] == "missing":
+        return field, "is required"
+    message = problem["msg"].removeprefix("Value error, ")
+    return field, f"{message} (got {problem['input']!r:.80})" if field else message

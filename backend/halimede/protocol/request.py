@@ -1,0 +1,95 @@
+"""What a front end gives the engine, and what it gets back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, NamedTuple, Protocol
+
+from halimede.protocol.errors import RequestError
+from halimede.protocol.params import SamplingParams
+
+
+class Constraint(Protocol):
+    """A grammar that follows one request's output. The engine thread calls it."""
+
+    def mask(self) -> bytes:
+        """The tokens allowed next: token t is bit t % 8 of byte t // 8."""
+
+    def advance(self, token: int) -> None:
+        """Take the chosen token. A RequestError from either method fails the request."""
+
+
+@dataclass(frozen=True, slots=True)
+class Media:
+    """An image that stands for the prompt's tokens from `start` to `end`."""
+
+    start: int
+    end: int
+    digest: bytes  # of the content; it enters the prefix-cache key of every block that the span touches
+    arrays: dict[str, Any]  # numpy arrays for the model's encoder
+
+
+@dataclass(slots=True)
+class Request:
+    prompt: Sequence[int]
+    params: SamplingParams  # defaults already applied; max_tokens=None runs to the end of the context
+    priority: int = 0  # lower goes first
+    timeout: float | None = None  # seconds from submission to the last token
+    cache_salt: str | None = None
+    constraint: Constraint | None = None
+    media: Sequence[Media] = ()
+
+
+class Finish(Enum):
+    STOP = "stop"  # an end or stop token, which is the last of the output
+    OUTPUT_LIMIT = "output_limit"  # wins when both limits are reached at once
+    SEQUENCE_LIMIT = "sequence_limit"
+
+
+class Scored(NamedTuple):
+    """The model's own log-probabilities at one position, before any sampling control."""
+
+    token: int
+    logprob: float
+    rank: int  # 1 is the most likely
+    top: list[tuple[int, float]]  # (token, logprob), most likely first
+
+
+@dataclass(slots=True)
+class Output:
+    """What one step added to a request. Exactly one output of a request is `final`."""
+
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[Scored] | None = None  # one per token
+    prompt_logprobs: list[Scored] | None = None  # in the first output only: every prompt token but the first
+    prompt_tokens: int = 0  # the prompt's length after truncation
+    cached_tokens: int = 0  # prompt tokens that came from the prefix cache
+    finish: Finish | None = None
+    error: RequestError | None = None  # a cancelled request ends with ErrorKind.CANCELLED
+
+    @property
+    def final(self) -> bool:
+        return self.finish is not None or self.error is not None
+
+
+Sink = Callable[[Output], None]
+"""Receives a request's outputs, in order, on an engine thread. It must only hand them on, never block."""
+
+
+@dataclass(slots=True)
+class EngineStats:
+    """Gauges, then totals since the start, over all replicas."""
+
+    waiting: int = 0
+    running: int = 0
+    blocks_total: int = 0
+    blocks_used: int = 0  # held by requests
+    blocks_cached: int = 0  # evictable
+    steps: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    restarts: int = 0

@@ -1,0 +1,1 @@
+"""A step plan in, tokens out."""

@@ -1,0 +1,1 @@
+"""The Triton adapter, the launcher and the gateway."""

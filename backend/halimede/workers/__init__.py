@@ -1,0 +1,1 @@
+"""Rank processes: start, drive, watch."""
