@@ -3,14 +3,60 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from halimede.protocol.errors import InvalidRequest, first_problem
 
 MAX_LOGPROBS = 20
 MAX_LISTED_TOKENS = 1024
+MAX_CHOICES = 128
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+
+TEXT_FIELDS = frozenset(
+    {
+        "n",
+        "stop",
+        "include_stop_str_in_output",
+        "skip_special_tokens",
+        "detokenize",
+        "truncate_prompt_tokens",
+        "structured_outputs",
+    }
+)
+"""The settings that `halimede.llm` carries out. The engine does not read them."""
+
+_IDLE_VALUES: dict[str, Any] = {
+    "allowed_token_ids": None,
+    "bad_words": [],
+    "best_of": 1,
+    "early_stopping": False,
+    "length_penalty": 1,
+    "logits_processors": [],
+    "spaces_between_special_tokens": True,
+    "use_beam_search": False,
+}
+"""vLLM's settings that are not implemented, each with the value that asks for nothing."""
 
 TokenId = Annotated[int, Field(ge=0)]
+StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+
+
+class StructuredOutputs(BaseModel):
+    """The shape that the output must have. Exactly one field is set."""
+
+    model_config = ConfigDict(extra="forbid", populate_by_name=True)
+
+    json_schema: dict[str, Any] | str | None = Field(default=None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = Field(default=None, min_length=1)
+
+    @model_validator(mode="after")
+    def _exactly_one(self) -> "StructuredOutputs":
+        if sum(value not in (None, False) for _, value in self) != 1:
+            raise ValueError("set exactly one of json, json_object, regex and choice")
+        return self
 
 
 class SamplingParams(BaseModel):
@@ -40,18 +86,44 @@ class SamplingParams(BaseModel):
     logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
     prompt_logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
 
+    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
+    stop: list[StopString] = Field(default_factory=list, max_length=MAX_STOPS)
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    detokenize: bool = True
+    truncate_prompt_tokens: int | None = Field(default=None, ge=-1)  # keeps the last tokens; -1 keeps all that fit
+    structured_outputs: StructuredOutputs | None = None
+
     def __init__(self, /, **values: Any) -> None:
         try:
-            super().__init__(**values)
+            super().__init__(**_meant(values))
         except ValidationError as error:
             raise InvalidRequest(*first_problem(error)) from None
 
-    @field_validator("stop_token_ids", mode="before")
+    @field_validator("stop", "stop_token_ids", mode="before")
     @classmethod
-    def _none_is_empty(cls, value: Any) -> Any:
-        return [] if value is None else value
+    def _as_list(cls, value: Any) -> Any:
+        return [] if value in (None, "") else [value] if isinstance(value, str) else value
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "SamplingParams":
         """A copy whose unset fields take their value from `defaults`."""
         given = {name: getattr(self, name) for name in self.model_fields_set}
         return SamplingParams(**{**defaults, **given})
+
+
+def _meant(values: dict[str, Any]) -> dict[str, Any]:
+    """The settings that ask for something. None leaves a field unset, but max_tokens=None lifts the default limit."""
+    meant = {}
+    for name, value in values.items():
+        field = SamplingParams.model_fields.get(name)
+        if field is None:
+            if name in _IDLE_VALUES and value in (None, _IDLE_VALUES[name]):
+                continue
+        elif value is None and name != "max_tokens":
+            continue
+        elif isinstance(value, bool) and field.annotation is not bool:
+            raise InvalidRequest(name, f"must not be a boolean (got {value})")
+        meant[name] = value
+    if "guided_decoding" in meant and "structured_outputs" not in meant:  # its name in older vLLM
+        meant["structured_outputs"] = meant.pop("guided_decoding")
+    return meant

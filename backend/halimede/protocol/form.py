@@ -1,0 +1,217 @@
+"""Halimede's own request form: a JSON call in one tensor, and JSON replies in another.
+
+Calls come from outside, so they are validated models. Replies are made once a token, so they are plain dicts.
+A failure is a RequestError, which Triton carries as text.
+"""
+
+from typing import Annotated, Any, Literal, TypedDict, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator
+from pydantic_core import from_json, to_json
+
+from halimede.protocol.errors import ErrorKind, InvalidRequest, RequestError, first_problem
+from halimede.protocol.params import SamplingParams
+
+VERSION = 1
+INPUT_NAME = "halimede_request"  # STRING [1]
+OUTPUT_NAME = "halimede_response"  # STRING [1]
+MAX_PROMPTS = 2048
+
+Model = TypeVar("Model", bound=BaseModel)
+TokenIds = list[StrictInt]
+
+
+class _Call(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class Describe(_Call):
+    op: Literal["describe"] = "describe"
+
+
+class Detokenize(_Call):
+    op: Literal["detokenize"] = "detokenize"
+    token_ids: TokenIds
+    skip_special_tokens: bool = False
+
+
+class Prompted(_Call):
+    """Either `prompts`, each a text or token ids, or one conversation in `messages`, shaped as OpenAI's."""
+
+    prompts: list[str | TokenIds] | None = Field(default=None, min_length=1, max_length=MAX_PROMPTS)
+    images: list[str] = Field(default_factory=list)  # base64 or URLs, for a single text prompt
+    messages: list[dict[str, Any]] | None = Field(default=None, min_length=1)
+    tools: list[dict[str, Any]] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    add_special_tokens: bool | None = None  # unset: true for a text, false for messages, whose template writes them
+
+    @model_validator(mode="after")
+    def _one_source(self) -> "Prompted":
+        if (self.prompts is None) == (self.messages is None):
+            raise InvalidRequest("prompts", "give either prompts or messages")
+        if self.messages is None:
+            for name in ("tools", "chat_template_kwargs", "continue_final_message"):
+                if getattr(self, name):
+                    raise InvalidRequest(name, "needs messages")
+        if self.images and not (self.prompts and len(self.prompts) == 1 and isinstance(self.prompts[0], str)):
+            raise InvalidRequest("images", "needs a single text prompt; in messages, use content parts")
+        return self
+
+
+class Tokenize(Prompted):
+    op: Literal["tokenize"] = "tokenize"
+    return_pieces: bool = False
+
+
+class Generate(Prompted):
+    """Choice `p * n + i` is sample i of prompt p. If any prompt is refused, all are."""
+
+    op: Literal["generate"] = "generate"
+    sampling: SamplingParams = Field(default_factory=SamplingParams)
+    stream: bool = False  # without it there is exactly one reply
+    return_prompt: bool = False
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    priority: int = Field(default=0, ge=-(2**63), lt=2**63)  # lower goes first
+    timeout: float | None = Field(default=None, gt=0)  # seconds
+    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+
+
+Call = Describe | Tokenize | Detokenize | Generate
+_CALLS: dict[str, type[Call]] = {
+    "describe": Describe,
+    "tokenize": Tokenize,
+    "detokenize": Detokenize,
+    "generate": Generate,
+}
+
+
+class Description(TypedDict):
+    name: str  # served_model_name, else the model as it was given
+    exact_name: bool  # served_model_name was set, so other names are refused
+    model: str
+    halimede_version: str
+    ready: bool
+    max_model_len: int
+    vocab_size: int
+    eos_token_ids: list[int]
+    special_token_ids: list[int]
+    chat: bool  # there is a chat template
+    defaults: dict[str, Any]  # what unset sampling values fall back to
+    config: dict[str, Any]  # the settings that shape results and speed
+    stats: dict[str, int]  # EngineStats
+
+
+class TokenLogprob(TypedDict, total=False):
+    id: int
+    text: str
+    bytes: list[int]  # only where the token is not whole UTF-8, so that `text` has a replacement character
+    logprob: float  # absent from a prompt's first token, like `rank` and `top`
+    rank: int
+    top: list["TokenLogprob"]  # the most likely tokens at this position, in order
+
+
+class ToolCallDelta(TypedDict, total=False):
+    index: int
+    id: str  # in a call's first delta, like `name`
+    name: str
+    arguments: str  # the next piece of JSON text
+
+
+class Choice(TypedDict, total=False):
+    """What one sample gained since the last reply. `index`, `text` and `token_ids` are always there."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[TokenLogprob]  # with sampling.logprobs: one per token
+    tool_calls: list[ToolCallDelta]
+    finish_reason: str  # in its last delta: stop, length or tool_calls
+    stop_reason: str | int  # the stop string or stop token, where one ended it
+    prompt_text: str  # with return_prompt, in its first delta
+    prompt_token_ids: list[int]  # likewise
+    prompt_logprobs: list[TokenLogprob]  # with sampling.prompt_logprobs, in its first delta: one per prompt token
+
+
+class Usage(TypedDict):
+    """Totals so far. Each prompt counts once, whatever `n` is."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+class Reply(TypedDict, total=False):
+    """`final` is always there. It is true in a call's last reply, which is its only one unless it streams."""
+
+    final: bool
+    choices: list[Choice]  # generate: those that gained something, by index
+    usage: Usage  # generate
+    description: Description  # describe
+    token_ids: list[list[int]]  # tokenize: a list per prompt
+    pieces: list[list[str]]  # tokenize, with return_pieces
+    max_model_len: int  # tokenize
+    text: str  # detokenize
+
+
+def validate(model: type[Model], values: Any) -> Model:
+    """`values` as a model, or an InvalidRequest that names the field."""
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        cause = error.errors()[0].get("ctx", {}).get("error")
+        if isinstance(cause, InvalidRequest):
+            raise cause from None
+        field, message = first_problem(error)
+        # A union's branch, such as "list[int]" or "str", is part of pydantic's path but not of the caller's JSON.
+        path = [part for part in field.split(".") if "[" not in part and part not in ("str", "int", "bool")]
+        raise InvalidRequest(".".join(path) or "request", message) from None
+
+
+def read_object(data: bytes | str, field: str) -> dict[str, Any]:
+    """A JSON object. The parser bounds nesting and refuses lone surrogates, which nothing later could encode."""
+    try:
+        values = from_json(data.removeprefix(b"\xef\xbb\xbf") if isinstance(data, bytes) else data)
+    except ValueError as error:
+        raise InvalidRequest(field, f"is not valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise InvalidRequest(field, "must be a JSON object")
+    return values
+
+
+def encode_call(call: Call) -> bytes:
+    return to_json({"version": VERSION, "op": call.op, **call.model_dump(exclude_unset=True, by_alias=True)})
+
+
+def decode_call(data: bytes | str) -> Call:
+    values = read_object(data, INPUT_NAME)
+    version, op = values.pop("version", None), values.get("op")
+    if version != VERSION:
+        raise InvalidRequest("version", f"this server speaks version {VERSION} (got {version!r:.40})")
+    if not isinstance(op, str) or op not in _CALLS:
+        raise InvalidRequest("op", f"must be one of {', '.join(_CALLS)} (got {op!r:.40})")
+    return validate(_CALLS[op], values)
+
+
+def encode_reply(reply: Reply) -> bytes:
+    return to_json({"version": VERSION, **reply})
+
+
+def decode_reply(data: bytes) -> Reply:
+    reply = from_json(data)
+    if (version := reply.pop("version", None)) != VERSION:
+        raise RequestError(ErrorKind.INTERNAL, f"the server speaks version {version}, and this client {VERSION}")
+    return reply
+
+
+def decode_error(text: str) -> RequestError:
+    """The RequestError whose text this is. Any other text is Triton's own."""
+    head, _, rest = text.partition(": ")
+    kind = next((kind for kind in ErrorKind if kind.value == head), None)
+    if kind is None:
+        gone = any(words in text for words in ("unknown model", "not ready", "no available versions", "is stopping"))
+        return RequestError(ErrorKind.UNAVAILABLE if gone else ErrorKind.INTERNAL, text)
+    field, found, message = rest.partition(": ")
+    return InvalidRequest(field, message) if kind is ErrorKind.INVALID and found else RequestError(kind, rest)

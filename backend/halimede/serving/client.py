@@ -1,0 +1,177 @@
+"""gRPC clients of Halimede's own form. They need neither torch nor the model's files.
+
+Each call is a stream of its own, so leaving a call cancels its work and nothing else. Every failure is a RequestError.
+"""
+
+import struct
+from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
+from contextlib import aclosing, contextmanager
+from typing import Any
+
+import grpc
+from tritonclient.grpc import service_pb2 as messages
+from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
+
+from halimede.protocol import form
+from halimede.protocol.errors import ErrorKind, RequestError
+
+_LOOKUP_SECONDS = 10.0
+_CHANNEL_OPTIONS = [
+    ("grpc.max_send_message_length", -1),
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.initial_reconnect_backoff_ms", 200),  # so that a restarted server is found again at once
+    ("grpc.max_reconnect_backoff_ms", 1000),
+]
+_KINDS = {
+    grpc.StatusCode.UNAVAILABLE: ErrorKind.UNAVAILABLE,
+    grpc.StatusCode.CANCELLED: ErrorKind.UNAVAILABLE,  # by a server that shuts down
+    grpc.StatusCode.DEADLINE_EXCEEDED: ErrorKind.DEADLINE,
+}
+
+
+class Client:
+    """Blocking and thread-safe. `url` is Triton's gRPC host:port; `model` may be left out if it serves only one."""
+
+    def __init__(self, url: str, model: str | None = None) -> None:
+        self.url = url
+        self._model = model
+        self._channel = grpc.insecure_channel(url, _CHANNEL_OPTIONS)
+        self._stub = GRPCInferenceServiceStub(self._channel)
+
+    @property
+    def model(self) -> str:
+        """The Triton model's name."""
+        if self._model is None:
+            with _grpc_errors(self.url):
+                index = self._stub.RepositoryIndex(messages.RepositoryIndexRequest(ready=True), _LOOKUP_SECONDS)
+                found = [
+                    self._stub.ModelMetadata(messages.ModelMetadataRequest(name=entry.name), _LOOKUP_SECONDS)
+                    for entry in index.models
+                ]
+            self._model = _only_model(self.url, found)
+        return self._model
+
+    def call(self, call: form.Call, timeout: float | None = None) -> Generator[form.Reply, None, None]:
+        stream = self._stub.ModelStreamInfer(iter([_request(self.model, call)]), timeout)
+        try:
+            with _grpc_errors(self.url):
+                for response in stream:
+                    if reply := _reply(response):
+                        yield reply
+                        if reply["final"]:
+                            return
+        finally:
+            stream.cancel()
+        raise _cut_short(self.url)
+
+    def ask(self, call: form.Call, timeout: float | None = None) -> form.Reply:
+        """The only reply to a call that does not stream."""
+        (reply,) = self.call(call, timeout)
+        return reply
+
+    def describe(self) -> form.Description:
+        return self.ask(form.Describe(), _LOOKUP_SECONDS)["description"]
+
+    def tokenize(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
+        ids: list[list[int]] = []
+        for start in range(0, len(texts), form.MAX_PROMPTS):
+            batch = texts[start : start + form.MAX_PROMPTS]
+            ids += self.ask(form.Tokenize(prompts=[*batch], add_special_tokens=add_special_tokens))["token_ids"]
+        return ids
+
+    def tokenize_chat(self, conversation: list[dict[str, Any]]) -> list[int]:
+        return self.ask(form.Tokenize(messages=conversation))["token_ids"][0]
+
+    def detokenize(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        call = form.Detokenize(token_ids=[int(token) for token in token_ids], skip_special_tokens=skip_special_tokens)
+        return self.ask(call)["text"]
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient:
+    """The same for asyncio. Make it inside the loop that uses it."""
+
+    def __init__(self, url: str, model: str | None = None) -> None:
+        self.url = url
+        self._model = model
+        self._channel = grpc.aio.insecure_channel(url, _CHANNEL_OPTIONS)
+        self._stub = GRPCInferenceServiceStub(self._channel)
+
+    async def model(self) -> str:
+        if self._model is None:
+            with _grpc_errors(self.url):
+                request = messages.RepositoryIndexRequest(ready=True)
+                index = await self._stub.RepositoryIndex(request, timeout=_LOOKUP_SECONDS)
+                found = [
+                    await self._stub.ModelMetadata(messages.ModelMetadataRequest(name=m.name), timeout=_LOOKUP_SECONDS)
+                    for m in index.models
+                ]
+            self._model = _only_model(self.url, found)
+        return self._model
+
+    async def call(self, call: form.Call) -> AsyncGenerator[form.Reply, None]:
+        stream = self._stub.ModelStreamInfer(iter([_request(await self.model(), call)]))
+        try:
+            with _grpc_errors(self.url):
+                while (response := await stream.read()) is not grpc.aio.EOF:
+                    if reply := _reply(response):
+                        yield reply
+                        if reply["final"]:
+                            return
+        finally:
+            stream.cancel()
+        raise _cut_short(self.url)
+
+    async def ask(self, call: form.Call) -> form.Reply:
+        async with aclosing(self.call(call)) as replies:
+            return await anext(replies)
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+
+def _request(model: str, call: form.Call) -> Any:
+    data = form.encode_call(call)
+    request = messages.ModelInferRequest(model_name=model)
+    request.inputs.add(name=form.INPUT_NAME, datatype="BYTES", shape=[1])
+    request.outputs.add(name=form.OUTPUT_NAME)
+    request.raw_input_contents.append(struct.pack("<I", len(data)) + data)
+    return request
+
+
+def _reply(response: Any) -> form.Reply | None:
+    if response.error_message:
+        raise form.decode_error(response.error_message)
+    contents = response.infer_response.raw_output_contents
+    return form.decode_reply(contents[0][4:]) if contents else None  # a string tensor starts with its length
+
+
+def _only_model(url: str, found: list[Any]) -> str:
+    names = sorted({model.name for model in found if any(tensor.name == form.INPUT_NAME for tensor in model.inputs)})
+    if not names:
+        raise RequestError(ErrorKind.UNAVAILABLE, f"Triton at {url} has no Halimede model ready")
+    if len(names) > 1:
+        raise RequestError(ErrorKind.UNAVAILABLE, f"Triton at {url} has several models; name one of {', '.join(names)}")
+    return names[0]
+
+
+def _cut_short(url: str) -> RequestError:
+    return RequestError(ErrorKind.UNAVAILABLE, f"Triton at {url} ended the stream before its last reply")
+
+
+@contextmanager
+def _grpc_errors(url: str) -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise RequestError(
+            _KINDS.get(error.code(), ErrorKind.INTERNAL), f"Triton at {url}: {error.details()}"
+        ) from None
