@@ -1,1 +1,65 @@
-"""The halimede command: one file per subcommand."""
+"""The halimede command: one file per subcommand, each with add_arguments(parser) and run(args)."""
+
+import argparse
+import importlib
+import os
+import re
+import sys
+from collections.abc import Sequence
+
+from halimede.protocol.errors import LoadError, RequestError
+
+COMMANDS = {
+    "serve": "serve a model through Triton and the OpenAI API",
+    "generate": "complete a prompt in this process",
+    "chat": "talk to a model in the terminal",
+    "bench": "measure speed and memory",
+    "setup": "supply tritonserver and perf_analyzer where the machine has none",
+}
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print("halimede", version("halimede"))
+        parser.exit()
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """The arguments, with the chosen command's `run`. Only that command's file is imported."""
+    parser = argparse.ArgumentParser(prog="halimede", description="An LLM serving engine for the Triton server.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(
+            name, help=summary, description=summary, allow_abbrev=False, conflict_handler="resolve"
+        )
+        if name in argv[:1]:
+            module = importlib.import_module(f"halimede.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+            argv = [_hyphenated(argument, command) for argument in argv]
+    return parser.parse_args(argv)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = parse(sys.argv[1:] if argv is None else argv)
+    try:
+        return args.run(args)
+    except BrokenPipeError:  # the reader left, as `head` does; keep Python's last flush from complaining too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (LoadError, RequestError, OSError) as error:
+        print(f"halimede {args.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _hyphenated(argument: str, parser: argparse.ArgumentParser) -> str:
+    """vLLM also takes its flags with underscores, as in --max_model_len."""
+    match = re.match(r"--\w[\w-]*(?==|$)", argument)
+    if match and (flag := match[0].replace("_", "-")) in parser._option_string_actions:
+        return flag + argument[match.end() :]
+    return argument

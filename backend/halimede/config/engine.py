@@ -2,9 +2,11 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from halimede.protocol.errors import LoadError, first_problem
+
+_DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 
 
 class EngineConfig(BaseModel):
@@ -36,6 +38,11 @@ class EngineConfig(BaseModel):
     max_new_tokens: int | None = Field(default=None, ge=1, description="the output limit of requests that set none")
     max_output_len: int | None = Field(default=None, ge=1, description="a cap on every request's output")
 
+    chat_template: str | None = Field(default=None, description="a Jinja file, or its text, in place of the model's")
+    temperature: float | None = Field(default=None, ge=0, description="the default of text requests")
+    top_p: float | None = Field(default=None, gt=0, le=1, description="the default of text requests")
+    top_k: int | None = Field(default=None, ge=-1, description="the default of text requests")
+
     max_num_seqs: int = Field(default=256, ge=1, description="requests that run at once")
     max_num_batched_tokens: int = Field(default=512, ge=1, description="the token budget of a step")
     max_num_prefills: int | None = Field(default=None, ge=1, description="requests that read their prompt in a step")
@@ -57,9 +64,23 @@ class EngineConfig(BaseModel):
     pipeline_parallel_size: int = Field(default=1, ge=1, description="stages that the layers are cut into")
     data_parallel_size: int = Field(default=1, ge=1, description="replicas of the engine")
     device_ids: tuple[tuple[int, ...], ...] | None = Field(default=None, description="a device group per replica")
+    nnodes: int | None = Field(default=None, ge=1, description="machines (default: one per stage, given a node rank)")
+    node_rank: int | None = Field(default=None, ge=0, description="this machine's number; node 0 serves")
+    master_addr: str = Field(default="127.0.0.1", description="the address at which the other nodes reach node 0")
+    master_port: int | None = Field(default=None, ge=1, le=65535, description="the port at which the nodes meet")
 
     def __init__(self, /, **values: Any) -> None:
         try:
             super().__init__(**values)
         except ValidationError as error:
             raise LoadError(": ".join(filter(None, first_problem(error)))) from None
+
+    @field_validator("dtype", "kv_cache_dtype", mode="before")
+    @classmethod
+    def _usual_name(cls, value: Any) -> Any:
+        return _DTYPE_ALIASES.get(value, value) if isinstance(value, str) else value
+
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """The sampling values that the server sets for text requests."""
+        return self.model_dump(include={"temperature", "top_p", "top_k"}, exclude_none=True)

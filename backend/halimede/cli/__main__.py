@@ -1,0 +1,5 @@
+import sys
+
+from halimede.cli import main
+
+sys.exit(main())

@@ -1,0 +1,89 @@
+"""The engine's flags: one per EngineConfig field, plus the spellings of `vllm serve` and InfiniLM."""
+
+import argparse
+import os
+import re
+from typing import Any, Literal, get_args, get_origin
+
+from halimede.config.engine import EngineConfig
+from halimede.config.mindie import parse_device_groups
+from halimede.protocol.errors import LoadError
+
+_ALIASES = {
+    "tensor_parallel_size": ["-tp", "--tp"],
+    "pipeline_parallel_size": ["-pp", "--pp"],
+    "data_parallel_size": ["-dp", "--dp"],
+    "max_num_seqs": ["--max-batch-size"],
+    "quantization": ["-q"],
+}
+_COUNTS = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")
+_INFINILM_BLOCK_SIZE = 256
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    """Values stay text here, and unset flags stay None: EngineConfig alone converts, checks and fills in."""
+    parser.add_argument("model_argument", nargs="?", metavar="MODEL", help="a checkpoint folder or a hub name")
+    group = parser.add_argument_group("engine")
+    for name, field in EngineConfig.model_fields.items():
+        names = ["--" + name.replace("_", "-"), *_ALIASES.get(name, [])]
+        if field.annotation is bool:
+            state = " (default: on)" if field.default else ""
+            group.add_argument(*names, action=argparse.BooleanOptionalAction, help=f"{field.description}{state}")
+        else:
+            default = "" if field.is_required() or field.default is None else f" (default: {field.default})"
+            group.add_argument(
+                *names, dest=name, metavar=_metavar(field.annotation), help=f"{field.description}{default}"
+            )
+
+    group = parser.add_argument_group("InfiniLM's flags")
+    group.add_argument(
+        "--enable-graph", dest="enforce_eager", action="store_false", default=None, help="--no-enforce-eager"
+    )
+    group.add_argument("--attn", choices=["default", "paged-attn", "flash-attn"], help="attention is always paged")
+    group.add_argument("--enable-paged-attn", action="store_true", help="attention is always paged")
+    group.add_argument("--backend", choices=["cpp"], help="changes nothing")
+    group.add_argument("--warmup", action="store_true", help="the kernels are always warmed up at load")
+
+
+def model_name(args: argparse.Namespace) -> str | None:
+    """The model, whether it was given by position or by --model."""
+    if args.model and args.model_argument and args.model != args.model_argument:
+        raise LoadError(f"model: given twice, as {args.model_argument} and as --model {args.model}")
+    return args.model_argument or args.model
+
+
+def engine_config(args: argparse.Namespace) -> EngineConfig:
+    values: dict[str, Any] = {
+        "max_model_len": os.environ.get("MAX_MODEL_LEN") or None,
+        "allow_long_max_model_len": os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") or None,
+    }
+    values |= {name: value for name in EngineConfig.model_fields if (value := getattr(args, name)) is not None}
+    values["model"] = model_name(args)
+    if not values["model"]:
+        raise LoadError("model: give a checkpoint folder or a hub name, by position or with --model")
+    values |= {name: _count(values[name]) for name in _COUNTS if isinstance(values.get(name), str)}
+    if "device_ids" in values:
+        values["device_ids"] = parse_device_groups(values["device_ids"], "device_ids")
+
+    config = EngineConfig(**{name: value for name, value in values.items() if value is not None})
+    if config.num_blocks is not None and args.block_size is None:
+        return config.model_copy(update={"num_blocks": config.num_blocks * _INFINILM_BLOCK_SIZE // config.block_size})
+    return config
+
+
+def _count(text: str) -> int | str:
+    """vLLM's short numbers: 4k is 4,000 and 4K is 4,096. Anything else is left for EngineConfig to judge."""
+    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([kmgKMG])", text.strip())
+    if not match:
+        return text
+    base = 1024 if match[2].isupper() else 1000
+    return round(float(match[1]) * base ** ("kmg".index(match[2].lower()) + 1))
+
+
+def _metavar(annotation: Any) -> str:
+    for kind in (annotation, *get_args(annotation)):
+        if get_origin(kind) is Literal:
+            return "{" + ",".join(get_args(kind)) + "}"
+        if kind in (int, float):
+            return "N"
+    return "TEXT"

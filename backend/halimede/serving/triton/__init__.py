@@ -1,0 +1,1 @@
+"""The Triton backend, and the programs that run it."""
