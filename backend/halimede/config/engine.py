@@ -59,6 +59,8 @@ class EngineConfig(BaseModel):
         default="auto", description="auto is float16 on CPU"
     )
     enable_prefix_caching: bool = Field(default=True, description="reuse the KV blocks of earlier prompts")
+    swap_space: float = Field(default=0, ge=0, description="GiB of host memory on each rank for preempted requests")
+    max_swaps_per_step: int | None = Field(default=None, ge=0, description="preempted requests moved there in a step")
 
     tensor_parallel_size: int = Field(default=1, ge=1, description="ranks that share each layer")
     pipeline_parallel_size: int = Field(default=1, ge=1, description="stages that the layers are cut into")
@@ -67,7 +69,19 @@ class EngineConfig(BaseModel):
     nnodes: int | None = Field(default=None, ge=1, description="machines (default: one per stage, given a node rank)")
     node_rank: int | None = Field(default=None, ge=0, description="this machine's number; node 0 serves")
     master_addr: str = Field(default="127.0.0.1", description="the address at which the other nodes reach node 0")
-    master_port: int | None = Field(default=None, ge=1, le=65535, description="the port at which the nodes meet")
+    master_port: int = Field(default=29500, ge=1, le=65535, description="the port at which the nodes meet")
+
+    rank_timeout: float = Field(default=15, gt=0, description="seconds of silence after which a rank counts as lost")
+    step_timeout: float = Field(default=300, gt=0, description="seconds after which a step counts as hung")
+    recovery_timeout: float = Field(
+        default=60, ge=0, description="seconds that waiting requests are kept while no replica serves"
+    )
+    response_rate: int | None = Field(
+        default=None, ge=1, description="responses a second, past which Triton merges tokens (default: 60 a core)"
+    )
+    shutdown_timeout: float = Field(
+        default=20, ge=0, le=86400, description="seconds that open requests get after SIGTERM or an unload"
+    )
 
     def __init__(self, /, **values: Any) -> None:
         try:

@@ -23,6 +23,8 @@ _FIELDS = {
     "maxBatchSize": "max_num_seqs",
     "maxPrefillBatchSize": "max_num_prefills",
     "maxPrefillTokens": "max_num_batched_tokens",
+    "cpuMemSize": "swap_space",
+    "maxPreemptCount": "max_swaps_per_step",
 }
 _TRUNCATION = (("refuse", 0), ("cut_end", -1), ("cut_start", 1))
 
@@ -35,6 +37,7 @@ def read_mindie(path: Path, overrides: Mapping[str, Any]) -> tuple[EngineConfig,
         values = {field: keys.take(key) for key, field in _FIELDS.items() if key in keys} | _converted(keys)
         if "model" not in values:
             raise LoadError("modelWeightPath: is required")
+        values.setdefault("max_swaps_per_step", 0)
         if "max_output_len" in values:
             values["max_new_tokens"] = values["max_output_len"]
         config = EngineConfig(**values | dict(overrides))
@@ -49,7 +52,7 @@ def read_mindie(path: Path, overrides: Mapping[str, Any]) -> tuple[EngineConfig,
 
 
 def parse_device_groups(text: str, name: str) -> tuple[tuple[int, ...], ...]:
-    """`01;23;` is a digit per device, as MindIE writes it. With a comma anywhere, ids are whole numbers: `0,1;10,11`."""
+    """`01;23;` is a digit per device, as MindIE writes it. With a comma anywhere, ids are numbers: `0,1;10,11`."""
     groups = [group.strip() for group in text.strip().removesuffix(";").split(";")]
     if not all(re.fullmatch(r"[0-9]+(\s*,\s*[0-9]+)*,?", group) for group in groups):
         raise LoadError(f"{name}: expected device groups such as '01;' or '0,1;10,11' (got {text!r:.80})")

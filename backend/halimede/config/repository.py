@@ -1,0 +1,68 @@
+"""Reads a model's settings from a Triton repository: model.json or MindIE's file, and config.pbtxt's parameters."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from halimede.config.checkpoint import read_json
+from halimede.config.engine import EngineConfig
+from halimede.config.mindie import parse_device_groups, read_mindie
+from halimede.protocol.errors import LoadError
+
+_TRITONS_PARAMETERS = ("EXECUTION_ENV_PATH", "FORCE_CPU_ONLY_INPUT_TENSORS")
+_VLLMS_OWN_KEYS = (  # they tune vLLM's internals, and ask for nothing that a client would see
+    "disable_custom_all_reduce",
+    "disable_log_requests",
+    "disable_log_stats",
+    "distributed_executor_backend",
+    "enable_chunked_prefill",
+    "enable_log_requests",
+)
+
+
+def read_model(version_folder: Path, parameters: Mapping[str, str]) -> tuple[EngineConfig, list[str]]:
+    """The model's settings, and the keys among them that have no effect."""
+    rest = {name: value for name, value in parameters.items() if name not in _TRITONS_PARAMETERS}
+    overrides = _take_overrides(rest)
+    model_json = version_folder / "model.json"
+    if "engine_config_path" in rest:
+        config, idle = read_mindie(_find(rest.pop("engine_config_path"), version_folder.parent), overrides)
+        idle += [model_json.name] if model_json.exists() else []
+    elif model_json.exists():
+        config, idle = _read_model_json(model_json, overrides)
+    else:
+        raise LoadError(f"{model_json} is missing, and config.pbtxt has no parameter engine_config_path")
+    return config, [*idle, *rest]
+
+
+def _take_overrides(parameters: dict[str, str]) -> dict[str, Any]:
+    overrides: dict[str, Any] = {}
+    if (replicas := parameters.pop("model_instance_number", None)) is not None:
+        if not replicas.strip().isdecimal() or int(replicas) < 1:
+            raise LoadError(f"config.pbtxt: model_instance_number: must be a positive integer (got {replicas!r:.80})")
+        overrides["data_parallel_size"] = int(replicas)
+    for name in ("npu_device_ids", "device_ids"):
+        if name in parameters:
+            groups = parse_device_groups(parameters.pop(name), f"config.pbtxt: {name}")
+            if overrides.setdefault("device_ids", groups) != groups:
+                raise LoadError("config.pbtxt: npu_device_ids and device_ids differ; give one of them")
+    return overrides
+
+
+def _find(name: str, model_folder: Path) -> Path:
+    given = Path(name).expanduser()
+    for path in (given, model_folder / given):
+        if path.is_file():
+            return path
+    raise LoadError(f"config.pbtxt: engine_config_path: no file {name} in {Path.cwd()} or in {model_folder}")
+
+
+def _read_model_json(path: Path, overrides: Mapping[str, Any]) -> tuple[EngineConfig, list[str]]:
+    values = {key: value for key, value in read_json(path).items() if value is not None}
+    idle = [key for key in values if key in _VLLMS_OWN_KEYS]
+    try:
+        if isinstance(values.get("device_ids"), str):
+            values["device_ids"] = parse_device_groups(values["device_ids"], "device_ids")
+        return EngineConfig(**{key: values[key] for key in values if key not in idle} | dict(overrides)), idle
+    except LoadError as error:
+        raise LoadError(f"{path}: {error}") from None
