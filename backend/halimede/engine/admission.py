@@ -1,0 +1,91 @@
+"""Checks a request against the model and the limits, so that a bad one fails before it reaches a device."""
+
+import operator
+import secrets
+from dataclasses import replace
+
+from halimede.config.checkpoint import Checkpoint
+from halimede.config.engine import EngineConfig
+from halimede.engine.job import Job
+from halimede.protocol.errors import InvalidRequest
+from halimede.protocol.request import Finish, Media, Request, Sink
+from halimede.protocol.step import Draw, needs_history
+
+
+def make_job(
+    job_id: int, request: Request, sink: Sink, config: EngineConfig, checkpoint: Checkpoint, capacity: int
+) -> Job:
+    """The job for a valid request. `capacity` is the number of tokens that the whole KV cache holds."""
+    params = request.params.model_copy(deep=bool(request.params.logit_bias or request.params.stop_token_ids))
+    _check_options(request, checkpoint.vocab_size)
+    room = checkpoint.max_model_len - (params.max_tokens != 0)
+    tokens, media = _fit_prompt(request, min(room, config.max_input_len or room), config.truncation)
+    _check_ids("prompt", tokens, checkpoint.vocab_size)
+
+    # The last token of an output is never run, so it needs no room in the cache.
+    length, longest = len(tokens), min(checkpoint.max_model_len, capacity + 1)
+    if length > capacity:
+        raise InvalidRequest("prompt", f"has {length} tokens, and the whole KV cache holds {capacity}")
+    if params.max_tokens is not None:
+        asked = min(params.max_tokens, config.max_output_len or params.max_tokens)
+        if min(length + asked, checkpoint.max_model_len) > longest:
+            problem = f"{length} prompt tokens and {asked} new ones are more than the whole KV cache holds ({capacity})"
+            raise InvalidRequest("max_tokens", problem)
+    else:
+        asked = config.max_output_len or longest
+
+    ends = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else checkpoint.eos_token_ids)
+    seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
+    return Job(
+        id=job_id,
+        priority=request.priority,
+        sink=sink,
+        tokens=tokens,
+        prompt_length=length,
+        limit=min(length + asked, longest),
+        limit_reason=Finish.OUTPUT_LIMIT if length + asked <= longest else Finish.SEQUENCE_LIMIT,
+        ends=ends,
+        draw=Draw(params, seed, length, banned=sorted(ends) if params.min_tokens else ()),
+        uses_history=needs_history(params),
+        constraint=request.constraint,
+        media=media,
+        salt=request.cache_salt if config.enable_prefix_caching else ("private", job_id),
+        prompt_scores=None if params.prompt_logprobs is None else [],
+    )
+
+
+def _check_options(request: Request, vocab_size: int) -> None:
+    params = request.params
+    _check_ids("stop_token_ids", params.stop_token_ids, vocab_size)
+    _check_ids("logit_bias", list(params.logit_bias or ()), vocab_size)
+    if params.max_tokens is not None and params.min_tokens > params.max_tokens:
+        raise InvalidRequest("min_tokens", f"{params.min_tokens} is above max_tokens ({params.max_tokens})")
+    if not isinstance(request.priority, int):
+        raise InvalidRequest("priority", f"must be an integer (got {request.priority!r:.80})")
+    if request.timeout is not None and not (isinstance(request.timeout, int | float) and request.timeout > 0):
+        raise InvalidRequest("timeout", f"must be a positive number of seconds (got {request.timeout!r:.80})")
+    if not isinstance(request.cache_salt, str | None):
+        raise InvalidRequest("cache_salt", "must be a string")
+
+
+def _check_ids(field: str, tokens: list[int], vocab_size: int) -> None:
+    if tokens and not 0 <= min(tokens) <= max(tokens) < vocab_size:
+        bad = next(token for token in tokens if not 0 <= token < vocab_size)
+        raise InvalidRequest(field, f"token id {bad} is outside the vocabulary (0 to {vocab_size - 1})")
+
+
+def _fit_prompt(request: Request, limit: int, truncation: str) -> tuple[list[int], tuple[Media, ...]]:
+    length = len(request.prompt)
+    if length == 0:
+        raise InvalidRequest("prompt", "is empty")
+    if length > limit and truncation == "refuse":
+        raise InvalidRequest("prompt", f"has {length} tokens, and the limit is {limit}")
+    first = max(0, length - limit) if truncation == "cut_start" else 0
+    try:
+        tokens = list(map(operator.index, request.prompt[first : first + limit]))
+    except TypeError:
+        raise InvalidRequest("prompt", "token ids must be integers") from None
+    media = tuple(replace(item, start=item.start - first, end=item.end - first) for item in request.media)
+    if not all(0 <= item.start < item.end <= len(tokens) for item in media):
+        raise InvalidRequest("prompt", f"an image lies outside the {len(tokens)} tokens that are kept of {length}")
+    return tokens, media

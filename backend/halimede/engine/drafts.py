@@ -1,0 +1,94 @@
+"""Speculation: guesses a job's next tokens from what followed the same n-gram earlier in its context.
+
+The runner draws each position as it would have anyway, and keeps a guess only if the two agree. So guesses change the
+speed and never the tokens.
+"""
+
+from halimede.engine.job import Job
+
+NGRAMS = (4, 3, 2)
+PRIORS = (0.0, 0.0, 0.3, 0.45, 0.55, 0.65, 0.75, 0.8, 0.9)  # that a match goes on, by its length so far
+LEARNING_RATE = 0.1
+ROW_COST = 0.06  # of a step: even a free row pays for its attention and its draw
+
+
+class Guesser:
+    """Follows one job's tokens, and learns how often its matches go on, whether or not they were tried."""
+
+    def __init__(self) -> None:
+        self._follows: dict[tuple[int, ...], int] = {}  # n-gram: the position after its latest occurrence
+        self._seen = 0
+        self._source = 0  # the position that the next token is guessed from
+        self._length = 0  # tokens before `_source` that equal the last tokens
+        self._chances = list(PRIORS)
+
+    def guess(self, tokens: list[int], count: int) -> list[tuple[int, float]]:
+        """Up to `count` tokens, each with the chance that it is right along with all before it."""
+        self._catch_up(tokens)
+        if not self._length:
+            return []
+        guesses, chance, period = [], 1.0, len(tokens) - self._source
+        for offset in range(count):
+            chance *= self._chances[min(self._length + offset, len(PRIORS) - 1)]
+            guesses.append((tokens[self._source + offset % period], chance))
+        return guesses
+
+    def _catch_up(self, tokens: list[int]) -> None:
+        end = len(tokens)
+        for position in range(self._seen, end):
+            if not self._length:
+                break
+            right = tokens[position] == tokens[self._source]
+            kind = min(self._length, len(PRIORS) - 1)
+            self._chances[kind] += LEARNING_RATE * (right - self._chances[kind])
+            self._source, self._length = self._source + 1, self._length + 1 if right else 0
+        for size in NGRAMS:
+            first = max(self._seen, size)
+            ngrams = zip(*(tokens[first - size + offset : end] for offset in range(size)), strict=False)
+            self._follows.update(zip(ngrams, range(first, end), strict=False))
+        self._seen = end
+        for size in NGRAMS:
+            if size > self._length and (source := self._follows.get(tuple(tokens[-size:]))):
+                while size < min(source, len(PRIORS)) and tokens[source - size - 1] == tokens[end - size - 1]:
+                    size += 1
+                self._source, self._length = source, size
+
+
+class Drafter:
+    """Spends a step's spare rows on the likeliest guesses, while each promises more tokens than it costs time."""
+
+    def __init__(self, max_tokens: int, free_rows: int) -> None:
+        self._max_tokens = max_tokens
+        self._free_rows = free_rows
+        self._guessers: dict[int, Guesser] = {}
+
+    def pays(self, rows: int) -> bool:
+        """Past the free rows, a guess costs as much as a token that is certain."""
+        return self._max_tokens > 0 and rows < self._free_rows
+
+    def draft(self, jobs: list[Job], spare: int) -> dict[Job, list[int]]:
+        """At most `spare` tokens in all, for a step in which each of `jobs` runs one token."""
+        offers = []
+        for job in jobs:
+            if job.constraint is None:
+                guesser = self._guessers.get(job.id) or self._guessers.setdefault(job.id, Guesser())
+                count = min(self._max_tokens, job.limit - len(job.tokens) - 1)
+                offers += [(chance, token, job) for token, chance in guesser.guess(job.tokens, count)]
+        offers.sort(key=lambda offer: -offer[0])  # stable, so each job's guesses stay in order
+
+        drafts: dict[Job, list[int]] = {}
+        rows, expected = len(jobs), float(len(jobs))
+        for chance, token, job in offers[:spare]:
+            if (expected + chance) / self._cost(rows + 1) <= expected / self._cost(rows):
+                break
+            drafts.setdefault(job, []).append(token)
+            rows, expected = rows + 1, expected + chance
+        return drafts
+
+    def forget(self, job: Job) -> None:
+        self._guessers.pop(job.id, None)
+
+    def _cost(self, rows: int) -> float:
+        """The time of a step, in steps of one row."""
+        free = min(rows, self._free_rows)
+        return 1 + (ROW_COST * 4 * (free - 1) + rows - free) / self._free_rows

@@ -1,0 +1,147 @@
+"""The engine as front ends see it: requests in, streams of outputs back."""
+
+import heapq
+import itertools
+import threading
+import time
+from concurrent.futures import as_completed
+from dataclasses import fields
+
+from loguru import logger
+
+from halimede.config.checkpoint import Checkpoint
+from halimede.config.engine import EngineConfig
+from halimede.engine.admission import make_job
+from halimede.engine.job import Job
+from halimede.engine.queue import JobQueue
+from halimede.engine.replica import Replica, StartExecutor
+from halimede.protocol.errors import ErrorKind, RequestError
+from halimede.protocol.request import EngineStats, Output, Request, Sink
+
+
+class Engine:
+    """Every method is thread-safe, and every request that is accepted ends exactly once."""
+
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, start: StartExecutor) -> None:
+        """Blocks until every replica serves, and raises what stopped one from loading."""
+        self.config = config
+        self.checkpoint = checkpoint
+        self._queue = JobQueue(config.max_queue_size)
+        self._ids = itertools.count()
+        self._alarms: list[tuple[float, int]] = []  # a heap of (time, job id): deadlines, and cancellations at time 0
+        self._clock = threading.Condition()
+        self._closing = self._closed = False
+        self._timer = threading.Thread(target=self._keep_time, name="halimede-timer", daemon=True)
+        self._replicas = [
+            Replica(index, config, self._queue, start, self._wake) for index in range(config.data_parallel_size)
+        ]
+        try:
+            loads = as_completed(replica.loaded for replica in self._replicas)
+            self._capacity = min(load.result().num_blocks for load in loads) * config.block_size
+        except BaseException:
+            self.close()
+            raise
+        self._timer.start()
+        if self._capacity < checkpoint.max_model_len - 1:
+            logger.warning(
+                "The KV cache holds {} tokens, less than max_model_len ({}): longer requests will be refused",
+                self._capacity,
+                checkpoint.max_model_len,
+            )
+
+    @property
+    def ready(self) -> bool:
+        """Whether a replica serves. While none does, requests wait for up to `recovery_timeout`."""
+        return self._queue.served
+
+    @property
+    def dead(self) -> bool:
+        """Whether every replica left a hung thread behind. It serves on if it can, but only a new process is clean."""
+        return all(replica.stuck and replica.stuck.is_alive() for replica in self._replicas)
+
+    def submit(self, request: Request, sink: Sink) -> int:
+        """Queue a request and return its id. If this raises RequestError, `sink` is never called."""
+        job = make_job(next(self._ids), request, sink, self.config, self.checkpoint, self._capacity)
+        self._queue.put(job)
+        if request.timeout is not None:
+            self._set_alarm(time.monotonic() + min(request.timeout, threading.TIMEOUT_MAX), job)
+        return job.id
+
+    def cancel(self, request_id: int) -> None:
+        """End a request within a step, with ErrorKind.CANCELLED. Nothing happens if it has ended."""
+        if job := self._queue.open.get(request_id):
+            job.abort = job.abort or RequestError(ErrorKind.CANCELLED, "the request was cancelled")
+            if not job.started:
+                self._set_alarm(0, job)
+
+    def stats(self) -> EngineStats:
+        stats = EngineStats(*(sum(getattr(r.totals, f.name) for r in self._replicas) for f in fields(EngineStats)))
+        stats.waiting = len(self._queue)
+        for replica in self._replicas:
+            if scheduler := replica.scheduler:
+                stats.waiting += len(scheduler.waiting)
+                stats.running += len(scheduler.running)
+                stats.blocks_total += scheduler.pool.size
+                stats.blocks_used += scheduler.pool.used
+                stats.blocks_cached += scheduler.pool.cached
+        return stats
+
+    def close(self, drain_seconds: float = 0) -> None:
+        """Refuse new requests, let the open ones run for `drain_seconds`, fail the rest and free the model."""
+        error = RequestError(ErrorKind.UNAVAILABLE, "the engine is shutting down")
+        with self._clock:
+            self._closing = True
+            self._queue.refuse(error)
+        self._queue.drain(drain_seconds)
+        for replica in self._replicas:
+            replica.stop()
+        for replica in self._replicas:
+            replica.join()
+        self._queue.fail_waiting(error)
+        self._closed = True
+        self._wake()
+
+    def _wake(self) -> None:
+        with self._clock:
+            self._clock.notify()
+
+    def _set_alarm(self, when: float, job: Job) -> None:
+        with self._clock:
+            if len(self._alarms) > 64 + 4 * len(self._queue.open):  # most are for requests that ended in time
+                self._alarms = sorted(alarm for alarm in self._alarms if alarm[1] in self._queue.open)
+            heapq.heappush(self._alarms, (when, job.id))
+            if self._alarms[0][1] == job.id:
+                self._clock.notify()
+
+    def _keep_time(self) -> None:
+        """Ends waiting requests on time, also during a long step or while no replica serves."""
+        give_up, outage = None, None
+        while True:
+            with self._clock:
+                if self._closed:
+                    return
+                now, due = time.monotonic(), []
+                while self._alarms and self._alarms[0][0] <= now:
+                    due.append(heapq.heappop(self._alarms)[1])
+                if self._closing or any(replica.scheduler for replica in self._replicas):
+                    give_up, outage = None, None
+                elif give_up is None:
+                    give_up = now + self.config.recovery_timeout
+                lapsed = outage is None and give_up is not None and give_up <= now
+                if lapsed:
+                    outage = RequestError(ErrorKind.UNAVAILABLE, f"no replica serves: {self._replicas[0].problem}")
+                if not self._closing:
+                    self._queue.refuse(outage)
+                if not due and not lapsed:
+                    times = [alarm[0] for alarm in self._alarms[:1]] + ([give_up] if give_up and not outage else [])
+                    self._clock.wait(min(min(times) - now, 3600) if times else None)
+            for job_id in due:
+                self._expire(job_id)
+            if lapsed and outage:
+                self._queue.fail_waiting(outage)
+
+    def _expire(self, job_id: int) -> None:
+        if job := self._queue.open.get(job_id):
+            job.abort = job.abort or RequestError(ErrorKind.DEADLINE, "the request did not end within its timeout")
+            if self._queue.claim(job, self):
+                self._queue.end(job, Output(error=job.abort))

@@ -1,0 +1,56 @@
+"""A request's state inside the engine."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from loguru import logger
+
+from halimede.protocol.errors import ErrorKind, RequestError
+from halimede.protocol.request import Constraint, Finish, Media, Output, Scored, Sink
+from halimede.protocol.step import Draw
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    """There are no prefill and decode phases: a job has tokens, and counts of those scheduled and computed."""
+
+    id: int
+    priority: int
+    sink: Sink
+    tokens: list[int]  # the prompt, then the output
+    prompt_length: int
+    limit: int  # the job ends when it has this many tokens
+    limit_reason: Finish
+    ends: frozenset[int]  # tokens that stop it
+    draw: Draw
+    uses_history: bool = False
+    constraint: Constraint | None = None
+    media: tuple[Media, ...] = ()
+    salt: Hashable = None  # only jobs with equal salts share blocks
+    prompt_scores: list[Scored] | None = None  # gathered chunk by chunk, until the first output carries them
+
+    blocks: list[int] = field(default_factory=list)
+    prefixes: list[int] = field(default_factory=list)  # the cache's names for the leading full blocks
+    scheduled: int = 0  # tokens given to the executor
+    computed: int = 0  # tokens whose results came back
+    last_step: int = 0
+    cached_tokens: int = 0
+
+    owner: object = None  # the scheduler that claimed it
+    started: bool = False
+    abort: RequestError | None = None  # set by any thread; whoever holds the job then ends it
+    ended: bool = False
+
+    def __lt__(self, other: "Job") -> bool:
+        """The more urgent job is the smaller."""
+        return (self.priority, self.id) < (other.priority, other.id)
+
+    def send(self, output: Output) -> None:
+        """Hand an output to the caller. A sink that raises ends its own request and no other."""
+        output.prompt_tokens = self.prompt_length
+        output.cached_tokens = self.cached_tokens
+        try:
+            self.sink(output)
+        except Exception as error:
+            logger.error("The receiver of request {} raised {!r}", self.id, error)
+            self.abort = RequestError(ErrorKind.INTERNAL, "the output could not be delivered")

@@ -1,0 +1,156 @@
+"""Runs one replica's steps on a thread, watches that thread, and starts over when it or its executor is lost."""
+
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from loguru import logger
+
+from halimede.config.engine import EngineConfig
+from halimede.engine.queue import JobQueue
+from halimede.engine.scheduler import Scheduler, Step
+from halimede.protocol.errors import ErrorKind, RequestError
+from halimede.protocol.request import EngineStats
+from halimede.protocol.step import Capabilities, Executor
+
+STOP_SECONDS = 5.0  # how long a step thread is given to end, before it is left behind
+MAX_RETRY_SECONDS = 10.0
+
+
+class Fuse:
+    """Ends one life of a replica. Whoever finds it broken blows the fuse, and the first reason stands."""
+
+    def __init__(self) -> None:
+        self.reason: str | None = None
+        self._blown = threading.Event()
+        self._lock = threading.Lock()
+        self._callbacks: list[Callable[[], None]] = []
+
+    def blow(self, reason: str) -> None:
+        with self._lock:
+            self.reason = self.reason or reason
+            callbacks, self._callbacks = self._callbacks, []
+        self._blown.set()
+        for callback in callbacks:
+            callback()
+
+    def on_blow(self, callback: Callable[[], None]) -> None:
+        """Have `callback` called once, on the thread that blows the fuse, or now if it is blown."""
+        with self._lock:
+            if self.reason is None:
+                self._callbacks.append(callback)
+                return
+        callback()
+
+    def wait(self, seconds: float | None = None) -> bool:
+        return self._blown.wait(seconds)
+
+
+StartExecutor = Callable[[int, Fuse], Executor]
+"""Loads the model for the replica with the given index. It is called on the thread that will run the steps."""
+
+
+class Replica:
+    def __init__(
+        self, index: int, config: EngineConfig, queue: JobQueue, start: StartExecutor, changed: Callable[[], None]
+    ) -> None:
+        self.loaded: Future[Capabilities] = Future()  # the outcome of the first start
+        self.scheduler: Scheduler | None = None  # while it serves
+        self.totals = EngineStats()
+        self.problem = ""  # why it last stopped serving
+        self.stuck: threading.Thread | None = None  # a step thread that would not end
+        self._index = index
+        self._config = config
+        self._queue = queue
+        self._start = start
+        self._changed = changed
+        self._busy_since: float | None = None
+        self._lock = threading.Lock()
+        self._fuse = Fuse()
+        self._stopping = threading.Event()
+        self._supervisor = threading.Thread(target=self._supervise, name=f"halimede-watch-{index}", daemon=True)
+        self._supervisor.start()
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopping.set()
+        self._fuse.blow("the engine is shutting down")
+
+    def join(self) -> None:
+        if threading.current_thread() is not self._supervisor:
+            self._supervisor.join()
+
+    def _supervise(self) -> None:
+        retry, timeout = 0.0, self._config.step_timeout
+        while not self._stopping.wait(retry):
+            with self._lock:
+                if self._stopping.is_set():
+                    return
+                fuse = self._fuse = Fuse()
+            born, self._busy_since = time.monotonic(), None
+            thread = threading.Thread(target=self._live, args=(fuse,), name=f"halimede-step-{self._index}", daemon=True)
+            thread.start()
+            while not fuse.wait(min(timeout / 4, 5)):
+                if (since := self._busy_since) is not None and time.monotonic() - since > timeout:
+                    fuse.blow(f"a step did not end within step_timeout ({timeout:g} s)")
+            self._retire(fuse)
+            thread.join(min(timeout, STOP_SECONDS))
+            if thread.is_alive():
+                self.stuck = thread
+            if not self.loaded.done() or self.loaded.exception():
+                return
+            stable = time.monotonic() - born > MAX_RETRY_SECONDS
+            retry = 0.0 if stable else min(2 * retry + 0.05, MAX_RETRY_SECONDS)
+
+    def _retire(self, fuse: Fuse) -> None:
+        with self._lock:
+            scheduler, self.scheduler, self.problem = self.scheduler, None, str(fuse.reason)
+        if self.loaded.done() and not self.loaded.exception() and not self._stopping.is_set():
+            logger.error("Replica {} stopped serving and will restart: {}", self._index, fuse.reason)
+        if scheduler:
+            self._queue.dismiss(scheduler, RequestError(ErrorKind.UNAVAILABLE, self.problem))
+            self._changed()
+
+    def _live(self, fuse: Fuse) -> None:
+        executor = None
+        try:
+            executor = self._start(self._index, fuse)
+            scheduler = Scheduler(self._config, executor.capabilities, self._queue, self.totals)
+            with self._lock:
+                if fuse.reason:
+                    raise RuntimeError(fuse.reason)
+                self.scheduler = scheduler
+                self._queue.enlist(scheduler)
+                if self.loaded.done():
+                    self.totals.restarts += 1
+                    logger.info("Replica {} serves again", self._index)
+                else:
+                    self.loaded.set_result(executor.capabilities)
+            self._changed()
+            self._run(executor, scheduler, fuse)
+        except BaseException as error:
+            if not self.loaded.done():
+                self.loaded.set_exception(error)
+            elif executor and not fuse.reason:
+                logger.error("The step thread of replica {} failed:\n{}", self._index, traceback.format_exc())
+            fuse.blow(f"the engine failed: {type(error).__name__}: {error}")
+        finally:
+            if executor:
+                executor.close()
+
+    def _run(self, executor: Executor, scheduler: Scheduler, fuse: Fuse) -> None:
+        flying: deque[Step] = deque()
+        depth = executor.capabilities.depth
+        while not fuse.reason:
+            self._busy_since = time.monotonic()
+            while len(flying) < depth and (step := scheduler.schedule()):
+                executor.submit(step.plan)
+                flying.append(step)
+            if flying:
+                scheduler.update(flying.popleft(), executor.collect())
+            elif not scheduler.running:
+                self._busy_since = None
+                self._queue.wait(scheduler)
