@@ -15,6 +15,7 @@ class EngineConfig(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     model: str = Field(min_length=1, description="a checkpoint folder or a Hugging Face hub name")
+    tokenizer: str | None = Field(default=None, description="a folder with the tokenizer, in place of the model's")
     revision: str | None = Field(default=None, description="the hub branch, tag or commit")
     served_model_name: str | None = Field(default=None, description="the name that clients use")
     load_format: Literal["auto", "safetensors", "dummy"] = Field(default="auto", description="dummy: random weights")
@@ -42,6 +43,13 @@ class EngineConfig(BaseModel):
     temperature: float | None = Field(default=None, ge=0, description="the default of text requests")
     top_p: float | None = Field(default=None, gt=0, le=1, description="the default of text requests")
     top_k: int | None = Field(default=None, ge=-1, description="the default of text requests")
+    repetition_penalty: float | None = Field(default=None, gt=0, description="the default of text requests")
+    generation_config: Literal["auto", "vllm"] = Field(
+        default="auto", description="vllm: take no sampling defaults from generation_config.json"
+    )
+    tool_call_parser: Literal["auto", "hermes", "llama3_json"] = Field(
+        default="auto", description="the format of tool calls; auto follows the chat template"
+    )
 
     max_num_seqs: int = Field(default=256, ge=1, description="requests that run at once")
     max_num_batched_tokens: int = Field(default=512, ge=1, description="the token budget of a step")
@@ -93,8 +101,3 @@ class EngineConfig(BaseModel):
     @classmethod
     def _usual_name(cls, value: Any) -> Any:
         return _DTYPE_ALIASES.get(value, value) if isinstance(value, str) else value
-
-    @property
-    def sampling_defaults(self) -> dict[str, Any]:
-        """The sampling values that the server sets for text requests."""
-        return self.model_dump(include={"temperature", "top_p", "top_k"}, exclude_none=True)
