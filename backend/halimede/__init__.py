@@ -1,1 +1,50 @@
-"""Halimede: an LLM serving engine for the Triton Inference Server."""
+"""Halimede: an LLM serving engine for the Triton Inference Server.
+
+The names in `__all__` are the public interface. Each is imported when first used, so that clients never load torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from halimede.llm.llm import LLM
+    from halimede.llm.outputs import CompletionOutput, Logprob, RequestOutput
+    from halimede.processing.processor import Processor, Prompt, register_processor
+    from halimede.protocol.errors import ErrorKind, InvalidRequest, LoadError, RequestError
+    from halimede.protocol.params import SamplingParams
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "ErrorKind",
+    "InvalidRequest",
+    "LoadError",
+    "Logprob",
+    "Processor",
+    "Prompt",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+    "register_processor",
+]
+
+_HOMES = {
+    "llm.llm": ["LLM"],
+    "llm.outputs": ["CompletionOutput", "Logprob", "RequestOutput"],
+    "processing.processor": ["Processor", "Prompt", "register_processor"],
+    "protocol.errors": ["ErrorKind", "InvalidRequest", "LoadError", "RequestError"],
+    "protocol.params": ["SamplingParams"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"halimede.{module}"), name)
+    raise AttributeError(f"module 'halimede' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

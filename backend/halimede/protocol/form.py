@@ -27,6 +27,7 @@ class _Call(BaseModel):
 
 class Describe(_Call):
     op: Literal["describe"] = "describe"
+    memory: bool = True  # measuring it takes some milliseconds
 
 
 class Detokenize(_Call):
@@ -100,8 +101,10 @@ class Description(TypedDict):
     special_token_ids: list[int]
     chat: bool  # there is a chat template
     defaults: dict[str, Any]  # what unset sampling values fall back to
-    config: dict[str, Any]  # the settings that shape results and speed
+    settings: dict[str, Any]  # EngineConfig
+    config: dict[str, Any]  # the checkpoint's config.json
     stats: dict[str, int]  # EngineStats
+    memory_bytes: int | None  # resident, of the engine's process and its children
 
 
 class TokenLogprob(TypedDict, total=False):
@@ -154,6 +157,14 @@ class Reply(TypedDict, total=False):
     pieces: list[list[str]]  # tokenize, with return_pieces
     max_model_len: int  # tokenize
     text: str  # detokenize
+
+
+def by_token_id(score: TokenLogprob) -> dict[int, dict[str, Any]]:
+    """One position as vLLM lists it: the token itself, then the most likely ones."""
+    return {
+        each["id"]: {"logprob": each["logprob"], "rank": each["rank"], "decoded_token": each["text"]}
+        for each in (score, *score["top"])
+    }
 
 
 def validate(model: type[Model], values: Any) -> Model:

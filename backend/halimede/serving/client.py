@@ -3,10 +3,12 @@
 Each call is a stream of its own, so leaving a call cancels its work and nothing else. Every failure is a RequestError.
 """
 
+import asyncio
 import struct
 from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
 from contextlib import aclosing, contextmanager
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import grpc
 from tritonclient.grpc import service_pb2 as messages
@@ -29,30 +31,31 @@ _KINDS = {
 }
 
 
+class _Target(NamedTuple):
+    name: str
+    shape: list[int]  # a model with MindIE's configuration has a batch axis as well
+
+
 class Client:
     """Blocking and thread-safe. `url` is Triton's gRPC host:port; `model` may be left out if it serves only one."""
 
     def __init__(self, url: str, model: str | None = None) -> None:
         self.url = url
-        self._model = model
+        self._wanted = model
         self._channel = grpc.insecure_channel(url, _CHANNEL_OPTIONS)
         self._stub = GRPCInferenceServiceStub(self._channel)
 
     @property
     def model(self) -> str:
         """The Triton model's name."""
-        if self._model is None:
-            with _grpc_errors(self.url):
-                index = self._stub.RepositoryIndex(messages.RepositoryIndexRequest(ready=True), _LOOKUP_SECONDS)
-                found = [
-                    self._stub.ModelMetadata(messages.ModelMetadataRequest(name=entry.name), _LOOKUP_SECONDS)
-                    for entry in index.models
-                ]
-            self._model = _only_model(self.url, found)
-        return self._model
+        return self._target.name
+
+    @cached_property
+    def _target(self) -> _Target:
+        return _find_model(self._stub, self.url, self._wanted)
 
     def call(self, call: form.Call, timeout: float | None = None) -> Generator[form.Reply, None, None]:
-        stream = self._stub.ModelStreamInfer(iter([_request(self.model, call)]), timeout)
+        stream = self._stub.ModelStreamInfer(iter([_request(self._target, call)]), timeout)
         try:
             with _grpc_errors(self.url):
                 for response in stream:
@@ -97,28 +100,32 @@ class Client:
 
 
 class AsyncClient:
-    """The same for asyncio. Make it inside the loop that uses it."""
+    """The same for asyncio. It belongs to the loop that first uses it."""
 
     def __init__(self, url: str, model: str | None = None) -> None:
         self.url = url
-        self._model = model
-        self._channel = grpc.aio.insecure_channel(url, _CHANNEL_OPTIONS)
-        self._stub = GRPCInferenceServiceStub(self._channel)
+        self._wanted = model
+        self._target: _Target | None = None
+
+    @cached_property
+    def _channel(self) -> Any:
+        return grpc.aio.insecure_channel(self.url, _CHANNEL_OPTIONS)
+
+    @cached_property
+    def _stub(self) -> Any:
+        return GRPCInferenceServiceStub(self._channel)
 
     async def model(self) -> str:
-        if self._model is None:
-            with _grpc_errors(self.url):
-                request = messages.RepositoryIndexRequest(ready=True)
-                index = await self._stub.RepositoryIndex(request, timeout=_LOOKUP_SECONDS)
-                found = [
-                    await self._stub.ModelMetadata(messages.ModelMetadataRequest(name=m.name), timeout=_LOOKUP_SECONDS)
-                    for m in index.models
-                ]
-            self._model = _only_model(self.url, found)
-        return self._model
+        return (await self._find()).name
+
+    async def _find(self) -> _Target:
+        if self._target is None:
+            with Client(self.url, self._wanted) as client:
+                self._target = await asyncio.to_thread(lambda: client._target)
+        return self._target
 
     async def call(self, call: form.Call) -> AsyncGenerator[form.Reply, None]:
-        stream = self._stub.ModelStreamInfer(iter([_request(await self.model(), call)]))
+        stream = self._stub.ModelStreamInfer(iter([_request(await self._find(), call)]))
         try:
             with _grpc_errors(self.url):
                 while (response := await stream.read()) is not grpc.aio.EOF:
@@ -138,10 +145,10 @@ class AsyncClient:
         await self._channel.close()
 
 
-def _request(model: str, call: form.Call) -> Any:
+def _request(target: _Target, call: form.Call) -> Any:
     data = form.encode_call(call)
-    request = messages.ModelInferRequest(model_name=model)
-    request.inputs.add(name=form.INPUT_NAME, datatype="BYTES", shape=[1])
+    request = messages.ModelInferRequest(model_name=target.name)
+    request.inputs.add(name=form.INPUT_NAME, datatype="BYTES", shape=target.shape)
     request.outputs.add(name=form.OUTPUT_NAME)
     request.raw_input_contents.append(struct.pack("<I", len(data)) + data)
     return request
@@ -154,13 +161,21 @@ def _reply(response: Any) -> form.Reply | None:
     return form.decode_reply(contents[0][4:]) if contents else None  # a string tensor starts with its length
 
 
-def _only_model(url: str, found: list[Any]) -> str:
-    names = sorted({model.name for model in found if any(tensor.name == form.INPUT_NAME for tensor in model.inputs)})
-    if not names:
-        raise RequestError(ErrorKind.UNAVAILABLE, f"Triton at {url} has no Halimede model ready")
-    if len(names) > 1:
-        raise RequestError(ErrorKind.UNAVAILABLE, f"Triton at {url} has several models; name one of {', '.join(names)}")
-    return names[0]
+def _find_model(stub: Any, url: str, wanted: str | None) -> _Target:
+    with _grpc_errors(url):
+        index = stub.RepositoryIndex(messages.RepositoryIndexRequest(ready=True), _LOOKUP_SECONDS)
+        ready = sorted({entry.name for entry in index.models})
+        found = [
+            _Target(name, [1] * len(tensor.shape))
+            for name in ready
+            if wanted in (None, name)
+            for tensor in stub.ModelMetadata(messages.ModelMetadataRequest(name=name), _LOOKUP_SECONDS).inputs
+            if tensor.name == form.INPUT_NAME
+        ]
+    if len(found) == 1:
+        return found[0]
+    problem = "several Halimede models, so name one" if found else f"no Halimede model {wanted or 'that is ready'}"
+    raise RequestError(ErrorKind.UNAVAILABLE, f"Triton at {url} has {problem} (ready: {', '.join(ready) or 'none'})")
 
 
 def _cut_short(url: str) -> RequestError:

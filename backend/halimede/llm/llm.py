@@ -1,0 +1,165 @@
+"""`LLM`: the engine in the caller's process."""
+
+import itertools
+import os
+import queue
+import weakref
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from tqdm import tqdm
+
+from halimede.config.engine import EngineConfig
+from halimede.engine.engine import Engine
+from halimede.llm.assemble import start_engine
+from halimede.llm.generation import Generation
+from halimede.llm.outputs import RequestOutput, request_output
+from halimede.llm.pipeline import Pipeline
+from halimede.protocol import form
+from halimede.protocol.errors import InvalidRequest
+from halimede.protocol.params import SamplingParams
+
+PromptInput = str | Mapping[str, Any] | Sequence[int]
+Conversation = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A model, loaded and ready. Any number of threads may call it, and their requests share batches.
+
+    `settings` are the engine's flags, with underscores. A method's `options` are the other fields of a generate call:
+    priority, timeout, cache_salt and add_special_tokens, and for chat also tools, tool_choice, parallel_tool_calls,
+    chat_template_kwargs, add_generation_prompt and continue_final_message.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] | EngineConfig, **settings: Any) -> None:
+        if isinstance(model, EngineConfig):
+            config = EngineConfig(**model.model_dump(exclude_unset=True) | settings)
+        else:
+            config = EngineConfig(model=os.fspath(model), **settings)
+        self.engine: Engine = start_engine(config)
+        self._close = weakref.finalize(self, self.engine.close)
+        try:
+            self._pipeline = Pipeline(self.engine)
+        except BaseException:
+            self.close()
+            raise
+        self._numbers = itertools.count()
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._pipeline.processor.chat_template is not None
+
+    def generate(
+        self,
+        prompts: PromptInput | Sequence[PromptInput],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = False,
+        **options: Any,
+    ) -> list[RequestOutput]:
+        """An output for each prompt, in order. A prompt is a text, `{"prompt": ...}` or `{"prompt_token_ids": ...}`."""
+        batch: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        if batch and isinstance(batch[0], int):
+            batch = [batch]
+        return self._complete([_prompt_fields(prompt) | options for prompt in batch], sampling_params, use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = False,
+        **options: Any,
+    ) -> list[RequestOutput]:
+        """An output for one conversation, or for each of a list of them."""
+        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        batch = messages if several else [messages]
+        return self._complete([{"messages": each} | options for each in batch], sampling_params, use_tqdm)
+
+    def stream(
+        self, prompt: PromptInput, sampling_params: SamplingParams | None = None, **options: Any
+    ) -> Generator[RequestOutput, None, None]:
+        """One prompt's output in pieces. Closing the generator cancels the request."""
+        return self._stream(_call(_prompt_fields(prompt) | options, sampling_params, stream=True))
+
+    def stream_chat(
+        self, messages: Conversation, sampling_params: SamplingParams | None = None, **options: Any
+    ) -> Generator[RequestOutput, None, None]:
+        return self._stream(_call({"messages": messages} | options, sampling_params, stream=True))
+
+    def tokenize(self, prompt: str | Conversation, **options: Any) -> list[int]:
+        """The ids that `generate` would use for a text, or `chat` for a conversation."""
+        fields = {"prompts": [prompt]} if isinstance(prompt, str) else {"messages": prompt}
+        return self._pipeline.prompts(form.validate(form.Tokenize, fields | options))[0][1].token_ids
+
+    def detokenize(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        return self._pipeline.detokenize(list(token_ids), skip_special_tokens)
+
+    def close(self) -> None:
+        """Stop the engine and free its memory. Open requests fail."""
+        self._close()
+
+    def __enter__(self) -> "LLM":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _complete(self, batch: list[dict[str, Any]], params: Params, use_tqdm: bool) -> list[RequestOutput]:
+        each = params if isinstance(params, Sequence) else [params] * len(batch)
+        if len(each) != len(batch):
+            raise InvalidRequest("sampling_params", f"has {len(each)} entries for {len(batch)} prompts")
+        calls = [_call(fields, sampling, stream=False) for fields, sampling in zip(batch, each, strict=True)]
+        names = [str(next(self._numbers)) for _ in calls]
+        with closing(self._run(calls)) as running:
+            done: Iterator[tuple[int, form.Reply]] = tqdm(running, total=len(calls)) if use_tqdm else running
+            replies = dict(done)
+        return [request_output(name, replies[i], replies[i]["choices"][0]) for i, name in enumerate(names)]
+
+    def _stream(self, call: form.Generate) -> Generator[RequestOutput, None, None]:
+        name, first = str(next(self._numbers)), None
+        with closing(self._run([call])) as running:
+            for _, reply in running:
+                first = first or reply["choices"][0]
+                yield request_output(name, reply, first)
+
+    def _run(self, calls: list[form.Generate]) -> Generator[tuple[int, form.Reply], None, None]:
+        """Each reply with its call's index. Calls enter as others end, so a batch of any size fits the queue."""
+        config = self.engine.config
+        room = min(config.max_queue_size, 2 * config.max_num_seqs * config.data_parallel_size)
+        woken: queue.SimpleQueue[int] = queue.SimpleQueue()
+        running: dict[int, Generation] = {}
+        begun = 0
+        try:
+            while running or begun < len(calls):
+                while begun < len(calls) and (not running or (calls[begun].sampling.n <= room and woken.empty())):
+                    running[begun] = Generation(self._pipeline, calls[begun], partial(woken.put, begun))
+                    running[begun].start()
+                    room -= calls[begun].sampling.n
+                    begun += 1
+                index = woken.get()
+                if index in running and (reply := running[index].read()):
+                    if reply["final"]:
+                        del running[index]
+                        room += calls[index].sampling.n
+                    yield index, reply
+        finally:
+            for generation in running.values():
+                generation.cancel()
+
+
+def _prompt_fields(prompt: Any) -> dict[str, Any]:
+    fields = dict(prompt) if isinstance(prompt, Mapping) else {"prompt": prompt}
+    text, ids = fields.pop("prompt", None), fields.pop("prompt_token_ids", None)
+    if text is None and ids is None:
+        raise InvalidRequest("prompt", "needs `prompt` or `prompt_token_ids`")
+    source = text if ids is None else ids
+    return {"prompts": [source.tolist() if hasattr(source, "tolist") else source], **fields}
+
+
+def _call(fields: dict[str, Any], params: SamplingParams | None, stream: bool) -> form.Generate:
+    own = {"sampling": params or SamplingParams(), "stream": stream, "return_prompt": True}
+    return form.validate(form.Generate, fields | own)

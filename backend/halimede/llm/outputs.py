@@ -1,0 +1,69 @@
+"""What `LLM` returns, shaped as in vLLM."""
+
+from dataclasses import dataclass, field
+
+from halimede.protocol import form
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+@dataclass(slots=True)
+class CompletionOutput:
+    """One sample. In a stream, it holds only what is new."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[dict[int, Logprob]] | None = None  # by token id: the chosen token, then the most likely ones
+    cumulative_logprob: float | None = None  # the sum over `token_ids`
+    finish_reason: str | None = None  # stop, length or tool_calls
+    stop_reason: str | int | None = None
+    tool_calls: list[form.ToolCallDelta] = field(default_factory=list)  # index, id, name, arguments
+
+
+@dataclass(slots=True)
+class RequestOutput:
+    request_id: str
+    prompt: str
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None  # the first token has none
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int
+
+
+def request_output(request_id: str, reply: form.Reply, first: form.Choice) -> RequestOutput:
+    """`first` is the call's first choice, which describes the prompt."""
+    scores = first.get("prompt_logprobs")
+    return RequestOutput(
+        request_id,
+        first["prompt_text"],
+        first["prompt_token_ids"],
+        None if scores is None else [None, *map(_by_token, scores[1:])],
+        [_completion(choice) for choice in reply["choices"]],
+        reply["final"],
+        reply["usage"]["cached_tokens"],
+    )
+
+
+def _completion(choice: form.Choice) -> CompletionOutput:
+    scores = choice.get("logprobs")
+    return CompletionOutput(
+        choice["index"],
+        choice["text"],
+        choice["token_ids"],
+        None if scores is None else [_by_token(score) for score in scores],
+        None if scores is None else sum(score["logprob"] for score in scores),
+        choice.get("finish_reason"),
+        choice.get("stop_reason"),
+        choice.get("tool_calls", []),
+    )
+
+
+def _by_token(score: form.TokenLogprob) -> dict[int, Logprob]:
+    return {token: Logprob(**values) for token, values in form.by_token_id(score).items()}

@@ -1,0 +1,181 @@
+"""The way in: a call's text, messages and settings become engine requests. Every text front end comes through here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from halimede.config.checkpoint import Checkpoint
+from halimede.config.engine import EngineConfig
+from halimede.engine.engine import Engine
+from halimede.processing.grammar import Grammars, shape_rule
+from halimede.processing.processor import Prompt, load_processor
+from halimede.processing.tools import ToolParser, choose_format, read_tools, tool_grammar
+from halimede.protocol import form
+from halimede.protocol.errors import InvalidRequest, LoadError
+from halimede.protocol.params import TEXT_FIELDS, SamplingParams
+from halimede.protocol.request import Request
+
+MAX_PROMPT_CHARACTERS = 4_000_000  # of all the prompts of a call
+
+_FLAG_DEFAULTS = ("temperature", "top_p", "top_k", "repetition_penalty")
+_CHECKPOINT_DEFAULTS = (*_FLAG_DEFAULTS, "min_p", "typical_p")
+
+
+@dataclass(slots=True)
+class Job:
+    """One sample of one prompt: what the engine is given, and what is needed to read its answer."""
+
+    request: Request
+    params: SamplingParams  # with the text-level settings, which the request's lack
+    prompt_text: str | None
+    tools: ToolParser | None
+
+
+class Pipeline:
+    """Thread-safe. Its methods tokenize and compile, so keep them off the engine's thread and off event loops."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        config, checkpoint = engine.config, engine.checkpoint
+        self.processor = load_processor(config, checkpoint)
+        self.tokenizer = tokenizer = self.processor.tokenizer
+        self.defaults = sampling_defaults(config, checkpoint)
+        # Chat templates end a turn with the tokenizer's end token, which config.json does not always list.
+        own_end = tokenizer.eos_id if tokenizer else None
+        self.end_tokens = checkpoint.eos_token_ids | {
+            t for t in [own_end] if t is not None and t < checkpoint.vocab_size
+        }
+        self._grammars = tokenizer and Grammars(tokenizer, checkpoint.vocab_size, sorted(self.end_tokens))
+        template = self.processor.chat_template
+        self.tool_format = choose_format(config.tool_call_parser, template.tool_source if template else "")
+
+    def prompts(self, call: form.Prompted, must_fit: bool = False) -> list[tuple[str | None, Prompt]]:
+        """Each prompt's text, where it had one, and its ids. With `must_fit`, a hopeless text is not tokenized."""
+        sources: list[str | list[int]] = call.prompts or []
+        images: list[Any] = call.images
+        field = "prompt" if call.messages is None else "messages"
+        if call.messages is not None:
+            read_tools(call.tools or [])
+            text, images = self.processor.apply_chat_template(call)
+            sources = [text]
+        add_special = call.messages is None if call.add_special_tokens is None else call.add_special_tokens
+
+        texts = [source for source in sources if isinstance(source, str)]
+        if (total := sum(map(len, texts))) > MAX_PROMPT_CHARACTERS:
+            raise InvalidRequest(field, f"has {total} characters, and the limit is {MAX_PROMPT_CHARACTERS}")
+        context = self.engine.checkpoint.max_model_len
+        for text in texts:
+            tokenizer = self.processor.need_tokenizer(field)
+            if must_fit and len(text) > context and len(text) > context * tokenizer.longest_token:
+                raise InvalidRequest(field, f"its {len(text)} characters cannot fit in max_model_len, {context} tokens")
+            try:
+                text.encode()
+            except UnicodeEncodeError:
+                raise InvalidRequest(field, "has a lone surrogate, so it is not valid Unicode") from None
+        return [
+            (source, self.processor.process(source, images, add_special))
+            if isinstance(source, str)
+            else (None, Prompt(source))
+            for source in sources
+        ]
+
+    def jobs(self, call: form.Generate) -> list[Job]:
+        """A job for each of the call's choices, in order."""
+        params = self._with_defaults(call.sampling)
+        if (total := params.n * len(call.prompts or [0])) > form.MAX_PROMPTS:
+            raise InvalidRequest("n", f"asks for {total} choices in all, and the limit is {form.MAX_PROMPTS}")
+        names, constraint = self._output_shape(call, params)
+        if params.stop:
+            self.processor.need_tokenizer("stop")
+        if not params.detokenize and (params.stop or names):
+            raise InvalidRequest("detokenize", "must be true with stop strings or tools")
+
+        values = {name: getattr(params, name) for name in params.model_fields_set - TEXT_FIELDS}
+        if not params.ignore_eos and (unlisted := self.end_tokens - self.engine.checkpoint.eos_token_ids):
+            values["stop_token_ids"] = [*params.stop_token_ids, *unlisted]
+        truncates = params.truncate_prompt_tokens is not None or self.engine.config.truncation != "refuse"
+        jobs = []
+        for text, prompt in self.prompts(call, must_fit=not truncates):
+            ids = self._truncated(prompt, params)
+            for sample in range(params.n):
+                if params.seed is not None:
+                    values["seed"] = (params.seed + sample) % 2**64
+                request = Request(
+                    ids,
+                    SamplingParams(**values),
+                    call.priority,
+                    call.timeout,
+                    call.cache_salt,
+                    constraint(),
+                    prompt.media,
+                )
+                tools = ToolParser(self.tool_format, names) if names else None
+                jobs.append(Job(request, params, text if ids is prompt.token_ids else None, tools))
+        return jobs
+
+    def detokenize(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
+        tokenizer = self.processor.need_tokenizer("token_ids")
+        size = max(self.engine.checkpoint.vocab_size, tokenizer.size)
+        for token in token_ids:
+            if not 0 <= token < size:
+                raise InvalidRequest("token_ids", f"{token} is outside the vocabulary of {size}")
+        return tokenizer.decode(token_ids, skip_special_tokens)
+
+    def _with_defaults(self, given: SamplingParams) -> SamplingParams:
+        limit = self.engine.config.max_new_tokens
+        return given.with_defaults(self.defaults | {"max_tokens": limit and max(limit, given.min_tokens)})
+
+    def _truncated(self, prompt: Prompt, params: SamplingParams) -> list[int]:
+        keep = params.truncate_prompt_tokens
+        if keep == -1:
+            context = self.engine.checkpoint.max_model_len
+            keep = min(context - (params.max_tokens or 1), self.engine.config.max_input_len or context)
+        if keep is None or keep >= len(prompt.token_ids):
+            return prompt.token_ids
+        if keep < 1 or prompt.media:
+            raise InvalidRequest("truncate_prompt_tokens", "cannot cut an image, or the whole prompt")
+        return prompt.token_ids[-keep:]
+
+    def _output_shape(self, call: form.Generate, params: SamplingParams) -> tuple[frozenset[str], Callable[[], Any]]:
+        """The tools whose calls to look for, and a maker of each sample's constraint."""
+        functions = read_tools(call.tools or [])
+        choice = call.tool_choice or "auto"
+        forced = choice not in ("auto", "none")
+        if isinstance(choice, dict):
+            name = choice["function"].get("name") if isinstance(choice.get("function"), dict) else None
+            if not isinstance(name, str) or name not in functions:
+                raise InvalidRequest("tool_choice", f"must name a function in tools (got {name!r:.80})")
+            functions = {name: functions[name]}
+        if forced and not functions:
+            raise InvalidRequest("tool_choice", "needs tools")
+        if forced and params.structured_outputs:
+            raise InvalidRequest("tool_choice", "cannot force a call when the output has a format of its own")
+        if choice == "none":
+            functions = {}
+
+        rule = shape_rule(params.structured_outputs) if params.structured_outputs else None
+        if not (forced or rule or any(function.get("strict") for function in functions.values())):
+            return frozenset(functions), lambda: None
+        for name in ("ignore_eos", "min_tokens"):
+            if getattr(params, name):
+                raise InvalidRequest(name, "cannot be combined with a grammar, which decides where the output ends")
+        field = "structured_outputs" if rule else "tools"
+        tokenizer, grammars = self.processor.need_tokenizer(field), self._grammars
+        assert grammars is not None
+        lark = f"start: {rule}"
+        if functions:
+            several = call.parallel_tool_calls and not isinstance(choice, dict)
+            otherwise = None if forced else rule or "TEXT"
+            lark = tool_grammar(functions.values(), self.tool_format, tokenizer, several, otherwise)
+        return frozenset(functions), lambda: grammars.constraint(lark, field)
+
+
+def sampling_defaults(config: EngineConfig, checkpoint: Checkpoint) -> dict[str, Any]:
+    """What unset sampling values fall back to: the server's flags, then generation_config.json."""
+    file = checkpoint.generation if config.generation_config == "auto" else {}
+    defaults = {name: file[name] for name in _CHECKPOINT_DEFAULTS if file.get(name) is not None}
+    defaults |= {name: getattr(config, name) for name in _FLAG_DEFAULTS if getattr(config, name) is not None}
+    try:
+        return SamplingParams(**defaults).model_dump(exclude_unset=True)
+    except InvalidRequest as error:
+        raise LoadError(f"{checkpoint.path / 'generation_config.json'}: {error.field}: {error.message}") from None

@@ -1,0 +1,53 @@
+"""Turns one output's tokens into text as they arrive, and finds its stop strings."""
+
+import codecs
+from collections.abc import Collection
+
+from halimede.processing.tokenizer import Tokenizer
+from halimede.protocol.params import SamplingParams
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Detokenizer:
+    """Takes one token at a time, so the text and the point where it stops do not depend on how tokens are grouped.
+
+    Text is held back while it ends inside a character or could be the start of a stop string.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, params: SamplingParams, keep: Collection[int] = ()) -> None:
+        """`keep` lists special tokens that show even under skip_special_tokens."""
+        self.stopped_by: str | None = None
+        self._token_bytes = tokenizer.token_bytes
+        self._hidden = tokenizer.special_ids if params.skip_special_tokens else frozenset()
+        self._keep = keep
+        self._params = params
+        self._utf8 = _Utf8Decoder(errors="replace")
+        self._held = ""
+        self._count = 0
+
+    def add(self, token: int) -> str:
+        """The text that this token releases. Check `stopped_by` afterwards."""
+        self._count += 1
+        if token in self._hidden and token not in self._keep:
+            return ""
+        text = self._utf8.decode(self._token_bytes(token))
+        stops = self._params.stop
+        if not stops:
+            return text
+
+        text, self._held = self._held + text, ""
+        found = [(text.find(stop), len(stop), stop) for stop in stops if stop in text]
+        if found and self._count > self._params.min_tokens:
+            start, length, self.stopped_by = min(found)
+            return text[: start + length if self._params.include_stop_str_in_output else start]
+        for start in range(len(text)):
+            tail = text[start:]
+            if any(stop.startswith(tail) and stop != tail for stop in stops):
+                self._held = tail
+                return text[:start]
+        return text
+
+    def flush(self) -> str:
+        """What was held back, once the output has ended."""
+        return "" if self.stopped_by is not None else self._held + self._utf8.decode(b"", final=True)

@@ -1,0 +1,110 @@
+"""Structured output: schemas, patterns and choices become Lark grammars, and llguidance masks each step's tokens."""
+
+import json
+import threading
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from llguidance import LLMatcher, LLTokenizer
+
+from halimede.processing.tokenizer import Tokenizer
+from halimede.protocol.errors import InvalidRequest
+from halimede.protocol.form import read_object
+from halimede.protocol.params import StructuredOutputs
+
+MAX_SCHEMA_CHARACTERS = 100_000  # also of a pattern, and of all choices together
+MAX_SCHEMA_DEPTH = 64  # levels of JSON nesting
+MAX_GRAMMAR_CHARACTERS = 500_000  # of all of a request's schemas together
+
+# With free whitespace a model can write it for ever and never close the value.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def shape_rule(shape: StructuredOutputs, field: str = "structured_outputs") -> str:
+    """The right-hand side of a Lark rule that matches this shape."""
+    if shape.regex is not None:
+        grammar = LLMatcher.grammar_from_regex(_bounded(shape.regex, field))
+        return json.loads(grammar)["grammars"][0]["lark_grammar"].removeprefix("start:")
+    if shape.choice is not None:
+        return _bounded(" | ".join(map(literal, shape.choice)), field)
+    schema = {"type": "object"} if shape.json_schema is None else shape.json_schema
+    return schema_rule(read_object(_bounded(schema, field), field) if isinstance(schema, str) else schema, field)
+
+
+def schema_rule(schema: dict[str, Any], field: str) -> str:
+    level: list[Any] = [schema]
+    for _ in range(MAX_SCHEMA_DEPTH):
+        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+        level = [child for child in children if isinstance(child, dict | list)]
+    if level:
+        raise InvalidRequest(field, f"the schema is nested more than {MAX_SCHEMA_DEPTH} levels deep")
+    try:
+        text = json.dumps(schema | {"x-guidance": _JSON_STYLE}, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise InvalidRequest(field, f"the schema is not JSON: {error}") from None
+    return f"%json {_bounded(text, field)}"
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _bounded(text: str, field: str, limit: int = MAX_SCHEMA_CHARACTERS) -> str:
+    if len(text) > limit:
+        raise InvalidRequest(field, f"is {len(text)} characters long, and the limit is {limit}")
+    return text
+
+
+class GrammarConstraint:
+    """The `Constraint` that follows one output through a grammar."""
+
+    def __init__(self, matcher: LLMatcher, mask_bytes: int, field: str) -> None:
+        self._matcher = matcher
+        self._mask_bytes = mask_bytes
+        self._field = field
+
+    def mask(self) -> bytes:
+        mask = self._matcher.compute_bitmask()
+        self._check()
+        return mask[: self._mask_bytes]
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            lines = self._matcher.get_error().partition("<state>")[0].splitlines()
+            cause = " ".join(line.strip() for line in lines if "|" not in line[:8])  # less the quoted grammar
+            raise InvalidRequest(self._field, f"cannot be enforced: {cause:.300}")
+
+
+class Grammars:
+    """Compiles grammars for one model, and keeps the latest. The token trie is built when first needed."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._end_tokens = list(end_tokens)
+        self._trie: LLTokenizer | None = None
+        self._lock = threading.Lock()
+        self._compiled = lru_cache(maxsize=32)(self._compile)
+
+    def constraint(self, lark: str, field: str) -> GrammarConstraint:
+        with self._lock:  # a matcher is not for two threads at once
+            matcher = self._compiled(_bounded(lark, field, MAX_GRAMMAR_CHARACTERS), field).deep_copy()
+        return GrammarConstraint(matcher, (self._vocab_size + 7) // 8, field)
+
+    def _compile(self, lark: str, field: str) -> LLMatcher:
+        if not self._end_tokens:
+            raise InvalidRequest(field, "needs an end token, and the model has none")
+        if self._trie is None:
+            size = max(self._vocab_size, self._tokenizer.size)
+            try:
+                self._trie = LLTokenizer(self._tokenizer.backend.to_str(), n_vocab=size, eos_token=self._end_tokens)
+            except ValueError as error:
+                raise InvalidRequest(field, f"llguidance cannot read this model's tokenizer: {error}") from None
+        matcher = LLMatcher(self._trie, LLMatcher.grammar_from_lark(lark), log_level=0)
+        GrammarConstraint(matcher, 0, field).mask()  # a grammar that nothing matches fails here, before any work
+        return matcher

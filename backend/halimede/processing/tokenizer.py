@@ -1,0 +1,118 @@
+"""Text to ids and back, from `tokenizer.json` read directly.
+
+`tokenizer_config.json` supplies only the names of special tokens. The class that it names is never consulted: it is
+often missing or wrong, and a wrong class gives wrong ids without complaint.
+"""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from halimede.config.checkpoint import read_json
+from halimede.protocol.errors import LoadError
+
+_OLDER_FILES = ("tokenizer.model", "vocab.json", "vocab.txt")
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# Byte-level vocabularies write a printable byte as itself, and the others as the characters from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Tokenizer:
+    """Thread-safe. An id that the tokenizer lacks, as in a model with a padded vocabulary, decodes to nothing."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, settings: dict[str, Any] | None = None) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        self.backend = backend
+        self.settings = settings or {}  # tokenizer_config.json
+        self.size = backend.get_vocab_size()
+        self._added = backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(token for token, added in self._added.items() if added.special)
+        self.named_tokens = _named_tokens(self.settings)
+        self.bos_id = self.token_id(self.named_tokens.get("bos_token", ""))
+        self.eos_id = self.token_id(self.named_tokens.get("eos_token", ""))
+        self._byte_level = backend.decoder is not None and backend.decoder.decode(["Ġa", "Ċ"]) == " a\n"
+        self._bytes: dict[int, bytes] = {}
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        # The batch call releases the GIL; the single one does not.
+        return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        return self.backend.decode(list(ids), skip_special_tokens=skip_special_tokens)
+
+    def token_id(self, piece: str) -> int | None:
+        return self.backend.token_to_id(piece) if piece else None
+
+    def piece(self, token: int) -> str:
+        """The token as the vocabulary spells it."""
+        return self.backend.id_to_token(token) or ""
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds to a text that has already begun. It may be part of a character."""
+        if token not in self._bytes:
+            self._bytes[token] = self._spell(token)
+        return self._bytes[token]
+
+    @cached_property
+    def longest_token(self) -> int:
+        """No token stands for more characters than this."""
+        return max(map(len, self.backend.get_vocab()))
+
+    def _spell(self, token: int) -> bytes:
+        piece = self.piece(token)
+        if not piece or token in self._added:
+            return piece.encode()
+        if self._byte_level:
+            return bytes(map(_BYTE_OF.__getitem__, piece)) if _BYTE_OF.keys() >= set(piece) else piece.encode()
+        if byte := _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        if self.backend.decoder is None:
+            return f" {piece}".encode()
+        return self.backend.decoder.decode(["a", piece])[1:].encode()  # decoders drop a text's leading space
+
+
+def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer | None:
+    """The folder's tokenizer, or None if it has no tokenizer files."""
+    settings: dict[str, Any] = {}
+    for name in ("special_tokens_map.json", "tokenizer_config.json"):
+        if (folder / name).exists():
+            settings |= {key: value for key, value in read_json(folder / name).items() if value is not None}
+    file = folder / "tokenizer.json"
+    if file.exists():
+        try:
+            return Tokenizer(tokenizers.Tokenizer.from_str(read_text(file)), settings)
+        except Exception as error:  # the library raises the bare type
+            raise LoadError(f"{file}: not a readable tokenizer: {error}") from None
+    if not any((folder / name).exists() for name in _OLDER_FILES):
+        return None
+
+    from transformers import AutoTokenizer
+
+    try:
+        converted: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        return Tokenizer(converted.backend_tokenizer, converted.special_tokens_map | settings)
+    except Exception as error:
+        raise LoadError(f"{file} is missing, and the older tokenizer files could not be converted: {error}") from None
+
+
+def read_text(file: Path) -> str:
+    """A file in UTF-8, with or without a byte-order mark, or in UTF-16 with one."""
+    data = file.read_bytes()
+    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+
+
+def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    """bos_token, eos_token and their like, which chat templates read."""
+    extra = settings.get("extra_special_tokens")
+    values = settings | extra if isinstance(extra, dict) else settings  # as a list, it names nothing
+    named = {name: v.get("content") if isinstance(v, dict) else v for name, v in values.items()}
+    return {name: text for name, text in named.items() if name.endswith("_token") and isinstance(text, str)}

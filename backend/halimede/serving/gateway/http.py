@@ -1,0 +1,99 @@
+"""The gateway's HTTP manners: OpenAI's error shape, API keys, the body limit, and noticing that a client has left."""
+
+import asyncio
+import hashlib
+import hmac
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from halimede.protocol import form
+from halimede.protocol.errors import ErrorKind, RequestError
+
+MAX_BODY_BYTES = 32 * 2**20
+
+_STATUS = {
+    ErrorKind.INVALID: 400,
+    ErrorKind.OVERLOADED: 429,
+    ErrorKind.INTERNAL: 500,
+    ErrorKind.CANCELLED: 503,
+    ErrorKind.UNAVAILABLE: 503,
+    ErrorKind.DEADLINE: 504,
+}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
+
+
+def refusal(status: int, message: str, code: str | None = None, param: str | None = None) -> JSONResponse:
+    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+    error = {"message": message, "type": kind, "param": param, "code": code}
+    return JSONResponse({"error": error}, status, _HEADERS.get(status))
+
+
+def failure(error: Exception) -> JSONResponse:
+    if isinstance(error, RequestError):
+        message = f"{error.field}: {error.message}" if error.field else error.message
+        return refusal(_STATUS[error.kind], message, error.kind.value, error.field)
+    if isinstance(error, UnknownModel):
+        return refusal(404, str(error), "model_not_found", "model")
+    if isinstance(error, HTTPException):
+        response = refusal(error.status_code, error.detail)
+        response.headers.update(error.headers or {})
+        return response
+    return refusal(500, f"the gateway failed with {type(error).__name__}", ErrorKind.INTERNAL.value)
+
+
+class UnknownModel(Exception):
+    pass
+
+
+async def read_body(request: Request) -> dict[str, Any]:
+    too_large = HTTPException(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise too_large
+    return form.read_object(bytes(body), "body")
+
+
+class RequireKey:
+    """Lets nothing but /health through without one of the keys."""
+
+    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+        self._app = app
+        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]  # so that no length shows in the timing
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "lifespan" and scope["path"] != "/health":
+            scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+            digest = hashlib.sha256(key.strip()).digest()
+            if not sum(hmac.compare_digest(digest, known) for known in self._digests) or scheme.lower() != b"bearer":
+                message = "the Authorization header must be `Bearer` and a valid API key"
+                return await refusal(401, message, "invalid_api_key")(scope, receive, send)
+        await self._app(scope, receive, send)
+
+
+class WhileConnected(Response):
+    """A response that a coroutine writes. The coroutine is cancelled if the client leaves, even before any output."""
+
+    def __init__(self, write: Callable[[Scope, Receive, Send], Awaitable[None]]) -> None:
+        super().__init__()
+        self._write = write
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # The body has been read, so the only message left to receive is the disconnection.
+        tasks = [asyncio.ensure_future(self._write(scope, receive, send)), asyncio.ensure_future(receive())]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            outcome, _ = await asyncio.gather(*tasks, return_exceptions=True)
+        if isinstance(outcome, Exception):
+            raise outcome
