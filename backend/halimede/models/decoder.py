@@ -1,0 +1,92 @@
+"""One rank's part of a decoder-only transformer. A family says how to load its layers; this runs them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import ClassVar
+
+from halimede.config.checkpoint import Checkpoint
+from halimede.kernels.interface import Dense, Kernels, Matrix, Norm, Rope, Rows
+from halimede.models.layers import Block
+from halimede.models.shape import Shape
+from halimede.models.sharding import head_shares, stage_layers
+from halimede.models.weights import Weights
+from halimede.parallel.group import Place
+from halimede.protocol.errors import LoadError
+
+Reduce = Callable[[Rows], Rows]
+"""Sums rows over the ranks of a stage."""
+
+_HEAD_SHARE = 0.75  # of a serving load's tokens need logits; prompt tokens skip the head
+
+
+class Decoder(ABC):
+    shape_type: ClassVar[type[Shape]] = Shape
+    embedding_name = "model.embed_tokens.weight"
+    head_name = "lm_head.weight"
+    layer_prefix = "model.layers"
+    derived = ("rotary_emb.inv_freq",)  # tensors that old checkpoints store and that follow from the config
+    embedding_scale = 1.0
+    logit_scale = 1.0
+
+    def __init__(self, checkpoint: Checkpoint, weights: Weights, kernels: Kernels, place: Place) -> None:
+        self.checkpoint, self.weights, self.kernels, self.place = checkpoint, weights, kernels, place
+        self.shape = shape = self.shape_type.read(checkpoint.text_config)
+        self.heads, self.kv_heads = head_shares(place, shape.num_attention_heads, shape.num_key_value_heads)
+        self.vocabulary = place.share(shape.vocab_size)
+        head_cost = _HEAD_SHARE * shape.vocab_size * shape.hidden_size / shape.layer_cost
+        self.layers = stage_layers(place, shape.num_hidden_layers, head_cost)
+
+    def load(self) -> None:
+        """Weights are prepared in the order of their use, which is then their order in memory."""
+        self.rope = self.load_rope()
+        self.blocks = [self._load_whole_block(index) for index in self.layers]
+        tied = self.shape.tie_word_embeddings
+        if self.place.last:
+            self._refuse_unread(f"{self.layer_prefix}.{self.shape.num_hidden_layers}.")
+            self.final_norm = self.load_final_norm()
+            self.head = self._load_table(self.embedding_name if tied else self.head_name)
+        if self.place.first:
+            self.embedding = self.head if tied and self.place.last else self._load_table(self.embedding_name)
+
+    @abstractmethod
+    def load_rope(self) -> Rope | None: ...
+
+    @abstractmethod
+    def load_block(self, prefix: str, index: int) -> Block: ...
+
+    @abstractmethod
+    def load_final_norm(self) -> Norm: ...
+
+    def embed(self, reduce: Reduce) -> Rows:
+        k = self.kernels
+        return reduce(k.embed(self.embedding, k.batch.token_ids, self.vocabulary.start, self.embedding_scale))
+
+    def forward(self, x: Rows, reduce: Reduce) -> Rows:
+        """The hidden state after this stage's layers."""
+        k, residual = self.kernels, None
+        angles = None if self.rope is None else k.rotary(self.rope)
+        for block in self.blocks:
+            x, residual = block(k, x, residual, angles, reduce)
+        return k.add(x, residual)
+
+    def logits(self, hidden: Rows) -> Rows:
+        """This rank's columns of the picked rows' logits."""
+        k = self.kernels
+        return k.linear(k.add_norm(k.pick(hidden), None, self.final_norm)[0], self.head)
+
+    def _load_table(self, name: str) -> Matrix:
+        if self.shape.tie_word_embeddings and name not in self.weights and self.head_name in self.weights:
+            name = self.head_name  # a tied table may be stored under either name
+        table = self.weights.read(name, (self.shape.vocab_size, self.shape.hidden_size), self.vocabulary)
+        return self.kernels.prepare(Dense(table, scale=self.logit_scale))
+
+    def _load_whole_block(self, index: int) -> Block:
+        prefix = f"{self.layer_prefix}.{index}."
+        block = self.load_block(prefix, index)
+        self._refuse_unread(prefix)
+        return block
+
+    def _refuse_unread(self, prefix: str) -> None:
+        for name in self.weights.unread(prefix):
+            if not name.endswith(self.derived):
+                raise LoadError(f"{self.weights.folder}: config.json describes a model with no place for {name}")

@@ -1,0 +1,42 @@
+"""The layers that decoders share. Each holds one rank's slices, and gives that rank's part of a sum over ranks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from halimede.kernels.interface import Attention, Kernels, Matrix, Norm, Rows
+
+
+@dataclass
+class SelfAttention:
+    qkv: Matrix
+    core: Attention
+    out: Matrix
+
+    def __call__(self, k: Kernels, x: Rows, angles: Rows | None) -> Rows:
+        return k.linear(k.attention(k.linear(x, self.qkv), self.core, angles), self.out)
+
+
+@dataclass
+class MLP:
+    up: Matrix  # with its gate and activation
+    down: Matrix
+
+    def __call__(self, k: Kernels, x: Rows) -> Rows:
+        return k.linear(k.linear(x, self.up), self.down)
+
+
+@dataclass
+class Block:
+    attention_norm: Norm
+    attention: SelfAttention
+    mlp_norm: Norm
+    mlp: Callable[[Kernels, Rows], Rows]
+
+    def __call__(
+        self, k: Kernels, x: Rows, residual: Rows | None, angles: Rows | None, reduce: Callable[[Rows], Rows]
+    ) -> tuple[Rows, Rows]:
+        """The hidden state goes in and comes out as two terms, so that their sum is fused into the next norm."""
+        x, residual = k.add_norm(x, residual, self.attention_norm)
+        x = reduce(self.attention(k, x, angles))
+        x, residual = k.add_norm(x, residual, self.mlp_norm)
+        return reduce(self.mlp(k, x)), residual

@@ -1,0 +1,67 @@
+"""The numbers of config.json that a decoder is built from, checked."""
+
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError, model_validator
+
+from halimede.kernels.interface import Activation
+from halimede.protocol.errors import LoadError, first_problem
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+}
+
+S = TypeVar("S", bound="Shape")
+
+
+class Shape(BaseModel):
+    """Defaults are those of transformers' LlamaConfig. A family with other keys or defaults subclasses this."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt = 0  # as many as query heads
+    head_dim: PositiveInt = 0  # hidden_size / heads
+    max_position_embeddings: PositiveInt = 2048
+    hidden_act: str = "silu"
+    rms_norm_eps: PositiveFloat = 1e-6
+    rope_theta: PositiveFloat = 10000.0
+    partial_rotary_factor: PositiveFloat = 1.0
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    tie_word_embeddings: bool = False
+
+    @classmethod
+    def read(cls: type[S], config: dict[str, Any]) -> S:
+        try:
+            return cls.model_validate({key: value for key, value in config.items() if value is not None})
+        except ValidationError as error:
+            raise LoadError(": ".join(filter(None, ("config.json", *first_problem(error))))) from None
+
+    @model_validator(mode="after")
+    def _complete(self) -> "Shape":
+        self.num_key_value_heads = self.num_key_value_heads or self.num_attention_heads
+        self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
+        if self.hidden_act not in _ACTIVATIONS:
+            raise ValueError(f"hidden_act {self.hidden_act!r} is not one of {', '.join(_ACTIVATIONS)}")
+        return self
+
+    @property
+    def activation(self) -> Activation:
+        return _ACTIVATIONS[self.hidden_act]
+
+    @property
+    def layer_cost(self) -> int:
+        """The weights that one token meets in a layer."""
+        heads = 2 * (self.num_attention_heads + self.num_key_value_heads)
+        return self.hidden_size * (heads * self.head_dim + 3 * self.intermediate_size)

@@ -1,0 +1,21 @@
+"""Chooses the kernels and number formats for the given settings."""
+
+import torch
+
+from halimede.config.engine import EngineConfig
+from halimede.kernels.interface import Batch, Kernels, Precision
+from halimede.kernels.reference import ReferenceKernels
+from halimede.protocol.errors import LoadError
+
+
+def choose_precision(config: EngineConfig, stored: torch.dtype) -> Precision:
+    weights = stored if config.dtype == "auto" else getattr(torch, config.dtype)
+    # A float16 cache moves logits a fifth as far as a bfloat16 one.
+    cache = torch.float16 if config.kv_cache_dtype == "auto" else getattr(torch, config.kv_cache_dtype)
+    return Precision(weights, cache, config.quantization == "int8")
+
+
+def choose_kernels(config: EngineConfig, batch: Batch, precision: Precision) -> Kernels:
+    if config.device not in ("auto", "cpu"):
+        raise LoadError(f"device: {config.device!r} is not supported; the choices are auto and cpu")
+    return ReferenceKernels(batch, precision)

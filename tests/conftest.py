@@ -1,0 +1,14 @@
+import pytest
+
+from tests.checkpoints import make_checkpoint
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A random Llama: 5 layers, 4 heads, 2 KV heads, 1,003 tokens, 1,024 positions; token 2 ends."""
+    return make_checkpoint(tmp_path_factory.mktemp("tiny"), dtype="bfloat16")
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    return "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,0 +1,47 @@
+"""Drives a Runner with hand-made plans, to see its logits."""
+
+import contextlib
+import random
+
+import torch
+
+from halimede.config.checkpoint import open_checkpoint
+from halimede.config.engine import EngineConfig
+from halimede.protocol.step import Chunk, StepPlan
+from halimede.runner.runner import Runner
+
+
+@contextlib.contextmanager
+def open_runner(model, **settings):
+    config = EngineConfig(model=str(model), **{"kv_cache_dtype": "float32", "num_blocks": 256} | settings)
+    with contextlib.closing(Runner(config, open_checkpoint(config))) as runner:
+        yield runner
+
+
+def random_tokens(count, seed=0, vocab=1003):
+    generator = random.Random(seed)
+    return [generator.randrange(vocab) for _ in range(count)]
+
+
+def all_logits(runner, prompts, chunk=100, seed=0):
+    """Every position's logits for each prompt. They run together, in chunks, on shuffled blocks."""
+    size = runner.kernels.batch.block_size
+    free = random.Random(seed).sample(range(runner.capabilities.num_blocks), runner.capabilities.num_blocks)
+    tables = [[free.pop() for _ in range(0, len(prompt), size)] for prompt in prompts]
+    seen, found = [], [[] for _ in prompts]
+    sample = runner.kernels.sample
+
+    def spy(logits, choices):
+        seen.extend(row.clone() for row, choice in zip(logits, choices, strict=True) if choice.forced is not None)
+        return sample(logits, choices)
+
+    runner.kernels.sample = spy
+    for start in range(0, max(map(len, prompts)), chunk):
+        parts = [(index, prompt[start : start + chunk]) for index, prompt in enumerate(prompts) if start < len(prompt)]
+        runner.submit(StepPlan([Chunk(index, part, start, tables[index], targets=part) for index, part in parts]))
+        runner.collect()
+        for index, part in parts:
+            found[index] += seen[: len(part)]
+            del seen[: len(part)]
+    runner.kernels.sample = sample
+    return [torch.stack(rows) for rows in found]
