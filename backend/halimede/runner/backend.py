@@ -1,8 +1,11 @@
 """Chooses the kernels and number formats for the given settings."""
 
 import torch
+from loguru import logger
 
 from halimede.config.engine import EngineConfig
+from halimede.config.host import cpu_count
+from halimede.kernels.cpu.target import HOST
 from halimede.kernels.interface import Batch, Kernels, Precision
 from halimede.kernels.reference import ReferenceKernels
 from halimede.protocol.errors import LoadError
@@ -18,4 +21,13 @@ def choose_precision(config: EngineConfig, stored: torch.dtype) -> Precision:
 def choose_kernels(config: EngineConfig, batch: Batch, precision: Precision) -> Kernels:
     if config.device not in ("auto", "cpu"):
         raise LoadError(f"device: {config.device!r} is not supported; the choices are auto and cpu")
+    if config.kernels != "reference":
+        if HOST:
+            from halimede.kernels.cpu.backend import CpuKernels
+
+            return CpuKernels(batch, precision, config.threads or cpu_count())
+        reason = "the CPU kernels need Linux on AArch64, or on x86-64 with AVX2"
+        if config.kernels == "cpu":
+            raise LoadError(f"kernels: {reason}")
+        logger.warning("Using the torch kernels, which are slower and not batch-invariant: {}", reason)
     return ReferenceKernels(batch, precision)

@@ -1,0 +1,248 @@
+"""Records a model's operations as programs of native kernel calls."""
+
+import ctypes
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from halimede.kernels.cpu import attention, dense, experts, rowwise
+from halimede.kernels.cpu.compiler import Argument
+from halimede.kernels.cpu.packing import Packed, Packer
+from halimede.kernels.cpu.pool import Kernel, Pool, Program
+from halimede.kernels.cpu.sampler import Sampler
+from halimede.kernels.cpu.simd import LANES
+from halimede.kernels.cpu.tiles import SINGLE_ROWS
+from halimede.kernels.interface import Attention, Batch, Dense, Experts, Kernels, Norm, Precision, Rope
+from halimede.kernels.memory import lazy_bytes
+from halimede.kernels.sampling import Choice, Chosen
+
+_ROWS = 16  # of a task that treats each row alone
+_ALL = 1 << 30  # a block size that makes one task; also the window of a layer that has none
+_BLOCK_BYTES = 256 << 10  # of activations that a product keeps in the level 2 cache while weights stream by
+_JOB_ROWS = 48  # query rows that share one pass over K and V
+
+
+class Buffer:
+    """Rows of a recording. It is no tensor, so a torch operation in a model fails instead of being left out.
+
+    When the model drops it, later operations may use its memory, which keeps a step's working set in the cache.
+    """
+
+    def __init__(self, tensor: Tensor, count: Tensor, free: list[Tensor] | None = None) -> None:
+        self.tensor, self.count, self._free = tensor, count, free
+        self.width = tensor.shape[1]
+
+    def __del__(self) -> None:
+        if self._free is not None:
+            self._free.append(self.tensor)
+
+
+class CpuKernels(Kernels):
+    device = torch.device("cpu")
+    dtype = torch.float32
+
+    def __init__(self, batch: Batch, precision: Precision, threads: int) -> None:
+        super().__init__(batch, precision)
+        self._packer, self._pool = Packer(precision), Pool(threads)
+        self._sampler = Sampler(self._pool, len(batch.picks))
+        counts = _integers(3)
+        self._counts = counts.numpy()
+        self._tokens, self._sequences, self._picks = counts.split(1)
+        self._free: dict[tuple[int, int, torch.dtype], list[Tensor]] = defaultdict(list)
+        self._plans: dict[tuple[int, ...], tuple[Tensor, Tensor, Tensor]] = {}
+        self._program = Program()
+        self._steps: list[Callable[[], object]] = []
+
+    def layer_bytes(self, layer: Attention) -> int:
+        pages = layer.kv_heads * self.batch.block_size // attention.PAGE
+        return pages * self._page_size(layer) * self.precision.cache.itemsize
+
+    def _page_size(self, layer: Attention) -> int:
+        scales = 8 if self.precision.cache == torch.int8 else 0
+        return attention.PAGE * (layer.head_dim + _padded(layer.head_dim) + scales)
+
+    def prepare(self, dense: Dense) -> Packed:
+        return self.prepare_experts([dense])
+
+    def prepare_experts(self, experts: Sequence[Dense]) -> Packed:
+        packed = self._packer.pack(experts)
+        self.weight_bytes = self._packer.bytes
+        return packed
+
+    def embed(self, table: Packed, ids: Tensor, first: int = 0, scale: float = 1.0) -> Buffer:
+        out = self._new(self.wrap(ids[:, None]), table.inputs)
+        self._each(dense.embed, out, out.width, ids, first, table.outputs, table.panels, table.panel_size, float(scale))
+        return out
+
+    def linear(self, x: Buffer, matrix: Packed, jobs: tuple[Tensor, Tensor] | None = None) -> Buffer:
+        """`jobs`, for a matrix of experts, is their count and their table."""
+        out, scales = self._new(x, matrix.outputs), self._new(x, 1)
+        if self.precision.int8:
+            narrow = self._new(x, matrix.depth, torch.int16)
+            self._each(dense.to_int16, narrow, matrix.depth, scales.tensor, x.tensor, x.width)
+            x = narrow
+        count, table = jobs or (x.count, x.count)
+        self._program.add(
+            *(dense.linear, count, 1 if jobs else _block_rows(x), matrix.strips),
+            *(out.tensor, out.width, x.tensor, matrix.depth, scales.tensor, matrix.panels, matrix.panel_size),
+            *(matrix.bias, dense.ACTIVATIONS[matrix.activation], matrix.gated),
+            *(table, 2 * matrix.strips * matrix.panel_size if jobs else 0, matrix.scale),
+        )
+        return out
+
+    def add(self, x: Buffer, y: Buffer) -> Buffer:
+        out = self._new(x, x.width)
+        self._each(rowwise.add, out, x.tensor, y.tensor, x.width)
+        return out
+
+    def add_norm(self, x: Buffer, residual: Buffer | None, norm: Norm) -> tuple[Buffer, Buffer]:
+        out, total, centred = self._new(x, x.width), residual or x, norm.bias is not None
+        bias = norm.weight if norm.bias is None else norm.bias
+        adding = residual is not None
+        self._each(rowwise.add_norm, out, x.tensor, total.tensor, adding, x.width, norm.weight, bias, centred, norm.eps)
+        return out, total
+
+    def rotary(self, rope: Rope) -> Buffer:
+        positions = self.batch.rope_positions
+        out = self._new(self.wrap(positions.T), len(rope.axes))
+        self._each(rowwise.rotary, out, rope.table, out.width, rope.axes, positions, positions.stride(0))
+        return out
+
+    def attention(self, qkv: Buffer, layer: Attention, angles: Buffer | None) -> Buffer:
+        batch, add, window = self.batch, self._program.add, min(layer.window or _ALL, _ALL)
+        heads = (qkv.tensor, layer.heads // layer.kv_heads, layer.kv_heads, layer.head_dim)
+        cache = self.cache[:, layer.offset :].view(self.precision.cache)
+        pages = (cache, cache.stride(0), self._page_size(layer), batch.block_size)
+        rotation = (angles.tensor, angles.width) if angles else (qkv.tensor, 0)
+        norms: tuple[Argument, ...] = (qkv.tensor, qkv.tensor, 0, 0.0)
+        if layer.q_norm and layer.k_norm:
+            norms = (layer.q_norm.weight, layer.k_norm.weight, 1, layer.q_norm.eps)
+        add(attention.store_kv, qkv.count, _ROWS, layer.kv_heads, *heads, *pages, batch.slots, *rotation, *norms)
+
+        counts, jobs, partials = self._plan(layer, window)
+        out = self._new(qkv, layer.heads * layer.head_dim)
+        tables = (batch.block_tables, batch.block_tables.stride(0))
+        split = (batch.positions, window, partials, partials.shape[1])
+        add(
+            attention.attend,
+            counts[:1],
+            1,
+            layer.kv_heads,
+            out.tensor,
+            *heads,
+            *pages,
+            *tables,
+            jobs,
+            *split,
+            layer.scale,
+        )
+        add(attention.finish, counts[1:], 4, 1, out.tensor, layer.heads, layer.head_dim, *split)
+        return out
+
+    def _plan(self, layer: Attention, window: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Attention's jobs, worked out once a step for all the layers that are alike."""
+        key, batch = (layer.heads, layer.kv_heads, layer.head_dim, window), self.batch
+        if key not in self._plans:
+            segments = -(-batch.block_tables.shape[1] * batch.block_size // attention.SEGMENT)
+            counts, jobs = _integers(2), _integers(4 * max(len(batch.positions), attention.SPLIT_TOKENS * segments))
+            partials = _lazy((attention.SPLIT_TOKENS * layer.heads, segments, _padded(layer.head_dim) + LANES))
+            job_tokens = max(_JOB_ROWS * layer.kv_heads // layer.heads, 1)
+            split_below = -(-4 * self._pool.threads // layer.kv_heads)
+            limits = (job_tokens, split_below, window)
+            self._program.add(
+                attention.plan, self._sequences, _ALL, 1, counts, jobs, batch.starts, batch.positions, *limits
+            )
+            self._plans[key] = counts, jobs, partials
+        return self._plans[key]
+
+    def experts(self, x: Buffer, router_logits: Buffer, layer: Experts) -> Buffer:
+        top_k, count, add = layer.top_k, router_logits.width, self._program.add
+        chosen, slots, sources = (self._new(x, top_k, torch.int32) for _ in range(3))
+        shares, jobs, counts = self._new(x, top_k), self._new(x, 3 * top_k, torch.int32), _integers(2)
+        self._each(experts.route, chosen, shares.tensor, router_logits.tensor, count, top_k, layer.normalize)
+        tables = (jobs.tensor, sources.tensor, slots.tensor, chosen.tensor)
+        add(experts.arrange, x.count, _ALL, 1, counts, *tables, count, top_k, _block_rows(x))
+        routed = self._new(Buffer(sources.tensor.view(-1, 1), counts[:1]), x.width)
+        self._each(rowwise.gather, routed, x.tensor, sources.tensor, x.width)
+        work = (counts[1:], jobs.tensor)
+        results, out = self.linear(self.linear(routed, layer.up, work), layer.down, work), self._new(x, x.width)
+        self._each(experts.combine, out, results.tensor, x.width, slots.tensor, shares.tensor, top_k)
+        return out
+
+    def pick(self, x: Buffer) -> Buffer:
+        out = self._new(self.wrap(self.batch.picks[:, None], picked=True), x.width)
+        self._each(rowwise.gather, out, x.tensor, self.batch.picks, x.width)
+        return out
+
+    def wrap(self, buffer: Tensor, picked: bool = False) -> Buffer:
+        return Buffer(buffer, self._picks if picked else self._tokens)
+
+    def call(self, function: Callable[..., object], *rows: Buffer) -> None:
+        views = [_live(each) for each in rows]
+        self._cut()
+        self._steps.append(lambda: function(*(view() for view in views)))
+
+    def record(self, step: Callable[[], Buffer]) -> Callable[[], Tensor]:
+        result = step()
+        self._cut()
+        steps, self._steps, self._plans = self._steps, [], {}
+        batch, counts, live = self.batch, self._counts, _live(result)
+        _return_freed_memory()
+
+        def replay(_: Buffer = result) -> Tensor:  # holding the result keeps later recordings out of its memory
+            counts[:] = batch.num_tokens, batch.num_sequences, batch.num_picks
+            for run in steps:
+                run()
+            return live()
+
+        return replay
+
+    def sample(self, logits: Tensor, choices: Sequence[Choice]) -> list[Chosen]:
+        return self._sampler(logits, choices)
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _cut(self) -> None:
+        program, self._program = self._program.seal(), Program()
+        if program.length:
+            self._steps.append(partial(self._pool.run, program))
+
+    def _new(self, like: Buffer, width: int, dtype: torch.dtype = torch.float32) -> Buffer:
+        free = self._free[len(like.tensor), width, dtype]
+        return Buffer(free.pop() if free else _lazy((len(like.tensor), width), dtype), like.count, free)
+
+    def _each(self, kernel: Kernel, out: Buffer, *arguments: Argument) -> None:
+        self._program.add(kernel, out.count, _ROWS, 1, out.tensor, *arguments)
+
+
+def _live(rows: Buffer) -> Callable[[], Tensor]:
+    tensor, count = rows.tensor, rows.count.numpy()
+    return lambda: tensor[: count.item()]
+
+
+def _block_rows(x: Buffer) -> int:
+    """Long rows overflow the cache rather than let the weights be read for too few of them."""
+    return min(max(_BLOCK_BYTES // x.tensor[0].nbytes // SINGLE_ROWS, 8), 20) * SINGLE_ROWS
+
+
+def _padded(size: int) -> int:
+    return size + -size % LANES
+
+
+def _integers(count: int) -> Tensor:
+    return torch.zeros(count, dtype=torch.int32)
+
+
+def _lazy(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+    size = torch.Size(shape).numel() * dtype.itemsize
+    return lazy_bytes(size, huge_pages=size >= 1 << 20).view(dtype).view(shape)
+
+
+def _return_freed_memory() -> None:
+    """Loading and compiling leave glibc holding memory that nothing will use again."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

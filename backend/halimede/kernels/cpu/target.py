@@ -1,0 +1,48 @@
+"""The vector unit that kernels are compiled for."""
+
+import os
+import platform
+import sys
+from dataclasses import dataclass
+
+from llvmlite import binding
+
+from halimede.protocol.errors import LoadError
+
+
+@dataclass(frozen=True)
+class Target:
+    """Kernels compute on 16 floats at a time on every host, so only the tiles follow its registers, not the sums."""
+
+    name: str
+    single_rows: int  # the most rows in a register tile that is 16 columns wide
+    double_rows: int  # and in one that is 32 wide
+    paired: bool  # whether bfloat16 weights are interleaved, so that one load widens into two registers
+
+
+TARGETS = {
+    "avx2": Target("avx2", 6, 2, paired=True),
+    "avx512": Target("avx512", 8, 8, paired=False),
+    "neon": Target("neon", 6, 3, paired=True),
+}
+
+
+def _host() -> str | None:
+    if sys.platform != "linux":
+        return None
+    if platform.machine() == "aarch64":
+        return "neon"
+    features = binding.get_host_cpu_features() if platform.machine() == "x86_64" else {}
+    if not all(features.get(name) for name in ("avx2", "fma", "f16c")):
+        return None
+    return "avx512" if features.get("avx512f") and features.get("avx512bw") else "avx2"
+
+
+HOST = _host()
+"""None where these kernels cannot run."""
+
+_chosen = os.environ.get("HALIMEDE_CPU_TARGET") or HOST or "avx2"
+if _chosen not in TARGETS:
+    raise LoadError(f"HALIMEDE_CPU_TARGET: {_chosen!r} is not one of {', '.join(TARGETS)}")
+TARGET = TARGETS[_chosen]
+"""Forcing another host's target keeps its tiles and layout, compiled to this host's instructions."""

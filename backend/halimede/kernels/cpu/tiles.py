@@ -1,0 +1,166 @@
+"""The register-tiled matrix product under every dense layer and both halves of attention.
+
+The right-hand side lies in panels: 16 columns side by side, one such row after another. Each output is one chain of
+fused multiply-adds in order of depth, so it is the same whichever tile, thread or batch computes it.
+
+int8 panels are cut into groups of 32 rows. A group holds its rows in pairs, interleaved, and then 16 bfloat16 scales.
+It meets int16 activations, and its sum is an exact integer; the scaled groups are then chained like rows.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from halimede.kernels.cpu import simd
+from halimede.kernels.cpu.compiler import native
+from halimede.kernels.cpu.simd import I8, I16, I32, I64, LANES, VECTOR, Pointer, Ptr, primitive
+from halimede.kernels.cpu.target import HOST, TARGET
+from halimede.kernels.interface import GROUP
+
+GROUP_BYTES = GROUP * LANES + 2 * LANES
+SINGLE_ROWS, DOUBLE_ROWS = TARGET.single_rows, TARGET.double_rows
+_WORDS = ir.VectorType(I32, LANES)
+_FRACTION = 8  # prefetch positions are kept in 1/256 bytes
+
+Cells = list[list[ir.Value]]  # an accumulator for each row and panel
+
+
+@native
+def product(
+    out: Ptr, out_stride: int, left: Ptr, left_stride: int, rows: int,
+    right: Ptr, places: Ptr, ahead: Ptr, panels: int, depth: int, run: int,
+) -> None:  # fmt: skip
+    """out[rows, 16 * panels] = left[rows, depth] @ right.
+
+    Panels may be scattered in runs of `run` rows: run r of panel p is at `right + places[r * panels + p]`. `ahead` is
+    a like table of what will be needed next. It is prefetched at an even pace over all the tiles.
+    """
+    tiles = (rows + SINGLE_ROWS - 1) // SINGLE_ROWS
+    double = (rows + tiles - 1) // tiles <= DOUBLE_ROWS
+    pace = (1 << _FRACTION) // tiles
+    size, larger = divmod(rows, tiles)
+    panel = 0
+    while panel < panels:
+        width = 2 if double and panel + 1 < panels else 1
+        row = 0
+        for tile in range(tiles):
+            height = size + (tile < larger)
+            _tile(
+                height, width, out + (row * out_stride + panel * LANES), out_stride, left + row * left_stride,
+                left_stride, right, places + panel, ahead + panel, panels, depth, run, tile * pace, pace,
+            )  # fmt: skip
+            row += height
+        panel += width
+
+
+_N = types.int64
+
+
+@primitive(types.none, _N, _N, Pointer, _N, Pointer, _N, Pointer, Pointer, Pointer, _N, _N, _N, _N, _N)
+def _tile(b: ir.IRBuilder, height: ir.Value, width: ir.Value, *values: ir.Value) -> None:
+    """Jumps to code that is unrolled for this height and width."""
+    end = b.append_basic_block()
+    switch = b.switch(b.add(b.shl(height, I64(1)), width), end)
+    for panels, most in ((1, SINGLE_ROWS), (2, DOUBLE_ROWS)):
+        for rows in range(1, most + 1):
+            b.position_at_end(b.append_basic_block())
+            switch.add_case(I64(2 * rows + panels), b.block)
+            _emit_tile(b, rows, panels, *values)
+            b.branch(end)
+    b.position_at_end(end)
+
+
+def _emit_tile(b: ir.IRBuilder, height: int, width: int, *values: ir.Value) -> None:
+    out, out_stride, left, left_stride, right, places, ahead, panels, depth, run, lead, pace = values
+    integer = left.kind == "int16"
+    unit, unit_size = (GROUP, GROUP_BYTES) if integer else (1, LANES)  # rows and elements of one turn of the loop
+    unit_bytes = I64(unit_size * {"float32": 4, "int8": 1}.get(right.kind, 2))
+    sums = _cells(b, height, width, VECTOR)
+    with cgutils.for_range_slice(b, I64(0), depth, run) as (start, index):
+        entries = [b.add(b.mul(index, panels), I64(panel)) for panel in range(width)]
+        columns, coming = ([b.gep(right, [b.load(b.gep(t, [e]))]) for e in entries] for t in (places, ahead))
+        rows = [b.gep(left, [b.add(start, b.mul(left_stride, I64(row)))]) for row in range(height)]
+        turns = b.udiv(simd.call(b, "llvm.smin.i64", I64, run, b.sub(depth, start)), I64(unit))
+        first, step = (b.mul(each, unit_bytes) for each in (b.mul(lead, turns), pace))
+        with _loop(b, turns) as turn:
+
+            def fetch(part: ir.Value | None = None, turn: ir.Value = turn) -> None:
+                position = b.add(first, b.mul(turn, step))
+                if part is not None:
+                    position = b.add(position, b.mul(part, b.lshr(step, I64(4))))
+                for address in coming:
+                    simd.emit_prefetch(
+                        b, b.gep(b.bitcast(address, I8.as_pointer()), [b.lshr(position, I64(_FRACTION))])
+                    )
+
+            here = [b.gep(row, [b.mul(turn, I64(unit))]) for row in rows]
+            there = [b.gep(column, [b.mul(turn, I64(unit_size))]) for column in columns]
+            if integer:
+                _add_group(b, sums, here, there, fetch)
+            else:
+                fetch()
+                _add_row(b, sums, here, [simd.read_vector(b, address, right.kind) for address in there])
+    for row, cells in enumerate(sums):
+        for panel, cell in enumerate(cells):
+            simd.write(b, b.gep(out, [b.add(b.mul(out_stride, I64(row)), I64(panel * LANES))]), b.load(cell))
+
+
+def _add_row(b: ir.IRBuilder, sums: Cells, left: list[ir.Value], weights: list[ir.Value]) -> None:
+    for cells, address in zip(sums, left, strict=True):
+        x = simd.broadcast(b, b.load(address))
+        for cell, weight in zip(cells, weights, strict=True):
+            b.store(simd.fused(b, x, weight, b.load(cell)), cell)
+
+
+def _add_group(
+    b: ir.IRBuilder, sums: Cells, left: list[ir.Value], right: list[ir.Value], fetch: Callable[[ir.Value], None]
+) -> None:
+    pairs, exact = ir.VectorType(I16, 2 * LANES), _cells(b, len(left), len(right), _WORDS)
+    with _loop(b, I64(GROUP // 2)) as pair:
+        fetch(pair)
+        stored = [b.gep(address, [b.mul(pair, I64(2 * LANES))]) for address in right]
+        weights = [b.sext(simd.read(b, address, ir.VectorType(I8, 2 * LANES)), pairs) for address in stored]
+        for cells, address in zip(exact, left, strict=True):
+            x = b.bitcast(simd.broadcast(b, simd.read(b, b.gep(address, [b.shl(pair, I64(1))]), I32)), pairs)
+            for cell, weight in zip(cells, weights, strict=True):
+                b.store(b.add(b.load(cell), _multiply_pairs(b, x, weight)), cell)
+    for panel, address in enumerate(right):
+        scales = simd.read_vector(b, b.gep(address, [I64(GROUP * LANES)]), "bfloat16")
+        for cells, words in zip(sums, exact, strict=True):
+            b.store(simd.fused(b, b.sitofp(b.load(words[panel]), VECTOR), scales, b.load(cells[panel])), cells[panel])
+
+
+def _multiply_pairs(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
+    """x[2i] * y[2i] + x[2i + 1] * y[2i + 1]. LLVM aborts on an instruction that the host lacks, hence the guards."""
+    if TARGET.name == HOST == "avx512":
+        return simd.call(b, "llvm.x86.avx512.pmaddw.d.512", _WORDS, x, y)
+    if TARGET.name == "avx2":
+        halves = [[simd.shuffle(b, v, v, range(start, start + LANES)) for v in (x, y)] for start in (0, LANES)]
+        low, high = (simd.call(b, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), *half) for half in halves)
+        return simd.shuffle(b, low, high, range(LANES))
+    products = b.mul(b.sext(x, simd.like(x, I32)), b.sext(y, simd.like(y, I32)))
+    return b.add(*(simd.shuffle(b, products, products, range(start, 2 * LANES, 2)) for start in (0, 1)))
+
+
+def _cells(b: ir.IRBuilder, height: int, width: int, kind: ir.Type) -> Cells:
+    return [[cgutils.alloca_once_value(b, simd.constant(kind, 0)) for _ in range(width)] for _ in range(height)]
+
+
+@contextmanager
+def _loop(b: ir.IRBuilder, count: ir.Value) -> Iterator[ir.Value]:
+    """At least one turn. LLVM is told not to unroll it: that runs it out of registers."""
+    before, body = b.block, b.append_basic_block()
+    b.branch(body)
+    b.position_at_end(body)
+    index = b.phi(I64)
+    index.add_incoming(I64(0), before)
+    yield index
+    following, after = b.add(index, I64(1)), b.append_basic_block()
+    index.add_incoming(following, b.block)
+    hints = b.module.add_metadata([body.function.name + body.name, b.module.add_metadata(["llvm.loop.unroll.disable"])])
+    hints.operands = (hints, *hints.operands[1:])  # a loop's hints start with a reference to themselves
+    b.cbranch(b.icmp_signed("<", following, count), body, after).set_metadata("llvm.loop", hints)
+    b.position_at_end(after)
