@@ -1,0 +1,149 @@
+"""halimede bench: a sweep of one engine or server, or with --compare the project's comparison with its peers."""
+
+import argparse
+import json
+import math
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import closing
+from importlib.metadata import version
+from pathlib import Path
+
+from tqdm import tqdm
+
+from halimede.config.engine import EngineConfig
+from halimede.config.flags import add_engine_flags, engine_config, model_name
+from halimede.measure import sweep
+from halimede.measure.commands import number, output_file
+from halimede.measure.compare.arena import Arena, Setup
+from halimede.measure.compare.plan import COMPARISONS
+from halimede.measure.compare.results import Results
+from halimede.measure.compare.rounds import run_rounds, select
+from halimede.measure.datasets import GSM8K_NAME
+from halimede.measure.machine import describe_machine
+from halimede.protocol.errors import LoadError
+
+_MODEL, _LARGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+_SWEEP_FLAGS = ("url", "name", "api_key", "concurrency", "input_len", "output_len", "requests_per_stream", "timeout")
+_COMPARE_FLAGS = ("resume", "redo", "pairs", "minutes", "large_model", "dataset")
+_ENGINE_FLAGS = tuple(name for name in EngineConfig.model_fields if name != "model")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_engine_flags(parser)
+    add = parser.add_argument_group("results").add_argument
+    add("--output", type=output_file, help="the JSON file (default: bench.json, or results/compare.json)")
+    add("--plot", type=output_file, help="the picture (default: beside the JSON file, as .png)")
+
+    add = parser.add_argument_group("the sweep").add_argument
+    add("--url", help="measure a running server: Triton's gRPC host:port, or an OpenAI-compatible http(s):// URL")
+    add("--name", help="the model's name on that server (default: ask it)")
+    add("--api-key", help="for an http(s) URL (default: HALIMEDE_API_KEY)")
+    add("--concurrency", "--batch-size", type=_counts, metavar="N,N", help="streams (default: 1,8,32)")
+    add("--input-len", type=_counts, metavar="N,N", help="prompt tokens (default: 64,256)")
+    add("--output-len", type=_counts, metavar="N,N", help="output tokens (default: 128)")
+    add("--requests-per-stream", type=number(int), metavar="N", help="one after another (default: 1)")
+    add("--timeout", type=number(float), help="seconds after which a request fails (default: 1800)")
+    add("--warmup", action="store_true", help="make a short untimed run before each point")
+
+    add = parser.add_argument_group("the comparison").add_argument
+    add("--compare", nargs="*", metavar="NAME", help=f"all, or some of: {', '.join(each.name for each in COMPARISONS)}")
+    add("--resume", action="store_true", default=None, help="add to the pairs in the JSON file")
+    add("--redo", action="store_true", default=None, help="resume, but measure the named comparisons afresh")
+    add("--pairs", type=number(int), metavar="N", help="stop at this many pairs, whatever the margin")
+    add("--minutes", type=number(float, inclusive=True), help="start no new group of runs after this long")
+    add("--large-model", help=f"the second model (default: {_LARGE_MODEL})")
+    add("--dataset", type=Path, help=f"questions and answers for perplexity (default: {GSM8K_NAME})")
+    for flag, what in (
+        ("llama-server", "a native build of llama.cpp's server"),
+        ("gguf-dir", "a folder with MODEL-f16.gguf and MODEL-q8_0.gguf"),
+        ("openvino-python", "a Python that has OpenVINO GenAI"),
+    ):
+        variable = "HALIMEDE_" + flag.upper().replace("-", "_")
+        add(f"--{flag}", type=Path, default=os.environ.get(variable) or None, help=f"{what} (default: {variable})")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.compare is not None:
+        _refuse(args, _SWEEP_FLAGS + _ENGINE_FLAGS, "the comparison's settings are fixed")
+        return _compare(args)
+    _refuse(args, _COMPARE_FLAGS, "needs --compare")
+    if args.url:
+        _refuse(args, (*_ENGINE_FLAGS, "model", "model_argument"), "the server at --url has its own; see --name")
+        subject = sweep.connect_subject(args.url, args.name, args.api_key or os.environ.get("HALIMEDE_API_KEY"))
+    else:
+        _refuse(args, ("name", "api_key"), "needs --url")
+        subject = sweep.start_subject(engine_config(args))
+    with closing(subject.target):
+        return _sweep(args, subject)
+
+
+def _sweep(args: argparse.Namespace, subject: sweep.Subject) -> int:
+    grid = args.concurrency or [1, 8, 32], args.input_len or [64, 256], args.output_len or [128]
+    output = args.output or Path("bench.json")
+    rows: list[sweep.Row] = []
+    limits = None
+    try:
+        points = sweep.sweep(subject, grid, args.requests_per_stream or 1, args.warmup, args.timeout or 1800)
+        rows.extend(tqdm(points, total=math.prod(map(len, grid)), unit="point"))
+        limits = sweep.add_shares(subject, rows)  # last, so that its buffers stay out of the peak memory
+    finally:
+        if rows:
+            about = {"machine": describe_machine(), "model": subject.model, "settings": subject.settings}
+            document = {"version": 1, **about, "warmup": args.warmup, "limits": limits, "rows": rows}
+            output.write_text(json.dumps(document, indent=1) + "\n")
+            print(sweep.sweep_table(rows))
+            sweep.plot_sweep(rows, args.plot or output.with_suffix(".png"))
+    if limits:
+        bandwidth, flop_rate = limits["bytes_per_second"] / 1e9, limits["flops_per_second"] / 1e9
+        print(f"This machine reads {bandwidth:.1f} GB/s and does {flop_rate:.0f} GFLOP/s in float32.")
+    for row in rows:
+        for problem in row["problems"]:
+            print(f"{row['concurrency']} streams, {row['input_len']} in: {problem}", file=sys.stderr)
+    return int(any(row["problems"] for row in rows))
+
+
+def _compare(args: argparse.Namespace) -> int:
+    """The exit status is 1 if a run failed or a target was missed."""
+    chosen = select([name for names in args.compare for name in names.split(",")])
+    models = {"model": model_name(args) or _MODEL, "large_model": args.large_model or _LARGE_MODEL}
+    peers = (path and path.expanduser() for path in (args.llama_server, args.gguf_dir, args.openvino_python))
+    setup = Setup(models["model"], models["large_model"], args.dataset or Path(GSM8K_NAME), *peers)
+    output = args.output or Path("results/compare.json")
+    output.parent.mkdir(exist_ok=True)
+    results = Results(describe_machine() | models)
+    if output.exists() and (args.resume or args.redo):
+        results = Results.load(output, results.conditions)
+    elif output.exists():
+        output.replace(output.with_suffix(".previous.json"))
+    if args.redo:
+        results.pairs = {name: pairs for name, pairs in results.pairs.items() if name not in {c.name for c in chosen}}
+
+    def save() -> None:
+        results.versions |= arena.versions | {"halimede": version("halimede")}
+        results.save(output, COMPARISONS)
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the contenders end with us
+    with closing(Arena(setup)) as arena:
+        try:
+            seconds = math.inf if args.minutes is None else args.minutes * 60
+            run_rounds(arena, chosen, results, save, pairs=args.pairs, seconds=seconds)
+        finally:
+            save()
+            shown = [each for each in COMPARISONS if each in chosen or each.name in results.pairs]
+            print(results.markdown(shown), flush=True)
+            results.plot(shown, args.plot or output.with_suffix(".png"))
+    failed = any(results.notes.get(each.name, "").startswith("failed") for each in chosen)
+    return int(failed or any(results.figures(each) and not results.met(each) for each in chosen))
+
+
+def _counts(text: str) -> list[int]:
+    return [number(int)(part) for part in text.split(",")]
+
+
+def _refuse(args: argparse.Namespace, names: Sequence[str], reason: str) -> None:
+    for name in names:
+        if getattr(args, name) is not None:
+            raise LoadError(f"--{name.removesuffix('_argument').replace('_', '-')}: {reason}")

@@ -1,0 +1,124 @@
+"""What is compared with what, on which workload, and the target. docs/benchmarks.md gives the reasons."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Workload:
+    kind: Literal["rate", "first_token", "decode", "quote", "chat", "perplexity", "memory", "allowance", "start"]
+    streams: int = 1
+    input_len: int = 0
+    output_len: int = 0
+    requests: int = 0  # where there are more than streams
+    sampled: bool = False  # with top-p and penalties, not greedy
+    no_kernel_cache: bool = False
+
+    @property
+    def unit(self) -> str:
+        units = {"first_token": "s", "start": "s", "perplexity": "", "memory": "MB", "allowance": "MB"}
+        return units.get(self.kind, "token/s")
+
+
+@dataclass(frozen=True)
+class Contender:
+    label: str
+    kind: Literal["triton", "gateway", "in_process", "llama.cpp", "openvino", "transformers"]
+    large: bool = False  # runs the second, larger model
+    int8: bool = False
+    int8_cache: bool = False
+    speculative: bool = False
+
+
+Side = tuple[Contender, Workload]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    name: str
+    title: str
+    ours: Side
+    theirs: Side | None  # None holds our own value against the target
+    rule: Literal[">=", ">", "<="]
+    target: float
+    pairs: int = 5
+    noisy: bool = True  # so a close result gets twice the pairs
+
+    @property
+    def sides(self) -> list[Side]:
+        return [self.ours, self.theirs] if self.theirs else [self.ours]
+
+
+OURS = Contender("Halimede", "triton")
+INT8 = Contender("Halimede int8", "triton", int8=True)
+INT8_CACHE = Contender("Halimede int8, int8 cache", "triton", int8=True, int8_cache=True)
+SPECULATIVE = Contender("Halimede speculating", "triton", speculative=True)
+GATEWAY = Contender("Halimede's gateway", "gateway")
+IN_PROCESS = Contender("Halimede in process", "in_process")
+LLAMA_CPP = Contender("llama.cpp F16", "llama.cpp")
+OPENVINO = Contender("OpenVINO Q8_0", "openvino", int8=True)
+TRANSFORMERS = Contender("transformers float32", "transformers")
+
+MAIN = {
+    "1": Workload("rate", 1, 64, 128),
+    "8": Workload("rate", 8, 64, 128),
+    "32": Workload("rate", 32, 64, 128),
+    "prompt": Workload("first_token", 1, 1024, 1),
+}
+HALF = Workload("rate", 32, 32, 64)
+QUARTER = Workload("rate", 32, 16, 32, requests=64)
+PERPLEXITY = Workload("perplexity", requests=48)
+
+
+def _title(workload: Workload) -> str:
+    if workload.kind == "first_token":
+        return f"First token of {workload.input_len:,}"
+    return (
+        f"{workload.streams} stream{'s' * (workload.streams > 1)}, {workload.input_len} in, {workload.output_len} out"
+    )
+
+
+def _versus(
+    name: str, ours: Contender, theirs: Contender, workload: Workload, target: float, title: str = ""
+) -> Comparison:
+    rule: Literal[">=", ">"] = ">" if target == 1 and theirs is not OURS else ">="  # a peer has to be beaten
+    return Comparison(name, title or _title(workload), (ours, workload), (theirs, workload), rule, target)
+
+
+def _comparisons() -> list[Comparison]:
+    plan = [_versus(f"llama-{key}", OURS, LLAMA_CPP, workload, 1.5) for key, workload in MAIN.items()]
+    for streams in (1, 8):
+        workload = Workload("rate", streams, 16, 32)
+        ours, theirs = replace(OURS, large=True), replace(LLAMA_CPP, large=True)
+        plan.append(_versus(f"large-{streams}", ours, theirs, workload, 1, f"Larger model, {_title(workload)}"))
+    plan.append(_versus("context", OURS, LLAMA_CPP, Workload("decode", 1, 4096, 48), 1, "Decoding at context 4,096"))
+
+    plan += [_versus(f"int8-{key}", INT8, OURS, workload, 1.3 if key == "1" else 1) for key, workload in MAIN.items()]
+    plan += [_versus(f"openvino-{key}", INT8, OPENVINO, workload, 1) for key, workload in MAIN.items()]
+    for name, ours, limit in (("weights", INT8, 1.01), ("cache", INT8_CACHE, 1.02)):
+        sides = (ours, PERPLEXITY), (OURS, PERPLEXITY)
+        plan.append(Comparison(f"perplexity-{name}", "Perplexity on GSM8K", *sides, "<=", limit, 1, noisy=False))
+
+    crowd, sampled = replace(QUARTER, streams=200, requests=200), replace(HALF, sampled=True)
+    plan += [
+        _versus("triton-1", OURS, IN_PROCESS, MAIN["1"], 0.85),
+        _versus("triton-32", OURS, IN_PROCESS, HALF, 0.85),
+        _versus("gateway", GATEWAY, OURS, HALF, 0.9),
+        Comparison("sampling", f"Sampling against greedy, {_title(HALF)}", (OURS, sampled), (OURS, HALF), ">=", 0.9),
+        Comparison("crowd", "200 streams against 32, 16 in, 32 out", (OURS, crowd), (OURS, QUARTER), ">=", 1),
+        _versus("speculation-quote", SPECULATIVE, OURS, Workload("quote", output_len=128), 1.5, "Quoting the prompt"),
+        _versus("speculation-chat", SPECULATIVE, OURS, Workload("chat", output_len=128), 0.95, "Ordinary chat"),
+    ]
+    for key, target in (("1", 4), ("32", 1.7)):
+        plan.append(replace(_versus(f"transformers-{key}", OURS, TRANSFORMERS, MAIN[key], target), pairs=3))
+
+    for name, ours in (("16bit", OURS), ("int8", INT8)):
+        sides = (ours, replace(HALF, kind="memory")), (replace(ours, label="allowed"), replace(HALF, kind="allowance"))
+        plan.append(Comparison(f"memory-{name}", "Resident memory, 32 streams", *sides, "<=", 1, 1, noisy=False))
+    first = Workload("start", no_kernel_cache=True)
+    plan.append(Comparison("start-warm", "Warm start", (OURS, Workload("start")), None, "<=", 15))
+    plan.append(Comparison("start-first", "Very first start", (OURS, first), None, "<=", 90, pairs=1))
+    return plan
+
+
+COMPARISONS = _comparisons()

@@ -1,0 +1,131 @@
+"""Reads datasets as people save them: JSON lines, a JSON array or a table, in any usual encoding."""
+
+import csv
+import io
+import json
+import re
+import urllib.request
+from collections.abc import Iterator, Sequence
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+
+from halimede.protocol.errors import LoadError
+
+GSM8K_NAME = "GSM8K.jsonl"
+GSM8K_URL = "https://raw.githubusercontent.com/openai/grade-school-math/3101c7d/grade_school_math/data/test.jsonl"
+SAMPLE = "client/sample_questions.jsonl"
+
+_BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")  # files joined with cat keep their byte-order marks
+Row = tuple[int, Sequence[tuple[str, Any]]]  # the line where a record starts, and its (name, value) pairs
+
+
+def find_dataset(path: Path) -> Path:
+    """The file, after downloading it if it is a missing GSM8K.jsonl."""
+    if path.name == GSM8K_NAME and not path.exists():
+        partial = path.with_suffix(".part")
+        try:
+            with urllib.request.urlopen(GSM8K_URL, timeout=20) as response:
+                partial.write_bytes(response.read())
+            read_records(partial, ["question", "answer"])
+            partial.replace(path)
+        except (OSError, HTTPException, LoadError) as error:
+            partial.unlink(missing_ok=True)
+            raise LoadError(
+                f"{path} is missing and could not be downloaded from {GSM8K_URL} ({error}). "
+                f"Copy it here, or use the bundled {SAMPLE}"
+            ) from None
+    return path
+
+
+def read_records(path: Path, fields: Sequence[str]) -> list[dict[str, str]]:
+    """The given (lower-case) fields of every record. A LoadError names the file, the line and the cause."""
+    try:
+        text = _decode(path.read_bytes())
+        is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or text.lstrip().startswith(("{", "["))
+        records = [_pick(row, fields) for row in (_json_rows(text) if is_json else _table_rows(text, fields))]
+    except OSError as error:
+        raise LoadError(f"{path}: {error.strerror}") from None
+    except ValueError as error:
+        raise LoadError(f"{path}: {error}") from None
+    if not records:
+        raise LoadError(f"{path}: holds no records")
+    return records
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((b"PK\x03\x04", b"PAR1", b"\x1f\x8b")):
+        raise ValueError("is a workbook, Parquet or compressed file; save it as JSON lines or CSV")
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        # Western code pages often pass as GBK too, but then give rare characters instead of everyday ones.
+        text = data.decode("gb18030", "replace")
+        wide = [character for character in text if not character.isascii()]
+        everyday = len("".join(wide).encode("gb2312", "ignore")) // 2
+        if "\ufffd" in wide or everyday <= 0.8 * len(wide):
+            line = data.count(b"\n", 0, error.start) + 1
+            raise ValueError(f"line {line}: is neither Unicode nor GBK; save the file as UTF-8") from None
+    return re.sub(r"\r+\n?", "\n", text.removeprefix("\ufeff"))
+
+
+def _json_rows(text: str) -> Iterator[Row]:
+    """Objects one after another, on one line each or spread out, and inside an array or not."""
+    decoder = json.JSONDecoder(object_pairs_hook=tuple, parse_int=str, parse_float=str)
+    position, line, counted, in_array = 0, 1, 0, False
+    while (gap := _BETWEEN_VALUES.match(text, position)) and (position := gap.end()) < len(text):
+        line, counted = line + text.count("\n", counted, position), position
+        if text[position] == "[]"[in_array]:
+            position, in_array = position + 1, not in_array
+            continue
+        try:
+            value, position = decoder.raw_decode(text, position)
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise ValueError(f"line {line}: not valid JSON: {error}") from None
+        if not isinstance(value, tuple):
+            raise ValueError(f"line {line}: expected a JSON object")
+        yield line, value
+    if in_array:
+        raise ValueError(f"line {line}: the array is never closed, so the file may be cut short")
+
+
+def _table_rows(text: str, fields: Sequence[str]) -> Iterator[Row]:
+    """The rows below the first line that names all the fields, which also shows the delimiter."""
+    lines = io.StringIO(text).readlines()
+    for above, candidate in enumerate(lines[:20]):
+        for delimiter in ",;\t|":
+            header = next(csv.reader([candidate[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
+            if set(fields) <= {name.strip().lower() for name in header}:
+                yield from _rows_below(header, lines[above + 1 :], delimiter, above + 2)
+                return
+    if text.strip():
+        raise ValueError(f"line 1: expected JSON, or a table whose header has {', '.join(fields)}")
+
+
+def _rows_below(header: list[str], lines: list[str], delimiter: str, first: int) -> Iterator[Row]:
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = first
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells[len(header) :]):
+                raise ValueError(f"line {line}: has more cells than the header; quote text that holds {delimiter!r}")
+            if any(cell.strip() for cell in cells) and cells != header:
+                yield line, list(zip(header, cells, strict=False))
+            line = first + reader.line_num
+    except csv.Error as error:
+        raise ValueError(f"line {line}: not a valid table row: {error}") from None
+
+
+def _pick(row: Row, fields: Sequence[str]) -> dict[str, str]:
+    line, pairs = row
+    record = {}
+    for field in fields:
+        values = [value for name, value in pairs if name.strip().lower() == field]
+        if len(values) != 1:
+            raise ValueError(f'line {line}: "{field}" is {"given twice" if values else "missing"}')
+        if not isinstance(values[0], str) or not values[0].strip():
+            raise ValueError(f'line {line}: "{field}" must be text that is not empty')
+        if re.search("[\ud800-\udfff]", values[0]):
+            raise ValueError(f'line {line}: "{field}" holds half of a surrogate pair')
+        record[field] = values[0].strip()
+    return record

@@ -1,0 +1,34 @@
+"""A checkpoint's tokenizer on this machine, for --model_path. It answers as a server's does."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from halimede.config.checkpoint import find_model
+from halimede.config.engine import EngineConfig
+from halimede.processing.chat import load_chat_template
+from halimede.processing.tokenizer import load_tokenizer
+from halimede.protocol.errors import LoadError
+from halimede.protocol.form import Prompted
+
+
+class LocalTokens:
+    def __init__(self, model_path: str) -> None:
+        self._folder = find_model(EngineConfig(model=model_path, load_format="dummy"))  # fetches no weights
+        tokenizer = load_tokenizer(self._folder)
+        if tokenizer is None:
+            raise LoadError(f"--model_path: {self._folder} has no tokenizer")
+        self._tokenizer = tokenizer
+        self._template = load_chat_template(self._folder, tokenizer)
+        self.has_chat_template = self._template is not None
+
+    def tokenize(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
+        return [self._tokenizer.encode(text, add_special_tokens) for text in texts]
+
+    def tokenize_chat(self, conversation: list[dict[str, Any]]) -> list[int]:
+        if self._template is None:
+            raise LoadError(f"--chat: {self._folder} has no chat template")
+        text = self._template.render(conversation, Prompted(messages=conversation))
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
+    def detokenize(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        return self._tokenizer.decode(token_ids, skip_special_tokens)

@@ -1,0 +1,167 @@
+"""Latency, throughput and memory of one engine or server, over a grid of concurrency and lengths."""
+
+import itertools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import numpy as np
+from prettytable import PrettyTable
+
+from halimede.config.checkpoint import open_checkpoint
+from halimede.config.engine import EngineConfig
+from halimede.config.host import cpu_count
+from halimede.measure.load import Target, run_load
+from halimede.measure.machine import PeakMemory, family, listener
+from halimede.measure.prompts import random_jobs
+from halimede.measure.report import problems
+from halimede.measure.roofline import ModelCost, shares
+from halimede.measure.targets.openai import OpenAITarget, is_http
+from halimede.measure.targets.triton import TritonTarget
+from halimede.protocol.errors import LoadError
+
+Row = dict[str, Any]
+
+# Heading, key in a row, and format.
+_COLUMNS = [
+    ("streams", "concurrency", "d"),
+    ("in", "input_len", "d"),
+    ("out", "output_len", "d"),
+    ("first token ms", "first_token_ms", ".1f"),
+    ("p99", "first_token_p99_ms", ".1f"),
+    ("per token ms", "per_token_ms", ".2f"),
+    ("p99 ", "per_token_p99_ms", ".2f"),
+    ("token/s", "tokens_per_second", ".1f"),
+    ("peak MB", "peak_memory_mb", ".0f"),
+    ("cached", "cached_share", ".0%"),
+    ("bandwidth", "bandwidth_share", ".0%"),
+    ("FLOPs", "flop_share", ".0%"),
+    ("of limit", "limit_share", ".0%"),
+]
+
+
+@dataclass
+class Subject:
+    """What is measured. All but the first two fields are None where they cannot be known."""
+
+    target: Target
+    model: str
+    vocab_size: int | None = None
+    settings: Mapping[str, Any] | None = None
+    cost: ModelCost | None = None  # only if it runs on this machine's CPU
+    pid: int | None = None
+
+
+def start_subject(config: EngineConfig) -> Subject:
+    from halimede.measure.targets.local import LocalTarget  # imports torch
+
+    target = LocalTarget(config)
+    checkpoint, settings = target.engine.checkpoint, target.engine.config.model_dump(mode="json")
+    cost = ModelCost.of(checkpoint.text_config, settings) if _on_cpu(settings) else None
+    return Subject(target, config.model, checkpoint.vocab_size, settings, cost, os.getpid())
+
+
+def connect_subject(url: str, name: str | None, api_key: str | None) -> Subject:
+    if is_http(url):
+        server = OpenAITarget(url, name, api_key)
+        return Subject(server, server.model, pid=_local_server(url))
+    triton = TritonTarget(url, name)
+    told = triton.client.describe()
+    subject = Subject(triton, told["model"], told["vocab_size"], told["config"], pid=_local_server(f"//{triton.url}"))
+    if subject.pid and _on_cpu(told["config"]):
+        with suppress(LoadError):  # the server's path may mean nothing here
+            checkpoint = open_checkpoint(EngineConfig(model=told["model"], load_format="dummy"))
+            subject.cost = ModelCost.of(checkpoint.text_config, told["config"])
+    return subject
+
+
+def sweep(
+    subject: Subject, grid: Sequence[Sequence[int]], requests_per_stream: int, warmup: bool, timeout: float
+) -> Iterator[Row]:
+    """A row for each point of the grid of concurrency, input length and output length."""
+    concurrencies, input_lens, output_lens = grid
+    for input_len, output_len, streams in itertools.product(input_lens, output_lens, concurrencies):
+        if warmup:
+            jobs = random_jobs(streams, min(input_len, 16), min(output_len, 4), subject.vocab_size)
+            if len(run_load(subject.target, jobs, streams, timeout=timeout).traces) < streams:
+                raise KeyboardInterrupt
+        jobs = random_jobs(streams * requests_per_stream, input_len, output_len, subject.vocab_size)
+        with PeakMemory(family(subject.pid) if subject.pid else []) as peak:
+            run = run_load(subject.target, jobs, streams, timeout=timeout)
+        if len(run.traces) < run.total:
+            raise KeyboardInterrupt
+        row: Row = {"concurrency": streams, "input_len": input_len, "output_len": output_len}
+        for key, metric in (("first_token", "FirstTokenTime"), ("per_token", "DecodeTime")):
+            values = np.array(run.values(metric)) * 1000
+            row[f"{key}_ms"], row[f"{key}_p99_ms"] = np.percentile(values, [50, 99]) if values.size else (None, None)
+        row |= {
+            "requests": run.total,
+            "seconds": run.elapsed,
+            "tokens_per_second": run.token_rate,
+            "peak_memory_mb": peak.bytes / 1e6 or None,
+            "cached_share": run.cached_share,
+            "problems": problems(run),
+        }
+        yield row
+
+
+def add_shares(subject: Subject, rows: Sequence[Row]) -> dict[str, float] | None:
+    """Measure this machine's limits, if the subject runs on them, and give each row its share."""
+    if subject.cost is None:
+        return None
+    from halimede.kernels.cpu.limits import measure_limits
+
+    limits = measure_limits(cpu_count())
+    for row in rows:
+        if not row["problems"]:
+            streams, lengths = row["concurrency"], (row["input_len"], row["output_len"])
+            row |= shares(subject.cost.steps(streams, *lengths), limits, row["seconds"] * streams / row["requests"])
+    return {"bytes_per_second": limits[0], "flops_per_second": limits[1]}
+
+
+def sweep_table(rows: Sequence[Row]) -> PrettyTable:
+    table = PrettyTable([heading for heading, _, _ in _COLUMNS], align="r")
+    for row in rows:
+        table.add_row(["-" if row.get(key) is None else format(row[key], style) for _, key, style in _COLUMNS])
+    return table
+
+
+def plot_sweep(rows: Sequence[Row], path: Path) -> None:
+    from matplotlib.figure import Figure  # takes half a second, which only a plot should pay
+
+    panels = {
+        "tokens_per_second": "Output tokens per second",
+        "first_token_ms": "First token, ms (median)",
+        "per_token_ms": "Per token, ms (median)",
+        "peak_memory_mb": "Peak memory, MB",
+    }
+    figure = Figure(figsize=(11, 7), layout="constrained")
+    streams = sorted({row["concurrency"] for row in rows})
+    for axes, (key, title) in zip(figure.subplots(2, 2).flat, panels.items(), strict=True):
+        for (input_len, output_len), group in itertools.groupby(
+            rows, lambda row: (row["input_len"], row["output_len"])
+        ):
+            points = sorted((row["concurrency"], row[key] or np.nan) for row in group)
+            axes.plot(*zip(*points, strict=True), marker="o", label=f"{input_len} in, {output_len} out")
+        axes.set_xscale("log", base=2)
+        axes.set(title=title, xlabel="streams", xticks=streams, xticklabels=streams, ylim=(0, None))
+        axes.legend()
+    figure.savefig(path, dpi=110)
+
+
+def _on_cpu(settings: Mapping[str, Any]) -> bool:
+    if settings.get("device", "auto") != "auto":
+        return settings["device"] == "cpu"
+    import torch
+
+    return not torch.accelerator.is_available()
+
+
+def _local_server(url: str) -> int | None:
+    address = urlsplit(url)
+    is_local = address.hostname in ("localhost", "127.0.0.1", "::1", "0.0.0.0")
+    return listener(address.port) if is_local and address.port else None

@@ -1,0 +1,123 @@
+"""The token form, over Triton's gRPC streams."""
+
+import socket
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import grpc
+import numpy as np
+from tritonclient.grpc import service_pb2 as messages
+from tritonclient.utils import np_to_triton_dtype
+
+from halimede.measure.load import Job, Trace
+from halimede.protocol import form
+from halimede.protocol.errors import ErrorKind, InvalidRequest, RequestError
+from halimede.serving.client import Client
+
+DEFAULT_PORTS = (8001, 8111)  # Triton's own, and the one in MindIE's launch line
+
+# The sampling tensors, by their names in lower case. Any other setting travels as a request parameter.
+TENSORS: dict[str, tuple[type, Any]] = {
+    "do_sample": (np.bool_, True),  # a temperature of 0 is greedy all the same
+    "temperature": (np.float32, 1),
+    "top_k": (np.int32, 0),
+    "top_p": (np.float32, 1),
+    "typical_p": (np.float32, 1),
+    "seed": (np.uint64, None),
+    "repetition_penalty": (np.float32, 1),
+    "frequency_penalty": (np.float32, 0),
+    "presence_penalty": (np.float32, 0),
+    "watermark": (np.bool_, False),
+}
+_PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
+
+
+def find_server() -> str:
+    for port in DEFAULT_PORTS:
+        try:
+            socket.create_connection(("localhost", port), timeout=2).close()
+        except OSError:
+            continue
+        return f"localhost:{port}"
+    ports = " or ".join(map(str, DEFAULT_PORTS))
+    raise RequestError(ErrorKind.UNAVAILABLE, f"no server listens on localhost port {ports}; start one, or give --url")
+
+
+class TritonTarget:
+    """`url` and `model` are looked up when they are None."""
+
+    def __init__(self, url: str | None = None, model: str | None = None) -> None:
+        self.url = url.removeprefix("grpc://") if url else find_server()
+        self.client = Client(self.url, model)
+        self.model = self.client.model
+        # A request and then a half-close is a one-way stream to gRPC, which the calling thread can then read by
+        # itself. Two-way streams, as in tritonclient, hand every response from one thread to another.
+        self._channel = grpc.insecure_channel(self.url, [("SingleThreadedUnaryStream", 1)])
+        self._infer = self._channel.unary_stream(
+            "/inference.GRPCInferenceService/ModelStreamInfer",
+            messages.ModelInferRequest.SerializeToString,
+            messages.ModelStreamInferResponse.FromString,
+        )
+
+    def stream(self, job: Job, timeout: float | None = None, request_id: str = "") -> Iterator[memoryview]:
+        """The token ids in each response."""
+        responses = self._infer(self._request(job, request_id), timeout)
+        try:
+            for response in responses:
+                if response.error_message:
+                    raise form.decode_error(response.error_message)
+                result = response.infer_response
+                outputs = dict(zip((out.name for out in result.outputs), result.raw_output_contents, strict=True))
+                if outputs:
+                    yield memoryview(outputs["OUTPUT_IDS"]).cast("q")
+                    if any(outputs["IBIS_EOS_ATTR"][:8]):
+                        with suppress(grpc.RpcError):
+                            next(responses, None)  # let the stream close, or the server would see a cancellation
+                        return
+        except grpc.RpcError as error:
+            if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+                raise RequestError(ErrorKind.DEADLINE, f"no end after {timeout:g} s") from None
+            raise RequestError(ErrorKind.UNAVAILABLE, f"Triton at {self.url}: {error.details()}") from None
+        finally:
+            responses.cancel()
+        raise RequestError(ErrorKind.UNAVAILABLE, "the stream closed before the end flag")
+
+    def send(self, job: Job, trace: Trace, timeout: float) -> None:
+        for tokens in self.stream(job, timeout):
+            trace.add(len(tokens))
+
+    def cache_counts(self) -> tuple[int, int] | None:
+        try:
+            stats = self.client.describe()["stats"]
+        except RequestError:  # another backend that speaks the token form, or a server that has gone
+            return None
+        return stats["cached_tokens"], stats["prompt_tokens"]
+
+    def close(self) -> None:
+        self._channel.close()
+        self.client.close()
+
+    def _request(self, job: Job, request_id: str) -> Any:
+        request = messages.ModelInferRequest(model_name=self.model, id=request_id)
+        tensors = {"INPUT_IDS": np.array([job.prompt], np.int64)}
+        for name, (dtype, default) in TENSORS.items():
+            if (value := job.sampling.get(name, default)) is not None:
+                tensors[name.upper()] = _scalar(name.upper(), value, dtype)
+        for name, array in tensors.items():
+            request.inputs.add(name=name, datatype=np_to_triton_dtype(array.dtype), shape=array.shape)
+            request.raw_input_contents.append(array.tobytes())
+        for name, value in job.sampling.items():
+            if name not in TENSORS and value is not None:
+                setattr(request.parameters[name], _PARAMETER_FIELDS[type(value)], value)
+        return request
+
+
+def _scalar(name: str, value: Any, dtype: type) -> np.ndarray:
+    """A [1, 1] tensor. numpy alone would wrap a seed of -1 around and round a TOP_K of 0.5 down."""
+    array: np.ndarray = np.array([[value]])
+    if array.dtype.kind in "biuf":
+        array = array.astype(dtype)
+        if dtype is np.float32 or array.item() == value:
+            return array
+    raise InvalidRequest(name, f"{value!r:.40} is not a {np.dtype(dtype).name}")

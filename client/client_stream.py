@@ -1,0 +1,40 @@
+"""Send one prompt in the token form, and print the reply as its tokens arrive."""
+
+import argparse
+from contextlib import closing
+
+from halimede.measure.commands import add_server_flags, number, run_script
+from halimede.measure.local_tokens import LocalTokens
+from halimede.measure.prompts import stream_text, text_jobs
+from halimede.measure.targets.triton import TritonTarget
+from halimede.protocol.errors import InvalidRequest
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prompt", nargs="?", default="Tell me about the moons of Neptune.")
+    add_server_flags(parser)
+    parser.add_argument("--chat", action=argparse.BooleanOptionalAction, help="default: if there is a chat template")
+    parser.add_argument("--max_output_len", type=number(int), default=128, help="tokens (default: 128)")
+    parser.add_argument("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
+    parser.add_argument("--top_p", type=float, default=1.0, help="default: 1")
+    parser.add_argument("--seed", type=int, help="default: a fresh one")
+    args = parser.parse_args()
+    if not args.prompt:
+        raise InvalidRequest("prompt", "is empty")
+
+    sampling = {"max_tokens": args.max_output_len, "temperature": args.temperature, "top_p": args.top_p}
+    with closing(TritonTarget(args.url, args.name)) as server:
+        local = LocalTokens(args.model_path) if args.model_path else None
+        if args.chat is None:
+            args.chat = local.has_chat_template if local else server.client.describe()["chat"]
+        tokens = local or server.client
+        (job,) = text_jobs([args.prompt], [sampling | {"seed": args.seed}], tokens, args.chat)
+        for text in stream_text(server.stream(job), tokens):
+            print(text, end="", flush=True)
+    print()
+    return 0
+
+
+if __name__ == "__main__":
+    run_script(main)
