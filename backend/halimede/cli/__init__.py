@@ -44,6 +44,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # Through the environment, so that Triton's stub and the ranks log alike. Diagnosis would print prompts.
+    os.environ.setdefault("LOGURU_FORMAT", "<green>{time:YYYY-MM-DD HH:mm:ss}</green> <level>{level}</level> {message}")
+    os.environ.setdefault("LOGURU_DIAGNOSE", "false")
     args = parse(sys.argv[1:] if argv is None else argv)
     try:
         return args.run(args)

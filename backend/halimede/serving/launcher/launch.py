@@ -1,0 +1,134 @@
+"""The three ways to serve. In each, the gateway runs on a thread, and the main thread takes signals and keeps watch."""
+
+import signal
+import socket
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import uvicorn
+from loguru import logger
+
+from halimede.config.engine import EngineConfig
+from halimede.protocol.errors import LoadError
+from halimede.serving.gateway.app import Backend, create_app
+from halimede.serving.gateway.server import make_server
+from halimede.serving.launcher.ports import address, claim
+from halimede.serving.launcher.supervisor import TICK_SECONDS, Supervisor, triton_model_name
+
+_LAST_WORDS_SECONDS = 3  # the gateway outlasts the engine's drain, so that its clients hear why their requests failed
+
+
+class Front(NamedTuple):
+    host: str
+    port: int
+    api_keys: Sequence[str]
+
+
+class TritonPorts(NamedTuple):
+    host: str
+    grpc: int | None
+    http: int | None
+    metrics: int | None
+
+
+def serve_through_triton(front: Front, config: EngineConfig, ports: TritonPorts, flags: Sequence[str]) -> None:
+    from halimede.serving.client import AsyncClient
+
+    with ExitStack() as held:
+        gateway = _Gateway(held, front)
+        wanted = {"grpc": (ports.grpc, 8001), "http": (ports.http, 8003), "metrics": (ports.metrics, 8002)}
+        port = {  # those that were given come first, so that no default takes one of them
+            name: claim(held, ports.host, f"--{name}-port", *wanted[name]).getsockname()[1]
+            for name in sorted(wanted, key=lambda name: wanted[name][0] is None)
+        }
+        flags = [*(f"--{n}-address={ports.host}" for n in port), *(f"--{n}-port={port[n]}" for n in port), *flags]
+        folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="halimede-")))
+        supervisor = Supervisor(config, folder, flags, gateway.stopping)
+
+        local, name = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(ports.host, ports.host), triton_model_name(config)
+        grpc, http, metrics = (address(local, port[each]) for each in wanted)
+        ready = f"Ready: OpenAI API at {gateway.url}; Triton model {name} at {grpc} (gRPC) and {http} (HTTP)"
+        with gateway.running(AsyncClient(grpc, name), config.shutdown_timeout, f"http://{metrics}/metrics"):
+            supervisor.run((local, port["metrics"]), lambda: logger.info(ready))
+
+
+def serve_in_process(front: Front, config: EngineConfig) -> None:
+    from halimede.llm.assemble import start_engine
+    from halimede.serving.gateway.local import LocalBackend
+
+    with ExitStack() as held:
+        gateway = _Gateway(held, front)
+        engine = start_engine(config)
+        held.callback(engine.close)
+        with gateway.running(LocalBackend(engine), config.shutdown_timeout):
+            logger.info("Ready: OpenAI API at {}", gateway.url)
+            while not gateway.stopping():
+                if engine.dead:
+                    raise LoadError("the engine is stuck, and without Triton only a new process can replace it")
+                time.sleep(TICK_SECONDS)
+            engine.close(config.shutdown_timeout)
+
+
+def serve_gateway_alone(front: Front, url: str, model: str | None, drain_seconds: float) -> None:
+    from halimede.serving.client import AsyncClient
+
+    with ExitStack() as held:
+        gateway = _Gateway(held, front)
+        with gateway.running(AsyncClient(url, model), drain_seconds):
+            logger.info("Ready: OpenAI API at {}, in front of Triton at {}", gateway.url, url)
+            while not gateway.stopping():
+                time.sleep(TICK_SECONDS)
+
+
+class _Gateway:
+    def __init__(self, held: ExitStack, front: Front) -> None:
+        self._socket: socket.socket = claim(held, front.host, "--port", front.port)
+        self._keys = front.api_keys
+        self._server: uvicorn.Server | None = None
+        self._signalled = False
+        self._ended = threading.Event()
+        self.url = f"http://{address(front.host, self._socket.getsockname()[1])}"
+
+    def stopping(self) -> bool:
+        """Whether the end has been asked for, in which case the gateway takes no more connections."""
+        if self._signalled and self._server:
+            self._server.should_exit = True
+        if self._ended.is_set() and not self._signalled:
+            raise LoadError("the gateway stopped")
+        return self._signalled
+
+    @contextmanager
+    def running(self, backend: Backend, drain: float, metrics_url: str | None = None) -> Iterator[None]:
+        server = self._server = make_server(create_app(backend, self._keys, metrics_url), drain + _LAST_WORDS_SECONDS)
+
+        def serve() -> None:
+            try:
+                server.run([self._socket])
+            finally:
+                self._ended.set()
+
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                signal.signal(number, self._on_signal)
+        self._socket.listen()
+        threading.Thread(target=serve, name="halimede-gateway", daemon=True).start()
+        try:
+            yield
+            patience = drain + _LAST_WORDS_SECONDS + 1
+        except BaseException:
+            patience = 1
+            raise
+        finally:
+            self._signalled = True
+            self.stopping()
+            self._ended.wait(patience)
+
+    def _on_signal(self, number: int, _: object) -> None:
+        if self._signalled and number == signal.SIGINT:
+            raise KeyboardInterrupt  # a second Ctrl-C does not wait for the drain
+        self._signalled = True

@@ -1,0 +1,182 @@
+"""Runs tritonserver on one model, restarts it when its backend dies or hangs, and leaves nothing behind."""
+
+import ctypes
+import json
+import os
+import re
+import select
+import socket
+import subprocess
+import sysconfig
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from loguru import logger
+
+from halimede.config.engine import EngineConfig
+from halimede.protocol.errors import LoadError
+from halimede.serving.triton import link, programs
+
+SILENCE_SECONDS = 7.0  # without a report, the backend counts as hung
+EXIT_SECONDS = 5.0  # after the drain, for the last responses to reach their clients
+_CONNECT_SECONDS = 120.0  # for Triton to reach our code; it hangs if the stub dies before that
+TICK_SECONDS = 0.25
+_FIRST_TRIES = 3
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class _Failure(Exception):
+    """The server must be restarted."""
+
+
+def triton_model_name(config: EngineConfig) -> str:
+    """The served name where Triton can take it as a folder and in a URL, else its last part made valid."""
+    last = (config.served_model_name or config.model).rstrip("/").rpartition("/")[2]
+    return re.sub(r"[^A-Za-z0-9_.-]+", "_", last).lstrip(".")[:200] or "model"
+
+
+class Supervisor:
+    """`folder` is an empty private one. `stopping` is asked often; once it is true, the server drains and ends."""
+
+    def __init__(self, config: EngineConfig, folder: Path, flags: Sequence[str], stopping: Callable[[], bool]) -> None:
+        server = programs.find("tritonserver")
+        if server is None:
+            raise LoadError("there is no tritonserver here: supply one with `halimede setup`, or use --no-triton")
+        self._config = config
+        self._stopping = stopping
+        self._socket_path = str(folder / "link")
+        self._region_prefix = f"halimede_triton_{uuid.uuid4().hex[:12]}_"
+        self._command = [
+            str(server),
+            f"--model-repository={_write_repository(config, folder / 'models')}",
+            f"--backend-config=python,shm-region-prefix-name={self._region_prefix}",
+            f"--exit-timeout-secs={round(config.shutdown_timeout + EXIT_SECONDS)}",
+            "--pinned-memory-pool-byte-size=0",  # no tensor here travels between Triton and a GPU
+            f"--allow-gpu-metrics={os.path.exists('/dev/nvidiactl')}",
+            "--log-info=false",
+            *flags,
+        ]
+
+    def run(self, port: tuple[str, int], on_ready: Callable[[], None]) -> None:
+        """Serve until told to stop. `on_ready` is called once, when `port`, the last that Triton opens, answers."""
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphaned workers become ours to end
+        served, failures = False, 0
+        while not self._stopping():
+            server = _Server(self._command, self._socket_path)
+            try:
+                while not (self._stopping() or server.ready(port)):
+                    server.watch()
+                if not self._stopping():
+                    logger.info("Triton is serving again") if served else on_ready()
+                    served, failures = True, 0
+                    while not self._stopping():
+                        server.watch()
+                    server.drain(self._config.shutdown_timeout)
+            except (_Failure, LoadError) as error:
+                failures += 1
+                if not served and (isinstance(error, LoadError) or failures == _FIRST_TRIES):
+                    raise LoadError(str(error)) from None
+                logger.error("{}; restarting Triton", error)
+            finally:
+                server.kill()
+                for region in Path("/dev/shm").glob(f"{self._region_prefix}*"):
+                    region.unlink(missing_ok=True)
+            resume = time.monotonic() + min(2 ** (failures - 1) - 1, 30)
+            while time.monotonic() < resume and not self._stopping():
+                time.sleep(TICK_SECONDS)
+
+
+class _Server:
+    """One life of the tritonserver process."""
+
+    def __init__(self, command: Sequence[str], socket_path: str) -> None:
+        Path(socket_path).unlink(missing_ok=True)
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(socket_path)
+        self._listener.listen()
+        self._link: socket.socket | None = None
+        self._unread = b""
+        self._silence = 0.0  # counted in ticks, so that time in which the launcher itself was suspended is left out
+        self._open: int | None = None  # requests, once the model has loaded
+        path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])  # where the stub finds its Python
+        environment = os.environ | {link.SOCKET_VARIABLE: socket_path, "PATH": path}
+        self._process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, start_new_session=True)
+
+    def ready(self, port: tuple[str, int]) -> bool:
+        with suppress(OSError):
+            if self._open is not None:
+                socket.create_connection(port, timeout=1).close()
+                return True
+        return False
+
+    def watch(self) -> None:
+        """Take the reports of one tick."""
+        if select.select([self._link or self._listener], [], [], TICK_SECONDS)[0]:
+            self._silence = 0
+            if self._link is None:
+                self._link = self._listener.accept()[0]
+            else:
+                self._read(self._link.recv(1 << 16))
+            return
+        self._silence += TICK_SECONDS
+        if (status := self._process.poll()) is not None:
+            kind = LoadError if status > 0 else _Failure
+            raise kind(f"tritonserver ended with status {status}")
+        if self._link is None and self._silence > _CONNECT_SECONDS:
+            raise _Failure(f"Triton's Python backend did not start within {_CONNECT_SECONDS:.0f} s")
+        if self._open is not None and self._silence > SILENCE_SECONDS:
+            raise _Failure(f"Triton's Python backend has been silent for {SILENCE_SECONDS:.0f} s")
+
+    def drain(self, seconds: float) -> None:
+        """Triton then refuses new requests, and the backend fails those that outlast `seconds`."""
+        self._process.terminate()
+        self._open = None
+        deadline = time.monotonic() + seconds + link.REPORT_SECONDS
+        with suppress(_Failure, LoadError):
+            while self._open != 0 and time.monotonic() < deadline:
+                self.watch()
+        with suppress(subprocess.TimeoutExpired):  # an idle gRPC stream keeps Triton from ever ending by itself
+            self._process.wait(EXIT_SECONDS - link.REPORT_SECONDS)
+
+    def kill(self) -> None:
+        """End the server and all that it started. Its clients see their connections drop."""
+        self._process.kill()
+        self._process.wait()
+        killed = []
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):  # the variable tells them from children that the launcher inherited
+                if process.environ().get(link.SOCKET_VARIABLE) == self._listener.getsockname():
+                    process.kill()
+                    killed.append(process)
+        psutil.wait_procs(killed, timeout=10)
+        with suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:  # those that had died already
+                pass
+        self._listener.close()
+        if self._link:
+            self._link.close()
+
+    def _read(self, data: bytes) -> None:
+        if not data:
+            raise _Failure("Triton's Python backend died")
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        for line in lines:
+            report: link.Report = json.loads(line)
+            if "refused" in report:
+                raise LoadError(report["refused"])
+            if "broken" in report:
+                raise _Failure(report["broken"])
+            self._open = report["open"]
+
+
+def _write_repository(config: EngineConfig, repository: Path) -> Path:
+    version = repository / triton_model_name(config) / "1"
+    version.mkdir(parents=True)
+    (version.parent / "config.pbtxt").write_text('backend: "python"\n')
+    (version / "model.py").write_text(programs.MODEL_PY)
+    (version / "model.json").write_text(config.model_dump_json(exclude_unset=True), encoding="utf-8")
+    return repository

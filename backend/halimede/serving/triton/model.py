@@ -1,0 +1,146 @@
+"""The class that Triton's Python backend loads. Importing it brings in no torch, since Triton does so twice."""
+
+import gc
+import json
+import math
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb
+from loguru import logger
+
+from halimede.config.engine import EngineConfig
+from halimede.config.repository import read_model
+from halimede.llm.assemble import start_engine
+from halimede.protocol.errors import ErrorKind, InvalidRequest, LoadError, RequestError
+from halimede.serving.service import Service
+from halimede.serving.triton import tensors
+from halimede.serving.triton.forms import read_request
+from halimede.serving.triton.link import Link
+from halimede.serving.triton.metrics import Metrics
+from halimede.serving.triton.sender import Sender, internal_error, send_error
+
+_MAX_INPUT_VALUES = 1 << 24
+
+
+class TritonPythonModel:
+    @staticmethod
+    def auto_complete_config(config: Any) -> Any:
+        tensors.complete(config.as_dict())
+        config.set_model_transaction_policy({"decoupled": True})
+        return config
+
+    def initialize(self, args: dict[str, str]) -> None:
+        self._link = Link()
+        self._name, self._version = args["model_name"], args["model_version"]
+        self._unloading_since: float | None = None
+        try:
+            _unlink_shared_memory()
+            _check_numpy()
+            self._config = _read_settings(json.loads(args["model_config"]), self._name)
+            self._engine = start_engine(self._config)
+            try:
+                self._service = Service(self._engine)
+                self._metrics = Metrics(self._engine, {"model": self._name, "version": self._version})
+            except BaseException:
+                self._engine.close()
+                raise
+        except LoadError as error:
+            self._link.report({"refused": str(error)})
+            raise pb.TritonModelException(str(error)) from None
+        except Exception as error:
+            logger.exception("The model did not load")
+            self._link.report({"broken": f"The model did not load: {error}"})
+            raise
+        gc.freeze()  # a full collection over torch's objects would stall every stream for tens of milliseconds
+        self._sender = Sender(self._service, self._metrics, self._every_second)
+        self._sender.start()
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            outlet = request.get_response_sender()
+            try:
+                timeout = request.timeout() / 1e6 or None
+                self._sender.open(outlet, read_request(_inputs(request), request.parameters(), timeout, self._config))
+            except Exception as problem:
+                error = problem if isinstance(problem, RequestError) else internal_error(problem)
+                self._metrics.failed(error)
+                send_error(outlet, error)
+
+    def is_ready(self) -> bool:
+        """Newer servers ask this; 2.51 does not."""
+        return self._engine.ready
+
+    def finalize(self) -> None:
+        self._service.close()
+        self._engine.close(self._config.shutdown_timeout)
+        self._sender.close()
+        self._metrics.close()
+
+    def _every_second(self) -> None:
+        now = time.monotonic()
+        self._metrics.publish()
+
+        # Triton calls finalize only after the last request has ended, so the limit on the drain is kept here.
+        if not len(self._sender) or _is_loaded(self._name, self._version):
+            self._unloading_since = None
+        else:
+            self._unloading_since = self._unloading_since or now
+            if now - self._unloading_since >= self._config.shutdown_timeout:
+                self._sender.fail_all(RequestError(ErrorKind.UNAVAILABLE, "the model is being unloaded"))
+
+        if self._engine.dead:  # it restarts its ranks by itself, but not a thread that is stuck in this process
+            self._link.report({"broken": "The engine cannot recover"})
+        self._link.report({"open": len(self._sender)})
+
+
+def _inputs(request: Any) -> tensors.Tensors:
+    inputs = {}
+    for tensor in request.inputs():
+        if math.prod(tensor.shape()) > _MAX_INPUT_VALUES:
+            raise InvalidRequest(tensor.name(), f"has more than {_MAX_INPUT_VALUES} values")
+        inputs[tensor.name()] = tensor.as_numpy()
+    return inputs
+
+
+def _is_loaded(name: str, version: str) -> bool:
+    try:
+        return pb.is_model_ready(name, version)
+    except pb.TritonModelException:  # the whole server is stopping
+        return False
+
+
+def _read_settings(model: dict[str, Any], name: str) -> EngineConfig:
+    if not pb.using_decoupled_model_transaction_policy(model):
+        raise LoadError("config.pbtxt: model_transaction_policy: must be decoupled")
+    if sum(group["count"] * max(len(group.get("gpus", ())), 1) for group in model["instance_group"]) != 1:
+        raise LoadError(
+            "config.pbtxt: instance_group: must make exactly one instance, of KIND_CPU or KIND_MODEL; "
+            "for replicas, set model_instance_number or data_parallel_size"
+        )
+    parameters = {key: value["string_value"] for key, value in model["parameters"].items()}
+    config, idle = read_model(Path(pb.get_model_dir()), parameters)
+    if config.node_rank:
+        raise LoadError("node_rank: only node 0 runs Triton; start the other nodes with `halimede serve`")
+    if idle:
+        pb.Logger.log_warn(f"Model {name}: these settings have no effect: {', '.join(idle)}")
+    return config
+
+
+def _check_numpy() -> None:
+    """A stub that was built for numpy 1 misreads tensors under numpy 2, without any error."""
+    sent = np.array([[1, 2, 3]], np.int64)
+    if not np.array_equal(pb.Tensor("check", sent).as_numpy(), sent):
+        raise LoadError(f"this Triton's Python backend corrupts tensors under numpy {np.__version__}: use numpy<2")
+
+
+def _unlink_shared_memory() -> None:
+    """The server and the stub have both opened their region by now. Without a name, it cannot outlive a kill."""
+    with suppress(OSError, IndexError):
+        name = os.fsdecode(Path("/proc/self/cmdline").read_bytes().split(b"\0")[2])  # the stub's second argument
+        if f"/dev/shm/{name}\n" in Path("/proc/self/maps").read_text():
+            Path("/dev/shm", name).unlink()

@@ -1,0 +1,90 @@
+"""The model's inputs and outputs, and how a request's tensors are read."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from halimede.protocol import form
+from halimede.protocol.errors import InvalidRequest, LoadError
+
+Tensors = dict[str, np.ndarray]
+
+SAMPLING_INPUTS = {
+    "DO_SAMPLE": "BOOL",
+    "TEMPERATURE": "FP32",
+    "TOP_K": "INT32",
+    "TOP_P": "FP32",
+    "TYPICAL_P": "FP32",
+    "SEED": "UINT64",
+    "REPETITION_PENALTY": "FP32",
+    "FREQUENCY_PENALTY": "FP32",
+    "PRESENCE_PENALTY": "FP32",
+    "WATERMARK": "BOOL",
+}
+TEXT_SWITCHES = (
+    "stream",
+    "exclude_input_in_output",
+    "return_finish_reason",
+    "return_cumulative_logprob",
+    "return_logprobs",
+    "return_num_input_tokens",
+    "return_num_output_tokens",
+)
+_INPUTS = {
+    "INPUT_IDS": ("INT64", [-1, -1]),
+    **{name: (kind, [-1, -1]) for name, kind in SAMPLING_INPUTS.items()},
+    "text_input": ("STRING", [1]),
+    "sampling_parameters": ("STRING", [1]),
+    "image": ("STRING", [-1]),
+    **{name: ("BOOL", [1]) for name in TEXT_SWITCHES},
+    form.INPUT_NAME: ("STRING", [1]),
+}
+_OUTPUTS = {
+    "OUTPUT_IDS": ("INT64", [-1]),
+    "IBIS_EOS_ATTR": ("INT64", [2]),
+    "text_output": ("STRING", [-1]),
+    "finish_reason": ("STRING", [-1]),
+    "logprobs": ("STRING", [-1]),
+    "cumulative_logprob": ("FP32", [-1]),
+    "num_input_tokens": ("UINT32", [1]),
+    "num_output_tokens": ("UINT32", [-1]),
+    form.OUTPUT_NAME: ("STRING", [1]),
+}
+
+
+def complete(config: dict[str, Any]) -> None:
+    """Add the tensors that a configuration leaves out. Every input becomes optional, since no form has them all."""
+    batched = config["max_batch_size"] > 0  # Triton then puts a dimension of its own in front
+    for side, tensors in (("input", _INPUTS), ("output", _OUTPUTS)):
+        declared = {tensor["name"]: tensor for tensor in config[side]}
+        for name in declared.keys() - tensors.keys():
+            raise LoadError(f"config.pbtxt: {side} {name} is not one of this model's")
+        for name, (kind, dims) in tensors.items():
+            if name not in declared:
+                declared[name] = {"name": name, "data_type": f"TYPE_{kind}", "dims": dims[-1:] if batched else dims}
+                config[side].append(declared[name])
+            elif declared[name]["data_type"] != f"TYPE_{kind}":
+                raise LoadError(f"config.pbtxt: {side} {name} must be TYPE_{kind}")
+    for tensor in config["input"]:
+        tensor["optional"] = True
+
+
+def scalar(inputs: Mapping[str, np.ndarray], name: str, default: Any = None) -> Any:
+    """The one value in a tensor; bytes for a string."""
+    if name not in inputs:
+        return default
+    if inputs[name].size != 1:
+        raise InvalidRequest(name, f"must hold one value (got shape {list(inputs[name].shape)})")
+    return inputs[name].item()
+
+
+def text(value: bytes, name: str) -> str:
+    try:
+        return value.decode()
+    except UnicodeDecodeError as error:
+        raise InvalidRequest(name, f"is not UTF-8: {error.reason} at byte {error.start}") from None
+
+
+def strings(values: list[str] | list[bytes]) -> np.ndarray:
+    return np.array([value.encode() if isinstance(value, str) else value for value in values], dtype=object)

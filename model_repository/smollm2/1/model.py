@@ -1,0 +1,3 @@
+from halimede.serving.triton.model import TritonPythonModel
+
+__all__ = ["TritonPythonModel"]
