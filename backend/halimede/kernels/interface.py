@@ -31,7 +31,7 @@ class Batch:
 
     token_ids: torch.Tensor  # [tokens]
     positions: torch.Tensor  # [tokens]
-    rope_positions: torch.Tensor  # [axes, tokens]; a view of `positions` unless the model has several axes
+    rope_positions: torch.Tensor  # [axes, tokens]; a view of `positions`, unless the model has several and fills it
     slots: torch.Tensor  # [tokens]: block * block_size + offset, where each token's K and V go
     starts: torch.Tensor  # [sequences + 1]: each sequence's first row
     lengths: torch.Tensor  # [sequences]: its length, this step's tokens included

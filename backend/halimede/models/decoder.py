@@ -12,6 +12,7 @@ from halimede.models.sharding import head_shares, stage_layers
 from halimede.models.weights import Weights
 from halimede.parallel.group import Place
 from halimede.protocol.errors import LoadError
+from halimede.protocol.step import StepPlan
 
 Reduce = Callable[[Rows], Rows]
 """Sums rows over the ranks of a stage."""
@@ -27,6 +28,7 @@ class Decoder(ABC):
     derived = ("rotary_emb.inv_freq",)  # tensors that old checkpoints store and that follow from the config
     embedding_scale = 1.0
     logit_scale = 1.0
+    rope_axes: ClassVar[int] = 1
 
     def __init__(self, checkpoint: Checkpoint, weights: Weights, kernels: Kernels, place: Place) -> None:
         self.checkpoint, self.weights, self.kernels, self.place = checkpoint, weights, kernels, place
@@ -56,6 +58,9 @@ class Decoder(ABC):
 
     @abstractmethod
     def load_final_norm(self) -> Norm: ...
+
+    def begin_step(self, plan: StepPlan) -> None:  # noqa: B027
+        """Called before each step, once the batch is written, to fill whatever else the recording reads."""
 
     def embed(self, reduce: Reduce) -> Rows:
         k = self.kernels

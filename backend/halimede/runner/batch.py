@@ -9,7 +9,9 @@ from halimede.protocol.step import Chunk
 
 
 class BatchWriter:
-    def __init__(self, tokens: int, sequences: int, max_model_len: int, block_size: int, picks: int) -> None:
+    def __init__(
+        self, tokens: int, sequences: int, max_model_len: int, block_size: int, picks: int, axes: int = 1
+    ) -> None:
         def buffer(*shape: int) -> torch.Tensor:
             return torch.zeros(shape, dtype=torch.int32)
 
@@ -17,7 +19,7 @@ class BatchWriter:
         self.batch = batch = Batch(
             token_ids=buffer(tokens),
             positions=positions,
-            rope_positions=positions[None],
+            rope_positions=positions[None] if axes == 1 else buffer(axes, tokens),
             slots=buffer(tokens),
             starts=buffer(sequences + 1),
             lengths=buffer(sequences),

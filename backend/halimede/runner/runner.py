@@ -36,7 +36,8 @@ class Runner:
         model_type, weights = family(checkpoint), _open_weights(config, checkpoint)
         precision = choose_precision(config, weights.dtype)
         tokens, length = config.max_num_batched_tokens, checkpoint.max_model_len
-        self._writer = BatchWriter(tokens, min(tokens, config.max_num_seqs), length, config.block_size, _LOGIT_ROWS)
+        sequences = min(tokens, config.max_num_seqs)
+        self._writer = BatchWriter(tokens, sequences, length, config.block_size, _LOGIT_ROWS, model_type.rope_axes)
         self.kernels = k = choose_kernels(config, self._writer.batch, precision)
         try:
             self.model = model_type(checkpoint, weights, k, place)
@@ -59,6 +60,8 @@ class Runner:
         )
 
     def submit(self, plan: StepPlan) -> None:
+        self._writer.write(plan.chunks)
+        self.model.begin_step(plan)
         self._results.append(self._run(plan.chunks) if plan.chunks else [])
 
     def collect(self) -> list[ChunkResult]:
@@ -102,7 +105,6 @@ class Runner:
         return torch.empty(rows, width, dtype=self.kernels.dtype, device=self.kernels.device)
 
     def _run(self, chunks: list[Chunk]) -> list[ChunkResult]:
-        self._writer.write(chunks)
         self._body()
         if not self.place.last:
             return []
