@@ -3,12 +3,24 @@
 import torch
 from loguru import logger
 
+from halimede.config.devices import find_devices
 from halimede.config.engine import EngineConfig
 from halimede.config.host import cpu_count
 from halimede.kernels.cpu.target import HOST
 from halimede.kernels.interface import Batch, Kernels, Precision
 from halimede.kernels.reference import ReferenceKernels
 from halimede.protocol.errors import LoadError
+
+
+def choose_device(config: EngineConfig, index: int = 0) -> torch.device:
+    """A rank's device, which becomes this thread's current one."""
+    kind, count = find_devices(config.device)
+    if kind == "cpu":
+        return torch.device("cpu")
+    if index >= count:
+        raise LoadError(f"device_ids: a rank needs device {index}, but this machine has {kind} 0 to {count - 1}")
+    torch.get_device_module(kind).set_device(index)
+    return torch.device(kind, index)
 
 
 def choose_precision(config: EngineConfig, stored: torch.dtype) -> Precision:

@@ -17,6 +17,7 @@ from halimede.runner.backend import choose_kernels, choose_precision
 from halimede.runner.batch import BatchWriter
 from halimede.runner.cache import count_blocks
 from halimede.runner.choices import choices_of, result_of
+from halimede.runner.swap import HostBlocks, count_host_blocks
 
 _LOGIT_ROWS = 96  # the head runs on this many rows at a time, since a row of logits is up to a megabyte
 
@@ -44,14 +45,15 @@ class Runner:
             self.model.load()
             if peers:
                 peers.minimum(0)  # every rank's weights are in memory before any measures what is left
-            blocks = count_blocks(config, length, k.block_bytes)
-            blocks = peers.minimum(blocks) if peers else blocks
+            counts = count_blocks(config, length, k.block_bytes), count_host_blocks(config, k.block_bytes)
+            blocks, host_blocks = map(peers.minimum, counts) if peers else counts
             k.cache = lazy_bytes(blocks * k.block_bytes).view(blocks, k.block_bytes)
             self._record()
         except BaseException:
             k.close()
             raise
-        self.capabilities = Capabilities(blocks)
+        self.capabilities = Capabilities(blocks, host_blocks)
+        self._host_blocks = HostBlocks(k.cache)
         self.weight_bytes = k.weight_bytes
         self._results: deque[list[ChunkResult]] = deque()
         self._overflow = (
@@ -60,6 +62,7 @@ class Runner:
         )
 
     def submit(self, plan: StepPlan) -> None:
+        self._host_blocks.move(plan)
         self._writer.write(plan.chunks)
         self.model.begin_step(plan)
         self._results.append(self._run(plan.chunks) if plan.chunks else [])
