@@ -1,8 +1,11 @@
 """The engine's settings. Every dialect (flags, model.json, MindIE, LLM's arguments) is read into this."""
 
+import contextlib
+import json
+import re
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from halimede.protocol.errors import LoadError, first_problem
 
@@ -51,6 +54,16 @@ class EngineConfig(BaseModel):
         default="auto", description="the format of tool calls; auto follows the chat template"
     )
 
+    allowed_media_domains: tuple[str, ...] = Field(default=(), description="hosts that images may be fetched from")
+    allowed_local_media_path: str | None = Field(default=None, description="a folder that images may be read from")
+    limit_mm_per_prompt: int = Field(default=16, ge=0, description='images in a prompt; also as {"image": N}')
+    max_image_pixels: int = Field(default=64_000_000, ge=1, le=89_000_000, description="the limit on width x height")
+    max_image_bytes: int = Field(default=32 << 20, ge=1, description="the limit on an image's file")
+    media_timeout: float = Field(default=10, gt=0, le=3600, description="seconds to fetch all of a prompt's images")
+    mm_processor_kwargs: dict[str, Any] | None = Field(
+        default=None, description="JSON that overrides preprocessor_config.json"
+    )
+
     max_num_seqs: int = Field(default=256, ge=1, description="requests that run at once")
     max_num_batched_tokens: int = Field(default=512, ge=1, description="the token budget of a step")
     max_num_prefills: int | None = Field(default=None, ge=1, description="requests that read their prompt in a step")
@@ -97,7 +110,34 @@ class EngineConfig(BaseModel):
         except ValidationError as error:
             raise LoadError(": ".join(filter(None, first_problem(error)))) from None
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_boolean_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+            raise ValueError("must not be a boolean")
+        return value
+
     @field_validator("dtype", "kv_cache_dtype", mode="before")
     @classmethod
     def _usual_name(cls, value: Any) -> Any:
         return _DTYPE_ALIASES.get(value, value) if isinstance(value, str) else value
+
+    @field_validator("allowed_media_domains", mode="before")
+    @classmethod
+    def _host_names(cls, value: Any) -> Any:
+        given = value if isinstance(value, list | tuple) else [] if value is None else [value]
+        hosts = [host for each in given for host in str(each).lower().replace(",", " ").split()]
+        if not all(re.fullmatch(r"([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?", host) for host in hosts):
+            raise ValueError("takes host or host:port, with no scheme, path or wildcard")
+        return hosts
+
+    @field_validator("limit_mm_per_prompt", "mm_processor_kwargs", mode="before")
+    @classmethod
+    def _vllm_object(cls, value: Any, info: ValidationInfo) -> Any:
+        with contextlib.suppress(TypeError, ValueError):
+            value = json.loads(value)
+        if info.field_name == "mm_processor_kwargs" or not isinstance(value, dict):
+            return value
+        if any(count for kind, count in value.items() if kind != "image"):
+            raise ValueError("only images are supported")
+        return value.get("image", cls.model_fields["limit_mm_per_prompt"].default)

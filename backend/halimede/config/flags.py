@@ -29,6 +29,8 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         if field.annotation is bool:
             state = " (default: on)" if field.default else ""
             group.add_argument(*names, action=argparse.BooleanOptionalAction, help=f"{field.description}{state}")
+        elif field.default == ():
+            group.add_argument(*names, nargs="+", action="extend", metavar="TEXT", help=field.description)
         else:
             default = "" if field.is_required() or field.default is None else f" (default: {field.default})"
             group.add_argument(

@@ -1,0 +1,15 @@
+"""The images of one step, as a processor batches them for the model. Plain data, so that it can be sent to a rank."""
+
+from typing import Any, TypedDict
+
+
+class StepImage(TypedDict):
+    digest: bytes
+    tokens: int  # of the whole image
+    arrays: dict[str, Any]  # numpy arrays for the model's encoder
+    places: list[tuple[int, int, int, int]]  # (request id, row of the step, first token of the image, token count)
+
+
+class StepMedia(TypedDict):
+    images: list[StepImage]  # those that have tokens in this step, each once
+    positions: Any  # int32 [axes, rows] for a model whose positions have several axes, else None
