@@ -25,7 +25,8 @@ class Decoder(ABC):
     embedding_name = "model.embed_tokens.weight"
     head_name = "lm_head.weight"
     layer_prefix = "model.layers"
-    derived = ("rotary_emb.inv_freq",)  # tensors that old checkpoints store and that follow from the config
+    final_norm_name = "model.norm"
+    derived: tuple[str, ...] = ("rotary_emb.inv_freq",)  # old checkpoints store these; the config implies them
     embedding_scale = 1.0
     logit_scale = 1.0
     rope_axes: ClassVar[int] = 1
@@ -57,7 +58,10 @@ class Decoder(ABC):
     def load_block(self, prefix: str, index: int) -> Block: ...
 
     @abstractmethod
-    def load_final_norm(self) -> Norm: ...
+    def load_norm(self, name: str) -> Norm: ...
+
+    def load_final_norm(self) -> Norm:
+        return self.load_norm(self.final_norm_name)
 
     def begin_step(self, plan: StepPlan) -> None:  # noqa: B027
         """Called before each step, once the batch is written, to fill whatever else the recording reads."""
@@ -78,6 +82,9 @@ class Decoder(ABC):
         """This rank's columns of the picked rows' logits."""
         k = self.kernels
         return k.linear(k.add_norm(k.pick(hidden), None, self.final_norm)[0], self.head)
+
+    def head_columns(self, heads: range) -> range:
+        return range(heads.start * self.shape.head_dim, heads.stop * self.shape.head_dim)
 
     def _load_table(self, name: str) -> Matrix:
         if self.shape.tie_word_embeddings and name not in self.weights and self.head_name in self.weights:

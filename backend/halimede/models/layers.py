@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from halimede.kernels.interface import Attention, Kernels, Matrix, Norm, Rows
+from halimede.kernels.interface import Attention, Experts, Kernels, Matrix, Norm, Rows
 
 
 @dataclass
@@ -23,6 +23,17 @@ class MLP:
 
     def __call__(self, k: Kernels, x: Rows) -> Rows:
         return k.linear(k.linear(x, self.up), self.down)
+
+
+@dataclass
+class Mixture:
+    """A rank holds the whole router, and the same columns of every expert."""
+
+    router: Matrix
+    experts: Experts
+
+    def __call__(self, k: Kernels, x: Rows) -> Rows:
+        return k.experts(x, k.linear(x, self.router), self.experts)
 
 
 @dataclass

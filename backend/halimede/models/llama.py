@@ -1,55 +1,85 @@
 """Llama, and the loading steps that its relatives share."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 from halimede.config.checkpoint import rope_settings
-from halimede.kernels.interface import Attention, Dense, Matrix, Norm, Rope
+from halimede.kernels.interface import Attention, Dense, Kernels, Matrix, Norm, Rope, Rows
 from halimede.models.decoder import Decoder
 from halimede.models.layers import MLP, Block, SelfAttention
 from halimede.models.rope import rope_table
 from halimede.models.sharding import column_share
+from halimede.protocol.errors import LoadError
 
 
 class Llama(Decoder):
+    branch_scale = 1.0  # on what attention and the MLP add to the hidden state
+
     def load_block(self, prefix: str, index: int) -> Block:
         return Block(
             self.load_norm(prefix + "input_layernorm"),
             self.load_attention(prefix + "self_attn.", index),
             self.load_norm(prefix + "post_attention_layernorm"),
-            self.load_mlp(prefix + "mlp."),
+            self.load_mlp(prefix, index),
         )
 
     def load_attention(self, prefix: str, index: int) -> SelfAttention:
-        s, dim = self.shape, self.shape.head_dim
-        q, kv = (range(heads.start * dim, heads.stop * dim) for heads in (self.heads, self.kv_heads))
-        q_size, kv_size = s.num_attention_heads * dim, s.num_key_value_heads * dim
-        parts = [(prefix + "q_proj", q_size, q), (prefix + "k_proj", kv_size, kv), (prefix + "v_proj", kv_size, kv)]
+        s, (qkv_bias, out_bias) = self.shape, self.attention_biases(prefix)
         return SelfAttention(
-            self.kernels.prepare(self.read_outputs(parts, s.attention_bias)),
-            self.kernels.reserve(Attention(len(self.heads), len(self.kv_heads), dim, dim**-0.5)),
-            self.load_inputs(prefix + "o_proj", q_size, q, s.attention_bias),
+            self.kernels.prepare(self.read_qkv(prefix, qkv_bias)),
+            self.kernels.reserve(self.describe_attention(prefix, index)),
+            self.load_inputs(
+                prefix + "o_proj", s.num_attention_heads * s.head_dim, self.head_columns(self.heads), out_bias
+            ),
         )
 
-    def load_mlp(self, prefix: str) -> MLP:
+    def attention_biases(self, prefix: str) -> tuple[bool, bool]:
+        """Whether Q, K and V have a bias, and whether the output has."""
+        return self.shape.attention_bias, self.shape.attention_bias
+
+    def describe_attention(self, prefix: str, index: int) -> Attention:
+        dim = self.shape.head_dim
+        return Attention(len(self.heads), len(self.kv_heads), dim, dim**-0.5, self.shape.window(index))
+
+    def read_qkv(self, prefix: str, biased: bool) -> Dense:
+        s = self.shape
+        q = s.num_attention_heads * s.head_dim, self.head_columns(self.heads)
+        kv = s.num_key_value_heads * s.head_dim, self.head_columns(self.kv_heads)
+        parts = [(prefix + "q_proj", *q), (prefix + "k_proj", *kv), (prefix + "v_proj", *kv)]
+        return self.read_outputs(parts, biased)
+
+    def load_mlp(self, block: str, index: int) -> Callable[[Kernels, Rows], Rows]:
         s, size = self.shape, self.shape.intermediate_size
         part = column_share(self.place, size)
-        up = self.read_outputs([(prefix + "gate_proj", size, part), (prefix + "up_proj", size, part)], s.mlp_bias)
+        up = self.read_outputs(self.gate_and_up(block + "mlp.", size, part), s.mlp_bias)
         up.activation, up.gated = s.activation, True
-        return MLP(self.kernels.prepare(up), self.load_inputs(prefix + "down_proj", size, part, s.mlp_bias))
+        return MLP(self.kernels.prepare(up), self.load_inputs(block + "mlp.down_proj", size, part, s.mlp_bias))
 
-    def load_norm(self, name: str) -> Norm:
-        weight = self.weights.read(name + ".weight", (self.shape.hidden_size,))
+    def gate_and_up(self, prefix: str, size: int, part: range) -> list[tuple[str, int, range]]:
+        return [(prefix + "gate_proj", size, part), (prefix + "up_proj", size, part)]
+
+    def load_norm(self, name: str, size: int | None = None) -> Norm:
+        weight = self.weights.read(name + ".weight", (size or self.shape.hidden_size,))
         return Norm(self.kernels.constant(weight), self.shape.rms_norm_eps)
 
-    def load_final_norm(self) -> Norm:
-        return self.load_norm("model.norm")
-
     def load_rope(self) -> Rope:
-        s = self.shape
-        settings = {"rope_theta": s.rope_theta} | rope_settings(self.checkpoint.text_config)
-        dims = int(s.head_dim * settings.get("partial_rotary_factor", s.partial_rotary_factor))
-        table = rope_table(settings, dims, s.max_position_embeddings, self.checkpoint.max_model_len)
+        dims, trained = self.rotated_dims, self.shape.max_position_embeddings
+        table = rope_table(self.rope_settings, dims, trained, self.checkpoint.max_model_len)
         return Rope(self.kernels.constant(table), self.kernels.constant(torch.zeros(dims), torch.int32))
+
+    @property
+    def rope_settings(self) -> dict[str, Any]:
+        defaults = {"rope_theta": self.shape.rope_theta, "partial_rotary_factor": self.shape.partial_rotary_factor}
+        return defaults | rope_settings(self.checkpoint.text_config)
+
+    @property
+    def rotated_dims(self) -> int:
+        share, dim = self.rope_settings["partial_rotary_factor"], self.shape.head_dim
+        if not isinstance(share, int | float) or not 0 < share <= 1 or int(dim * share) not in range(2, dim + 1, 2):
+            raise LoadError(f"config.json: partial_rotary_factor {share!r} must leave an even part of head_dim {dim}")
+        return int(dim * share)
 
     def read_outputs(self, parts: list[tuple[str, int, range]], biased: bool) -> Dense:
         """Projections of the hidden state, each a (name, outputs, this rank's outputs), as one matrix."""
@@ -63,4 +93,4 @@ class Llama(Decoder):
         read, hidden = self.weights.read, self.shape.hidden_size
         weight = read(name + ".weight", (hidden, size), range(hidden), part)
         bias = read(name + ".bias", (hidden,)) if biased else None
-        return self.kernels.prepare(Dense(weight, bias if self.place.tp_rank == 0 else None))
+        return self.kernels.prepare(Dense(weight, bias if self.place.tp_rank == 0 else None, scale=self.branch_scale))

@@ -2,10 +2,29 @@
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.models.decoder import Decoder
+from halimede.models.glm import Glm, Glm4
+from halimede.models.gpt2 import Gpt2
 from halimede.models.llama import Llama
+from halimede.models.minicpm import Fm9g7b, MiniCpm
+from halimede.models.mistral import Mistral, Mixtral
+from halimede.models.qwen import Qwen2, Qwen3, Qwen3Moe
 from halimede.protocol.errors import LoadError
 
-FAMILIES: dict[str, type[Decoder]] = {"llama": Llama}
+FAMILIES: dict[str, type[Decoder]] = {
+    "llama": Llama,
+    "mistral": Mistral,
+    "ministral": Mistral,
+    "mixtral": Mixtral,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
+    "gpt2": Gpt2,
+    "glm": Glm,
+    "glm4": Glm4,
+    "minicpm": MiniCpm,
+    "fm9g": MiniCpm,
+    "fm9g7b": Fm9g7b,
+}
 
 
 def family(checkpoint: Checkpoint) -> type[Decoder]:

@@ -1,6 +1,6 @@
 """The numbers of config.json that a decoder is built from, checked."""
 
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError, model_validator
 
@@ -41,8 +41,10 @@ class Shape(BaseModel):
 
     @classmethod
     def read(cls: type[S], config: dict[str, Any]) -> S:
+        # null stands for the default, but for a window it means that there is none.
+        given = {key: value for key, value in config.items() if value is not None or key == "sliding_window"}
         try:
-            return cls.model_validate({key: value for key, value in config.items() if value is not None})
+            return cls.model_validate(given)
         except ValidationError as error:
             raise LoadError(": ".join(filter(None, ("config.json", *first_problem(error))))) from None
 
@@ -60,8 +62,38 @@ class Shape(BaseModel):
     def activation(self) -> Activation:
         return _ACTIVATIONS[self.hidden_act]
 
+    def window(self, layer: int) -> int | None:
+        """How many tokens a layer's attention sees, if not all."""
+        return None
+
+    @property
+    def mlp_width(self) -> int:
+        """The MLP columns that one token passes through."""
+        return self.intermediate_size
+
     @property
     def layer_cost(self) -> int:
         """The weights that one token meets in a layer."""
         heads = 2 * (self.num_attention_heads + self.num_key_value_heads)
-        return self.hidden_size * (heads * self.head_dim + 3 * self.intermediate_size)
+        return self.hidden_size * (heads * self.head_dim + 3 * self.mlp_width)
+
+
+class WindowShape(Shape):
+    """For families whose attention may see only the latest tokens: in every layer, or in those of `layer_types`."""
+
+    sliding_window: int | None = None
+    layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] = ()
+
+    @model_validator(mode="after")
+    def _check_windows(self) -> "WindowShape":
+        if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError("layer_types must have num_hidden_layers entries")
+        if any(size is not None and size < 1 for size in map(self.window, range(self.num_hidden_layers))):
+            raise ValueError("sliding_window must be positive or null")
+        return self
+
+    def slides(self, layer: int) -> bool:
+        return not self.layer_types or self.layer_types[layer] == "sliding_attention"
+
+    def window(self, layer: int) -> int | None:
+        return self.sliding_window if self.slides(layer) else None

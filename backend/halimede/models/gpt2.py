@@ -1,0 +1,89 @@
+"""GPT-2: learned positions, LayerNorm, an ungated MLP, and matrices that are stored transposed."""
+
+from typing import Literal
+
+import torch
+from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_validator
+
+from halimede.kernels.interface import Attention, Dense, Matrix, Norm, Rows
+from halimede.models.decoder import Decoder, Reduce
+from halimede.models.layers import MLP, Block, SelfAttention
+from halimede.models.shape import Shape
+from halimede.models.sharding import column_share
+from halimede.protocol.errors import LoadError
+
+
+class Gpt2Shape(Shape):
+    hidden_size: PositiveInt = Field(validation_alias=AliasChoices("n_embd", "hidden_size"))
+    num_hidden_layers: PositiveInt = Field(validation_alias=AliasChoices("n_layer", "num_hidden_layers"))
+    num_attention_heads: PositiveInt = Field(validation_alias=AliasChoices("n_head", "num_attention_heads"))
+    max_position_embeddings: PositiveInt = Field(
+        1024, validation_alias=AliasChoices("n_positions", "max_position_embeddings")
+    )
+    intermediate_size: PositiveInt = Field(0, validation_alias="n_inner")  # 4 * hidden_size
+    hidden_act: str = Field("gelu_new", validation_alias="activation_function")
+    layer_norm_epsilon: PositiveFloat = 1e-5
+    scale_attn_weights: bool = True
+    scale_attn_by_inverse_layer_idx: bool = False
+    add_cross_attention: Literal[False] = False
+    tie_word_embeddings: bool = True
+
+    @model_validator(mode="after")
+    def _complete_gpt2(self) -> "Gpt2Shape":
+        self.num_key_value_heads = self.num_attention_heads
+        self.intermediate_size = self.intermediate_size or 4 * self.hidden_size
+        return self
+
+
+class Gpt2(Decoder):
+    shape_type = Gpt2Shape
+    shape: Gpt2Shape
+    derived = (".attn.bias", ".attn.masked_bias")  # the causal mask
+
+    def load(self) -> None:
+        s, root = self.shape, "" if "wpe.weight" in self.weights else "transformer."
+        if self.checkpoint.max_model_len > s.max_position_embeddings:
+            raise LoadError(f"max_model_len: this GPT-2 has embeddings for {s.max_position_embeddings} positions only")
+        self.embedding_name, self.layer_prefix, self.final_norm_name = root + "wte.weight", root + "h", root + "ln_f"
+        super().load()
+        if self.place.first:
+            table = self.weights.read(root + "wpe.weight", (s.max_position_embeddings, s.hidden_size))
+            self.positions = self.kernels.prepare(Dense(table))
+
+    def embed(self, reduce: Reduce) -> Rows:
+        k = self.kernels
+        return k.add(super().embed(reduce), k.embed(self.positions, k.batch.positions))
+
+    def load_rope(self) -> None:
+        return None
+
+    def load_block(self, prefix: str, index: int) -> Block:
+        s, k = self.shape, self.kernels
+        hidden, size = s.hidden_size, s.intermediate_size
+        own, part = self.head_columns(self.heads), column_share(self.place, size)
+        thirds = [range(at + own.start, at + own.stop) for at in (0, hidden, 2 * hidden)]
+        scale = s.head_dim**-0.5 if s.scale_attn_weights else 1.0
+        scale /= index + 1 if s.scale_attn_by_inverse_layer_idx else 1
+        attention = SelfAttention(
+            k.prepare(self._read_outputs(prefix + "attn.c_attn", 3 * hidden, thirds)),
+            k.reserve(Attention(len(self.heads), len(self.heads), s.head_dim, scale)),
+            self._load_inputs(prefix + "attn.c_proj", hidden, own),
+        )
+        up = self._read_outputs(prefix + "mlp.c_fc", size, [part])
+        up.activation = s.activation
+        mlp = MLP(k.prepare(up), self._load_inputs(prefix + "mlp.c_proj", size, part))
+        return Block(self.load_norm(prefix + "ln_1"), attention, self.load_norm(prefix + "ln_2"), mlp)
+
+    def load_norm(self, name: str) -> Norm:
+        weight, bias = (self.weights.read(name + end, (self.shape.hidden_size,)) for end in (".weight", ".bias"))
+        return Norm(self.kernels.constant(weight), self.shape.layer_norm_epsilon, self.kernels.constant(bias))
+
+    def _read_outputs(self, name: str, size: int, parts: list[range]) -> Dense:
+        read, hidden = self.weights.read, self.shape.hidden_size
+        weight = torch.cat([read(name + ".weight", (hidden, size), range(hidden), part).T for part in parts])
+        return Dense(weight, torch.cat([read(name + ".bias", (size,), part) for part in parts]))
+
+    def _load_inputs(self, name: str, size: int, part: range) -> Matrix:
+        read, hidden = self.weights.read, self.shape.hidden_size
+        weight, bias = read(name + ".weight", (size, hidden), part).T.contiguous(), read(name + ".bias", (hidden,))
+        return self.kernels.prepare(Dense(weight, bias if self.place.tp_rank == 0 else None))

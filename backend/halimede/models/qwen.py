@@ -1,0 +1,62 @@
+"""Qwen2 is Llama with a bias on Q, K and V. Qwen3 normalises each head's Q and K instead; Qwen3-MoE adds experts."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+from pydantic import PositiveInt
+
+from halimede.kernels.interface import Attention, Kernels, Rows
+from halimede.models.experts import ExpertShape, load_mixture
+from halimede.models.llama import Llama
+from halimede.models.shape import Shape, WindowShape
+
+
+class QwenShape(WindowShape):
+    use_sliding_window: bool = False
+    sliding_window: int | None = 4096  # checkpoints that use none often hold 0
+    max_window_layers: int = 28  # despite the name, the layers before this one have no window
+
+    def slides(self, layer: int) -> bool:
+        return self.use_sliding_window and (
+            super().slides(layer) if self.layer_types else layer >= self.max_window_layers
+        )
+
+
+class Qwen2(Llama):
+    shape_type = QwenShape
+
+    def attention_biases(self, prefix: str) -> tuple[bool, bool]:
+        return True, False
+
+
+class Qwen3Shape(QwenShape):
+    head_dim: PositiveInt = 128
+
+
+class Qwen3(Llama):
+    shape_type: ClassVar[type[Shape]] = Qwen3Shape
+
+    def describe_attention(self, prefix: str, index: int) -> Attention:
+        core = super().describe_attention(prefix, index)
+        core.q_norm, core.k_norm = (self.load_norm(prefix + name, core.head_dim) for name in ("q_norm", "k_norm"))
+        return core
+
+
+class Qwen3MoeShape(ExpertShape, QwenShape):
+    num_key_value_heads: PositiveInt = 4
+    num_experts_per_tok: PositiveInt = 8
+    decoder_sparse_step: PositiveInt = 1
+    mlp_only_layers: tuple[int, ...] = ()
+
+    def slides(self, layer: int) -> bool:
+        return self.use_sliding_window
+
+
+class Qwen3Moe(Qwen3):
+    shape_type = Qwen3MoeShape
+    shape: Qwen3MoeShape
+
+    def load_mlp(self, block: str, index: int) -> Callable[[Kernels, Rows], Rows]:
+        if index in self.shape.mlp_only_layers or (index + 1) % self.shape.decoder_sparse_step:
+            return super().load_mlp(block, index)
+        return load_mixture(self, self.shape, block + "mlp.")

@@ -1,0 +1,100 @@
+"""The ranks of one replica on threads of this process, which is far quicker than starting processes."""
+
+import contextlib
+import queue
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from halimede.config.checkpoint import open_checkpoint
+from halimede.config.engine import EngineConfig
+from halimede.parallel.group import Place
+from halimede.runner.runner import Runner
+
+PATIENCE = 600  # seconds; a rank may be compiling kernels
+
+
+class Meeting:
+    """Every member gives a value, and all get the list."""
+
+    def __init__(self, size):
+        self.barrier, self.values = threading.Barrier(size, timeout=PATIENCE), [None] * size
+
+    def __call__(self, member, value):
+        self.values[member] = value
+        self.barrier.wait()
+        values = list(self.values)
+        self.barrier.wait()
+        return values
+
+
+class ThreadPeers:
+    summing = None
+
+    def __init__(self, place, everyone, stage, pipes):
+        self.place, self.everyone, self.stage, self.pipes = place, everyone, stage, pipes
+        self.rank = place.stage * place.tp_size + place.tp_rank
+
+    def all_reduce(self, rows):
+        rows.copy_(sum(self.stage(self.place.tp_rank, rows.clone())))
+
+    def gather(self, part, whole):
+        parts = self.stage(self.place.tp_rank, part.clone())
+        if whole is not None:
+            whole.copy_(torch.cat(parts, dim=1))
+
+    def send(self, rows):
+        self.pipes[self.rank + self.place.tp_size].put(rows.clone())
+
+    def receive(self, rows):
+        rows.copy_(self.pipes[self.rank].get(timeout=PATIENCE))
+
+    def minimum(self, value):
+        return min(self.everyone(self.rank, value))
+
+
+class Ranks:
+    """Stands in for the runner that samples, and gives every plan to all of them."""
+
+    def __init__(self, config, tp, pp, executor):
+        checkpoint, pipes = open_checkpoint(config), [queue.SimpleQueue() for _ in range(tp * pp)]
+        self.meetings = everyone, *stages = [Meeting(tp * pp)] + [Meeting(tp) for _ in range(pp)]
+        places = [Place(rank, tp, stage, pp) for stage in range(pp) for rank in range(tp)]
+        self.threads = ThreadPoolExecutor(tp * pp)
+        self.runners = self.each(
+            lambda place: executor(config, checkpoint, place, ThreadPeers(place, everyone, stages[place.stage], pipes)),
+            places,
+        )
+        self.sampler = self.runners[-tp]
+
+    def __getattr__(self, name):
+        return getattr(self.sampler, name)
+
+    def each(self, function, items):
+        def guarded(item):
+            try:
+                return function(item)
+            except threading.BrokenBarrierError:
+                return None  # another rank has the cause
+            except BaseException:
+                for meeting in self.meetings:
+                    meeting.barrier.abort()
+                raise
+
+        return list(self.threads.map(guarded, items))
+
+    def submit(self, plan):
+        self.each(lambda runner: runner.submit(plan), self.runners)
+
+    def collect(self):
+        return [runner.collect() for runner in self.runners][self.runners.index(self.sampler)]
+
+    def close(self):
+        self.threads.shutdown()
+        for runner in self.runners:
+            runner.close()
+
+
+def open_ranks(model, tp=1, pp=1, executor=Runner, **settings):
+    settings = {"kv_cache_dtype": "float32", "num_blocks": 64, "threads": 1} | settings
+    return contextlib.closing(Ranks(EngineConfig(model=str(model), **settings), tp, pp, executor))
