@@ -9,7 +9,7 @@ from halimede.engine.job import Job
 NGRAMS = (4, 3, 2)
 PRIORS = (0.0, 0.0, 0.3, 0.45, 0.55, 0.65, 0.75, 0.8, 0.9)  # that a match goes on, by its length so far
 LEARNING_RATE = 0.1
-ROW_COST = 0.06  # of a step: even a free row pays for its attention and its draw
+FREE_ROW_COST = 0.5  # of any other row: it still pays for its attention, its draw and its bookkeeping
 
 
 class Guesser:
@@ -91,4 +91,4 @@ class Drafter:
     def _cost(self, rows: int) -> float:
         """The time of a step, in steps of one row."""
         free = min(rows, self._free_rows)
-        return 1 + (ROW_COST * 4 * (free - 1) + rows - free) / self._free_rows
+        return 1 + (FREE_ROW_COST * (free - 1) + rows - free) / self._free_rows

@@ -4,6 +4,7 @@ import heapq
 import itertools
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import as_completed
 from dataclasses import fields
 
@@ -22,8 +23,11 @@ from halimede.protocol.request import EngineStats, Output, Request, Sink
 class Engine:
     """Every method is thread-safe, and every request that is accepted ends exactly once."""
 
-    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, start: StartExecutor) -> None:
-        """Blocks until every replica serves, and raises what stopped one from loading."""
+    def __init__(
+        self, config: EngineConfig, checkpoint: Checkpoint, start: StartExecutor, stop: Callable[[], None] | None = None
+    ) -> None:
+        """Blocks until every replica serves, and raises what stopped one from loading. `close` ends with `stop`."""
+        self._stop = stop
         self.config = config
         self.checkpoint = checkpoint
         self._queue = JobQueue(config.max_queue_size)
@@ -100,6 +104,8 @@ class Engine:
         self._queue.fail_waiting(error)
         self._closed = True
         self._wake()
+        if self._stop:
+            self._stop()
 
     def _wake(self) -> None:
         with self._clock:

@@ -1,19 +1,42 @@
 """Puts an engine together from its settings."""
 
+import sys
+from functools import partial
+
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
+from halimede.config.layout import plan_layout
 from halimede.engine.engine import Engine
 from halimede.engine.replica import Fuse
+from halimede.protocol.errors import LoadError
 from halimede.protocol.step import Executor
+from halimede.workers.group import RankGroup
+from halimede.workers.identity import identity
+from halimede.workers.lobby import Lobby
 
 
 def start_engine(config: EngineConfig) -> Engine:
-    """Load the model, and return once it serves. Raises LoadError."""
+    """Load the model, and return once it serves. Raises LoadError.
+
+    A single rank runs in this process. Several are each a process of their own.
+    """
+    layout = plan_layout(config)
+    if layout.node:
+        raise LoadError(f"node_rank: only node 0 takes requests; start node {layout.node} with `halimede serve`")
     checkpoint = open_checkpoint(config)
 
     def start_runner(replica: int, fuse: Fuse) -> Executor:
         from halimede.runner.runner import Runner  # it brings in torch
 
-        return Runner(config, checkpoint)
+        return Runner(config, checkpoint, device_index=layout.devices[0, 0])
 
-    return Engine(config, checkpoint, start_runner)
+    if not layout.sharded:
+        return Engine(config, checkpoint, start_runner)
+    if sys.platform != "linux":
+        raise LoadError("tensor, pipeline and data parallel sizes: more than one rank needs Linux")
+
+    from halimede.models.registry import check_layout  # so does this
+
+    check_layout(checkpoint, config.tensor_parallel_size, config.pipeline_parallel_size)
+    lobby = Lobby(config, layout, identity(config, checkpoint, layout)) if layout.nnodes > 1 else None
+    return Engine(config, checkpoint, partial(RankGroup, config, checkpoint, layout, lobby), lobby and lobby.close)

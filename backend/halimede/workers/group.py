@@ -1,0 +1,152 @@
+"""Drives and watches the ranks of one replica, as one Executor. This process holds none of the model."""
+
+import contextlib
+import queue
+import selectors
+import socket
+import threading
+import time
+from dataclasses import replace
+from typing import Any
+
+from loguru import logger
+
+from halimede.config.checkpoint import Checkpoint
+from halimede.config.engine import EngineConfig
+from halimede.config.layout import Layout
+from halimede.engine.replica import Fuse
+from halimede.protocol.errors import LoadError
+from halimede.protocol.step import Capabilities, ChunkResult, StepPlan
+from halimede.workers.link import Link, pack
+from halimede.workers.lobby import Lobby
+from halimede.workers.process import RankProcesses
+from halimede.workers.wire import PlanWriter, read_results
+
+LOAD_SILENCE = 30.0  # seconds; importing libraries can hold a loading rank's heartbeat back
+
+
+class RankGroup:
+    """A lost rank blows the fuse, and a blown fuse ends every rank: collectives cannot go on without one."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        checkpoint: Checkpoint,
+        layout: Layout,
+        lobby: Lobby | None,
+        replica: int,
+        fuse: Fuse,
+    ) -> None:
+        self._config, self._layout, self._replica, self._fuse = config, layout, replica, fuse
+        self._processes = RankProcesses(config, checkpoint, layout)
+        self._links: dict[int, Link] = {}
+        self._inbox: queue.SimpleQueue[tuple[int, list[Any]] | None] = queue.SimpleQueue()
+        self._writer = PlanWriter()
+        self._patience = max(config.rank_timeout, LOAD_SILENCE)
+        self._watcher = threading.Thread(target=self._watch, name=f"halimede-ranks-{replica}", daemon=True)
+        try:
+            self._connect(lobby)
+            self.capabilities = self._load()
+        except BaseException:
+            self.close()
+            raise
+        self._patience = config.rank_timeout
+
+    def submit(self, plan: StepPlan) -> None:
+        data = pack(("plan", self._writer.write(plan)))
+        for link in self._links.values():
+            with contextlib.suppress(OSError):  # the watcher sees it too, and `collect` gives the reason
+                link.send_packed(data)
+
+    def collect(self) -> list[ChunkResult]:
+        if (received := self._inbox.get()) is None:
+            raise RuntimeError(self._fuse.reason)
+        return read_results(received[1][1])
+
+    def close(self) -> None:
+        self._end()
+        if self._watcher.ident:
+            self._watcher.join()
+        self._processes.close()
+        for link in self._links.values():
+            link.close()
+
+    def _end(self) -> None:
+        self._inbox.put(None)
+        self._processes.kill()
+        for link in self._links.values():
+            link.cut()
+
+    def _connect(self, lobby: Lobby | None) -> None:
+        nodes = self._layout.nodes[self._replica]
+        with contextlib.ExitStack() as far_ends:
+            ends = {}
+            for rank in self._layout.ranks(self._replica, 0):
+                near, ends[rank] = socket.socketpair()
+                far_ends.enter_context(ends[rank])
+                self._links[rank] = Link(near)
+            self._processes.start(self._replica, ends)
+        remote = lobby.take(self._replica, self._fuse) if lobby and any(nodes) else {}
+        self._links = dict(sorted((self._links | remote).items()))
+        self._fuse.on_blow(self._end)
+        self._watcher.start()
+        for rank, link in self._links.items():
+            # Each is told the address at which its peers reach it. On another node, that is its link's own.
+            address = "127.0.0.1" if len(set(nodes)) == 1 else None
+            if rank not in remote and remote:
+                address = next(iter(remote.values())).socket.getsockname()[0]
+            with contextlib.suppress(OSError):
+                link.send("start", address)
+
+    def _load(self) -> Capabilities:
+        ready: dict[int, list[Any]] = {}
+        while len(ready) < len(self._links):
+            if (received := self._inbox.get()) is None:
+                raise LoadError(self._fuse.reason)
+            rank, (kind, *values) = received
+            if kind == "store":
+                for link in list(self._links.values())[1:]:
+                    with contextlib.suppress(OSError):
+                        link.send(kind, *values)
+            else:
+                ready[rank] = values
+        sizes = ", ".join(f"{ready[rank][1] / 2**20:.0f}" for rank in self._links)
+        logger.info("Replica {} is loaded; its ranks hold {} MiB of weights", self._replica, sizes)
+        # A PENDING token would be known to the rank that samples, and not to the one that embeds it.
+        return replace(Capabilities(**ready[0][0]), depth=self._config.pipeline_parallel_size, pending_tokens=False)
+
+    def _watch(self) -> None:
+        tick = min(self._config.rank_timeout / 5, 60)
+        silence, then = dict.fromkeys(self._links, 0.0), time.monotonic()
+        with selectors.DefaultSelector() as selector:
+            for rank, link in self._links.items():
+                selector.register(link.socket, selectors.EVENT_READ, rank)
+            while not self._fuse.reason:
+                heard = [key.data for key, _ in selector.select(tick)]
+                now = time.monotonic()
+                passed, then = min(now - then, tick), now  # time that this process was suspended is nobody's silence
+                for rank in silence:
+                    silence[rank] = 0.0 if rank in heard else silence[rank] + passed
+                    problem = self._read(rank) if rank in heard else None
+                    if silence[rank] > self._patience:
+                        problem = f"has been silent for {self._patience:g} s"
+                    if problem:
+                        self._fuse.blow(f"{self._name(rank)} {problem}")
+                        return
+
+    def _read(self, rank: int) -> str | None:
+        """Pass on what a rank sent, or say what became of it."""
+        try:
+            for message in self._links[rank].receive_ready():
+                if message[0] == "failed":
+                    return f"failed: {message[1]}"
+                if message[0] != "alive":
+                    self._inbox.put((rank, message))
+        except (OSError, LookupError, TypeError) as error:
+            return self._processes.fate(rank, 1) or f"was lost: {error}"
+        return None
+
+    def _name(self, rank: int) -> str:
+        replica = f" of replica {self._replica}" if self._config.data_parallel_size > 1 else ""
+        node = f" on node {self._layout.nodes[self._replica][rank]}" if self._layout.nnodes > 1 else ""
+        return f"rank {rank}{replica}{node}"

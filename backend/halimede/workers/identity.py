@@ -1,0 +1,67 @@
+"""What must be equal on all the nodes of a model."""
+
+import hashlib
+import json
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+from halimede.config.checkpoint import Checkpoint
+from halimede.config.engine import EngineConfig
+from halimede.config.layout import Layout
+from halimede.protocol.errors import LoadError
+
+_OWN_SETTINGS = {
+    *(
+        "model",
+        "revision",
+        "tokenizer",
+        "chat_template",
+        "served_model_name",
+    ),  # paths and names; the files are compared
+    *("node_rank", "master_addr", "master_port", "device_ids", "threads", "response_rate"),
+    *("gpu_memory_utilization", "kv_cache_memory_bytes", "swap_space"),  # the ranks agree on the smallest cache
+}
+_SAMPLE_BYTES = 4096
+
+
+def identity(config: EngineConfig, checkpoint: Checkpoint, layout: Layout) -> dict[str, str]:
+    """Named facts, as text."""
+    facts = {f"the version of {package}": _version(package) for package in ("halimede", "torch")}
+    settings = config.model_dump(exclude=_OWN_SETTINGS) | {"nnodes": layout.nnodes}
+    facts |= {name: json.dumps(value) for name, value in settings.items()}
+    for key, value in checkpoint.config.items():
+        if key not in ("_name_or_path", "transformers_version"):
+            facts[f"{key} in config.json"] = json.dumps(value, sort_keys=True)
+    for file in sorted(checkpoint.path.glob("*.safetensors")) if config.load_format != "dummy" else ():
+        if not file.name.startswith("consolidated"):
+            facts[f"the content of {file.name}"] = _digest(file)
+    return facts
+
+
+def differences(ours: dict[str, str], theirs: dict[str, str], node: int) -> list[str]:
+    pairs = {name: (theirs.get(name, "absent"), ours.get(name, "absent")) for name in {**ours, **theirs}}
+    lines = [f"{name:.80} is {a:.80} on node {node} and {b:.80} on node 0" for name, (a, b) in pairs.items() if a != b]
+    return ["".join(filter(str.isprintable, line)) for line in lines]  # they came over the network, and go to a log
+
+
+def _version(package: str) -> str:
+    try:
+        return version(package).partition("+")[0]
+    except PackageNotFoundError:  # run from a checkout
+        return "unknown"
+
+
+def _digest(file: Path) -> str:
+    """Of the size, the header and the start of every tensor: that tells fine-tunes apart without reading them whole."""
+    try:
+        with file.open("rb") as stream:
+            size = file.stat().st_size
+            header = stream.read(min(int.from_bytes(stream.read(8), "little"), size))
+            digest = hashlib.sha256(b"%d" % size + header)
+            for name, tensor in json.loads(header).items():
+                if name != "__metadata__":
+                    stream.seek(8 + len(header) + tensor["data_offsets"][0])
+                    digest.update(stream.read(_SAMPLE_BYTES))
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise LoadError(f"{file}: not a readable safetensors file: {error}") from None
+    return digest.hexdigest()[:16]

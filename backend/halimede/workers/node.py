@@ -1,0 +1,97 @@
+"""A node other than node 0: it offers its ranks to node 0, runs them, and offers them again when they are lost."""
+
+import contextlib
+import secrets
+import signal
+import socket
+import threading
+import time
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+
+from loguru import logger
+
+from halimede.config.checkpoint import Checkpoint, open_checkpoint
+from halimede.config.engine import EngineConfig
+from halimede.config.layout import Layout, plan_layout
+from halimede.models.registry import check_layout
+from halimede.protocol.errors import LoadError
+from halimede.workers.identity import identity
+from halimede.workers.link import Link, keep_alive
+from halimede.workers.lobby import HELLO, HELLO_BYTES, HELLO_SECONDS
+from halimede.workers.process import RankProcesses
+
+CONNECT_SECONDS = 3.0
+POLL_SECONDS = 0.5
+
+
+def serve_node(config: EngineConfig) -> int:
+    """Run until SIGTERM or SIGINT. Raises LoadError if node 0 refuses this node."""
+    layout, checkpoint = plan_layout(config), open_checkpoint(config)
+    check_layout(checkpoint, config.tensor_parallel_size, config.pipeline_parallel_size)
+    node = Node(config, checkpoint, layout)
+    replicas = {replica for replica, _ in layout.devices}
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with ThreadPoolExecutor(len(replicas)) as threads:
+        try:
+            ended, _ = wait([threads.submit(node.run, replica) for replica in replicas], return_when=FIRST_EXCEPTION)
+            ended.pop().result()
+        except KeyboardInterrupt:
+            pass
+        finally:
+            node.stopping.set()
+    return 0
+
+
+class Node:
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, layout: Layout) -> None:
+        self.stopping = threading.Event()
+        self._config, self._checkpoint, self._layout = config, checkpoint, layout
+        self._identity = identity(config, checkpoint, layout)
+
+    def run(self, replica: int) -> None:
+        config, reminder = self._config, 0.0
+        while not self.stopping.is_set():
+            with contextlib.ExitStack() as undo:
+                attempt, ranks = secrets.token_hex(8), self._layout.ranks(replica, self._layout.node)
+                try:
+                    links = {rank: self._offer(replica, rank, attempt, undo) for rank in ranks}
+                except (OSError, UnicodeError) as error:
+                    if time.monotonic() > reminder:
+                        logger.info("Waiting for node 0 at {}:{} ({})", config.master_addr, config.master_port, error)
+                        reminder = time.monotonic() + 30
+                else:
+                    processes = undo.enter_context(
+                        contextlib.closing(RankProcesses(config, self._checkpoint, self._layout))
+                    )
+                    processes.start(replica, {rank: link.socket for rank, link in links.items()})
+                    logger.info("Node {} runs ranks {} of replica {}", self._layout.node, ranks, replica)
+                    self._watch(processes, links)
+                    reminder = 0.0
+            self.stopping.wait(POLL_SECONDS)
+
+    def _offer(self, replica: int, rank: int, attempt: str, undo: contextlib.ExitStack) -> Link:
+        config = self._config
+        connection = socket.create_connection((config.master_addr, config.master_port), CONNECT_SECONDS)
+        link = undo.enter_context(contextlib.closing(Link(keep_alive(connection, config.rank_timeout), HELLO_BYTES)))
+        # Heartbeats keep this end from ever being idle, so it is their time-out that finds a cut link.
+        milliseconds = min(int(1000 * config.rank_timeout) + 1, 2**31 - 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+        connection.settimeout(HELLO_SECONDS)
+        link.send(HELLO, self._layout.node, replica, rank, attempt, self._identity)
+        answer = link.receive(read_size=1)  # what follows it is for the rank
+        connection.settimeout(None)
+        match answer:
+            case ["welcome", _]:
+                return link
+            case ["refused", reason]:
+                raise LoadError(reason)
+            case ["busy", reason]:
+                raise ConnectionError(reason)
+        raise ConnectionError("what answers there is not Halimede")
+
+    def _watch(self, processes: RankProcesses, links: dict[int, Link]) -> None:
+        while not self.stopping.wait(POLL_SECONDS):
+            for rank, link in links.items():
+                if fate := "lost its link to node 0" if link.hung_up() else processes.fate(rank):
+                    logger.warning("Rank {} {}", rank, fate)
+                    return

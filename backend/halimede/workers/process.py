@@ -1,0 +1,64 @@
+"""Starts and ends the processes of one replica's ranks on this machine."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+from halimede.config.checkpoint import Checkpoint
+from halimede.config.engine import EngineConfig
+from halimede.config.host import cpu_count
+from halimede.config.layout import Layout
+
+
+class RankProcesses:
+    """Each is given one end of its link. They are killed when the thread that started them ends."""
+
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, layout: Layout) -> None:
+        self._config, self._checkpoint, self._layout = config, checkpoint, layout
+        self.by_rank: dict[int, subprocess.Popen[bytes]] = {}
+
+    def start(self, replica: int, connections: dict[int, socket.socket]) -> None:
+        threads = self._config.threads or max(1, cpu_count() // len(self._layout.devices))
+        config = self._config.model_dump() | {"model": str(self._checkpoint.path.resolve()), "threads": threads}
+        path = os.pathsep.join(map(os.path.abspath, sys.path))
+        environment = os.environ | {"PYTHONPATH": path, "PYTHONSAFEPATH": "1", "OMP_NUM_THREADS": str(threads)}
+        memory = os.memfd_create("halimede")
+        try:
+            for rank, connection in connections.items():
+                command = [sys.executable, "-m", "halimede.workers.rank", f"replica={replica}", f"rank={rank}"]
+                self.by_rank[rank] = process = subprocess.Popen(
+                    command, stdin=subprocess.PIPE, env=environment, pass_fds=(connection.fileno(), memory)
+                )
+                brief = {
+                    "config": config,
+                    "replica": replica,
+                    "rank": rank,
+                    "link": connection.fileno(),
+                    "memory": memory,
+                }
+                assert process.stdin
+                with contextlib.suppress(BrokenPipeError), process.stdin:  # its death shows on its link
+                    process.stdin.write(json.dumps(brief).encode())
+        finally:
+            os.close(memory)
+
+    def fate(self, rank: int, seconds: float = 0) -> str | None:
+        """How a rank ended, if it is one of these and ends within that time."""
+        with contextlib.suppress(KeyError, subprocess.TimeoutExpired):
+            code = self.by_rank[rank].wait(seconds)
+            return f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
+        return None
+
+    def kill(self) -> None:
+        """A rank has nothing to save, and SIGKILL also ends one that is suspended."""
+        for process in list(self.by_rank.values()):
+            process.kill()
+
+    def close(self) -> None:
+        self.kill()
+        for process in self.by_rank.values():
+            process.wait()

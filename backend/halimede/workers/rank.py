@@ -1,0 +1,119 @@
+"""A rank's process: loads its part of the model, then runs the plans that arrive on its link.
+
+The driver sends `start`, `store` and then `plan`s. A rank sends `alive` all along, `store` if it is rank 0, `ready`,
+`results` if it samples, and `failed` as its last word.
+"""
+
+import contextlib
+import ctypes
+import gc
+import ipaddress
+import json
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import psutil
+
+from halimede.config.checkpoint import open_checkpoint
+from halimede.config.engine import EngineConfig
+from halimede.config.layout import plan_layout
+from halimede.protocol.errors import LoadError
+from halimede.workers.link import Link
+from halimede.workers.wire import PlanReader, write_results
+
+if TYPE_CHECKING:
+    from halimede.runner.runner import Runner
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main() -> None:
+    # A signal to the whole process group must leave the ranks running, so that the engine can drain.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    brief = json.load(sys.stdin)
+    config, link = EngineConfig(**brief["config"]), Link(socket.socket(fileno=brief["link"]))
+    threading.Thread(target=_beat, args=(link, min(config.rank_timeout / 5, 60)), daemon=True).start()
+    try:
+        _serve(_load(config, brief, link), link)
+    except BaseException as error:
+        if not link.hung_up():
+            if not isinstance(error, LoadError):
+                traceback.print_exc()
+            with contextlib.suppress(OSError):
+                link.send("failed", str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}")
+    os._exit(1)  # at once: a clean exit would wait for peers that may be gone
+
+
+def _beat(link: Link, interval: float) -> None:
+    with contextlib.suppress(OSError):
+        while not link.hung_up(interval):
+            link.send("alive")
+    os._exit(0)
+
+
+def _load(config: EngineConfig, brief: dict[str, Any], link: Link) -> "Runner":
+    # These take seconds to import, so the heartbeat starts first.
+    import torch.distributed as dist
+
+    from halimede.kernels.cpu.target import HOST
+    from halimede.parallel.group import Place
+    from halimede.parallel.peers import NO_TIMEOUT, DistributedPeers
+    from halimede.runner.backend import choose_device
+    from halimede.runner.runner import Runner
+
+    layout, replica, rank = plan_layout(config), brief["replica"], brief["rank"]
+    tp, index = config.tensor_parallel_size, layout.devices[replica, rank]
+    place = Place(rank % tp, tp, rank // tp, config.pipeline_parallel_size)
+    device, peers = choose_device(config, index), None
+
+    _, address = link.receive()
+    if len(layout.nodes[replica]) > 1:
+        address = address or link.socket.getsockname()[0]
+        _use_interface(address)
+        if rank == 0:  # on a socket of our own, since the store would listen on every address
+            listener = socket.create_server((address, 0), family=socket.getaddrinfo(address, 0)[0][0])
+            port = listener.getsockname()[1]
+            store = dist.TCPStore(address, port, None, True, NO_TIMEOUT, master_listen_fd=listener.detach())
+            link.send("store", address, port)
+        else:
+            store = dist.TCPStore(*link.receive()[1:], timeout=NO_TIMEOUT)
+        near, region = layout.ranks(replica, layout.node), None
+        if device.type == "cpu" and HOST and len(near) > 1:
+            from halimede.kernels.cpu.collective import Region
+
+            region = Region(brief["memory"], near)
+        peers = DistributedPeers(place, store, device, region)
+    runner = Runner(config, open_checkpoint(config), place, peers, index)
+    link.send("ready", asdict(runner.capabilities), runner.weight_bytes)
+    return runner
+
+
+def _use_interface(address: str) -> None:
+    """Left alone, gloo listens on the address of the host's name, which may be public or out of the others' reach."""
+    for name, addresses in psutil.net_if_addrs().items():
+        own = [entry.address.partition("%")[0] for entry in addresses]
+        if address in own or (ipaddress.ip_address(address).is_loopback and "127.0.0.1" in own):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
+
+
+def _serve(runner: "Runner", link: Link) -> None:
+    gc.freeze()  # or a full collection would walk all of torch in the middle of a step
+    reader = PlanReader()
+    while True:
+        runner.submit(reader.read(link.receive()[1]))
+        results = runner.collect()
+        if runner.place.samples:
+            link.send("results", write_results(results))
+
+
+if __name__ == "__main__":
+    main()

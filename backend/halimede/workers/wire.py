@@ -1,0 +1,66 @@
+"""Step plans and their results as plain lists, for a link."""
+
+import json
+from typing import Any
+
+from halimede.protocol.params import TEXT_FIELDS, SamplingParams
+from halimede.protocol.request import Media, Scored
+from halimede.protocol.step import Chunk, ChunkResult, Draw, StepPlan
+
+
+class PlanWriter:
+    """Sends a request's sampling settings once. The `PlanReader` keeps them until the request is released."""
+
+    def __init__(self) -> None:
+        self._sent: set[int] = set()
+
+    def write(self, plan: StepPlan) -> list[Any]:
+        self._sent.difference_update(plan.released)
+        return [[self._chunk(chunk) for chunk in plan.chunks], plan.released, plan.swap_out, plan.swap_in]
+
+    def _chunk(self, c: Chunk) -> tuple[Any, ...]:
+        draw = None
+        if d := c.draw:
+            params = None
+            if c.request_id not in self._sent:
+                self._sent.add(c.request_id)
+                params = d.params.model_dump_json(exclude_defaults=True, exclude=set(TEXT_FIELDS))
+            draw = params, d.seed, d.prompt_length, d.history, d.banned, d.mask
+        media = [(item.start, item.end, item.digest, item.arrays) for item in c.media]
+        return c.request_id, c.tokens, c.start, c.blocks, draw, c.drafts, c.targets, c.top_targets, media
+
+
+class PlanReader:
+    def __init__(self) -> None:
+        self._params: dict[int, SamplingParams] = {}
+
+    def read(self, values: list[Any]) -> StepPlan:
+        chunks, released, swap_out, swap_in = values
+        for request_id in released:
+            self._params.pop(request_id, None)
+        out, back = [(block, slot) for block, slot in swap_out], [(slot, block) for slot, block in swap_in]
+        return StepPlan([self._chunk(chunk) for chunk in chunks], released, out, back)
+
+    def _chunk(self, values: list[Any]) -> Chunk:
+        request_id, tokens, start, blocks, draw, drafts, targets, top_targets, media = values
+        if draw:
+            if draw[0] is not None:
+                self._params[request_id] = SamplingParams(**json.loads(draw[0]))
+            draw = Draw(self._params[request_id], *draw[1:])
+        images = [Media(*item) for item in media] or ()
+        return Chunk(request_id, tokens, start, blocks, draw, drafts, targets, top_targets, images)
+
+
+def write_results(results: list[ChunkResult]) -> list[Any]:
+    return [(result.tokens, result.logprobs, result.targets, result.error) for result in results]
+
+
+def read_results(values: list[Any]) -> list[ChunkResult]:
+    return [
+        ChunkResult(tokens, logprobs and _scores(logprobs), targets and _scores(targets), error)
+        for tokens, logprobs, targets, error in values
+    ]
+
+
+def _scores(values: list[Any]) -> list[Scored]:
+    return [Scored(token, logprob, rank, [(one, its) for one, its in top]) for token, logprob, rank, top in values]
