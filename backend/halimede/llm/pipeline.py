@@ -45,7 +45,7 @@ class Pipeline:
         self.end_tokens = checkpoint.eos_token_ids | {
             t for t in [own_end] if t is not None and t < checkpoint.vocab_size
         }
-        self._grammars = tokenizer and Grammars(tokenizer, checkpoint.vocab_size, sorted(self.end_tokens))
+        self._grammars = Grammars(tokenizer, checkpoint.vocab_size, sorted(self.end_tokens)) if tokenizer else None
         template = self.processor.chat_template
         self.tool_format = choose_format(config.tool_call_parser, template.tool_source if template else "")
 

@@ -45,18 +45,21 @@ class ChatTemplate:
         if call.continue_final_message and asked_to_add:
             raise InvalidRequest("continue_final_message", "cannot be combined with add_generation_prompt")
         source, tools = self.tool_source if call.tools else self.source, call.tools or None
-        if not re.search(r"\{[{%][^}]*\b(tools|tool_calls)\b", source):
+        needed = "tools" if tools else "tools|tool_calls"
+        if not re.search(rf"\{{[{{%][^}}]*\b({needed})\b", source):
             messages, tools = _with_tools_as_text(messages, tools), None
         if "developer" not in source:
             messages = [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
         options: dict[str, Any] = {
+            **self._tokens,
+            **call.chat_template_kwargs,
             "tools": tools,
             "chat_template": source,
             "add_generation_prompt": call.add_generation_prompt and not call.continue_final_message,
             "continue_final_message": call.continue_final_message,
         }
         try:
-            return render_jinja_template([messages], **self._tokens | call.chat_template_kwargs | options)[0][0]
+            return render_jinja_template([messages], **options)[0][0]
         except Exception as error:  # a template is a program, and may fail in any way
             raise InvalidRequest("messages", f"the chat template refused them: {error!s:.300}") from None
 
@@ -127,7 +130,7 @@ def read_messages(messages: list[Message], takes_images: bool) -> tuple[list[Mes
                 if not isinstance(text, str):
                     raise InvalidRequest(field, "a text part needs a string in `text`")
                 parts.append({"type": "text", "text": text})
-            elif kind in _IMAGE_PARTS and takes_images:
+            elif kind in _IMAGE_PARTS and takes_images and isinstance(part, dict):
                 source = part.get(kind, part.get("image_url", part.get("url")))
                 images.append(source.get("url") if isinstance(source, dict) else source)
                 parts.append({"type": "image"})
@@ -140,8 +143,10 @@ def read_messages(messages: list[Message], takes_images: bool) -> tuple[list[Mes
 
 def _read_tool_calls(calls: Any, where: str) -> list[dict[str, Any]]:
     """OpenAI sends a call's arguments as JSON text, and templates want the object."""
+    if not isinstance(calls, list):
+        raise InvalidRequest(where, "must be a list")
     result = []
-    for place, call in enumerate(calls if isinstance(calls, list) else [None]):
+    for place, call in enumerate(calls):
         function = call.get("function") if isinstance(call, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise InvalidRequest(f"{where}.{place}", "needs a function with a name")
@@ -165,7 +170,7 @@ def _with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]] | N
     for message in messages:
         if message["role"] == "tool":
             message = around(message, "<tool_response>\n", "\n</tool_response>") | {"role": "user"}
-        for call in message.get("tool_calls", ()):
+        for call in message.pop("tool_calls", ()):
             text = f"{HERMES.opening}\n{json.dumps(call['function'], ensure_ascii=False)}\n{HERMES.closing}"
             message = around(message, "", f"\n{text}" if message["content"] else text)
         result.append(message)

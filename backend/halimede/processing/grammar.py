@@ -20,6 +20,10 @@ MAX_GRAMMAR_CHARACTERS = 500_000  # of all of a request's schemas together
 # With free whitespace a model can write it for ever and never close the value.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
+# llguidance's dates allow 29 February in any year.
+_LEAP_YEAR = "([0-9]{2}(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00)"
+_REAL_DAY = f"^([0-9]{{4}}-(0[13-9]|1[0-2]|02-([01]|2[0-8]))|{_LEAP_YEAR}-02-29)"
+
 
 def shape_rule(shape: StructuredOutputs, field: str = "structured_outputs") -> str:
     """The right-hand side of a Lark rule that matches this shape."""
@@ -40,10 +44,19 @@ def schema_rule(schema: dict[str, Any], field: str) -> str:
     if level:
         raise InvalidRequest(field, f"the schema is nested more than {MAX_SCHEMA_DEPTH} levels deep")
     try:
-        text = json.dumps(schema | {"x-guidance": _JSON_STYLE}, ensure_ascii=False, allow_nan=False)
+        text = json.dumps(_with_real_days(schema) | {"x-guidance": _JSON_STYLE}, ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise InvalidRequest(field, f"the schema is not JSON: {error}") from None
     return f"%json {_bounded(text, field)}"
+
+
+def _with_real_days(node: Any) -> Any:
+    if isinstance(node, list):
+        return [_with_real_days(child) for child in node]
+    if not isinstance(node, dict):
+        return node
+    node = {key: value if key in ("const", "enum") else _with_real_days(value) for key, value in node.items()}
+    return {"pattern": _REAL_DAY} | node if node.get("format") in ("date", "date-time") else node
 
 
 def literal(text: str) -> str:

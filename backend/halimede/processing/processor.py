@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.processing.chat import load_chat_template, read_messages
 from halimede.processing.tokenizer import Tokenizer, load_tokenizer
-from halimede.protocol.errors import InvalidRequest
+from halimede.protocol.errors import InvalidRequest, LoadError
 from halimede.protocol.form import Prompted
 from halimede.protocol.request import Media
 
@@ -29,9 +30,13 @@ class Processor:
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
         self.config = config
         self.checkpoint = checkpoint
-        folder = checkpoint.path
+        folder = Path(config.tokenizer).expanduser() if config.tokenizer else checkpoint.path
         self.tokenizer = load_tokenizer(folder, config.trust_remote_code)  # without one, only token ids are taken
-        self.chat_template = self.tokenizer and load_chat_template(folder, self.tokenizer, config.chat_template)
+        if config.tokenizer and self.tokenizer is None:
+            raise LoadError(f"tokenizer: {folder} is not a folder with a tokenizer.json")
+        self.chat_template = (
+            load_chat_template(folder, self.tokenizer, config.chat_template) if self.tokenizer else None
+        )
 
     def apply_chat_template(self, call: Prompted) -> tuple[str, list[Any]]:
         """The text of `call.messages`, and the source of each image that it has a placeholder for."""

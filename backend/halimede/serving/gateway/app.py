@@ -130,7 +130,7 @@ class _Routes:
             response = failure(requests.rename(error, order.renamed) if isinstance(error, InvalidRequest) else error)
             if not begun:
                 return await response(scope, receive, send)
-            await send({"type": "http.response.body", "body": b"data: %b\n\ndata: [DONE]\n\n" % response.body})
+            await send({"type": "http.response.body", "body": b"data: %b\n\ndata: [DONE]\n\n" % bytes(response.body)})
 
     async def _read(self, request: Request) -> tuple[dict[str, Any], str]:
         body = await read_body(request)
