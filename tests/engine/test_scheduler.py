@@ -1,6 +1,7 @@
 """The scheduler against a fake model, stepped by hand."""
 
 import random
+from dataclasses import replace
 
 import pytest
 from halimede.protocol.errors import ErrorKind, InvalidRequest
@@ -286,12 +287,19 @@ def test_a_constraint_sees_every_token_and_fails_alone(kind):
     assert [(stream.tokens, stream.error.kind) for stream in broken] == [([10, 11], ErrorKind.INTERNAL)] * 2
 
 
-def test_only_the_chunks_that_an_image_touches_carry_its_pixels():
-    bench, seen = Bench(max_num_batched_tokens=10), []
+def test_images_are_batched_once_a_step_and_a_failure_there_spares_text():
+    def pictured(batch):
+        return replace(request(prompt(20), 2, media=[Media(5, 9, b"cat", {})]), batch_media=batch)
+
+    bench, seen = Bench(enable_prefix_caching=False), []
     submit_plan = bench.executor.submit
-    bench.executor.submit = lambda plan: (seen.append(bool(plan.chunks[0].media[0].arrays)), submit_plan(plan))
-    bench.run(request(prompt(40), 2, media=[Media(15, 30, b"cat", {"pixels": [1]})]))
-    assert seen == [False, True, True, False, False]
+    bench.executor.submit = lambda plan: (seen.append(plan.media), submit_plan(plan))
+    counting = pictured(lambda chunks: [len(chunk.media) for chunk in chunks])
+    assert_as_alone(bench.run(counting, request([1], 3), counting))
+    assert seen == [[1, 0, 1], [1, 0, 1], None]
+    broken, text = bench.run(pictured(lambda chunks: 1 / 0), request([1], 3))
+    assert "image processor" in broken.error.message
+    assert_as_alone([text])
 
 
 def test_speculation_saves_steps_on_a_quotation_but_not_in_a_large_batch():

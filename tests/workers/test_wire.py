@@ -7,7 +7,7 @@ import msgpack
 import numpy as np
 import pytest
 from halimede.protocol.params import SamplingParams
-from halimede.protocol.request import Media, Scored
+from halimede.protocol.request import Scored
 from halimede.protocol.step import Chunk, ChunkResult, Draw, StepPlan
 from halimede.workers.link import Link
 from halimede.workers.wire import PlanReader, PlanWriter, read_results, write_results
@@ -24,10 +24,10 @@ def test_plans_arrive_whole_and_settings_travel_once(ends):
     writer, reader = PlanWriter(), PlanReader()
     params = SamplingParams(top_k=10**30, logit_bias={7: -1.5}, temperature=1e-30, seed=2**64 - 1, watermark=True)
     draw = Draw(params, 2**64 - 1, 3, [1, 2, 3], [2], b"\x00\xff")
-    chunks = [Chunk(5, [3, 9], 2, [8], draw, 1, []), Chunk(6, [1], 0, [0], None, 0, [4], 2, [Media(0, 1, b"d", {})])]
+    chunks = [Chunk(5, [3, 9], 2, [8], draw, 1, []), Chunk(6, [1], 0, [0], None, 0, [4], 2)]
     carried = []
     for released in ([], [], [5]):
-        plan = StepPlan(chunks, released, [(1, 2)], [(3, 4)])
+        plan = StepPlan(chunks, released, [(1, 2)], [(3, 4)], {"images": [{"digest": b"d"}], "positions": None})
         ends[0].send(writer.write(plan))
         (values,) = ends[1].receive()
         carried.append("watermark" in str(values))

@@ -49,6 +49,7 @@ def make_job(
         uses_history=needs_history(params),
         constraint=request.constraint,
         media=media,
+        batch_media=request.batch_media,
         salt=request.cache_salt if config.enable_prefix_caching else ("private", job_id),
         prompt_scores=None if params.prompt_logprobs is None else [],
     )

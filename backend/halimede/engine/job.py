@@ -1,13 +1,14 @@
 """A request's state inside the engine."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from loguru import logger
 
 from halimede.protocol.errors import ErrorKind, RequestError
+from halimede.protocol.media import StepMedia
 from halimede.protocol.request import Constraint, Finish, Media, Output, Scored, Sink
-from halimede.protocol.step import Draw
+from halimede.protocol.step import Chunk, Draw
 
 
 @dataclass(slots=True, eq=False)
@@ -26,6 +27,7 @@ class Job:
     uses_history: bool = False
     constraint: Constraint | None = None
     media: tuple[Media, ...] = ()
+    batch_media: Callable[[Sequence[Chunk]], StepMedia] | None = None
     salt: Hashable = None  # only jobs with equal salts share blocks
     prompt_scores: list[Scored] | None = None  # gathered chunk by chunk, until the first output carries them
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from halimede.config.engine import EngineConfig
 from halimede.engine.blocks import BlockPool, Hit
-from halimede.engine.chunks import make_chunk, take_result
+from halimede.engine.chunks import batch_media, make_chunk, take_result
 from halimede.engine.drafts import Drafter
 from halimede.engine.job import Job
 from halimede.engine.queue import JobQueue
@@ -63,6 +63,7 @@ class Scheduler:
         if not step.jobs:
             return None
         step.plan.released, self._released = self._released, []
+        step.plan.media = batch_media(step.jobs, step.plan.chunks)
         self.pool.host.flush(step.plan)
         self._steps += 1
         self._totals.steps += 1

@@ -6,6 +6,7 @@ from enum import Enum
 from typing import Any, NamedTuple, Protocol
 
 from halimede.protocol.errors import RequestError
+from halimede.protocol.media import StepMedia
 from halimede.protocol.params import SamplingParams
 
 
@@ -38,6 +39,7 @@ class Request:
     cache_salt: str | None = None
     constraint: Constraint | None = None
     media: Sequence[Media] = ()
+    batch_media: Callable[[Sequence[Any]], StepMedia] | None = None  # given a step's chunks, on the engine thread
 
 
 class Finish(Enum):

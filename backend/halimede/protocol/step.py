@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from halimede.protocol.media import StepMedia
 from halimede.protocol.params import SamplingParams
 from halimede.protocol.request import Media, Scored
 
@@ -47,7 +48,7 @@ class Chunk:
     drafts: int = 0  # this many of the last tokens are guesses to check
     targets: Sequence[int] = ()  # for prompt logprobs: the token that follows each of the first len(targets)
     top_targets: int = 0  # alternatives to list beside each target
-    media: Sequence[Media] = ()  # all of the request's; `arrays` may be empty where a span is outside the chunk
+    media: Sequence[Media] = ()  # all of the request's, for Request.batch_media; a runner reads StepPlan.media
 
 
 @dataclass(slots=True)
@@ -56,6 +57,7 @@ class StepPlan:
     released: list[int] = field(default_factory=list)  # requests that ended or were preempted since the last plan
     swap_out: list[tuple[int, int]] = field(default_factory=list)  # (block, host block): copied first
     swap_in: list[tuple[int, int]] = field(default_factory=list)  # (host block, block): copied next
+    media: StepMedia | None = None
 
 
 @dataclass(slots=True)

@@ -19,6 +19,8 @@ _OWN_SETTINGS = {
         "served_model_name",
     ),  # paths and names; the files are compared
     *("node_rank", "master_addr", "master_port", "device_ids", "threads", "response_rate"),
+    *("allowed_media_domains", "allowed_local_media_path", "limit_mm_per_prompt", "mm_processor_kwargs"),
+    *("max_image_pixels", "max_image_bytes", "media_timeout"),  # only node 0 reads images
     *("gpu_memory_utilization", "kv_cache_memory_bytes", "swap_space"),  # the ranks agree on the smallest cache
 }
 _SAMPLE_BYTES = 4096

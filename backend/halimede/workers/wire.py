@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from halimede.protocol.params import TEXT_FIELDS, SamplingParams
-from halimede.protocol.request import Media, Scored
+from halimede.protocol.request import Scored
 from halimede.protocol.step import Chunk, ChunkResult, Draw, StepPlan
 
 
@@ -16,7 +16,7 @@ class PlanWriter:
 
     def write(self, plan: StepPlan) -> list[Any]:
         self._sent.difference_update(plan.released)
-        return [[self._chunk(chunk) for chunk in plan.chunks], plan.released, plan.swap_out, plan.swap_in]
+        return [[self._chunk(chunk) for chunk in plan.chunks], plan.released, plan.swap_out, plan.swap_in, plan.media]
 
     def _chunk(self, c: Chunk) -> tuple[Any, ...]:
         draw = None
@@ -26,8 +26,7 @@ class PlanWriter:
                 self._sent.add(c.request_id)
                 params = d.params.model_dump_json(exclude_defaults=True, exclude=set(TEXT_FIELDS))
             draw = params, d.seed, d.prompt_length, d.history, d.banned, d.mask
-        media = [(item.start, item.end, item.digest, item.arrays) for item in c.media]
-        return c.request_id, c.tokens, c.start, c.blocks, draw, c.drafts, c.targets, c.top_targets, media
+        return c.request_id, c.tokens, c.start, c.blocks, draw, c.drafts, c.targets, c.top_targets
 
 
 class PlanReader:
@@ -35,20 +34,19 @@ class PlanReader:
         self._params: dict[int, SamplingParams] = {}
 
     def read(self, values: list[Any]) -> StepPlan:
-        chunks, released, swap_out, swap_in = values
+        chunks, released, swap_out, swap_in, media = values
         for request_id in released:
             self._params.pop(request_id, None)
         out, back = [(block, slot) for block, slot in swap_out], [(slot, block) for slot, block in swap_in]
-        return StepPlan([self._chunk(chunk) for chunk in chunks], released, out, back)
+        return StepPlan([self._chunk(chunk) for chunk in chunks], released, out, back, media)
 
     def _chunk(self, values: list[Any]) -> Chunk:
-        request_id, tokens, start, blocks, draw, drafts, targets, top_targets, media = values
+        request_id, tokens, start, blocks, draw, drafts, targets, top_targets = values
         if draw:
             if draw[0] is not None:
                 self._params[request_id] = SamplingParams(**json.loads(draw[0]))
             draw = Draw(self._params[request_id], *draw[1:])
-        images = [Media(*item) for item in media] or ()
-        return Chunk(request_id, tokens, start, blocks, draw, drafts, targets, top_targets, images)
+        return Chunk(request_id, tokens, start, blocks, draw, drafts, targets, top_targets)
 
 
 def write_results(results: list[ChunkResult]) -> list[Any]:
