@@ -1,0 +1,33 @@
+"""A chat message of texts and images, from a command line to the server."""
+
+import argparse
+import base64
+import mimetypes
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from halimede.protocol import form
+from halimede.serving.client import Client
+
+
+def content_part(argument: str) -> dict[str, Any]:
+    """An argument type: `text:WORDS`, or `image_url:` and a file or URL. A file is sent; the server gets a URL."""
+    kind, colon, value = argument.partition(":")
+    if kind == "text" and colon:
+        return {"type": "text", "text": value}
+    if kind != "image_url" or not value:
+        raise argparse.ArgumentTypeError(f"expected text:WORDS or image_url:FILE_OR_URL: {argument!r:.80}")
+    if not value.lower().startswith(("http://", "https://", "file://", "data:")):
+        try:
+            data = base64.b64encode(Path(value).expanduser().read_bytes()).decode()
+        except OSError as error:
+            raise argparse.ArgumentTypeError(f"cannot read the image {value!r:.200}: {error.strerror}") from None
+        value = f"data:{mimetypes.guess_type(value)[0] or 'application/octet-stream'};base64,{data}"
+    return {"type": "image_url", "image_url": {"url": value}}
+
+
+def stream_answer(client: Client, parts: list[dict[str, Any]], sampling: dict[str, Any]) -> Iterator[str]:
+    fields = {"messages": [{"role": "user", "content": parts}], "sampling": sampling, "stream": True}
+    for reply in client.call(form.validate(form.Generate, fields)):
+        yield "".join(choice["text"] for choice in reply["choices"])

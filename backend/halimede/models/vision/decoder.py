@@ -1,0 +1,73 @@
+"""A decoder into whose hidden state an encoder's features are added."""
+
+from abc import abstractmethod
+
+import torch
+
+from halimede.config.checkpoint import Checkpoint
+from halimede.kernels.interface import Kernels, Rows
+from halimede.models.decoder import Decoder, Reduce
+from halimede.models.layers import Block
+from halimede.models.vision.encoder import Encoder
+from halimede.models.vision.features import FeatureCache
+from halimede.models.weights import Weights
+from halimede.parallel.group import Place
+from halimede.protocol.step import StepPlan
+
+_SPARE_BYTES = 128 << 20  # of features, kept for later prompts with the same image
+
+
+class VisionDecoder(Decoder):
+    """Each level of features has a fixed buffer, which is zero except in an image's rows. So every step runs the same
+    recording, with one addition a level. It comes before a sum over ranks, so only one rank need hold an image.
+
+    Level 0 takes the place of the embeddings, and level n is added to the output of layer n - 1.
+    """
+
+    levels = 1
+
+    def __init__(self, checkpoint: Checkpoint, weights: Weights, kernels: Kernels, place: Place) -> None:
+        super().__init__(checkpoint, weights, kernels, place)
+        self.shape.tie_word_embeddings = checkpoint.config.get("tie_word_embeddings", self.shape.tie_word_embeddings)
+        self.features: FeatureCache | None = None  # on the stages that add any
+        self._written = 0  # the buffers are zero from this row on
+
+    @abstractmethod
+    def load_encoder(self) -> Encoder: ...
+
+    def load(self) -> None:
+        k, width = self.kernels, self.shape.hidden_size
+        self._buffers = torch.zeros(self.levels, len(k.batch.token_ids), width, dtype=k.dtype, device=k.device)
+        super().load()
+        for level, block in enumerate(self.blocks, self.layers.start + 1):
+            if level < self.levels:
+                self._add_after(block, self._buffers[level])
+        if self.place.first or self.layers.start + 1 < self.levels:
+            self.features = FeatureCache(self.load_encoder(), self.place, _SPARE_BYTES // self._buffers[:, 0].nbytes)
+
+    def embed(self, reduce: Reduce) -> Rows:
+        k = self.kernels
+        return super().embed(lambda rows: reduce(k.add(rows, k.wrap(self._buffers[0]))))
+
+    def begin_step(self, plan: StepPlan) -> None:
+        batch, media = self.kernels.batch, plan.media
+        if self.rope_axes > 1:
+            given = torch.from_numpy(media["positions"]) if media else batch.positions[None]
+            batch.rope_positions[:, : given.shape[1]].copy_(given, non_blocking=True)
+        if self.features is None:
+            return
+        if self._written:
+            self._buffers[:, : self._written], self._written = 0, 0
+        self.features.trim(plan.released)
+        for image in media["images"] if media else ():
+            features = self.features.get(image)
+            for _, row, first, count in image["places"]:
+                batch.token_ids[row : row + count] = self.shape.vocab_size  # which is embedded as zeros
+                if features is not None:
+                    self._buffers[:, row : row + count] = features[:, first : first + count]
+                    self._written = max(self._written, row + count)
+
+    @staticmethod
+    def _add_after(block: Block, buffer: torch.Tensor) -> None:
+        mlp = block.mlp
+        block.mlp = lambda k, x: k.add(mlp(k, x), k.wrap(buffer))

@@ -1,0 +1,49 @@
+"""Makes an upright RGB picture of an image file, as a viewer would show it."""
+
+import io
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from halimede.processing.images.sources import BadImage
+
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # Pillow's others include some that run programs
+MAX_ASPECT_RATIO = 200  # a resize of a longer strip can take gigabytes
+
+
+def decode(source: bytes | Image.Image, max_pixels: int) -> Image.Image:
+    """The size is checked from the header, before any pixel is unpacked."""
+    try:
+        image = source if isinstance(source, Image.Image) else _open(source)
+        short, long = sorted(image.size)
+        if short * long > max_pixels:
+            raise BadImage(f"has {image.width} x {image.height} pixels, more than max_image_pixels, {max_pixels}")
+        if not short or long > MAX_ASPECT_RATIO * short:
+            raise BadImage(f"has {image.width} x {image.height} pixels, a ratio beyond {MAX_ASPECT_RATIO} to 1")
+        return _rgb(ImageOps.exif_transpose(image))
+    except BadImage:
+        raise
+    except Image.DecompressionBombError:
+        raise BadImage(f"has more pixels than max_image_pixels, {max_pixels}") from None
+    except Image.UnidentifiedImageError:
+        raise BadImage(f"is corrupt, or is not one of {', '.join(FORMATS)}") from None
+    except Exception as error:  # decoders raise many unrelated types
+        raise BadImage(f"is corrupt: {error!s:.100}") from None
+
+
+def _open(data: bytes) -> Image.Image:
+    Image.init()
+    image = Image.open(io.BytesIO(data), formats=[name for name in FORMATS if name in Image.OPEN])
+    if image.format != "MPO" and getattr(image, "is_animated", False):  # phones put previews and depth maps in an MPO
+        raise BadImage("has several frames or pages, and only still images are supported")
+    return image
+
+
+def _rgb(image: Image.Image) -> Image.Image:
+    if image.mode in ("I", "F"):
+        raise BadImage("has 32-bit samples, whose range is unknown; save it with 8 or 16 bits")
+    if image.mode.startswith("I;16"):  # Pillow would clip these at 255, which is almost black
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")

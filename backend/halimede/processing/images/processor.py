@@ -1,0 +1,91 @@
+"""What the processors of all image models share."""
+
+import hashlib
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from PIL import Image
+
+from halimede.config.checkpoint import Checkpoint
+from halimede.config.engine import EngineConfig
+from halimede.config.vision import Preprocessing
+from halimede.processing.images.decoding import decode
+from halimede.processing.images.sources import BadImage, Sources
+from halimede.processing.processor import Processor, Prompt
+from halimede.protocol.errors import InvalidRequest, LoadError
+from halimede.protocol.request import Media
+
+
+class ImageProcessor(Processor, ABC):
+    """A prompt has a placeholder token for each image. A subclass cuts an image into the pieces that are encoded."""
+
+    takes_images = True
+    placeholder: ClassVar[str]
+    settings: Preprocessing
+    token_side: int  # a token stands for a square of this many pixels a side
+
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
+        super().__init__(config, checkpoint)
+        self._sources = Sources(config)
+        if self.tokenizer and len(self.tokenizer.encode(self.placeholder, False)) != 1:
+            raise LoadError(f"{checkpoint.path}: the tokenizer has no token {self.placeholder}")
+
+    @abstractmethod
+    def cut(self, image: Image.Image) -> tuple[str, list[Image.Image]]:
+        """The text that stands for an upright RGB image, and a piece for each placeholder in that text."""
+
+    def process(self, text: str, images: Sequence[Any], add_special_tokens: bool) -> Prompt:
+        limit, around = self.config.limit_mm_per_prompt, text.split(self.placeholder)
+        if len(images) > limit:
+            raise InvalidRequest("image", f"there are {len(images)} images, more than limit_mm_per_prompt, {limit}")
+        if len(images) != len(around) - 1:
+            counts = f"it has {len(around) - 1} for {len(images)}"
+            raise InvalidRequest("image", f"the prompt needs one {self.placeholder} for each image, and {counts}")
+        if not images:
+            return super().process(text, (), add_special_tokens)
+
+        text, pieces, total = around[0], [], 0
+        fetching = self.config.media_timeout
+        for index, source in enumerate(images):
+            try:
+                if not isinstance(source, Image.Image):
+                    begun = time.monotonic()
+                    source = self._sources.read(source, begun + fetching)
+                    fetching -= time.monotonic() - begun
+                stand_in, own = self.cut(decode(source, self.config.max_image_pixels))
+            except BadImage as error:
+                raise InvalidRequest(f"image.{index}", str(error)) from None
+            text, pieces = text + stand_in + around[index + 1], pieces + own
+            total += sum(map(self._tokens, own))
+            if total >= (context := self.checkpoint.max_model_len):
+                raise InvalidRequest(
+                    f"image.{index}", f"takes the images to {total} tokens; max_model_len is {context}"
+                )
+        return self._expand(super().process(text, (), add_special_tokens).token_ids, pieces)
+
+    def _expand(self, short: list[int], pieces: list[Image.Image]) -> Prompt:
+        """Repeat each placeholder once for every token of its piece."""
+        (placeholder,) = self.need_tokenizer("prompt").encode(self.placeholder, False)
+        if short.count(placeholder) != len(pieces):
+            raise InvalidRequest("prompt", f"has text that the tokenizer takes for {self.placeholder}")
+        s = self.settings
+        mean, deviation = (np.full(3, s.image_mean), np.full(3, s.image_std)) if s.do_normalize else (0, 1)
+        scale, shift = np.full(3, s.rescale_factor if s.do_rescale else 1) / deviation, np.zeros(3) - mean / deviation
+        ids: list[int] = []
+        media: list[Media] = []
+        for token in short:
+            if token != placeholder:
+                ids.append(token)
+                continue
+            piece = pieces[len(media)]
+            pixels, count = np.asarray(piece), self._tokens(piece)  # bytes, a quarter of what floats would take
+            digest = hashlib.sha256(b"%d %d " % piece.size + pixels.data).digest()
+            media.append(Media(len(ids), len(ids) + count, digest, {"pixels": pixels, "scale": scale, "shift": shift}))
+            ids += [token] * count
+        return Prompt(ids, media)
+
+    def _tokens(self, piece: Image.Image) -> int:
+        return (piece.width // self.token_side) * (piece.height // self.token_side)
