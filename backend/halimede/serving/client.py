@@ -4,9 +4,10 @@ Each call is a stream of its own, so leaving a call cancels its work and nothing
 """
 
 import asyncio
+import secrets
 import struct
-from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncGenerator, Coroutine, Generator, Iterator, Sequence
+from contextlib import aclosing, contextmanager, suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -60,6 +61,8 @@ class Client:
             with _grpc_errors(self.url):
                 for response in stream:
                     if reply := _reply(response):
+                        if reply["final"]:
+                            next(stream, None)  # let the stream end, so that nothing is left to cancel
                         yield reply
                         if reply["final"]:
                             return
@@ -106,6 +109,7 @@ class AsyncClient:
         self.url = url
         self._wanted = model
         self._target: _Target | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
 
     @cached_property
     def _channel(self) -> Any:
@@ -125,23 +129,63 @@ class AsyncClient:
         return self._target
 
     async def call(self, call: form.Call) -> AsyncGenerator[form.Reply, None]:
-        stream = self._stub.ModelStreamInfer(iter([_request(await self._find(), call)]))
+        """A call that is left is cancelled by a call of its own, and its stream is read to the end all the same.
+
+        Triton 2.51 can deadlock when gRPC cancels a stream at the instant in which a response is written to it.
+        """
+        call_id = secrets.token_hex(16) if isinstance(call, form.Generate) else None
+        request = _request(await self._find(), call.model_copy(update={"call_id": call_id}) if call_id else call)
+        inbox: asyncio.Queue[Any] = asyncio.Queue()
+        reader = self._spawn(self._read(request, inbox))
+        try:
+            while not isinstance(response := await inbox.get(), RequestError):
+                if reply := _reply(response):
+                    call_id = None if reply["final"] else call_id
+                    yield reply
+                    if reply["final"]:
+                        return
+            raise response
+        except RequestError:
+            call_id = None
+            raise
+        finally:
+            if call_id:
+                self._spawn(self._leave(call_id, reader))
+
+    async def _read(self, request: Any, inbox: asyncio.Queue[Any]) -> None:
+        """On a task of its own, because gRPC cancels a stream whose reader is cancelled."""
         try:
             with _grpc_errors(self.url):
+                stream = self._stub.ModelStreamInfer(iter([request]))
                 while (response := await stream.read()) is not grpc.aio.EOF:
-                    if reply := _reply(response):
-                        yield reply
-                        if reply["final"]:
-                            return
+                    inbox.put_nowait(response)
+        except RequestError as error:
+            inbox.put_nowait(error)
         finally:
-            stream.cancel()
-        raise _cut_short(self.url)
+            inbox.put_nowait(_cut_short(self.url))
+
+    async def _leave(self, call_id: str, reader: asyncio.Task[None]) -> None:
+        for seconds in (0.5, 2, 10):  # more than once, since a cancel may overtake a large call
+            with suppress(RequestError):
+                await self.ask(form.Cancel(call_id=call_id))
+            if (await asyncio.wait([reader], timeout=seconds))[0]:
+                return
+        reader.cancel()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
 
     async def ask(self, call: form.Call) -> form.Reply:
         async with aclosing(self.call(call)) as replies:
             return await anext(replies)
 
     async def close(self) -> None:
+        if self._tasks:
+            for task in (await asyncio.wait(self._tasks, timeout=1))[1]:
+                task.cancel()
         await self._channel.close()
 
 
