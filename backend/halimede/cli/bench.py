@@ -118,19 +118,20 @@ def _compare(args: argparse.Namespace) -> int:
         results = Results.load(output, results.conditions)
     elif output.exists():
         output.replace(output.with_suffix(".previous.json"))
-    if args.redo:
-        results.pairs = {name: pairs for name, pairs in results.pairs.items() if name not in {c.name for c in chosen}}
+    for comparison in chosen if args.redo else ():
+        results.forget(comparison)
 
     def save() -> None:
         results.versions |= arena.versions | {"halimede": version("halimede")}
         results.save(output, COMPARISONS)
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the contenders end with us
     with closing(Arena(setup)) as arena:
+        on_sigterm = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the contenders end with us
         try:
             seconds = math.inf if args.minutes is None else args.minutes * 60
             run_rounds(arena, chosen, results, save, pairs=args.pairs, seconds=seconds)
         finally:
+            signal.signal(signal.SIGTERM, on_sigterm)
             save()
             shown = [each for each in COMPARISONS if each in chosen or each.name in results.pairs]
             print(results.markdown(shown), flush=True)

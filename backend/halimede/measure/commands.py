@@ -1,6 +1,7 @@
 """What the client scripts and `halimede bench` share on the command line."""
 
 import argparse
+import io
 import math
 import os
 import sys
@@ -44,6 +45,8 @@ def add_server_flags(parser: argparse.ArgumentParser, url_help: str = "") -> Non
 
 def run_script(main: Callable[[], int]) -> NoReturn:
     """Exit with main's status, and with one line in place of a traceback for errors that are meant for users."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal's encoding may lack the model's characters
     try:
         sys.exit(main())
     except (LoadError, RequestError, OSError) as error:

@@ -1,5 +1,6 @@
-"""The machine under a benchmark: what it is, and how much memory its processes hold."""
+"""The machine under a benchmark: what it is, what else it is doing, and how much memory its processes hold."""
 
+import os
 import platform
 import re
 import threading
@@ -23,6 +24,17 @@ def describe_machine() -> dict[str, Any]:
 def family(pid: int) -> list[psutil.Process]:
     parent = psutil.Process(pid)
     return [parent, *parent.children(recursive=True)]
+
+
+def foreign_cpu_seconds() -> float:
+    """A clock that runs while other programs than this one and its children use our cores."""
+    own = 0.0
+    for process in family(os.getpid()):
+        with suppress(psutil.Error):
+            own += sum(process.cpu_times()[:4])  # its own time, and that of its children that have ended
+    cores = dict(enumerate(psutil.cpu_times(percpu=True)))
+    ours = os.sched_getaffinity(0) & cores.keys() if hasattr(os, "sched_getaffinity") else cores
+    return sum(cores[core].user + cores[core].nice + cores[core].system for core in ours) - own
 
 
 def listener(port: int) -> int | None:

@@ -105,6 +105,6 @@ def plot_run(run: Run, path: Path) -> None:
     for (label, lines), color in zip(spans.items(), ("tab:orange", "tab:blue", "tab:red"), strict=True):
         if lines:
             timeline.hlines(*zip(*lines, strict=True), color=color, label=label)
-            timeline.legend(loc="upper left")
-    timeline.set(title="Requests", xlabel="s since the start", ylabel="request")
+            timeline.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
+    timeline.set(xlabel="s since the start", ylabel="request")
     figure.savefig(path, dpi=110)

@@ -15,6 +15,11 @@ from halimede.protocol.errors import LoadError
 MACHINE = {"processor": "some CPU", "cores": 2}
 
 
+@pytest.fixture(autouse=True)
+def idle_machine(monkeypatch):
+    monkeypatch.setattr("halimede.measure.compare.rounds.foreign_cpu_seconds", lambda: 0)
+
+
 class Scripted:
     def __init__(self, figures):
         self.figures, self.order = figures, []
@@ -84,6 +89,13 @@ def test_a_run_resumes_from_its_file(tmp_path):
     assert results.markdown(chosen).endswith(f"{cells} >= 1.5 | met |")
     with pytest.raises(LoadError, match="measured with cores 2, not 4"):
         Results.load(path, MACHINE | {"cores": 4})
+
+
+def test_pairs_on_a_busy_machine_are_marked(monkeypatch):
+    clock = iter([0, 0, 0, 1000] + [1000] * 16)
+    monkeypatch.setattr("halimede.measure.compare.rounds.foreign_cpu_seconds", lambda: next(clock))
+    verdicts = compare(["llama-1"], {plan.OURS: 9, plan.LLAMA_CPP: 1})[2]
+    assert verdicts == {"llama-1": "met; the machine was busy in 1"}
 
 
 def test_no_runs_start_after_the_time_limit():

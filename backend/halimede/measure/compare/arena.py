@@ -175,7 +175,8 @@ class Arena:
         if contender.kind == "in_process":
             from halimede.measure.targets.local import LocalTarget  # imports torch
 
-            return self._keep("in_process", lambda: LocalTarget(EngineConfig(model=self._model(contender))))
+            config = EngineConfig(model=str(_checkpoint(self._model(contender)).path))
+            return self._keep("in_process", lambda: LocalTarget(config))
         server = self._halimede(contender)
         return server.gateway if contender.kind == "gateway" else server.triton
 
@@ -190,7 +191,7 @@ class Arena:
         program, model = self.setup.llama_server, self._gguf(contender)
         assert program and model
         slot = 256 * math.ceil((workload.input_len + workload.output_len + 1) / 256)
-        flash = "on" if workload.streams > 1 else "off"
+        flash = "on" if workload.streams > 1 or workload.kind == "first_token" else "off"
         flags = ["-np", str(workload.streams), "-c", str(workload.streams * slot), "-fa", flash]
         if "llama.cpp" not in self.versions:
             told = subprocess.run([program, "--version"], capture_output=True, text=True, check=False)

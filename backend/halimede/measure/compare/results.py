@@ -23,6 +23,7 @@ class Results:
     versions: dict[str, str] = field(default_factory=dict)
     pairs: dict[str, list[list[float]]] = field(default_factory=dict)  # by comparison: [ours, theirs] or [ours]
     notes: dict[str, str] = field(default_factory=dict)  # by comparison: why it was skipped or failed
+    disturbed: dict[str, int] = field(default_factory=dict)  # by comparison: pairs during which other programs ran
 
     @classmethod
     def load(cls, path: Path, conditions: dict[str, Any]) -> "Results":
@@ -70,7 +71,14 @@ class Results:
         if not count:
             return note or "not run"
         verdict = "met" if self.met(comparison) else "MISSED"
-        return verdict if count >= wanted else f"{verdict} so far, of {wanted} pairs" + (f"; {note}" if note else "")
+        if count < wanted:
+            verdict += f" so far, of {wanted} pairs" + (f"; {note}" if note else "")
+        disturbed = self.disturbed.get(comparison.name)
+        return f"{verdict}; the machine was busy in {disturbed}" if disturbed else verdict
+
+    def forget(self, comparison: Comparison) -> None:
+        self.pairs.pop(comparison.name, None)
+        self.disturbed.pop(comparison.name, None)
 
     def markdown(self, comparisons: Sequence[Comparison]) -> str:
         rows = [["name", "workload", "ours", "against", "ratio", "pairs", "target", "verdict"], ["---"] * 8]

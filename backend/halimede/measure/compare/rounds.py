@@ -9,6 +9,7 @@ from typing import Protocol
 from halimede.measure.compare.plan import COMPARISONS, Comparison, Contender, Side, Workload
 from halimede.measure.compare.processes import Failed
 from halimede.measure.compare.results import Results
+from halimede.measure.machine import foreign_cpu_seconds
 from halimede.measure.report import printable
 from halimede.protocol.errors import LoadError, RequestError
 
@@ -71,13 +72,19 @@ def _groups(comparisons: Sequence[Comparison]) -> list[list[Comparison]]:
 def _run_group(arena: Measurer, group: list[Comparison], pair: int, results: Results) -> None:
     sides = list(dict.fromkeys(side for comparison in group for side in comparison.sides))
     values: dict[Side, float] = {}
+    disturbed: set[Side] = set()
     for side in reversed(sides) if pair % 2 else sides:
         users = [each for each in group if side in each.sides and each.name not in results.notes]
         if not users:
             continue
+        began, foreign = time.monotonic(), foreign_cpu_seconds()
         try:
             values[side] = arena.measure(*side, pair)
-            outcome = f"{values[side]:.4g} {side[1].unit}"
+            seconds = time.monotonic() - began
+            outcome = f"{values[side]:.4g} {side[1].unit} ({seconds:.1f} s)"
+            if foreign_cpu_seconds() - foreign > 0.1 + 0.15 * seconds:  # 15% of a core, beyond the clocks' ticks
+                disturbed.add(side)
+                outcome += ", while other programs ran"
         except (Failed, LoadError, RequestError, OSError) as error:
             outcome = f"failed: {side[0].label}: {printable(str(error))}"
             results.notes |= {each.name: outcome for each in users}
@@ -85,3 +92,5 @@ def _run_group(arena: Measurer, group: list[Comparison], pair: int, results: Res
     for comparison in group:
         if comparison.name not in results.notes:
             results.pairs.setdefault(comparison.name, []).append([values[side] for side in comparison.sides])
+            if comparison.noisy and disturbed.intersection(comparison.sides):
+                results.disturbed[comparison.name] = results.disturbed.get(comparison.name, 0) + 1
