@@ -19,6 +19,7 @@ MAX_PROMPTS = 2048
 
 Model = TypeVar("Model", bound=BaseModel)
 TokenIds = list[StrictInt]
+CallId = Annotated[str, Field(min_length=16, max_length=128)]  # random, so that no other caller can guess it
 
 
 class _Call(BaseModel):
@@ -28,6 +29,13 @@ class _Call(BaseModel):
 class Describe(_Call):
     op: Literal["describe"] = "describe"
     memory: bool = True  # measuring it takes some milliseconds
+
+
+class Cancel(_Call):
+    """Ends the generate call that has this `call_id`, if it is still open."""
+
+    op: Literal["cancel"] = "cancel"
+    call_id: CallId
 
 
 class Detokenize(_Call):
@@ -40,7 +48,7 @@ class Prompted(_Call):
     """Either `prompts`, each a text or token ids, or one conversation in `messages`, shaped as OpenAI's."""
 
     prompts: list[str | TokenIds] | None = Field(default=None, min_length=1, max_length=MAX_PROMPTS)
-    images: list[str] = Field(default_factory=list)  # base64 or URLs, for a single text prompt
+    images: list[Any] = Field(default_factory=list)  # for a single text prompt: base64 or URLs, or in process objects
     messages: list[dict[str, Any]] | None = Field(default=None, min_length=1)
     tools: list[dict[str, Any]] | None = None
     add_generation_prompt: bool = True
@@ -60,6 +68,12 @@ class Prompted(_Call):
             raise InvalidRequest("images", "needs a single text prompt; in messages, use content parts")
         return self
 
+    @property
+    def has_media(self) -> bool:
+        contents = [message["content"] for message in self.messages or () if isinstance(message.get("content"), list)]
+        parts = [part for content in contents for part in content if isinstance(part, dict)]
+        return bool(self.images) or any(part.get("type") != "text" for part in parts)
+
 
 class Tokenize(Prompted):
     op: Literal["tokenize"] = "tokenize"
@@ -78,14 +92,16 @@ class Generate(Prompted):
     priority: int = Field(default=0, ge=-(2**63), lt=2**63)  # lower goes first
     timeout: float | None = Field(default=None, gt=0)  # seconds
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+    call_id: CallId | None = None
 
 
-Call = Describe | Tokenize | Detokenize | Generate
+Call = Describe | Tokenize | Detokenize | Generate | Cancel
 _CALLS: dict[str, type[Call]] = {
     "describe": Describe,
     "tokenize": Tokenize,
     "detokenize": Detokenize,
     "generate": Generate,
+    "cancel": Cancel,
 }
 
 

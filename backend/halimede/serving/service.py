@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from typing import Protocol
+from weakref import WeakValueDictionary
 
 import psutil
 from loguru import logger
@@ -18,6 +19,7 @@ from halimede.protocol import form
 from halimede.protocol.errors import ErrorKind, RequestError
 
 _THREADS = 2  # one long prompt or slow grammar does not hold up the others
+_MEDIA_THREADS = 4  # apart from those, so that text never waits while images are fetched and resized
 
 
 class Exchange(Protocol):
@@ -39,7 +41,9 @@ class Service:
         self.engine = engine
         self.pipeline = Pipeline(engine)
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="halimede-processor")
+        self._media_threads = ThreadPoolExecutor(_MEDIA_THREADS, thread_name_prefix="halimede-media")
         self._room = threading.Semaphore(max(engine.config.max_queue_size, 64))  # calls not yet tokenized
+        self._by_id: WeakValueDictionary[str, Exchange] = WeakValueDictionary()
 
     def open(self, call: form.Call, wake: Callable[[], None]) -> Exchange:
         """Begin a call, and return at once. `wake` means "read"; any thread may call it, even before this returns."""
@@ -48,13 +52,16 @@ class Service:
             if isinstance(call, form.Generate)
             else _Question(lambda: self._answer(call), wake)
         )
-        if isinstance(call, form.Describe):  # health checks must not wait behind prompts
+        if isinstance(call, form.Generate) and call.call_id:
+            self._by_id[call.call_id] = exchange
+        if isinstance(call, form.Describe | form.Cancel):  # these must not wait behind prompts
             _start(exchange)
         elif not self._room.acquire(blocking=False):
             exchange.fail(RequestError(ErrorKind.OVERLOADED, "too many requests are waiting to be tokenized"))
         else:
+            threads = self._media_threads if isinstance(call, form.Prompted) and call.has_media else self._threads
             try:
-                self._threads.submit(_start, exchange).add_done_callback(lambda _: self._room.release())
+                threads.submit(_start, exchange).add_done_callback(lambda _: self._room.release())
             except RuntimeError:
                 exchange.fail(RequestError(ErrorKind.UNAVAILABLE, "the server is shutting down"))
         return exchange
@@ -62,8 +69,13 @@ class Service:
     def close(self) -> None:
         """Hand the calls already opened to the engine, and refuse new ones. The engine stays open."""
         self._threads.shutdown()
+        self._media_threads.shutdown()
 
-    def _answer(self, call: form.Describe | form.Tokenize | form.Detokenize) -> form.Reply:
+    def _answer(self, call: form.Describe | form.Tokenize | form.Detokenize | form.Cancel) -> form.Reply:
+        if isinstance(call, form.Cancel):
+            if exchange := self._by_id.get(call.call_id):
+                exchange.cancel()
+            return {"final": True}
         if isinstance(call, form.Describe):
             return {"description": self._describe(call.memory), "final": True}
         if isinstance(call, form.Detokenize):
