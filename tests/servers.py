@@ -17,6 +17,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
+from halimede.serving.client import Client
 from halimede.serving.triton import programs
 
 ROOT = Path(__file__).parents[1]
@@ -116,6 +117,15 @@ class Server:
         values = [float(line.rpartition(" ")[2]) for line in lines if line.startswith((f"{name}{{", f"{name} "))]
         assert values, f"Triton has no metric {name}"
         return sum(values)
+
+    def settled_metric(self, name):
+        """The same, once all that has happened so far has been published, which the backend does each second."""
+        for _ in range(2):  # a call's response is counted, so its count shows that a later publication has begun
+            sent = self.metric("halimede_responses_total")
+            with Client(self.grpc) as client:
+                client.describe()
+            wait_until(lambda sent=sent: self.metric("halimede_responses_total") > sent)
+        return self.metric(name)
 
     def close(self):
         """Kills, which is quick. Tests of an orderly end send SIGTERM to `process` first."""
