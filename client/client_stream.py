@@ -1,9 +1,10 @@
-"""Send one prompt in the token form, and print the reply as its tokens arrive."""
+"""Send one prompt in the token form, or one message with images, and print the reply as its tokens arrive."""
 
 import argparse
 from contextlib import closing
 
 from halimede.measure.commands import add_server_flags, number, run_script
+from halimede.measure.content import content_part, stream_answer
 from halimede.measure.local_tokens import LocalTokens
 from halimede.measure.prompts import stream_text, text_jobs
 from halimede.measure.targets.triton import TritonTarget
@@ -12,7 +13,9 @@ from halimede.protocol.errors import InvalidRequest
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("prompt", nargs="?", default="Tell me about the moons of Neptune.")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("prompt", nargs="?", default="Tell me about the moons of Neptune.")
+    source.add_argument("--content", type=content_part, action="append", help="text:WORDS or image_url:FILE, in order")
     add_server_flags(parser)
     parser.add_argument("--chat", action=argparse.BooleanOptionalAction, help="default: if there is a chat template")
     parser.add_argument("--max_output_len", type=number(int), default=128, help="tokens (default: 128)")
@@ -22,15 +25,22 @@ def main() -> int:
     args = parser.parse_args()
     if not args.prompt:
         raise InvalidRequest("prompt", "is empty")
+    if args.content and (args.model_path or args.chat is False):
+        raise InvalidRequest("--content", "is templated and tokenized by the server: drop --model_path and --no-chat")
 
     sampling = {"max_tokens": args.max_output_len, "temperature": args.temperature, "top_p": args.top_p}
+    sampling["seed"] = args.seed
     with closing(TritonTarget(args.url, args.name)) as server:
-        local = LocalTokens(args.model_path) if args.model_path else None
-        if args.chat is None:
-            args.chat = local.has_chat_template if local else server.client.describe()["chat"]
-        tokens = local or server.client
-        (job,) = text_jobs([args.prompt], [sampling | {"seed": args.seed}], tokens, args.chat)
-        for text in stream_text(server.stream(job), tokens):
+        if args.content:
+            pieces = stream_answer(server.client, args.content, sampling)
+        else:
+            local = LocalTokens(args.model_path) if args.model_path else None
+            if args.chat is None:
+                args.chat = local.has_chat_template if local else server.client.describe()["chat"]
+            tokens = local or server.client
+            (job,) = text_jobs([args.prompt], [sampling], tokens, args.chat)
+            pieces = stream_text(server.stream(job), tokens)
+        for text in pieces:
             print(text, end="", flush=True)
     print()
     return 0

@@ -156,6 +156,11 @@ def _prompt_fields(prompt: Any) -> dict[str, Any]:
     text, ids = fields.pop("prompt", None), fields.pop("prompt_token_ids", None)
     if text is None and ids is None:
         raise InvalidRequest("prompt", "needs `prompt` or `prompt_token_ids`")
+    media = fields.pop("multi_modal_data", None) or {}
+    if not isinstance(media, Mapping) or media.keys() - {"image"}:
+        raise InvalidRequest("multi_modal_data", 'must be {"image": one or a list}; video and audio are not supported')
+    if media:
+        fields["images"] = media["image"] if isinstance(media["image"], list | tuple) else [media["image"]]
     source = text if ids is None else ids
     return {"prompts": [source.tolist() if hasattr(source, "tolist") else source], **fields}
 

@@ -1,7 +1,8 @@
 """The way in: a call's text, messages and settings become engine requests. Every text front end comes through here."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from hashlib import sha256
 from typing import Any
 
 from halimede.config.checkpoint import Checkpoint
@@ -97,6 +98,8 @@ class Pipeline:
         jobs = []
         for text, prompt in self.prompts(call, must_fit=not truncates):
             ids = self._truncated(prompt, params)
+            salt = (call.cache_salt or "").encode(errors="surrogatepass")  # for the cache of encoded images
+            media = [replace(item, digest=sha256(item.digest + salt).digest()) for item in prompt.media]
             for sample in range(params.n):
                 if params.seed is not None:
                     values["seed"] = (params.seed + sample) % 2**64
@@ -107,7 +110,8 @@ class Pipeline:
                     call.timeout,
                     call.cache_salt,
                     constraint(),
-                    prompt.media,
+                    media,
+                    self.processor.batch_media,
                 )
                 tools = ToolParser(self.tool_format, names) if names else None
                 jobs.append(Job(request, params, text if ids is prompt.token_ids else None, tools))

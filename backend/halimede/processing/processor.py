@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from halimede.config.checkpoint import Checkpoint
@@ -11,7 +12,9 @@ from halimede.processing.chat import load_chat_template, read_messages
 from halimede.processing.tokenizer import Tokenizer, load_tokenizer
 from halimede.protocol.errors import InvalidRequest, LoadError
 from halimede.protocol.form import Prompted
+from halimede.protocol.media import StepImage, StepMedia
 from halimede.protocol.request import Media
+from halimede.protocol.step import Chunk
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +26,10 @@ class Prompt:
 
 
 class Processor:
-    """The text-only processor, and the base of all others. Several threads may call it at once."""
+    """The text-only processor, and the base of all others. Several threads may call it at once.
+
+    Its three steps are `apply_chat_template`, `process` and `batch_media`.
+    """
 
     takes_images = False
 
@@ -55,13 +61,31 @@ class Processor:
             del ids[0]  # the text brought its own start token
         return Prompt(ids)
 
+    def batch_media(self, chunks: Sequence[Chunk]) -> StepMedia:
+        """Which images fill which rows of a step. The engine's thread calls this when a scheduled request has any."""
+        images: dict[bytes, StepImage] = {}
+        row = 0
+        for chunk in chunks:
+            for item in chunk.media:
+                start, end = max(item.start, chunk.start), min(item.end, chunk.start + len(chunk.tokens))
+                if start < end:
+                    new = StepImage(digest=item.digest, tokens=item.end - item.start, arrays=item.arrays, places=[])
+                    place = chunk.request_id, row + start - chunk.start, start - item.start, end - start
+                    images.setdefault(item.digest, new)["places"].append(place)
+            row += len(chunk.tokens)
+        return {"images": list(images.values()), "positions": None}
+
     def need_tokenizer(self, field: str) -> Tokenizer:
         if self.tokenizer is None:
             raise InvalidRequest(field, "needs a tokenizer, and the model's folder has none")
         return self.tokenizer
 
 
-_PROCESSORS: dict[str, type[Processor]] = {}
+_PROCESSORS: dict[str, type[Processor] | str] = {  # ours go by name, so that a text model loads no image library
+    "idefics3": "halimede.processing.images.idefics3:Idefics3Processor",
+    "smolvlm": "halimede.processing.images.idefics3:Idefics3Processor",
+    "qwen3_vl": "halimede.processing.images.qwen3_vl:Qwen3VLProcessor",
+}
 
 
 def register_processor(*model_types: str) -> Callable[[type[Processor]], type[Processor]]:
@@ -74,5 +98,11 @@ def register_processor(*model_types: str) -> Callable[[type[Processor]], type[Pr
     return register
 
 
+def processor_class(model_type: str) -> type[Processor]:
+    """The processor that this `model_type` gets now, for instance to derive another from."""
+    found = _PROCESSORS.get(model_type, Processor)
+    return resolve_name(found) if isinstance(found, str) else found
+
+
 def load_processor(config: EngineConfig, checkpoint: Checkpoint) -> Processor:
-    return _PROCESSORS.get(str(checkpoint.config.get("model_type")), Processor)(config, checkpoint)
+    return processor_class(str(checkpoint.config.get("model_type")))(config, checkpoint)
