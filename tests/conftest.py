@@ -1,6 +1,11 @@
+import os
+
 import pytest
 
 from tests.checkpoints import make_checkpoint
+
+# Tests run more processes than there are cores, and a spinning OpenMP pool then slows them all many times over.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 @pytest.fixture(scope="session")

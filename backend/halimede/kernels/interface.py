@@ -102,6 +102,8 @@ class Precision:
 
 
 class Summing(Protocol):
+    summing: tuple[int, int, int] | None  # where the ranks share memory: the arguments of the native all-reduce
+
     def all_reduce(self, rows: torch.Tensor) -> None: ...
 
 

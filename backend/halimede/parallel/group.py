@@ -38,6 +38,8 @@ class Place:
 class Peers(Protocol):
     """The other ranks of one replica. Tensors are contiguous, two-dimensional and on the rank's device."""
 
+    summing: tuple[int, int, int] | None  # see kernels.interface.Summing
+
     def all_reduce(self, rows: torch.Tensor) -> None:
         """Replace `rows` by the sum over this stage's ranks; on CPU, added in rank order."""
 

@@ -8,14 +8,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from halimede.kernels.cpu import attention, dense, experts, rowwise
+from halimede.kernels.cpu import attention, collective, dense, experts, rowwise
 from halimede.kernels.cpu.compiler import Argument
 from halimede.kernels.cpu.packing import Packed, Packer
 from halimede.kernels.cpu.pool import Kernel, Pool, Program
 from halimede.kernels.cpu.sampler import Sampler
 from halimede.kernels.cpu.simd import LANES
 from halimede.kernels.cpu.tiles import SINGLE_ROWS
-from halimede.kernels.interface import Attention, Batch, Dense, Experts, Kernels, Norm, Precision, Rope
+from halimede.kernels.interface import Attention, Batch, Dense, Experts, Kernels, Norm, Precision, Rope, Summing
 from halimede.kernels.memory import lazy_bytes
 from halimede.kernels.sampling import Choice, Chosen
 
@@ -184,6 +184,12 @@ class CpuKernels(Kernels):
         views = [_live(each) for each in rows]
         self._cut()
         self._steps.append(lambda: function(*(view() for view in views)))
+
+    def all_reduce(self, rows: Buffer, peers: Summing) -> None:
+        if peers.summing:
+            self._program.add(collective.all_reduce, rows.count, _ALL, 1, rows.tensor, rows.width, *peers.summing)
+        else:
+            super().all_reduce(rows, peers)
 
     def record(self, step: Callable[[], Buffer]) -> Callable[[], Tensor]:
         result = step()

@@ -1,5 +1,6 @@
 """Compiles kernels on first use, for the formats that they are given, and keeps the code on disk."""
 
+import contextlib
 import hashlib
 import os
 import threading
@@ -10,14 +11,19 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numba
 import torch
+from loguru import logger
 from numba import types
 
 from halimede.kernels.cpu.simd import Pointer
 from halimede.kernels.cpu.target import TARGET
+from halimede.kernels.interface import GROUP
+from halimede.kernels.sampling import HUGE, NONE_ALLOWED, NOT_FINITE, WATERMARK_BIAS
+from halimede.protocol.params import MAX_LOGPROBS
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
+_CONSTANTS = (GROUP, HUGE, NONE_ALLOWED, NOT_FINITE, WATERMARK_BIAS, MAX_LOGPROBS)  # compiled in from elsewhere
 _lock = threading.Lock()
 
 
@@ -46,17 +52,27 @@ def type_of(argument: Argument) -> types.Type:
 @cache
 def compiled(function: Callable[..., None], *kinds: types.Type) -> Any:
     """`function` as a C function. It has an `address`, and `ctypes` calls it without the GIL."""
+    folder, settings = _cache_folder(), cast(Any, numba.config)
     with _lock:
-        shared, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_cache_folder())  # type: ignore[attr-defined]
+        shared = settings.CACHE_DIR
+        if folder:  # one for each signature: processes that save two at once can give both the same file
+            settings.CACHE_DIR = str(folder / hashlib.sha256(str(kinds).encode()).hexdigest()[:12])
         try:
-            return numba.cfunc(types.none(*kinds), cache=True, **_OPTIONS)(function)
+            return numba.cfunc(types.none(*kinds), cache=bool(folder), **_OPTIONS)(function)
         finally:
-            numba.config.CACHE_DIR = shared  # type: ignore[attr-defined]
+            settings.CACHE_DIR = shared
 
 
 @cache
-def _cache_folder() -> Path:
-    """Numba notices changes to a kernel's own file only, so the folder is named after all of them."""
-    digest = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))))
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "halimede"
-    return Path(os.environ.get("HALIMEDE_CACHE") or home) / "kernels" / f"{TARGET.name}-{digest.hexdigest()[:16]}"
+def _cache_folder() -> Path | None:
+    """Numba notices changes to a kernel's own file only, so the folder is named after all that kernels are made of."""
+    sources = sorted(Path(__file__).parent.glob("*.py"))
+    digest = hashlib.sha256(b"".join(file.read_bytes() for file in sources) + str(_CONSTANTS).encode()).hexdigest()
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = Path(os.environ.get("HALIMEDE_CACHE") or f"{home}/halimede") / "kernels" / f"{TARGET.name}-{digest[:16]}"
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if os.access(folder, os.W_OK):
+        return folder
+    logger.warning("Kernels are compiled at every start, since {} is not writable; set HALIMEDE_CACHE", folder)
+    return None

@@ -1,0 +1,149 @@
+"""The CPU kernels against the torch reference, and their promise of the same bits under any batching."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from halimede.kernels.cpu.backend import CpuKernels
+from halimede.kernels.cpu.target import TARGET, TARGETS
+from halimede.kernels.interface import Attention, Dense, Experts, Norm, Precision, Rope
+from halimede.kernels.reference import ReferenceKernels
+from halimede.protocol.step import Chunk
+from halimede.runner.batch import BatchWriter
+from tests.runner.driver import all_logits, open_runner, random_tokens
+
+PROMPTS = [random_tokens(count, seed=count) for count in (530, 3, 100)]
+BF16 = Precision(torch.bfloat16, torch.float32)
+INT8 = Precision(torch.bfloat16, torch.int8, int8=True)
+
+
+def randn(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def on_both(precision, build, chunks, x, block_size=16):
+    """The last step's result on each back end. `build(k)` loads, and gives the operation to run on rows of `x`."""
+    results = []
+    for make in (lambda *args: CpuKernels(*args, threads=2), ReferenceKernels):
+        writer = BatchWriter(len(x), 4, 1024, block_size, 1)
+        k = make(writer.batch, precision)
+        operation, rows = build(k), x.clone()
+        k.cache = torch.full((80, k.block_bytes), 255, dtype=torch.uint8)  # NaN wherever nothing was written
+        run = k.record(lambda k=k, operation=operation, rows=rows: operation(k.wrap(rows)))
+        for step in chunks:
+            writer.write(step)
+            rows.copy_(x)
+            result = run().clone()
+        results.append(result)
+        k.close()
+    return results
+
+
+def rows_of(count):
+    return [[Chunk(0, [0] * count, 0, range(64))]]
+
+
+@pytest.mark.parametrize("precision", [BF16, INT8], ids=["bf16", "int8"])
+@pytest.mark.parametrize(("activation", "gated"), [(None, False), ("silu", True), ("gelu_tanh", False), ("relu", True)])
+@pytest.mark.parametrize("rows", [1, 7, 130])
+def test_dense_layers(precision, activation, gated, rows):
+    dense = Dense(randn(2 * 45, 77).bfloat16(), randn(2 * 45), activation, gated, scale=0.3)
+
+    def build(k):
+        matrix = k.prepare(dense)
+        return lambda x: k.linear(x, matrix)
+
+    ours, expected = on_both(precision, build, rows_of(rows), 5 * randn(130, 77))
+    assert (ours - expected).abs().max() < (1e-4 if precision.int8 else 1e-6) * expected.abs().max()
+
+
+@pytest.mark.parametrize("precision", [BF16, INT8], ids=["bf16", "int8"])
+def test_embedding_reads_the_packed_table_and_gives_zeros_outside_it(precision):
+    def build(k):
+        table = k.prepare(Dense(randn(37, 70).bfloat16()))
+        return lambda _: k.embed(table, k.batch.token_ids, first=5, scale=3.0)
+
+    ours, expected = on_both(precision, build, [[Chunk(0, range(50), 0, range(4))]], randn(50, 1))
+    assert torch.equal(ours, expected) and ours[5:42].any(dim=1).all() and not ours[42:].any()
+
+
+@pytest.mark.parametrize("centred", [False, True])
+def test_norms(centred):
+    def build(k):
+        norm = Norm(randn(70), 1e-5, randn(1, 70)[0] if centred else None)
+        return lambda x: k.add(*k.add_norm(x, k.add(x, x), norm))
+
+    torch.testing.assert_close(*on_both(BF16, build, rows_of(20), randn(20, 70) + 3))
+
+
+@pytest.mark.parametrize("precision", [BF16, INT8], ids=["bf16", "int8"])
+@pytest.mark.parametrize("rows", [1, 300])
+def test_experts(precision, rows):
+    def build(k):
+        up = k.prepare_experts([Dense(randn(e + 1, 48, 40)[0].bfloat16(), None, "silu", True) for e in range(3)])
+        down = k.prepare_experts([Dense(randn(e + 1, 40, 24)[0].bfloat16()) for e in range(3)])
+        return lambda x: k.experts(x, k.wrap(randn(300, 3)), Experts(up, down, 2, normalize=rows == 1))
+
+    ours, expected = on_both(precision, build, rows_of(rows), randn(300, 40))
+    assert (ours - expected).abs().max() < (2e-4 if precision.int8 else 2e-6) * expected.abs().max()
+
+
+@pytest.mark.parametrize(
+    ("cache", "tolerance"), [(torch.float32, 2e-5), (torch.float16, 1e-3), (torch.bfloat16, 1e-2), (torch.int8, 1e-2)]
+)
+@pytest.mark.parametrize(
+    ("dim", "window", "block_size", "last"), [(64, None, 16, 1), (40, 100, 48, 5), (80, 300, 16, 60)]
+)
+def test_attention(cache, tolerance, dim, window, block_size, last):
+    def build(k):
+        norms = (Norm(randn(dim), 1e-6), Norm(randn(1, dim)[0], 1e-6)) if window else (None, None)
+        layer = k.reserve(Attention(6, 2, dim, dim**-0.5, window, *norms))
+        angles = randn(1024, 12)
+        rope = Rope(torch.cat([angles.cos(), angles.sin()], dim=1), torch.zeros(24, dtype=torch.int32))
+        return lambda qkv: k.attention(qkv, layer, k.rotary(rope))
+
+    blocks = torch.randperm(80, generator=torch.Generator().manual_seed(0)).tolist()
+    first = [Chunk(0, [0] * 510, 0, blocks[:40])]
+    second = [Chunk(0, [0] * last, 510, blocks[:40]), Chunk(1, [0] * 3, 0, blocks[40:])]
+    ours, expected = on_both(Precision(torch.bfloat16, cache), build, [first, second], randn(510, 10 * dim), block_size)
+    assert (ours - expected).abs().max() < tolerance
+
+
+def test_a_torch_operation_cannot_slip_into_a_recording():
+    with pytest.raises(TypeError):
+        on_both(BF16, lambda k: torch.relu, rows_of(1), randn(1, 4))
+
+
+FORMATS = [{"kv_cache_dtype": "float16"}, {"kv_cache_dtype": "int8", "quantization": "int8"}]
+
+
+@pytest.mark.parametrize("formats", FORMATS, ids=["16-bit", "int8"])
+def test_logits_are_the_same_bits_under_any_batch_chunking_block_size_and_thread_count(tiny_model, formats):
+    with open_runner(tiny_model, threads=1, max_num_batched_tokens=1024, **formats) as runner:
+        alone = [all_logits(runner, [prompt], chunk=1024)[0] for prompt in PROMPTS]
+    for threads, chunk, block_size in [(2, 1, 16), (3, 7, 32), (2, 150, 128)]:
+        with open_runner(tiny_model, threads=threads, block_size=block_size, **formats) as runner:
+            assert all(map(torch.equal, all_logits(runner, PROMPTS, chunk, seed=chunk), alone))
+
+
+def logits_in_each_format(model):
+    results = []
+    for formats in FORMATS:
+        with open_runner(model, **formats) as runner:
+            results += all_logits(runner, [PROMPTS[0][:300]], chunk=37) + all_logits(runner, [PROMPTS[2]], chunk=2)
+    return results
+
+
+@pytest.mark.parametrize("target", [name for name in TARGETS if name != TARGET.name and name != "avx2"])
+def test_another_hosts_tiles_give_the_same_bits(tiny_model, tmp_path, target):
+    code = (
+        "import sys, torch; from tests.kernels.test_cpu import TARGET, logits_in_each_format as run;"
+        "torch.save((TARGET.name, run(sys.argv[1])), sys.argv[2])"
+    )
+    environment = os.environ | {"HALIMEDE_CPU_TARGET": target}
+    subprocess.run([sys.executable, "-c", code, tiny_model, tmp_path / "out"], env=environment, check=True)
+    name, theirs = torch.load(tmp_path / "out")
+    assert name == target and all(map(torch.equal, theirs, logits_in_each_format(tiny_model)))
