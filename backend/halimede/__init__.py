@@ -9,15 +9,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from halimede.llm.llm import LLM
     from halimede.llm.outputs import CompletionOutput, Logprob, RequestOutput
-    from halimede.processing.processor import Processor, Prompt, register_processor
+    from halimede.processing.processor import Processor, Prompt, processor_class, register_processor
     from halimede.protocol.errors import ErrorKind, InvalidRequest, LoadError, RequestError
     from halimede.protocol.params import SamplingParams
+    from halimede.serving.handler import EndpointHandler
 
 __version__ = "0.1.0"
 
 __all__ = [
     "LLM",
     "CompletionOutput",
+    "EndpointHandler",
     "ErrorKind",
     "InvalidRequest",
     "LoadError",
@@ -27,15 +29,17 @@ __all__ = [
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "processor_class",
     "register_processor",
 ]
 
 _HOMES = {
     "llm.llm": ["LLM"],
     "llm.outputs": ["CompletionOutput", "Logprob", "RequestOutput"],
-    "processing.processor": ["Processor", "Prompt", "register_processor"],
+    "processing.processor": ["Processor", "Prompt", "processor_class", "register_processor"],
     "protocol.errors": ["ErrorKind", "InvalidRequest", "LoadError", "RequestError"],
     "protocol.params": ["SamplingParams"],
+    "serving.handler": ["EndpointHandler"],
 }
 
 

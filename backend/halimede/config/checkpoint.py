@@ -8,7 +8,8 @@ from typing import Any
 from halimede.config.engine import EngineConfig
 from halimede.protocol.errors import LoadError
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_target_positions")
 
 
 @dataclass(frozen=True)
@@ -26,17 +27,23 @@ class Checkpoint:
     def text_config(self) -> dict[str, Any]:
         return _text_config(self.config)
 
+    def refusal(self, reason: str) -> LoadError:
+        """Why this model cannot run, under the name of its architecture."""
+        names = f"model_type {self.config.get('model_type')!r}, architectures {self.config.get('architectures')}"
+        return LoadError(f"{self.path} ({names}) cannot run: {reason}")
+
 
 def open_checkpoint(settings: EngineConfig) -> Checkpoint:
     path = find_model(settings)
-    config = read_json(path / "config.json")
+    config = _completed(read_json(path / "config.json"), path)
     has_generation = (path / "generation_config.json").exists()
     generation = read_json(path / "generation_config.json") if has_generation else {}
     text = _text_config(config)
-    vocab_size = text.get("vocab_size")
+    vocab_size = text.get("vocab_size", text.get("padded_vocab_size"))
     if not isinstance(vocab_size, int) or vocab_size < 1:
         raise LoadError(f"{path / 'config.json'}: vocab_size must be a positive integer (got {vocab_size!r})")
-    ends = _end_tokens(text, path / "config.json") | _end_tokens(generation, path / "generation_config.json")
+    ends = _end_tokens(text, path / "config.json") | _end_tokens(config, path / "config.json")
+    ends |= _end_tokens(generation, path / "generation_config.json")
     in_vocabulary = frozenset(token for token in ends if 0 <= token < vocab_size)
     return Checkpoint(path, config, generation, vocab_size, _max_model_len(text, settings), in_vocabulary)
 
@@ -51,16 +58,21 @@ def find_model(settings: EngineConfig) -> Path:
 
     from huggingface_hub import snapshot_download
 
-    patterns = _SMALL_FILES + (["*.safetensors"] if settings.load_format != "dummy" else [])
-    try:
+    def fetch(*patterns: str) -> Path:
+        wanted = [*_SMALL_FILES, *patterns, *(["*.py"] if settings.trust_remote_code else [])]
+        unwanted = ["*/*", "consolidated*"]
         return Path(
             snapshot_download(
-                settings.model,
-                revision=settings.revision,
-                allow_patterns=patterns,
-                ignore_patterns=["*/*", "consolidated*"],
+                settings.model, revision=settings.revision, allow_patterns=wanted, ignore_patterns=unwanted
             )
         )
+
+    try:
+        if settings.load_format == "dummy":
+            return fetch()
+        folder = fetch("*.safetensors")
+        older = settings.load_format == "auto" and not any(folder.glob("*.safetensors"))
+        return fetch("pytorch_model*.bin") if older else folder
     except Exception as error:  # the hub's client raises many unrelated types
         raise LoadError(f"model: {settings.model} is not a folder, and the hub did not supply it: {error}") from error
 
@@ -89,6 +101,23 @@ def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in merged.items() if value is not None}
 
 
+def _completed(config: dict[str, Any], path: Path) -> dict[str, Any]:
+    """A nested text_config may hold only what differs from transformers' defaults."""
+    text = config.get("text_config")
+    if text is not None and not isinstance(text, dict):
+        raise LoadError(f"{path / 'config.json'}: text_config must be an object (got {text!r})")
+    if not text or "vocab_size" in text:
+        return config
+
+    from transformers import AutoConfig
+
+    try:
+        whole = AutoConfig.from_pretrained(path, trust_remote_code=False).get_text_config().to_dict()
+    except Exception as error:  # each model's config raises what it likes
+        raise LoadError(f"{path / 'config.json'}: text_config has no vocab_size, and no default: {error}") from None
+    return config | {"text_config": whole}
+
+
 def _text_config(config: dict[str, Any]) -> dict[str, Any]:
     return config.get("text_config") or config
 
@@ -102,7 +131,7 @@ def _end_tokens(values: dict[str, Any], file: Path) -> set[int]:
 
 
 def _max_model_len(config: dict[str, Any], settings: EngineConfig) -> int:
-    trained = config.get("max_position_embeddings") or config.get("n_positions")
+    trained = next((config[key] for key in _LENGTH_KEYS if config.get(key)), None)
     if trained is None:
         return settings.max_model_len or 2048
     if not isinstance(trained, int) or trained < 2:

@@ -22,6 +22,9 @@ class EngineConfig(BaseModel):
     revision: str | None = Field(default=None, description="the hub branch, tag or commit")
     served_model_name: str | None = Field(default=None, description="the name that clients use")
     load_format: Literal["auto", "safetensors", "dummy"] = Field(default="auto", description="dummy: random weights")
+    model_impl: Literal["auto", "transformers"] = Field(
+        default="auto", description="transformers: use its code even for a native family"
+    )
     trust_remote_code: bool = Field(default=False, description="allow a checkpoint's own code to run")
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = Field(
         default="auto", description="the weights' type; auto keeps the checkpoint's"
@@ -29,7 +32,10 @@ class EngineConfig(BaseModel):
     quantization: Literal["int8"] | None = Field(default=None, description="quantize the weights at load")
 
     device: str = Field(default="auto", description="the kind of device to run on")
-    kernels: Literal["auto", "cpu", "reference"] = Field(default="auto", description="the kernel back end")
+    kernels: Literal["auto", "cpu", "gpu", "reference"] = Field(default="auto", description="the kernel back end")
+    attn: Literal["default", "paged-attn", "flash-attn", "torch"] = Field(
+        default="default", description="the gpu kernels' attention; flash-attn makes 256 the default block size"
+    )
     threads: int | None = Field(default=None, ge=1, description="CPU threads of each rank (default: its share)")
     enforce_eager: bool = Field(default=False, description="do not capture CUDA graphs; no effect on CPU")
 
@@ -77,7 +83,7 @@ class EngineConfig(BaseModel):
         default=0.9, gt=0, le=1, description="the share of device memory, or of available RAM, to use"
     )
     kv_cache_dtype: Literal["auto", "float32", "float16", "bfloat16", "int8"] = Field(
-        default="auto", description="auto is float16 on CPU"
+        default="auto", description="auto is float16 on CPU, and else the weights' type"
     )
     enable_prefix_caching: bool = Field(default=True, description="reuse the KV blocks of earlier prompts")
     swap_space: float = Field(default=0, ge=0, description="GiB of host memory on each rank for preempted requests")
@@ -105,6 +111,8 @@ class EngineConfig(BaseModel):
     )
 
     def __init__(self, /, **values: Any) -> None:
+        if values.get("attn") == "flash-attn":
+            values.setdefault("block_size", 256)
         try:
             super().__init__(**values)
         except ValidationError as error:

@@ -25,18 +25,14 @@ def start_engine(config: EngineConfig) -> Engine:
         raise LoadError(f"node_rank: only node 0 takes requests; start node {layout.node} with `halimede serve`")
     checkpoint = open_checkpoint(config)
 
+    from halimede.runner.select import needs_ranks, open_runner  # it brings in torch
+
     def start_runner(replica: int, fuse: Fuse) -> Executor:
-        from halimede.runner.runner import Runner  # it brings in torch
+        return open_runner(config, checkpoint, device_index=layout.devices[0, 0])
 
-        return Runner(config, checkpoint, device_index=layout.devices[0, 0])
-
-    if not layout.sharded:
+    if not needs_ranks(config, checkpoint, layout):
         return Engine(config, checkpoint, start_runner)
     if sys.platform != "linux":
         raise LoadError("tensor, pipeline and data parallel sizes: more than one rank needs Linux")
-
-    from halimede.models.registry import check_layout  # so does this
-
-    check_layout(checkpoint, config.tensor_parallel_size, config.pipeline_parallel_size)
     lobby = Lobby(config, layout, identity(config, checkpoint, layout)) if layout.nnodes > 1 else None
     return Engine(config, checkpoint, partial(RankGroup, config, checkpoint, layout, lobby), lobby and lobby.close)

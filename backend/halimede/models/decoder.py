@@ -50,6 +50,7 @@ class Decoder(ABC):
             self.head = self._load_table(self.embedding_name if tied else self.head_name)
         if self.place.first:
             self.embedding = self.head if tied and self.place.last else self._load_table(self.embedding_name)
+        self.weights.release()
 
     @abstractmethod
     def load_rope(self) -> Rope | None: ...

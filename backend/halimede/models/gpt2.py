@@ -45,10 +45,10 @@ class Gpt2(Decoder):
         if self.checkpoint.max_model_len > s.max_position_embeddings:
             raise LoadError(f"max_model_len: this GPT-2 has embeddings for {s.max_position_embeddings} positions only")
         self.embedding_name, self.layer_prefix, self.final_norm_name = root + "wte.weight", root + "h", root + "ln_f"
-        super().load()
         if self.place.first:
             table = self.weights.read(root + "wpe.weight", (s.max_position_embeddings, s.hidden_size))
             self.positions = self.kernels.prepare(Dense(table))
+        super().load()
 
     def embed(self, reduce: Reduce) -> Rows:
         k = self.kernels

@@ -1,6 +1,7 @@
 """Which class runs a checkpoint, and under which layouts."""
 
 from halimede.config.checkpoint import Checkpoint
+from halimede.config.engine import EngineConfig
 from halimede.models.decoder import Decoder
 from halimede.models.glm import Glm, Glm4
 from halimede.models.gpt2 import Gpt2
@@ -8,6 +9,8 @@ from halimede.models.llama import Llama
 from halimede.models.minicpm import Fm9g7b, MiniCpm
 from halimede.models.mistral import Mistral, Mixtral
 from halimede.models.qwen import Qwen2, Qwen3, Qwen3Moe
+from halimede.models.vision.idefics3 import Idefics3
+from halimede.models.vision.qwen3_vl import Qwen3VL
 from halimede.protocol.errors import LoadError
 
 FAMILIES: dict[str, type[Decoder]] = {
@@ -24,20 +27,48 @@ FAMILIES: dict[str, type[Decoder]] = {
     "minicpm": MiniCpm,
     "fm9g": MiniCpm,
     "fm9g7b": Fm9g7b,
+    "idefics3": Idefics3,
+    "smolvlm": Idefics3,
+    "qwen3_vl": Qwen3VL,
 }
+_OTHER_HEADS = ("Classification", "QuestionAnswering", "MaskedLM", "RewardModel")
+
+
+def check_supported(checkpoint: Checkpoint) -> None:
+    """Refuse what no path can run, from config.json alone."""
+    config = checkpoint.config
+    for key in ("quantization_config", "quantization", "compression_config"):
+        if settings := config.get(key) or checkpoint.text_config.get(key):
+            method = settings.get("quant_method", settings) if isinstance(settings, dict) else settings
+            raise checkpoint.refusal(
+                f"its {key} ({method!s:.80}) is a format that is not read; use --quantization int8 on the 16-bit model"
+            )
+    if config.get("is_encoder_decoder"):
+        raise checkpoint.refusal("it has an encoder, and only decoder-only models are served")
+    names = config.get("architectures")
+    if isinstance(names, list) and names and all(str(name).endswith(_OTHER_HEADS) for name in names):
+        raise checkpoint.refusal("its head does not predict the next token")
+
+
+def is_native(config: EngineConfig, checkpoint: Checkpoint) -> bool:
+    """Trusted code in a checkpoint wins over the family that it names, as in transformers. MiniCPM always has some."""
+    found = FAMILIES.get(str(checkpoint.config.get("model_type")))
+    if found is None or config.model_impl == "transformers":
+        return False
+    return issubclass(found, MiniCpm) or not (config.trust_remote_code and has_own_code(checkpoint))
+
+
+def has_own_code(checkpoint: Checkpoint) -> bool:
+    classes = checkpoint.config.get("auto_map")
+    return isinstance(classes, dict) and "AutoModelForCausalLM" in classes
 
 
 def family(checkpoint: Checkpoint) -> type[Decoder]:
-    config, file = checkpoint.config, checkpoint.path / "config.json"
-    if config.get("quantization_config"):
-        raise LoadError(f"{file}: quantization_config is not supported; use --quantization int8 on the 16-bit model")
-    kind = config.get("model_type")
-    if not isinstance(kind, str) or kind not in FAMILIES:
-        raise LoadError(
-            f"{file}: model_type {kind!r} (architectures {config.get('architectures')}) is not supported; "
-            f"the choices are {', '.join(FAMILIES)}"
-        )
-    return FAMILIES[kind]
+    check_supported(checkpoint)
+    found = FAMILIES.get(str(checkpoint.config.get("model_type")))
+    if found is None:
+        raise checkpoint.refusal(f"it is none of the native families, {', '.join(FAMILIES)}")
+    return found
 
 
 def check_layout(checkpoint: Checkpoint, tp: int, pp: int) -> None:

@@ -13,8 +13,8 @@ from loguru import logger
 from halimede.config.checkpoint import Checkpoint, open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.layout import Layout, plan_layout
-from halimede.models.registry import check_layout
 from halimede.protocol.errors import LoadError
+from halimede.runner.select import needs_ranks
 from halimede.workers.identity import identity
 from halimede.workers.link import Link, keep_alive
 from halimede.workers.lobby import HELLO, HELLO_BYTES, HELLO_SECONDS
@@ -27,7 +27,7 @@ POLL_SECONDS = 0.5
 def serve_node(config: EngineConfig) -> int:
     """Run until SIGTERM or SIGINT. Raises LoadError if node 0 refuses this node."""
     layout, checkpoint = plan_layout(config), open_checkpoint(config)
-    check_layout(checkpoint, config.tensor_parallel_size, config.pipeline_parallel_size)
+    needs_ranks(config, checkpoint, layout)  # refuses a layout that cannot work
     node = Node(config, checkpoint, layout)
     replicas = {replica for replica, _ in layout.devices}
     signal.signal(signal.SIGTERM, signal.default_int_handler)

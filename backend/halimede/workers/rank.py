@@ -28,7 +28,7 @@ from halimede.workers.link import Link
 from halimede.workers.wire import PlanReader, write_results
 
 if TYPE_CHECKING:
-    from halimede.runner.runner import Runner
+    from halimede.runner.select import Rank
 
 _PR_SET_PDEATHSIG = 1
 
@@ -59,7 +59,7 @@ def _beat(link: Link, interval: float) -> None:
     os._exit(0)
 
 
-def _load(config: EngineConfig, brief: dict[str, Any], link: Link) -> "Runner":
+def _load(config: EngineConfig, brief: dict[str, Any], link: Link) -> "Rank":
     # These take seconds to import, so the heartbeat starts first.
     import torch.distributed as dist
 
@@ -67,7 +67,7 @@ def _load(config: EngineConfig, brief: dict[str, Any], link: Link) -> "Runner":
     from halimede.parallel.group import Place
     from halimede.parallel.peers import NO_TIMEOUT, DistributedPeers
     from halimede.runner.backend import choose_device
-    from halimede.runner.runner import Runner
+    from halimede.runner.select import open_runner
 
     layout, replica, rank = plan_layout(config), brief["replica"], brief["rank"]
     tp, index = config.tensor_parallel_size, layout.devices[replica, rank]
@@ -91,7 +91,7 @@ def _load(config: EngineConfig, brief: dict[str, Any], link: Link) -> "Runner":
 
             region = Region(brief["memory"], near)
         peers = DistributedPeers(place, store, device, region)
-    runner = Runner(config, open_checkpoint(config), place, peers, index)
+    runner = open_runner(config, open_checkpoint(config), place, peers, index)
     link.send("ready", asdict(runner.capabilities), runner.weight_bytes)
     return runner
 
@@ -105,7 +105,7 @@ def _use_interface(address: str) -> None:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
 
 
-def _serve(runner: "Runner", link: Link) -> None:
+def _serve(runner: "Rank", link: Link) -> None:
     gc.freeze()  # or a full collection would walk all of torch in the middle of a step
     reader = PlanReader()
     while True:
