@@ -14,6 +14,10 @@ COMMANDS = {
     "generate": "complete a prompt in this process",
     "chat": "talk to a model in the terminal",
     "bench": "measure speed and memory",
+    "eval": "measure accuracy on MMLU, C-Eval or GSM8K",
+    "verify": "compare a system under test with a reference",
+    "cards": "list the profiles of accelerator cards",
+    "doctor": "report devices, kernels and versions, and what is wrong",
     "setup": "supply tritonserver and perf_analyzer where the machine has none",
 }
 
@@ -39,7 +43,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
             module = importlib.import_module(f"halimede.cli.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
-            argv = [_hyphenated(argument, command) for argument in argv]
+            argv = [hyphenated(argument, command) for argument in argv]
+            if name == "serve":
+                argv = [name, *module.with_card(command, argv[1:])]
     return parser.parse_args(argv)
 
 
@@ -60,7 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
-def _hyphenated(argument: str, parser: argparse.ArgumentParser) -> str:
+def hyphenated(argument: str, parser: argparse.ArgumentParser) -> str:
     """vLLM also takes its flags with underscores, as in --max_model_len."""
     match = re.match(r"--\w[\w-]*(?==|$)", argument)
     if match and (flag := match[0].replace("_", "-")) in parser._option_string_actions:

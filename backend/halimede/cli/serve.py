@@ -30,9 +30,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     triton.add_argument(
         "--triton-arg", action="append", metavar="ARG", help="passed on, as in --triton-arg=--log-info=true"
     )
+    parser.add_argument(
+        "--card", help="take flags from a profile (see `halimede cards`) or a YAML file; typed ones win"
+    )
     add_engine_flags(parser)
     parser.add_argument("--enable-auto-tool-choice", action="store_true", help="vLLM's; it is always on")
     parser.add_argument("--disable-log-requests", action="store_true", help="vLLM's; requests are never logged")
+
+
+def with_card(parser: argparse.ArgumentParser, argv: list[str]) -> list[str]:
+    """The arguments, after those of --card's profile, whose variables are set in this process."""
+    args = parser.parse_args(argv)
+    if args.card is None:
+        return argv
+
+    from loguru import logger
+
+    from halimede.cli import hyphenated
+    from halimede.config.cards import find_card
+
+    try:
+        card = find_card(args.card)
+    except LoadError as error:
+        parser.exit(1, f"halimede serve: {error}\n")
+    if card.idle:
+        logger.info("These keys of {} have no effect: {}", args.card, ", ".join(card.idle))
+    launch = card.serving()
+    os.environ.update(launch.env)
+    model = [f"--model={launch.model}"] if launch.model and not (args.model or args.model_argument) else []
+    return [*model, *(hyphenated(flag, parser) for flag in launch.flags), *argv]
 
 
 def port(text: str) -> int:

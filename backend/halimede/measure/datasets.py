@@ -10,13 +10,16 @@ from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
+from halimede.config.text import decode, reading
 from halimede.protocol.errors import LoadError
 
 GSM8K_NAME = "GSM8K.jsonl"
 GSM8K_URL = "https://raw.githubusercontent.com/openai/grade-school-math/3101c7d/grade_school_math/data/test.jsonl"
 SAMPLE = "client/sample_questions.jsonl"
 
+_DELIMITERS = ",;\t|"
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")  # files joined with cat keep their byte-order marks
+_JSON_START = re.compile(r'\s*(\[\s*)?(\{\s*["}]|\]\s*$)')
 Row = tuple[int, Sequence[tuple[str, Any]]]  # the line where a record starts, and its (name, value) pairs
 
 
@@ -40,33 +43,18 @@ def find_dataset(path: Path) -> Path:
 
 def read_records(path: Path, fields: Sequence[str]) -> list[dict[str, str]]:
     """The given (lower-case) fields of every record. A LoadError names the file, the line and the cause."""
-    try:
-        text = _decode(path.read_bytes())
-        is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or text.lstrip().startswith(("{", "["))
-        records = [_pick(row, fields) for row in (_json_rows(text) if is_json else _table_rows(text, fields))]
-    except OSError as error:
-        raise LoadError(f"{path}: {error.strerror}") from None
-    except ValueError as error:
-        raise LoadError(f"{path}: {error}") from None
+    with reading(path):
+        records = [{name: text.strip() for name, text in pick(row, fields).items()} for row in read_rows(path, fields)]
     if not records:
         raise LoadError(f"{path}: holds no records")
     return records
 
 
-def _decode(data: bytes) -> str:
-    if data.startswith((b"PK\x03\x04", b"PAR1", b"\x1f\x8b")):
-        raise ValueError("is a workbook, Parquet or compressed file; save it as JSON lines or CSV")
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        # Western code pages often pass as GBK too, but then give rare characters instead of everyday ones.
-        text = data.decode("gb18030", "replace")
-        wide = [character for character in text if not character.isascii()]
-        everyday = len("".join(wide).encode("gb2312", "ignore")) // 2
-        if "\ufffd" in wide or everyday <= 0.8 * len(wide):
-            line = data.count(b"\n", 0, error.start) + 1
-            raise ValueError(f"line {line}: is neither Unicode nor GBK; save the file as UTF-8") from None
-    return re.sub(r"\r+\n?", "\n", text.removeprefix("\ufeff"))
+def read_rows(path: Path, fields: Sequence[str], headerless: bool = False) -> Iterator[Row]:
+    """Every record as it stands. With `headerless`, a table may have just the fields, in order. Raises ValueError."""
+    text = decode(path.read_bytes())
+    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _JSON_START.match(text)
+    return _json_rows(text) if is_json else _table_rows(text, fields, headerless)
 
 
 def _json_rows(text: str) -> Iterator[Row]:
@@ -89,17 +77,24 @@ def _json_rows(text: str) -> Iterator[Row]:
         raise ValueError(f"line {line}: the array is never closed, so the file may be cut short")
 
 
-def _table_rows(text: str, fields: Sequence[str]) -> Iterator[Row]:
+def _table_rows(text: str, fields: Sequence[str], headerless: bool) -> Iterator[Row]:
     """The rows below the first line that names all the fields, which also shows the delimiter."""
     lines = io.StringIO(text).readlines()
     for above, candidate in enumerate(lines[:20]):
-        for delimiter in ",;\t|":
+        for delimiter in _DELIMITERS:
             header = next(csv.reader([candidate[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
             if set(fields) <= {name.strip().lower() for name in header}:
                 yield from _rows_below(header, lines[above + 1 :], delimiter, above + 2)
                 return
-    if text.strip():
+    if headerless:
+        delimiter = max(_DELIMITERS, key=lambda each: _rows_of_width(len(fields), lines[:100], each))
+        yield from _rows_below(list(fields), lines, delimiter, 1)
+    elif text.strip():
         raise ValueError(f"line 1: expected JSON, or a table whose header has {', '.join(fields)}")
+
+
+def _rows_of_width(width: int, lines: list[str], delimiter: str) -> int:
+    return sum(text.count(delimiter) >= width - 1 for text in (re.sub('"[^"]*"', "", "".join(lines)).split("\n")))
 
 
 def _rows_below(header: list[str], lines: list[str], delimiter: str, first: int) -> Iterator[Row]:
@@ -116,7 +111,8 @@ def _rows_below(header: list[str], lines: list[str], delimiter: str, first: int)
         raise ValueError(f"line {line}: not a valid table row: {error}") from None
 
 
-def _pick(row: Row, fields: Sequence[str]) -> dict[str, str]:
+def pick(row: Row, fields: Sequence[str]) -> dict[str, str]:
+    """The row's text for each field, with its spaces. Raises ValueError."""
     line, pairs = row
     record = {}
     for field in fields:
@@ -127,5 +123,5 @@ def _pick(row: Row, fields: Sequence[str]) -> dict[str, str]:
             raise ValueError(f'line {line}: "{field}" must be text that is not empty')
         if re.search("[\ud800-\udfff]", values[0]):
             raise ValueError(f'line {line}: "{field}" holds half of a surrogate pair')
-        record[field] = values[0].strip()
+        record[field] = values[0]
     return record

@@ -43,9 +43,9 @@ class Child:
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 1000))
         return Failed(f"{what}; its log ends: {self._log.read().decode(errors='replace').strip()}")
 
-    def wait_for_health(self, port: int) -> float:
+    def wait_for_health(self, port: int, seconds: float = _START_SECONDS) -> float:
         """Seconds from the launch to the first healthy answer."""
-        while self.process.poll() is None and time.perf_counter() - self.began < _START_SECONDS:
+        while self.process.poll() is None and time.perf_counter() - self.began < seconds:
             with suppress(OSError, HTTPException), closing(HTTPConnection("127.0.0.1", port, timeout=30)) as link:
                 link.request("GET", "/health")
                 if link.getresponse().status == 200:
@@ -66,9 +66,11 @@ class Child:
 
 
 class HalimedeServer(Child):
-    def __init__(self, model: Path, flags: Sequence[str], environment: Mapping[str, str] | None = None) -> None:
+    def __init__(self, model: Path | str, flags: Sequence[str], environment: Mapping[str, str] | None = None) -> None:
         ports = dict(zip(("--port", "--grpc-port", "--http-port", "--metrics-port"), _free_ports(4), strict=True))
         self.port, self.grpc_port = ports["--port"], ports["--grpc-port"]
+        if "--no-triton" in flags:
+            ports = {"--port": self.port}
         command = [sys.executable, "-m", "halimede.cli", "serve", model, "--host", "127.0.0.1", *flags]
         super().__init__([*command, *(f"{flag}={port}" for flag, port in ports.items())], environment)
         self._clients = ExitStack()

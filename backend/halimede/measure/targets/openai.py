@@ -59,6 +59,11 @@ class OpenAITarget:
             self._stream_options = {"include_usage": True}
             self.send(job, trace, timeout)
 
+    def post(self, route: str, body: dict[str, Any], timeout: float, versioned: bool = True) -> Any:
+        """The JSON answer to one request. Routes such as vLLM's /tokenize are not `versioned`: they lie beside /v1."""
+        with self._open(route, body, timeout, versioned) as response:
+            return json.load(response)
+
     def cache_counts(self) -> None:
         """Each response's usage has them."""
 
@@ -105,7 +110,9 @@ class OpenAITarget:
                 raise RequestError(ErrorKind.UNAVAILABLE, f"{self.url} lists no model; give its name") from None
 
     @contextmanager
-    def _open(self, route: str, body: dict[str, Any] | None, timeout: float) -> Iterator[HTTPResponse]:
+    def _open(
+        self, route: str, body: dict[str, Any] | None, timeout: float, versioned: bool = True
+    ) -> Iterator[HTTPResponse]:
         """A successful response, which is cut off after `timeout` even if it keeps trickling."""
         connection = self._connection(*self._address, timeout=timeout)
         expired = threading.Event()
@@ -122,7 +129,8 @@ class OpenAITarget:
             link = connection.sock
             timer.start()
             method, content = ("POST", json.dumps(body)) if body else ("GET", None)
-            connection.request(method, self._base + route, content, self._headers)
+            base = self._base if versioned else self._base.removesuffix("/v1")
+            connection.request(method, base + route, content, self._headers)
             with connection.getresponse() as response:
                 if response.status != 200:
                     kind = _KINDS.get(response.status, ErrorKind.INTERNAL)

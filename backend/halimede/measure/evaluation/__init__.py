@@ -1,0 +1,1 @@
+"""Accuracy on MMLU, C-Eval and GSM8K."""

@@ -1,0 +1,1 @@
+"""Compares a system under test with a reference."""
