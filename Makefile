@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install serve lint test bench
+.PHONY: gpu-check install serve lint test bench soak
 
 install: $(INSTALLED)
 
@@ -28,3 +28,10 @@ test: lint
 
 bench: $(INSTALLED)
 	$(BIN)/halimede bench --compare $(ARGS)
+
+# It installs nothing, so that it runs offline: without .venv it takes the machine's own Python and torch.
+gpu-check:
+	PYTHONPATH=backend python3 -m halimede.measure.gpu_check $(if $(filter-out 0,$(INTERPRET)),--interpret) $(ARGS)
+
+soak: $(INSTALLED)
+	$(BIN)/python -m tests.soak $(MODEL) $(ARGS)

@@ -1,0 +1,154 @@
+"""A seeded mix of good, bad and abandoned requests on a sharded server, with overload and killed workers."""
+
+import math
+import random
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from halimede.serving.client import Client
+from tests.servers import halimede_serve, wait_until
+from tests.soak.callers import Callers
+
+# The cache holds about five long requests and the queue is short, so preemption and refusal are everyday events.
+FLAGS = ["-tp=2", "--served-model-name=soak", "--max-model-len=512", "--block-size=16", "--num-blocks=96"]
+FLAGS += ["--max-num-seqs=16", "--max-queue-size=48", "--max-num-batched-tokens=128"]
+CASES, USERS, BURST, GATEWAY_BURST = 32, 12, 2000, 100
+HABITS = {"plain": 55, "unstreamed": 10, "stall": 5, "leave": 15, "hurried": 3, "bad": 12}
+SPOILS = [
+    lambda prompt, options: ([*prompt, 10**6], options),
+    lambda prompt, options: ([-1], options),
+    lambda prompt, options: ([5] * 600, options),
+    lambda prompt, options: (prompt, options | {"top_p": 0}),
+    lambda prompt, options: (prompt, options | {"temperature": "warm"}),
+    lambda prompt, options: (prompt, options | {"no_such_field": 1}),
+]
+
+
+def make_cases(rng):
+    def tokens(count):
+        return [rng.randrange(3, 1000) for _ in range(count)]
+
+    prefixes, cases = [[], tokens(40), tokens(130)], []
+    for index in range(CASES):
+        sampled = {"temperature": 0.9, "seed": index, "top_p": 0.9, "repetition_penalty": 1.1}
+        options = {"max_tokens": rng.randint(1, 64), "ignore_eos": True} | rng.choice([{"temperature": 0}, sampled])
+        cases.append((rng.choice(prefixes) + tokens(rng.choice([1, 7, 16, 33, 200])), options))
+    return cases
+
+
+class Soak:
+    def __init__(self, server, seed):
+        self.server, self.callers, self.rng = server, Callers(server, "soak"), random.Random(seed)
+        self.cases = make_cases(self.rng)
+        self.outcomes, self.faults, self.outages = Counter(), [], []
+        self._lock = threading.Lock()
+        solos = [self.callers.triton(p, o | {"cache_salt": f"solo {i}"}) for i, (p, o) in enumerate(self.cases)]
+        assert all(solo.endings == ["success"] for solo in solos), solos
+        self.solos = [solo.tokens for solo in solos]
+
+    def run(self, seconds):
+        """The same troubles come in every round of about two minutes, and its second half is free of kills."""
+        rounds, stop = max(round(seconds / 120), 1), threading.Event()
+        with ThreadPoolExecutor(USERS) as pool:
+            users = [pool.submit(self._user, random.Random(self.rng.random()), stop) for _ in range(USERS)]
+            try:
+                for _ in range(rounds):
+                    end = time.monotonic() + seconds / rounds
+                    time.sleep(seconds / rounds * self.rng.uniform(0.05, 0.2))
+                    self._kill_a_worker()
+                    self._overload()
+                    time.sleep(max(end - time.monotonic(), seconds / rounds / 5))
+            finally:
+                stop.set()
+            for user in users:
+                user.result()
+
+    def stats(self):
+        with Client(self.server.grpc) as client:
+            return client.describe()["stats"]
+
+    def holdings(self):
+        """What the server's processes hold, once it has no request left."""
+        wait_until(lambda: not any(map(self.stats().get, ("waiting", "running", "blocks_used"))), what="an idle engine")
+        held = Counter()
+        for process in [psutil.Process(self.server.process.pid), *self.server.descendants()]:
+            with suppress(psutil.Error, OSError):
+                maps = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
+                regions = {line.split()[4] for line in maps if "/dev/shm/" in line or "/memfd:" in line}
+                held.update(processes=1, threads=process.num_threads(), files=process.num_fds(), regions=len(regions))
+                held.update(memory_mb=process.memory_info().rss >> 20)
+        return held
+
+    def _user(self, rng, stop):
+        while not stop.is_set():
+            (habit,), index, began = rng.choices(list(HABITS), HABITS.values()), rng.randrange(CASES), time.monotonic()
+            prompt, options = self.cases[index]
+            options = options | {"cache_salt": rng.choice("aaab"), "priority": rng.choice([0, 0, 0, 1, -1])}
+            send, expected = rng.choice([self.callers.triton, self.callers.gateway]), {"success", "overloaded"}
+            if habit == "bad":
+                answer, expected = send(*rng.choice(SPOILS)(prompt, options)), {"invalid_argument"}
+            elif habit == "hurried":
+                answer, expected = (
+                    self.callers.triton(prompt, options | {"timeout": 0.05}),
+                    {*expected, "deadline_exceeded"},
+                )
+            elif habit == "unstreamed":
+                answer = self.callers.gateway(prompt, options, stream=False)
+            else:
+                answer = send(prompt, options, leave=habit == "leave", stall=rng.uniform(1, 4) * (habit == "stall"))
+                expected.add("left")
+            self._judge(answer, index, expected, began)
+            stop.wait(0.02 if answer.endings == ["success"] else 0.2)
+
+    def _judge(self, answer, index, expected, began):
+        solo, ending = self.solos[index], " and ".join(answer.endings) or "no end"
+        if any(start <= time.monotonic() and began <= end for start, end in self.outages):
+            expected = {*expected, "unavailable"}
+        with self._lock:
+            self.outcomes[ending] += 1
+            if ending not in expected:
+                self.faults.append(f"case {index}: {ending}: {answer.detail}")
+            elif answer.tokens != (solo if ending == "success" else solo[: len(answer.tokens)]):
+                self.faults.append(f"case {index}: tokens {answer.tokens}, but alone {solo}")
+
+    def _kill_a_worker(self):
+        restarts, outage = self.stats()["restarts"], [time.monotonic(), math.inf]
+        self.outages.append(outage)
+        self.rng.choice([p for p in self.server.descendants() if "halimede.workers.rank" in p.cmdline()]).kill()
+        wait_until(lambda: self.stats()["restarts"] > restarts and self.server.ready(), 300, "the restart")
+        outage[1] = time.monotonic()
+
+    def _overload(self):
+        began, picks = time.monotonic(), self.rng.choices(range(CASES), k=BURST + GATEWAY_BURST)
+        with ThreadPoolExecutor(GATEWAY_BURST) as pool:
+            late = pool.map(lambda index: self.callers.gateway(*self.cases[index]), picks[BURST:])
+            answers = [*self.callers.triton_many([self.cases[index] for index in picks[:BURST]]), *late]
+        for index, answer in zip(picks, answers, strict=True):
+            self._judge(answer, index, {"success", "overloaded"}, began)
+
+
+def soak(model, warm_up_seconds, seconds, seed=0):
+    """What happened, and what the server held after the warm-up and at the end. `faults` should be empty."""
+    with halimede_serve(model, *FLAGS) as server:
+        run = Soak(server, seed)
+        run.run(warm_up_seconds)
+        before = run.holdings()
+        run.run(seconds)
+
+        def grown():
+            after = report["after"] = run.holdings()
+            return [name for name in before if name != "memory_mb" and after[name] > before[name]]
+
+        report = {"before": before}
+        with suppress(AssertionError):  # gRPC ends its idle threads only after a while
+            wait_until(lambda: not grown(), 90)
+        run.faults += [f"{name} did not come back: {before[name]}, then {report['after'][name]}" for name in grown()]
+        report |= {"outcomes": run.outcomes, "engine": run.stats(), "faults": run.faults}
+        run.callers.channel.close()
+        return report
