@@ -90,8 +90,8 @@ def test_mistakes_are_named(llm, tiny_model):
         llm.generate(["a", "b"], [SEEDED])
     with pytest.raises(InvalidRequest, match="lora_request"):
         llm.generate("a", lora_request=1)
-    with pytest.raises(InvalidRequest, match="multi_modal_data"):
-        llm.generate({"prompt": "a", "multi_modal_data": {}})
+    with pytest.raises(InvalidRequest, match="prompt_embeds"):
+        llm.generate({"prompt": "a", "prompt_embeds": [0.5]})
 
 
 def test_every_public_name_exists():
