@@ -49,7 +49,9 @@ def find_devices(name: str) -> tuple[str, int]:
         try:
             importlib.import_module(vendor.plugin)
         except Exception as error:  # a plug-in without its driver raises whatever its loader does
-            raise LoadError(f"device: {name} needs the package {vendor.plugin}, which failed to load: {error}") from None
+            raise LoadError(
+                f"device: {name} needs the package {vendor.plugin}, which failed to load: {error}"
+            ) from None
         if not hasattr(torch, kind):  # a plug-in may register another name than the one listed here
             kind = torch._C._get_privateuse1_backend_name()
     module = getattr(torch, kind, None)

@@ -41,7 +41,6 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--enable-graph", dest="enforce_eager", action="store_false", default=None, help="--no-enforce-eager"
     )
-    group.add_argument("--attn", choices=["default", "paged-attn", "flash-attn"], help="attention is always paged")
     group.add_argument("--enable-paged-attn", action="store_true", help="attention is always paged")
     group.add_argument("--backend", choices=["cpp"], help="changes nothing")
     group.add_argument("--warmup", action="store_true", help="the kernels are always warmed up at load")

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,6 +13,9 @@ from torch import Tensor
 from halimede.kernels import sampling
 from halimede.kernels.interface import Attention, Batch, Dense, Experts, Kernels, Norm, Precision, Rope
 from halimede.kernels.quantize import dequantize, quantize
+from halimede.kernels.transfer import download, upload
+
+_GATHERED = 1 << 16  # tokens of context that attention copies out of the cache at a time, if one sequence has no more
 
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
@@ -31,11 +36,21 @@ class TorchMatrix(Dense):
         return dequantize(self.weight[index], self.scales[index], self.inputs, dtype)
 
 
+class _Group(NamedTuple):
+    """Sequences that attend together, padded to the one with the most new tokens and to the longest."""
+
+    tables: Tensor  # [sequences, blocks]
+    unwritten: Tensor  # [sequences, 1, positions, 1]
+    rows: Tensor  # [sequences, new tokens]; padding repeats the last
+    live: Tensor  # the places in `rows`, flattened, that are not padding
+
+
 class ReferenceKernels(Kernels):
     def __init__(self, batch: Batch, precision: Precision) -> None:
         super().__init__(batch, precision)
         self.device = batch.token_ids.device
         self.dtype = torch.float32 if self.device.type == "cpu" else precision.weights
+        self._groups: list[_Group] = []  # of the current step
 
     def layer_bytes(self, layer: Attention) -> int:
         cache = self.precision.cache
@@ -91,15 +106,25 @@ class ReferenceKernels(Kernels):
         q, k, v = qkv.unflatten(1, (-1, layer.head_dim)).split([layer.heads, layer.kv_heads, layer.kv_heads], dim=1)
         q, k = _rotate(_normalize(q, layer.q_norm), angles), _rotate(_normalize(k, layer.k_norm), angles)
         self._store(torch.stack([k, v], dim=1), layer)
-        # Sequences with about as many new tokens go through together, so padding at most doubles the queries.
-        starts = self.batch.starts[: self.batch.num_sequences + 1].tolist()
-        groups: dict[int, list[int]] = {}
-        for sequence in range(self.batch.num_sequences):
-            groups.setdefault((starts[sequence + 1] - starts[sequence]).bit_length(), []).append(sequence)
-        out = torch.empty_like(q)
-        for group in groups.values():
-            self._attend(q, out, layer, torch.tensor(group, device=self.device))
-        return out.flatten(1)
+        return self.attend(q, layer).flatten(1)
+
+    def attend(self, q: Tensor, layer: Attention) -> Tensor:
+        """Attention over the cache alone, for queries of [tokens, heads, dim]."""
+        self._groups = self._groups or _group_sequences(self.batch)
+        out, (values, scales) = q.new_empty(q.shape), self.cache_views(layer)
+        for tables, unwritten, rows, live in self._groups:
+            kv = values[tables] if scales is None else values[tables] * scales[tables]
+            kv = kv.to(self.dtype).permute(2, 0, 4, 1, 3, 5).flatten(3, 4)  # [K or V, sequence, head, position, dim]
+            kv = kv.masked_fill(unwritten, 0)  # what lies there may be NaN
+            # A KV head's query heads become more rows of one head, so that K and V are not copied for each.
+            queries = q[rows].unflatten(2, (layer.kv_heads, -1)).transpose(1, 2)  # [sequence, head, row, query, dim]
+            own, seen = self.batch.positions[rows][:, None, :, None, None], torch.arange(kv.shape[3], device=q.device)
+            mask = (seen <= own) & (seen > own - min(layer.window or len(seen), len(seen)))
+            mask = mask.expand(-1, -1, -1, queries.shape[3], -1).flatten(2, 3)
+            attended = F.scaled_dot_product_attention(queries.flatten(2, 3), kv[0], kv[1], mask, scale=layer.scale)
+            attended = attended.unflatten(2, queries.shape[2:4]).transpose(1, 2).reshape(-1, *q.shape[1:])
+            out[rows.flatten()[live]] = attended[live]
+        return out
 
     def _store(self, kv: Tensor, layer: Attention) -> None:
         values, scales = self.cache_views(layer)
@@ -110,33 +135,16 @@ class ReferenceKernels(Kernels):
             scales[block, :, offset], kv = scale, (kv / scale).round()
         values[block, :, offset] = kv.to(values.dtype)
 
-    def _attend(self, q: Tensor, out: Tensor, layer: Attention, sequences: Tensor) -> None:
-        batch, (values, scales) = self.batch, self.cache_views(layer)
-        start, end, length = batch.starts[sequences], batch.starts[sequences + 1], batch.lengths[sequences]
-        rows = start[:, None] + torch.arange(int((end - start).max()), device=self.device)
-        live, rows = rows < end[:, None], torch.minimum(rows, end[:, None] - 1)
-        tables = batch.block_tables[sequences, : -(-int(length.max()) // batch.block_size)]
-        kv = values[tables] if scales is None else values[tables] * scales[tables]
-        kv = kv.to(self.dtype).permute(2, 0, 4, 1, 3, 5).flatten(3, 4)  # [K or V, sequence, head, position, dim]
-        seen = torch.arange(kv.shape[3], device=self.device)
-        kv = kv.masked_fill((seen >= length[:, None])[:, None, :, None], 0)  # what lies there may be NaN
-        distance = batch.positions[rows][:, None, :, None] - seen
-        mask = (distance >= 0) & (distance < (layer.window or kv.shape[3]))
-        attended = F.scaled_dot_product_attention(
-            q[rows].transpose(1, 2), kv[0], kv[1], mask, scale=layer.scale, enable_gqa=True
-        )
-        out[rows[live]] = attended.transpose(1, 2)[live]
-
     def experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
         shares, chosen = router_logits.float().softmax(dim=-1).topk(experts.top_k)
         if experts.normalize:
             shares = shares / shares.sum(dim=-1, keepdim=True)
-        out = torch.zeros_like(x)
-        for expert in chosen.unique().tolist():
-            rows, place = torch.where(chosen == expert)
-            y = self.linear(self.linear(x[rows], experts.up[expert]), experts.down[expert])
-            out.index_add_(0, rows, (y * shares[rows, place, None]).to(x.dtype))
-        return out
+        order = chosen.flatten().argsort(stable=True)
+        counts = (chosen.view(-1, 1) == torch.arange(len(experts.up), device=x.device)).sum(dim=0).tolist()
+        parts = zip(x[order // experts.top_k].split(counts), experts.up, experts.down, strict=True)
+        y = x.new_empty(len(order), x.shape[1])
+        y[order] = torch.cat([self.linear(self.linear(rows, up), down) for rows, up, down in parts if len(rows)])
+        return (y.unflatten(0, shares.shape) * shares[..., None]).sum(dim=1).to(x.dtype)
 
     def pick(self, x: Tensor) -> Tensor:
         return x[self.batch.picks[: self.batch.num_picks]]
@@ -148,10 +156,33 @@ class ReferenceKernels(Kernels):
         function(*rows)
 
     def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        return step
+        def replay() -> Tensor:
+            self._groups = []
+            return step()
+
+        return replay
 
     def sample(self, logits: Tensor, choices: Sequence[sampling.Choice]) -> list[sampling.Chosen]:
         return sampling.sample(logits, choices)
+
+
+def _group_sequences(batch: Batch) -> list[_Group]:
+    """Sequences of about the same shape go together, so padding at most doubles the queries and the keys."""
+    device, count = batch.starts.device, batch.num_sequences
+    starts, lengths = map(np.array, download(batch.starts[: count + 1], batch.lengths[:count])())
+    news, alike = np.diff(starts), dict[tuple[int, int], list[int]]()
+    for sequence, (new, length) in enumerate(zip(news.tolist(), lengths.tolist(), strict=True)):
+        alike.setdefault(((new - 1).bit_length(), max((length - 1).bit_length(), 7)), []).append(sequence)
+    groups = []
+    for (_, bits), members in alike.items():
+        for part in np.array_split(members, min(-(-(len(members) << bits) // _GATHERED), len(members))):
+            offsets, new = np.arange(news[part].max()), news[part, None]
+            blocks, sequences = -(-int(lengths[part].max()) // batch.block_size), upload(part, device)
+            unwritten = torch.arange(blocks * batch.block_size, device=device) >= batch.lengths[sequences, None]
+            rows, live = starts[part, None] + np.minimum(offsets, new - 1), np.flatnonzero(offsets < new)
+            tables = batch.block_tables[sequences, :blocks]
+            groups.append(_Group(tables, unwritten[:, None, :, None], upload(rows, device), upload(live, device)))
+    return groups
 
 
 def _normalize(x: Tensor, norm: Norm | None) -> Tensor:

@@ -1,10 +1,11 @@
 """What the samplers are asked, and the one in torch.
 
 The controls apply in transformers' order: logit bias, penalties, banned and masked tokens, temperature, top-k, top-p,
-min-p, typical-p, watermark. Tokens that tie at a cut are all kept.
+min-p, typical-p, watermark. Tokens that tie at a cut are all kept. Each control is a few operations on the whole batch,
+and nothing is read back from the device before the tokens themselves.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from halimede.kernels.transfer import download, upload
 from halimede.protocol.params import SamplingParams
 from halimede.protocol.request import Scored
 
@@ -19,6 +21,7 @@ NOT_FINITE = -1
 NONE_ALLOWED = -2
 WATERMARK_BIAS = 2.0
 HUGE = 1e30  # extreme temperatures and penalties saturate here, where float32 still orders them
+_UNCUT = SamplingParams()
 
 
 @dataclass(slots=True)
@@ -60,76 +63,126 @@ def green_list(previous_token: int, vocab_size: int) -> np.ndarray:
 
 
 def sample(logits: torch.Tensor, choices: Sequence[Choice]) -> list[Chosen]:
-    logits = logits.float()
-    scores = final_scores(logits, choices)
-    best = scores.max(dim=-1)
-    tokens = best.indices
-    if any(choice.params.temperature for choice in choices):
-        cumulative = scores.softmax(dim=-1).cumsum(dim=-1)
-        point = _column([min(choice.uniform, 1 - 2**-23) for choice in choices], logits) * cumulative[:, -1:]
-        drawn = (cumulative <= point).sum(dim=-1).clamp(max=logits.shape[1] - 1)
-        sampled = _column([choice.params.temperature > 0 for choice in choices], logits)[:, 0] > 0
-        tokens = torch.where(sampled, drawn, tokens)
-    forced = torch.tensor([-1 if choice.forced is None else choice.forced for choice in choices], device=logits.device)
-    tokens = torch.where(forced >= 0, forced, tokens)
-    outcome = torch.where(best.values > -torch.inf, tokens, NONE_ALLOWED)
-    outcome = torch.where(logits.isfinite().all(dim=-1), outcome, NOT_FINITE)
-    if all(choice.top is None for choice in choices):
-        return [Chosen(token) for token in outcome.tolist()]
+    return list(Draws(logits, choices))
 
-    logprobs = logits.log_softmax(dim=-1)
-    own = logprobs.gather(1, tokens[:, None])
-    ranks = (logprobs > own).sum(dim=-1) + 1
-    top = logprobs.topk(min(max(choice.top or 0 for choice in choices), logits.shape[1]))
-    columns = (outcome, own[:, 0], ranks, top.indices, top.values)
-    return [
-        Chosen(token)
-        if choice.top is None
-        else Chosen(token, Scored(token, logprob, rank, list(zip(ids, values, strict=True))[: choice.top]))
-        for choice, token, logprob, rank, ids, values in zip(choices, *(c.tolist() for c in columns), strict=True)
-    ]
+
+class Draws:
+    """Queues the sampling on the logits' device. `tokens` can feed the next step at once; iterating waits for them."""
+
+    def __init__(self, logits: torch.Tensor, choices: Sequence[Choice]) -> None:
+        logits = logits.float()
+        scores = final_scores(logits, choices)
+        best, tokens = scores.max(dim=-1)
+        if any(choice.params.temperature for choice in choices):
+            tokens = _draw(scores, tokens, choices)
+        if any(choice.forced is not None for choice in choices):
+            forced = upload([-1 if choice.forced is None else choice.forced for choice in choices], logits.device)
+            tokens = torch.where(forced >= 0, forced, tokens)
+        self.tokens = tokens  # within the vocabulary even where a row failed
+        outcome = torch.where(best > -torch.inf, tokens, NONE_ALLOWED)
+        columns = [torch.where(logits.isfinite().all(dim=-1), outcome, NOT_FINITE)]
+
+        self._tops = [choice.top for choice in choices]
+        if wanted := [top for top in self._tops if top is not None]:
+            logprobs = logits.log_softmax(dim=-1)
+            own = logprobs.gather(1, tokens[:, None])
+            top = logprobs.topk(min(max(wanted), logits.shape[1]))
+            columns += [own[:, 0], (logprobs > own).sum(dim=-1) + 1, top.indices, top.values]
+        self._wait = download(*columns)
+
+    def __iter__(self) -> Iterator[Chosen]:
+        for top, token, *scored in zip(self._tops, *self._wait(), strict=True):
+            if top is None:
+                yield Chosen(token)
+            else:
+                logprob, rank, ids, values = scored
+                yield Chosen(token, Scored(token, logprob, rank, list(zip(ids, values, strict=True))[:top]))
+
+
+def _draw(scores: torch.Tensor, greedy: torch.Tensor, choices: Sequence[Choice]) -> torch.Tensor:
+    odds = scores.softmax(dim=-1)
+    cumulative = odds.cumsum(dim=-1)
+    points = _column([min(c.uniform, 1 - 2**-23) if c.params.temperature else 2 for c in choices], scores)
+    # A parallel sum rounds unevenly, so it can step up even at a token that is ruled out.
+    found, drawn = ((cumulative > points * cumulative[:, -1:]) & (odds > 0)).to(torch.uint8).max(dim=-1)
+    return torch.where(found > 0, drawn, greedy)
 
 
 def final_scores(logits: torch.Tensor, choices: Sequence[Choice]) -> torch.Tensor:
     """The logits after every control. A token that is ruled out has -inf."""
-    scores = logits.clone()
-    for row, choice in zip(scores, choices, strict=True):
-        _edit(row, choice)
+    scores = logits.clone(memory_format=torch.contiguous_format)
+    _edit(scores, choices, _biased, torch.add)
+    _edit(scores, choices, _repeated, lambda x, by: torch.where(x < 0, x * by, x / by).clamp(-HUGE, HUGE))
+    _edit(scores, choices, _frequent, torch.sub)
+    _edit(scores, choices, lambda choice: (choice.banned, -np.inf), lambda _, value: value)
+    _mask(scores, choices)
     params = [choice.params for choice in choices]
     if any(p.temperature for p in params):
         inverse = _column([min(max(1 / (p.temperature or 1), 1 / HUGE), HUGE) for p in params], scores)
         scores = (scores - scores.amax(dim=-1, keepdim=True)) * inverse
-        scores = _truncate(scores, [p if p.temperature else SamplingParams() for p in params])
-    for row, choice in zip(scores, choices, strict=True):
-        if choice.params.watermark:
-            row[torch.from_numpy(green_list(choice.history[-1], len(row))).to(row.device)] += WATERMARK_BIAS
+        scores = _truncate(scores, [p if p.temperature else _UNCUT for p in params])
+
+    def green(choice: Choice) -> _Edit:
+        return green_list(choice.history[-1], logits.shape[1]) if choice.params.watermark else (), WATERMARK_BIAS
+
+    _edit(scores, choices, green, torch.add)
     return scores
 
 
-def _edit(row: torch.Tensor, choice: Choice) -> None:
-    params, device = choice.params, row.device
-    if params.logit_bias:
-        row[list(params.logit_bias)] += torch.tensor(list(params.logit_bias.values()), device=device)
-    if params.repetition_penalty != 1:
-        seen = torch.tensor(choice.history, device=device)
-        penalty = min(max(params.repetition_penalty, 1 / HUGE), HUGE)
-        row[seen] = torch.where(row[seen] < 0, row[seen] * penalty, row[seen] / penalty).clamp(-HUGE, HUGE)
-    if (params.frequency_penalty or params.presence_penalty) and len(choice.history) > choice.prompt_length:
-        ids, counts = torch.tensor(choice.history[choice.prompt_length :]).unique(return_counts=True)
-        row[ids.to(device)] -= (counts * params.frequency_penalty + params.presence_penalty).to(device)
-    if choice.banned:
-        row[list(choice.banned)] = -torch.inf
-    if choice.mask is not None:
-        allowed = np.unpackbits(np.frombuffer(choice.mask, np.uint8), count=len(row), bitorder="little")
-        row.masked_fill_(torch.from_numpy(allowed == 0).to(device), -torch.inf)
+_Edit = tuple[Sequence[int] | np.ndarray, float | list[float] | np.ndarray]  # tokens, and a value for all or for each
+
+
+def _edit(
+    scores: torch.Tensor,
+    choices: Sequence[Choice],
+    which: Callable[[Choice], _Edit],
+    change: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+) -> None:
+    """Replace the score of each row's named tokens by change(score, value)."""
+    edits = [(row, ids, value) for row, (ids, value) in enumerate(map(which, choices)) if len(ids)]
+    if edits:
+        places = np.concatenate([np.asarray(ids, np.int64) + row * scores.shape[1] for row, ids, _ in edits])
+        values = np.concatenate([np.broadcast_to(value, len(ids)) for _, ids, value in edits])
+        flat, index = scores.view(-1), upload(places, scores.device)
+        flat[index] = change(flat[index], upload(values, scores.device, np.float32))
+
+
+def _biased(choice: Choice) -> _Edit:
+    bias = choice.params.logit_bias or {}
+    return list(bias), list(bias.values())
+
+
+def _repeated(choice: Choice) -> _Edit:
+    penalty = choice.params.repetition_penalty
+    return ((), 1) if penalty == 1 else (choice.history, min(max(penalty, 1 / HUGE), HUGE))
+
+
+def _frequent(choice: Choice) -> _Edit:
+    params = choice.params
+    if not params.frequency_penalty and not params.presence_penalty:
+        return (), 0
+    ids, counts = np.unique(choice.history[choice.prompt_length :], return_counts=True)
+    return ids, counts * params.frequency_penalty + params.presence_penalty
+
+
+def _mask(scores: torch.Tensor, choices: Sequence[Choice]) -> None:
+    """Masks cross to the device as bits, and are unpacked there."""
+    masks = {row: choice.mask for row, choice in enumerate(choices) if choice.mask is not None}
+    if masks:
+        device, vocab = scores.device, scores.shape[1]
+        size = -(-vocab // 8)
+        packed = [np.frombuffer(mask[:size].ljust(size, b"\0"), np.uint8) for mask in masks.values()]
+        bits = upload(packed, device, np.uint8)[:, :, None] & upload(1 << np.arange(8), device, np.uint8)
+        rows = upload(list(masks), device)
+        scores[rows] = scores[rows].masked_fill(bits.flatten(1)[:, :vocab] == 0, -torch.inf)
 
 
 def _truncate(scores: torch.Tensor, params: list[SamplingParams]) -> torch.Tensor:
-    vocab = scores.shape[1]
-    if any(p.top_k > 0 for p in params):
-        top_k = [min(p.top_k, vocab) if p.top_k > 0 else vocab for p in params]
-        last = scores.topk(max(top_k)).values.gather(1, torch.tensor(top_k, device=scores.device)[:, None] - 1)
-        scores = scores.masked_fill(scores < last, -torch.inf)
+    top_k = [p.top_k if 0 < p.top_k < scores.shape[1] else 0 for p in params]
+    if any(top_k):
+        kept = upload(top_k, scores.device)[:, None]
+        last = scores.topk(max(top_k)).values.gather(1, (kept - 1).clamp(min=0))
+        scores = scores.masked_fill((scores < last) & (kept > 0), -torch.inf)
     if any(p.top_p < 1 for p in params):
         scores = _keep_mass(scores, scores, _column([p.top_p for p in params], scores))
     if any(p.min_p for p in params):
@@ -150,4 +203,4 @@ def _keep_mass(scores: torch.Tensor, keys: torch.Tensor, mass: torch.Tensor) -> 
 
 
 def _column(values: list[float], like: torch.Tensor) -> torch.Tensor:
-    return torch.tensor(values, dtype=torch.float32, device=like.device)[:, None]
+    return upload(values, like.device, np.float32)[:, None]

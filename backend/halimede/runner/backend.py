@@ -1,4 +1,8 @@
-"""Chooses the kernels and number formats for the given settings."""
+"""Chooses the device, kernels and number formats for the given settings."""
+
+import os
+from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from loguru import logger
@@ -9,12 +13,60 @@ from halimede.config.host import cpu_count
 from halimede.kernels.cpu.target import HOST
 from halimede.kernels.interface import Batch, Kernels, Precision
 from halimede.kernels.reference import ReferenceKernels
+from halimede.parallel.group import Peers
 from halimede.protocol.errors import LoadError
+from halimede.runner.batch import BatchWriter, StagedWriter
+from halimede.runner.trials import find_fault
+
+Kind = Literal["cpu", "gpu", "reference"]
+
+
+@dataclass(frozen=True)
+class Backend:
+    config: EngineConfig
+    device: torch.device
+    precision: Precision
+    kind: Kind
+
+    @property
+    def queued(self) -> bool:
+        """Whether steps are handed to the device and waited for later. The gpu kernels always go this way."""
+        return self.device.type != "cpu" or self.kind == "gpu"
+
+    @property
+    def graphed(self) -> bool:
+        """Whether small steps are padded to fixed sizes: for graphs on CUDA, and on the interpreter to test that."""
+        able = self.device.type == "cpu" or hasattr(torch.get_device_module(self.device), "CUDAGraph")
+        return able and self.kind == "gpu" and self.config.attn != "torch" and not self.config.enforce_eager
+
+    def writer(self, *limits: int) -> BatchWriter:
+        """Takes BatchWriter's arguments."""
+        return StagedWriter(*limits, device=self.device) if self.queued else BatchWriter(*limits)
+
+    def kernels(self, batch: Batch) -> Kernels:
+        if self.kind == "cpu":
+            from halimede.kernels.cpu.backend import CpuKernels
+
+            return CpuKernels(batch, self.precision, self.config.threads or cpu_count())
+        if self.kind == "gpu":
+            from halimede.kernels.gpu.backend import GpuKernels
+
+            return GpuKernels(batch, self.precision, self.config.attn)
+        return ReferenceKernels(batch, self.precision)
+
+
+def choose_backend(config: EngineConfig, stored: torch.dtype, index: int = 0, peers: Peers | None = None) -> Backend:
+    device = choose_device(config, index)
+    precision = _choose_precision(config, stored, device)
+    kind = _choose_kernels(config, device, precision, peers)
+    if kind != "gpu" and config.attn in ("flash-attn", "torch"):
+        logger.warning("attn {} has no effect on the {} kernels", config.attn, kind)
+    return Backend(config, device, precision, kind)
 
 
 def choose_device(config: EngineConfig, index: int = 0) -> torch.device:
     """A rank's device, which becomes this thread's current one."""
-    kind, count = find_devices(config.device)
+    kind, count = find_devices("cpu" if (config.device, config.kernels) == ("auto", "cpu") else config.device)
     if kind == "cpu":
         return torch.device("cpu")
     if index >= count:
@@ -23,23 +75,50 @@ def choose_device(config: EngineConfig, index: int = 0) -> torch.device:
     return torch.device(kind, index)
 
 
-def choose_precision(config: EngineConfig, stored: torch.dtype) -> Precision:
+def _choose_precision(config: EngineConfig, stored: torch.dtype, device: torch.device) -> Precision:
     weights = stored if config.dtype == "auto" else getattr(torch, config.dtype)
-    # A float16 cache moves logits a fifth as far as a bfloat16 one.
-    cache = torch.float16 if config.kv_cache_dtype == "auto" else getattr(torch, config.kv_cache_dtype)
+    cache = torch.float16  # on CPU: it moves logits a fifth as far as a bfloat16 one
+    if device.type != "cpu":
+        if config.dtype == "auto" and weights == torch.bfloat16 and not has_bfloat16(device):
+            logger.warning("This device has no bfloat16, so the weights become float16")
+            weights = torch.float16
+        cache = weights
+    if config.kv_cache_dtype != "auto":
+        cache = getattr(torch, config.kv_cache_dtype)
     return Precision(weights, cache, config.quantization == "int8")
 
 
-def choose_kernels(config: EngineConfig, batch: Batch, precision: Precision) -> Kernels:
-    if config.device not in ("auto", "cpu"):
-        raise LoadError(f"device: {config.device!r} is not supported; the choices are auto and cpu")
-    if config.kernels != "reference":
-        if HOST:
-            from halimede.kernels.cpu.backend import CpuKernels
+def limit_threads(config: EngineConfig) -> None:
+    """torch's own pool knows nothing of --threads or of a container's limit."""
+    torch.set_num_threads(config.threads or min(cpu_count(), torch.get_num_threads()))
 
-            return CpuKernels(batch, precision, config.threads or cpu_count())
-        reason = "the CPU kernels need Linux on AArch64, or on x86-64 with AVX2"
-        if config.kernels == "cpu":
-            raise LoadError(f"kernels: {reason}")
-        logger.warning("Using the torch kernels, which are slower and not batch-invariant: {}", reason)
-    return ReferenceKernels(batch, precision)
+
+def has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return getattr(torch.get_device_module(device), "is_bf16_supported", lambda: True)()
+
+
+def _choose_kernels(config: EngineConfig, device: torch.device, precision: Precision, peers: Peers | None) -> Kind:
+    if config.kernels == "reference":
+        return "reference"
+    if device.type == "cpu" and config.kernels == "gpu":
+        if os.environ.get("TRITON_INTERPRET") != "1":
+            raise LoadError("kernels: gpu needs an accelerator, or TRITON_INTERPRET=1 to run very slowly on the CPU")
+        return "gpu"
+
+    if device.type == "cpu":
+        kind: Kind = "cpu"
+        fault = None if HOST else "the CPU kernels need Linux on AArch64, or on x86-64 with AVX2"
+    elif config.kernels == "cpu":
+        raise LoadError(f"kernels: cpu cannot run on {device.type}")
+    else:
+        kind, fault = "gpu", find_fault("gpu", device, precision, config.attn, config.block_size)
+        if peers and not peers.minimum(int(fault is None)):  # ranks that pad and ranks that do not cannot add up rows
+            fault = fault or "the gpu kernels failed on another rank"
+    if not fault:
+        return kind
+    if config.kernels != "auto" or (kind, config.attn) == ("gpu", "flash-attn"):
+        raise LoadError(f"{'attn' if config.kernels == 'auto' else 'kernels'}: {fault}")
+    logger.warning("Using the torch kernels, which are slower and not batch-invariant: {}", fault)
+    return "reference"

@@ -1,23 +1,74 @@
 """How large the KV cache is."""
 
+import gc
+from collections.abc import Callable
+
+import torch
+
 from halimede.config.engine import EngineConfig
 from halimede.config.host import available_memory
+from halimede.config.layout import plan_layout
+from halimede.kernels.interface import Kernels
+from halimede.kernels.memory import lazy_bytes
 from halimede.protocol.errors import LoadError
 
+_GRAPH_BYTES = 512 << 20  # left for the graphs' own pool, and for what the driver keeps of each
 
-def count_blocks(config: EngineConfig, max_model_len: int, block_bytes: int) -> int:
-    """The blocks that one rank can hold, once the weights are loaded."""
+
+class DeviceMemory:
+    """Made before the weights are loaded, to tell this rank's memory from that of other programs on the device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._module, self._index = torch.get_device_module(device), device.index
+        self._free_at_start = self._free()[0]
+
+    def room(self, share: float, largest_steps: Callable[[], None], graphs: bool) -> tuple[int, int]:
+        """The bytes that are left beside the largest step: in all, and within this rank's share of the device."""
+        module = self._module
+        self._free()
+        module.reset_peak_memory_stats(self._index)
+        held = module.memory_reserved(self._index)
+        largest_steps()
+        needed = module.max_memory_reserved(self._index) - held + _GRAPH_BYTES * graphs
+        free, total = self._free()
+        return free - needed, min(int(total * share) - (self._free_at_start - free), free) - needed
+
+    def _free(self) -> tuple[int, int]:
+        gc.collect()
+        self._module.synchronize(self._index)
+        self._module.empty_cache()
+        return self._module.mem_get_info(self._index)
+
+
+def _host_room(config: EngineConfig) -> tuple[int, int]:
+    """Like `DeviceMemory.room`, for the CPU ranks of this machine."""
     available = available_memory()
+    return available, int(available * config.gpu_memory_utilization / len(plan_layout(config).devices))
+
+
+def count_blocks(
+    config: EngineConfig, max_model_len: int, block_bytes: int, room: tuple[int, int] | None = None
+) -> int:
+    """The blocks that one rank can hold, once the weights are loaded."""
+    available, allowed = room or _host_room(config)
     if config.num_blocks or config.kv_cache_memory_bytes:
         setting = "num_blocks" if config.num_blocks else "kv_cache_memory_bytes"
         blocks = config.num_blocks or (config.kv_cache_memory_bytes or 0) // block_bytes
         if blocks * block_bytes > available:
-            raise LoadError(f"{setting}: needs {blocks * block_bytes >> 20} MiB, but {available >> 20} MiB are free")
+            free = max(available, 0) >> 20
+            raise LoadError(f"{setting}: needs {blocks * block_bytes >> 20} MiB, but {free} MiB are free")
+        advice = "raise it"
     else:
         setting = "gpu_memory_utilization"
-        ranks = config.tensor_parallel_size * config.pipeline_parallel_size * config.data_parallel_size
-        affordable = int(available * config.gpu_memory_utilization / ranks) // block_bytes
-        blocks = min(affordable, config.max_num_seqs * -(-max_model_len // config.block_size))
+        blocks = min(allowed // block_bytes, config.max_num_seqs * -(-max_model_len // config.block_size))
+        advice = "raise it, or lower max_num_batched_tokens or max_num_seqs"
     if blocks < 1:
-        raise LoadError(f"{setting}: leaves no room for one KV block of {block_bytes} bytes")
+        raise LoadError(f"{setting}: leaves no room for one KV block of {block_bytes} bytes; {advice}")
     return blocks
+
+
+def allocate_cache(k: Kernels, blocks: int) -> None:
+    if k.device.type == "cpu":
+        k.cache = lazy_bytes(blocks * k.block_bytes).view(blocks, k.block_bytes)
+    else:
+        k.cache = torch.zeros(blocks, k.block_bytes, dtype=torch.uint8, device=k.device)

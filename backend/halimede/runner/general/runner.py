@@ -9,17 +9,15 @@ from loguru import logger
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
-from halimede.config.host import cpu_count
 from halimede.config.layout import plan_layout
 from halimede.kernels.interface import Kernels
-from halimede.kernels.memory import lazy_bytes
 from halimede.kernels.sampling import Choice, Chosen
 from halimede.parallel.group import Place
 from halimede.protocol.errors import LoadError
 from halimede.protocol.step import Capabilities, Chunk, ChunkResult, StepPlan
-from halimede.runner.backend import choose_device, choose_kernels, choose_precision
+from halimede.runner.backend import choose_backend, choose_device, limit_threads
 from halimede.runner.batch import BatchWriter
-from halimede.runner.cache import count_blocks
+from halimede.runner.cache import DeviceMemory, allocate_cache, count_blocks
 from halimede.runner.choices import choices_of, result_of
 from halimede.runner.general.forward import Forward, Trial
 from halimede.runner.general.loading import load_model, spread
@@ -40,7 +38,8 @@ class GeneralRunner:
         several = config.tensor_parallel_size * config.pipeline_parallel_size > 1
         indices = list(plan_layout(config).devices.values()) if several else [device_index]
         devices = [choose_device(config, index) for index in reversed(indices)][::-1]  # the first ends up current
-        torch.set_num_threads(config.threads or min(cpu_count(), torch.get_num_threads()))
+        limit_threads(config)
+        self._memory = {device: DeviceMemory(device) for device in devices if device.type != "cpu"}
         model = load_model(config, checkpoint, devices[0].type == "cpu")
         counts = spread(model, devices)
         if several:
@@ -91,6 +90,8 @@ class GeneralRunner:
             forward(trial.tokens[:1], [checkpoint.max_model_len - 1], [0])
         except (IndexError, RuntimeError) as error:
             raise LoadError(f"max_model_len: {name} cannot reach {checkpoint.max_model_len} tokens: {error}") from None
+        share = self._config.gpu_memory_utilization
+        self._rooms = {on: memory.room(share, self._largest_step, graphs=False) for on, memory in self._memory.items()}
         try:
             layers = trace(forward, trial)
         except Unsuited as reason:
@@ -105,9 +106,9 @@ class GeneralRunner:
                 kernels[device] = self._open_kernels(device)
             kernels[device].reserve(core)
         sizes = [k.block_bytes for k in kernels.values()]
-        blocks = min(count_blocks(config, self._checkpoint.max_model_len, size) for size in sizes)
+        blocks = min(self._count_blocks(device, k.block_bytes) for device, k in kernels.items() if k.block_bytes)
         for k in kernels.values():
-            k.cache = lazy_bytes(blocks * k.block_bytes).view(blocks, k.block_bytes)
+            allocate_cache(k, blocks)
             self._host_blocks.append(HostBlocks(k.cache))
         self.capabilities = Capabilities(blocks, count_host_blocks(config, max(sizes)))
         return Paged(self._forward, layers, kernels)
@@ -126,17 +127,26 @@ class GeneralRunner:
         group = getattr(settings, "num_attention_heads", 1) // (getattr(settings, "num_key_value_heads", 0) or 1 << 30)
         width = getattr(settings, "hidden_size", 4096) // max(group, 1)
         size = 2 * getattr(settings, "num_hidden_layers", 32) * width * model.dtype.itemsize * config.block_size
-        blocks = count_blocks(config, self._checkpoint.max_model_len, size)
+        blocks = self._count_blocks(self.kernels.device, size)
         self.capabilities = Capabilities(blocks, chunking=False, prefix_reuse=False, speculation=False)
         return own
+
+    def _largest_step(self) -> None:
+        rows = range(min(self._config.max_num_batched_tokens, self._checkpoint.max_model_len))
+        self._forward([0] * len(rows), rows, rows)
+
+    def _count_blocks(self, device: torch.device, block_bytes: int) -> int:
+        return count_blocks(self._config, self._checkpoint.max_model_len, block_bytes, self._rooms.get(device))
 
     def _open_kernels(self, device: torch.device) -> Kernels:
         # torch's threads do the products here, and a second pool of spinning threads would fight them for the cores.
         config = self._config.model_copy(update={"threads": 1, "enforce_eager": True})
         tokens, length = config.max_num_batched_tokens, self._checkpoint.max_model_len
-        writer = BatchWriter(tokens, min(tokens, config.max_num_seqs), length, config.block_size, _SAMPLED_ROWS)
+        backend = choose_backend(config, self._forward.model.dtype, device.index or 0)
+        choose_device(config, self._forward.device.index or 0)  # the first stays the current one
+        writer = backend.writer(tokens, min(tokens, config.max_num_seqs), length, config.block_size, _SAMPLED_ROWS)
         self._writers.append(writer)
-        kernels = choose_kernels(config, writer.batch, choose_precision(config, self._forward.model.dtype))
+        kernels = backend.kernels(writer.batch)
         self._resources.callback(kernels.close)
         return kernels
 

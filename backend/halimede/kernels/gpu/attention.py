@@ -1,0 +1,135 @@
+"""Paged attention for any mix of prompts and single tokens.
+
+A tile is a run of one sequence's tokens, with all the query heads of one KV head, so that they share each pass over K
+and V. When there are too few tiles to fill the device, each one's context is split among several programs. Grids
+follow from the counts of tokens and sequences alone, so that a graph can replay them at any context length.
+"""
+
+# mypy: allow-untyped-defs
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from halimede.kernels.interface import Attention, Batch
+
+_MAX_SPLITS = 32
+_NO_WINDOW = 1 << 30
+_TILE_BYTES = 16 << 10  # of queries, or of keys: more would overflow an AMD card's 64 KB of shared memory
+
+
+def attend(q: Tensor, layer: Attention, batch: Batch, cache: Tensor, scales: Tensor | None) -> Tensor:
+    tokens, sequences, group = len(q), batch.num_sequences, layer.heads // layer.kv_heads
+    width = max(triton.next_power_of_2(layer.head_dim), 16)
+    keys = min(max(_TILE_BYTES // (width * max(q.itemsize, cache.itemsize)), 16), 64)
+    rows = max(triton.next_power_of_2(group), 16 if tokens == sequences else keys)
+    tiles = (tokens - sequences) // (rows // group) + sequences
+    wanted = 16 if q.device.type == "cpu" else 512  # programs; the interpreter runs them one by one
+    splits = min(max(wanted // (tiles * layer.kv_heads), 1), _MAX_SPLITS)
+
+    out = torch.empty_like(q)
+    sums, weights = out, None
+    if splits > 1:
+        sums = q.new_empty(tokens * layer.heads, splits, layer.head_dim, dtype=torch.float32)
+        weights = sums.new_empty(len(sums), splits, 2)
+    _attend[tiles, layer.kv_heads, splits](
+        *(sums, weights, q, cache, scales, batch.block_tables, batch.starts, batch.lengths, sequences),
+        *(cache.stride(0), 0 if scales is None else scales.stride(0), batch.block_tables.stride(0)),
+        *(min(layer.window or _NO_WINDOW, _NO_WINDOW), layer.scale * math.log2(math.e)),
+        *(group, layer.kv_heads, layer.head_dim, batch.block_size),
+        *(triton.next_power_of_2(len(batch.lengths)), rows, keys, width),
+        num_stages=2,
+    )
+    if splits > 1:
+        _merge[(len(sums),)](out, sums, weights, splits, layer.head_dim, _MAX_SPLITS, width)
+    return out
+
+
+@triton.jit(do_not_specialize=["sequences", "table_stride", "window"])
+def _attend(
+    out, weights, q, cache, scales, tables, starts, lengths, sequences,
+    block_stride, scale_stride, table_stride, window, scale,
+    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
+    SEQUENCES: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    TOKENS: tl.constexpr = ROWS // GROUP
+    tile = tl.program_id(0)
+    head = tl.program_id(1)
+
+    # Sequence s has the tiles from (starts[s] - s) // TOKENS + s on: enough for its tokens, and at most one spare.
+    every = tl.arange(0, SEQUENCES)
+    first_tiles = (tl.load(starts + every, every < sequences, other=0) - every) // TOKENS + every
+    sequence = tl.sum(((every < sequences) & (first_tiles <= tile)).to(tl.int32), 0) - 1
+    start = tl.load(starts + sequence)
+    count = tl.load(starts + sequence + 1) - start
+    first = (tile - (start - sequence) // TOKENS - sequence) * TOKENS
+    if first >= count:
+        return
+    stop = tl.minimum(first + TOKENS, count)
+    past = tl.load(lengths + sequence) - count
+
+    rows = tl.arange(0, ROWS)
+    dims = tl.arange(0, WIDTH)[None, :]
+    live = first + rows // GROUP < stop
+    tokens = tl.minimum(first + rows // GROUP, stop - 1)  # spare rows repeat the last token
+    at = ((start + tokens).to(tl.int64) * KV_HEADS + head) * GROUP + rows % GROUP
+    queries = tl.load(q + at[:, None] * DIM + dims, dims < DIM, other=0.0)
+
+    low = tl.maximum(past + first - window + 1, 0)
+    high = past + stop
+    if weights is not None:
+        span = ((high - low - 1) // (tl.num_programs(2) * KEYS) + 1) * KEYS
+        low += tl.program_id(2) * span
+        high = tl.minimum(low + span, high)
+
+    table = tables + sequence.to(tl.int64) * table_stride
+    peak = tl.full([ROWS], -1e30, tl.float32)  # finite, so that a row with nothing to see yet gives no NaN
+    total = tl.full([ROWS], 0.0, tl.float32)
+    sums = tl.full([ROWS, WIDTH], 0.0, tl.float32)
+    for begin in range(low, high, KEYS):
+        positions = begin + tl.arange(0, KEYS)
+        inside = positions < high
+        blocks = tl.load(table + positions // BLOCK, inside, other=0).to(tl.int64)
+        slots = positions % BLOCK * KV_HEADS + head
+        source = cache + (blocks * block_stride + slots * DIM)[:, None] + dims
+        keys = tl.load(source, inside[:, None] & (dims < DIM), other=0.0)
+        values = tl.load(source + BLOCK * KV_HEADS * DIM, inside[:, None] & (dims < DIM), other=0.0)
+        if scales is not None:
+            factors = scales + blocks * scale_stride + slots
+            keys = keys.to(tl.float32) * tl.load(factors, inside, other=0.0)[:, None]
+            values = values.to(tl.float32) * tl.load(factors + BLOCK * KV_HEADS, inside, other=0.0)[:, None]
+
+        scores = tl.dot(queries, tl.trans(keys.to(queries.dtype)), input_precision="ieee") * scale
+        distance = (past + tokens)[:, None] - positions[None, :]
+        scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        shares = tl.exp2(scores - higher[:, None])
+        fade = tl.exp2(peak - higher)
+        total = total * fade + tl.sum(shares, 1)
+        sums = tl.dot(shares.to(queries.dtype), values.to(queries.dtype), sums * fade[:, None], input_precision="ieee")
+        peak = higher
+
+    if weights is not None:
+        at = at * tl.num_programs(2) + tl.program_id(2)
+        tl.store(weights + 2 * at, peak, live)
+        tl.store(weights + 2 * at + 1, total, live)
+    else:
+        sums = sums / total[:, None]
+    tl.store(out + at[:, None] * DIM + dims, sums.to(out.dtype.element_ty), live[:, None] & (dims < DIM))
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge(out, sums, weights, splits, DIM: tl.constexpr, SPLITS: tl.constexpr, WIDTH: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    dims = tl.arange(0, WIDTH)
+    live = tl.arange(0, SPLITS) < splits
+    at = row * splits + tl.arange(0, SPLITS)
+    peaks = tl.load(weights + 2 * at, live, other=-1e30)
+    fade = tl.exp2(peaks - tl.max(peaks, 0))
+    total = tl.sum(fade * tl.load(weights + 2 * at + 1, live, other=0.0), 0)
+    parts = tl.load(sums + at[:, None] * DIM + dims[None, :], live[:, None] & (dims[None, :] < DIM), other=0.0)
+    merged = tl.sum(parts * fade[:, None], 0) / total
+    tl.store(out + row * DIM + dims, merged.to(out.dtype.element_ty), dims < DIM)

@@ -1,0 +1,70 @@
+"""Kernels that treat each row alone. Arithmetic is float32, whatever the rows are stored as."""
+
+# mypy: allow-untyped-defs
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from halimede.kernels.interface import Dense, Norm
+
+_COLUMNS = 1024
+
+
+def add_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+    out, total = torch.empty_like(x), x if residual is None else torch.empty_like(x)
+    width = triton.next_power_of_2(x.shape[1])
+    _add_norm[(len(x),)](
+        *(out, total, x, residual, norm.weight, norm.bias, norm.eps, x.shape[1], width),
+        num_warps=min(max(width // 512, 1), 8),
+    )
+    return out, total
+
+
+def activate(y: Tensor, matrix: Dense) -> Tensor:
+    """All that follows a matrix's product and bias."""
+    if not matrix.activation and not matrix.gated:
+        return y if matrix.scale == 1 else y * matrix.scale
+    out = y.new_empty(len(y), y.shape[1] // 2 if matrix.gated else y.shape[1])
+    grid = (len(y), triton.cdiv(out.shape[1], _COLUMNS))
+    _activate[grid](out, y, float(matrix.scale), out.shape[1], matrix.activation, matrix.gated, _COLUMNS)
+    return out
+
+
+@triton.jit
+def _add_norm(out, total, x, residual, weight, bias, eps, SIZE: tl.constexpr, WIDTH: tl.constexpr):
+    columns = tl.arange(0, WIDTH)
+    live = columns < SIZE
+    at = tl.program_id(0).to(tl.int64) * SIZE + columns
+    row = tl.load(x + at, live, other=0.0).to(tl.float32)
+    if residual is not None:
+        rounded = (row + tl.load(residual + at, live, other=0.0).to(tl.float32)).to(total.dtype.element_ty)
+        tl.store(total + at, rounded, live)
+        row = rounded.to(tl.float32)
+    if bias is not None:
+        row = tl.where(live, row - tl.sum(row, 0) / SIZE, 0.0)
+    row = row / tl.sqrt(tl.sum(row * row, 0) / SIZE + eps) * tl.load(weight + columns, live, other=0.0)
+    if bias is not None:
+        row += tl.load(bias + columns, live, other=0.0)
+    tl.store(out + at, row.to(out.dtype.element_ty), live)
+
+
+@triton.jit
+def _activate(out, y, scale, SIZE: tl.constexpr, KIND: tl.constexpr, GATED: tl.constexpr, COLUMNS: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    live = columns < SIZE
+    source = y + row * (2 * SIZE if GATED else SIZE) + columns
+    x = tl.load(source, live, other=0.0).to(tl.float32)
+    if KIND == "silu":
+        x = x / (1 + tl.exp(-x))
+    elif KIND == "gelu_tanh":  # (1 + tanh(z)) / 2 is sigmoid(2z)
+        x = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
+    elif KIND == "relu":
+        x = tl.where(x < 0, 0.0, x)  # a maximum would hide NaN
+    else:
+        tl.static_assert(KIND is None, "unknown activation")
+    if GATED:
+        x *= tl.load(source + SIZE, live, other=0.0).to(tl.float32)
+    tl.store(out + row * SIZE + columns, (x * scale).to(out.dtype.element_ty), live)

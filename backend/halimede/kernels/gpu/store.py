@@ -1,0 +1,70 @@
+"""One pass over a step's Q, K and V: normalise, rotate, and write K and V into the cache."""
+
+# mypy: allow-untyped-defs
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from halimede.kernels.interface import Attention, Batch
+
+
+def store_kv(
+    qkv: Tensor, layer: Attention, angles: Tensor | None, batch: Batch, cache: Tensor, scales: Tensor | None
+) -> Tensor:
+    """Returns Q as [tokens, heads, dim]. A token whose slot is negative is padding, and is not stored."""
+    q = qkv.new_empty(len(qkv), layer.heads, layer.head_dim)
+    group, q_norm, k_norm = layer.heads // layer.kv_heads, layer.q_norm, layer.k_norm
+    _store_kv[len(qkv), layer.kv_heads](
+        *(q, qkv, angles, batch.slots, cache, scales, cache.stride(0), 0 if scales is None else scales.stride(0)),
+        *((q_norm.weight, k_norm.weight, q_norm.eps) if q_norm and k_norm else (None, None, 0.0)),
+        *(group, layer.kv_heads, layer.head_dim, 0 if angles is None else angles.shape[1] // 2, batch.block_size),
+        *(triton.next_power_of_2(group + 2), triton.next_power_of_2(layer.head_dim)),
+    )
+    return q
+
+
+@triton.jit
+def _store_kv(
+    q, qkv, angles, slots, cache, scales, block_stride, scale_stride, q_weight, k_weight, eps,
+    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    """A program has one token's KV head. Its rows are that head's queries, then its key, then its value."""
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1)
+    rows = tl.arange(0, ROWS)[:, None]
+    dims = tl.arange(0, WIDTH)[None, :]
+    live = (rows < GROUP + 2) & (dims < DIM)
+    heads = tl.where(rows < GROUP, head * GROUP + rows, rows * KV_HEADS + head)
+    source = qkv + (token * (GROUP + 2) * KV_HEADS + heads) * DIM
+    partners = tl.where(dims < HALF, dims + HALF, dims - HALF)
+    rotated = (rows <= GROUP) & (dims < 2 * HALF)
+    x = tl.load(source + dims, live, other=0.0).to(tl.float32)
+    partner = tl.load(source + partners, rotated, other=0.0).to(tl.float32)
+
+    if q_weight is not None:
+        inverse = 1 / tl.sqrt(tl.sum(x * x, 1)[:, None] / DIM + eps)
+        own = tl.where(rows < GROUP, tl.load(q_weight + dims, dims < DIM), tl.load(k_weight + dims, dims < DIM))
+        its = tl.where(
+            rows < GROUP, tl.load(q_weight + partners, dims < 2 * HALF), tl.load(k_weight + partners, dims < 2 * HALF)
+        )
+        x = tl.where(live & (rows <= GROUP), x * inverse * own, x)
+        partner = partner * inverse * its
+    if angles is not None:
+        pair = angles + token * 2 * HALF + tl.minimum(dims, partners)
+        cos = tl.load(pair, dims < 2 * HALF, other=0.0)
+        sin = tl.load(pair + HALF, dims < 2 * HALF, other=0.0)
+        x = tl.where(rotated, x * cos + partner * tl.where(dims < HALF, -sin, sin), x)
+    tl.store(q + (token * GROUP * KV_HEADS + heads) * DIM + dims, x.to(q.dtype.element_ty), live & (rows < GROUP))
+
+    slot = tl.load(slots + token).to(tl.int64)
+    if slot < 0:
+        return
+    stored = (rows >= GROUP) & (rows < GROUP + 2)
+    at = ((rows - GROUP) * BLOCK + slot % BLOCK) * KV_HEADS + head
+    if scales is not None:
+        scale = tl.maximum(tl.max(tl.abs(x), 1)[:, None] / 127, 1e-30)
+        tl.store(scales + slot // BLOCK * scale_stride + at, scale, stored)
+        x = tl.floor(x / scale + 0.5)
+    tl.store(cache + slot // BLOCK * block_stride + at * DIM + dims, x.to(cache.dtype.element_ty), stored & live)

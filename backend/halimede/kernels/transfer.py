@@ -1,0 +1,34 @@
+"""Moves small tensors to and from a device without waiting for it.
+
+A copy from ordinary memory waits for all the work that is queued, so these go through pinned memory. torch keeps a
+pinned buffer from reuse until its copy has ended.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, DTypeLike
+
+
+def upload(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int64) -> torch.Tensor:
+    host = torch.from_numpy(np.array(values, dtype, order="C"))
+    return host.to(device) if device.type in ("cpu", "meta") else host.pin_memory().to(device, non_blocking=True)
+
+
+def download(*tensors: torch.Tensor) -> Callable[[], list[Any]]:
+    """Start copying. The function returned waits for these copies, not for later work, and gives each as a list."""
+    device = tensors[0].device
+    if device.type in ("cpu", "meta"):
+        return lambda: [tensor.tolist() for tensor in tensors]
+    copies = [torch.empty(t.shape, dtype=t.dtype, pin_memory=True).copy_(t, non_blocking=True) for t in tensors]
+    module = torch.get_device_module(device)
+    done = module.Event()
+    done.record(module.current_stream(device))
+
+    def wait() -> list[Any]:
+        done.synchronize()
+        return [copy.tolist() for copy in copies]
+
+    return wait

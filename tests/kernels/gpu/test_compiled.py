@@ -1,0 +1,73 @@
+"""Every gpu kernel becomes a real binary, from the very arguments that its launcher passes."""
+
+import importlib
+import pkgutil
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from halimede.kernels import gpu
+from halimede.kernels.interface import Precision
+from halimede.runner.trials import TRIALS, Bench
+
+from tests.elsewhere import compiled
+
+TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
+SHARED_MEMORY = {"sm_80": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}  # for sm_80, what sm_86 and sm_89 have
+EVERY_KERNEL = ["residual with RMSNorm", "experts, few rows", "attention, split long context"]
+
+
+def build(target, dtype, names, every_variant=False):
+    """(kernel, bytes of binary, bytes of shared memory, whether it uses matrix units), and all kernels' names."""
+    from halimede.kernels.gpu.backend import GpuKernels
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import JITFunction, driver
+
+    built, run = [], JITFunction.run
+
+    def compile_only(kernel, *arguments, grid, warmup, **options):
+        if every_variant or kernel.__name__ not in [name for name, *_ in built]:
+            binary = run(kernel, *arguments, grid=grid, warmup=True, **options)
+            text = binary.asm["amdgcn" if target == "gfx942" else "ptx"]
+            built.append((kernel.__name__, len(binary.kernel), binary.metadata.shared, "mma" in text or "mfma" in text))
+
+    driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: target,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget(*TARGETS[target]),
+        )
+    )
+    with (
+        mock.patch.object(JITFunction, "run", compile_only),
+        mock.patch.object(torch.version, "hip", "6" if target == "gfx942" else None),
+    ):
+        for trial in (trial for trial in TRIALS if trial.name in names):
+            precision = Precision(dtype, trial.cache or dtype, trial.int8_weights)
+            bench = Bench(GpuKernels, torch.device("cpu"), precision, trial.block_size)
+            bench.kernels.dtype = dtype
+            list(trial.run(bench))
+    modules = [importlib.import_module(f"{gpu.__name__}.{found.name}") for found in pkgutil.iter_modules(gpu.__path__)]
+    return built, {name for each in modules for name, value in vars(each).items() if isinstance(value, JITFunction)}
+
+
+def check(built, target):
+    for name, size, shared, matrix_units in built:
+        assert size > 1000 and shared <= SHARED_MEMORY[target], name
+        assert matrix_units == (name in ("_attend", "_product")), name
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_kernel_compiles(target, dtype):
+    built, kernels = compiled(build, target, dtype, EVERY_KERNEL)
+    assert {name for name, *_ in built} == kernels
+    check(built, target)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_int8_variants_compile(target):
+    built, _ = compiled(build, target, torch.bfloat16, ["int8 weights, one row", "attention, int8 cache"])
+    assert {"_product", "_store_kv", "_attend"} <= {name for name, *_ in built}
+    check(built, target)

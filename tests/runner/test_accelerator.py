@@ -1,0 +1,158 @@
+"""The runner's accelerator path, on a stand-in card."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from halimede.kernels.gpu.backend import GpuKernels
+from halimede.kernels.reference import ReferenceKernels
+from halimede.kernels.sampling import Choice, Draws
+from halimede.protocol.errors import LoadError
+from halimede.protocol.params import SamplingParams
+from halimede.protocol.step import Chunk, StepPlan
+from halimede.runner import runner as runner_module
+from loguru import logger
+
+from tests.checkpoints import make_checkpoint
+from tests.runner.card import GIB, Card, HostUse, NoHost, plugged_in
+from tests.runner.driver import open_runner
+
+SMALL = {"max_num_seqs": 2, "max_num_batched_tokens": 32, "kv_cache_dtype": "auto"}
+LAYER = ["_add_norm", "_store_kv", "_attend", "_merge", "_add_norm", "_activate"]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return make_checkpoint(tmp_path_factory.mktemp("card"), dtype="bfloat16", num_hidden_layers=1)
+
+
+def test_the_graphed_region_never_touches_the_host(model):
+    with plugged_in(Card()) as card, open_runner(model, **SMALL) as runner:
+        assert [graph.launches for graph in card.graphs] == [LAYER, LAYER]
+        assert runner.kernels.precision.cache == torch.bfloat16
+        assert (runner.capabilities.depth, runner.capabilities.pending_tokens) == (2, True)
+        for chunks in ([[5]], [[5], [6]], [[5, 6]], [[5, 6, 7]]):
+            runner.submit(StepPlan([Chunk(i, tokens, 0, [i]) for i, tokens in enumerate(chunks)]))
+        assert card.replayed == [card.graphs[1], card.graphs[0], card.graphs[0]]
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "kernel"),
+    [
+        ("mixtral", {"quantization": "int8", "kv_cache_dtype": "int8"}, "_gather_members"),
+        ("qwen3", {"attn": "flash-attn"}, "_store_kv"),  # through torch's own varlen_attn
+    ],
+)
+def test_nor_does_it_for_other_kernels(tmp_path, family, settings, kernel):
+    model = make_checkpoint(tmp_path, family, "bfloat16", num_hidden_layers=1)
+    with plugged_in(Card()) as card, open_runner(model, **SMALL | settings):
+        assert kernel in card.graphs[0].launches
+        assert ("_attend" in card.graphs[0].launches) == ("attn" not in settings)
+
+
+@pytest.mark.parametrize(
+    "planted",
+    [lambda x: x.cpu(), lambda x: x[0, 0].item(), lambda x: x[torch.tensor([0])], lambda x: x[x > 0]],
+    ids=["cpu", "item", "host index", "mask"],
+)
+def test_a_planted_use_of_the_host_is_found(model, planted):
+    def add(self, x, y):
+        if card.capturing:
+            planted(x)
+        return x + y
+
+    with (
+        plugged_in(Card()) as card,
+        mock.patch.object(GpuKernels, "add", add),
+        pytest.raises(HostUse),
+        open_runner(model, **SMALL),
+    ):
+        pass
+
+
+def test_sampling_reads_nothing_back_before_its_results():
+    params = SamplingParams(
+        **{"top_k": 5, "top_p": 0.9, "min_p": 0.1, "typical_p": 0.9, "logit_bias": {3: 1}, "watermark": True},
+        **{"repetition_penalty": 1.2, "presence_penalty": 1},
+    )
+    choices = [Choice(params, 0.5, [1, 2, 3], 1, [2], b"\xff" * 13, top=2), Choice(params, history=[4], forced=3)]
+
+    def upload(values, device, dtype="int64"):
+        host = np.array(values, dtype)
+        return torch.empty(host.shape, dtype=getattr(torch, host.dtype.name), device=device)
+
+    with (
+        mock.patch("halimede.kernels.sampling.upload", upload),
+        mock.patch("halimede.kernels.sampling.green_list", lambda *_: [7]),
+        NoHost(),
+    ):
+        assert Draws(torch.empty(2, 100, device="meta"), choices).tokens.shape == (2,)
+
+
+@pytest.mark.parametrize(
+    ("card", "settings", "gib"),
+    [
+        ({}, {"gpu_memory_utilization": 0.5}, 40 - 16 - 2 - 0.5),
+        ({}, {"gpu_memory_utilization": 0.5, "enforce_eager": True}, 40 - 16 - 2),
+        ({"others": 30 * GIB}, {"gpu_memory_utilization": 0.5}, 40 - 16 - 2 - 0.5),
+        ({"others": 60 * GIB}, {}, 20 - 16 - 2 - 0.5),
+    ],
+)
+def test_the_cache_takes_what_the_largest_step_leaves(model, card, settings, gib):
+    settings = SMALL | {"num_blocks": None, "max_num_seqs": 1 << 20, "max_num_batched_tokens": 2} | settings
+    with plugged_in(Card(**card)) as card, open_runner(model, **settings) as runner:
+        assert runner.kernels.cache.nbytes == gib * GIB
+        assert bool(card.graphs) != ("enforce_eager" in settings)
+
+
+@pytest.mark.parametrize(
+    ("owner", "failing", "named"),
+    [
+        (GpuKernels, "prepare", "the weights: raise tensor_parallel_size, or set quantization"),
+        (GpuKernels, "linear", "the largest step: lower max_num_batched_tokens, max_num_seqs"),
+        (Card, "CUDAGraph", "the graphs: lower gpu_memory_utilization .* enforce_eager"),
+    ],
+)
+def test_running_out_of_memory_names_the_settings(model, owner, failing, named):
+    with (
+        plugged_in(Card()),
+        mock.patch.object(owner, failing, side_effect=torch.OutOfMemoryError("CUDA out of memory.")),
+        pytest.raises(LoadError, match=named),
+        open_runner(model, **SMALL),
+    ):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"num_blocks": None, "gpu_memory_utilization": 0.2}, "gpu_memory_utilization: leaves no room.*raise it"),
+        ({"num_blocks": 1 << 26}, "num_blocks: needs"),
+        ({"attn": "flash-attn", "block_size": 16}, "attn: flash-attn needs block_size 256"),
+        ({"attn": "flash-attn", "kv_cache_dtype": "int8"}, "attn: flash-attn needs dtype"),
+        ({"kernels": "cpu"}, "kernels: cpu cannot run on meta"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(model, settings, named):
+    with plugged_in(Card()), pytest.raises(LoadError, match=named), open_runner(model, **SMALL | settings):
+        pass
+
+
+def test_kernels_that_fail_their_trial_give_way_to_torch(model):
+    warnings = []
+    sink = logger.add(warnings.append, level="WARNING")
+    # The torch kernels read the batch's shape back, which the meta device cannot give.
+    with plugged_in(Card(), "they are wrong") as card, mock.patch.object(runner_module.Runner, "_rehearse"):
+        with open_runner(model, **SMALL) as runner:
+            assert type(runner.kernels) is ReferenceKernels and not card.graphs
+        with pytest.raises(LoadError, match="kernels: they are wrong"), open_runner(model, kernels="gpu", **SMALL):
+            pass
+    logger.remove(sink)
+    assert len(warnings) == 1 and "Using the torch kernels" in warnings[0] and "they are wrong" in warnings[0]
+
+
+def test_the_gpu_kernels_need_a_device_or_the_interpreter(model, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(LoadError, match="TRITON_INTERPRET=1"), open_runner(model, device="cpu", kernels="gpu"):
+        pass

@@ -1,0 +1,76 @@
+"""Overlapped steps and host KV space under the real scheduler, on CPU tensors."""
+
+import contextlib
+from collections import Counter
+from unittest import mock
+
+import pytest
+from halimede.config.engine import EngineConfig
+from halimede.llm.assemble import start_engine
+from halimede.measure.gpu_check.engines import generate
+from halimede.protocol.errors import LoadError
+from halimede.protocol.params import SamplingParams
+from halimede.protocol.request import Request
+from halimede.protocol.step import PENDING, Chunk, Draw, StepPlan
+from halimede.runner import swap
+from halimede.runner.backend import Backend
+from halimede.runner.runner import Runner
+
+from tests.runner.driver import open_runner, random_tokens
+
+CONTROLS = [{"temperature": 0}, {"top_p": 0.9}, {"repetition_penalty": 1.3}, {"temperature": 0, "min_tokens": 5}]
+CRAMPED = {"num_blocks": 8, "swap_space": 0.01}
+queued = mock.patch.object(Backend, "queued", True)
+
+
+def run(model, **settings):
+    """Each request's scored tokens, and counts of what the plans held."""
+    seen, submit = Counter(), Runner.submit
+
+    def spy(runner, plan):
+        pending = sum(PENDING in chunk.tokens for chunk in plan.chunks)
+        seen.update(out=len(plan.swap_out), back=len(plan.swap_in), pending=pending)
+        submit(runner, plan)
+
+    requests = [
+        Request(random_tokens(10 + 7 * i, i), SamplingParams(max_tokens=40 - i, seed=i, logprobs=1, **CONTROLS[i % 4]))
+        for i in range(6)
+    ]
+    config = EngineConfig(model=str(model), device="cpu", threads=1, kv_cache_dtype="float32", **settings)
+    with mock.patch.object(Runner, "submit", spy), contextlib.closing(start_engine(config)) as engine:
+        return [[one for output in outputs for one in output.logprobs] for outputs in generate(engine, requests)], seen
+
+
+def test_swapping_changes_no_bit(tiny_model, monkeypatch):
+    monkeypatch.setattr(swap, "_SLAB_BYTES", 1 << 16)  # three blocks
+    swapped, seen = run(tiny_model, **CRAMPED)
+    assert seen["out"] > 3 and seen["back"] > 0
+    assert swapped == run(tiny_model, num_blocks=64)[0]
+
+
+def test_overlapped_steps_give_the_same_tokens(tiny_model):
+    wanted, _ = run(tiny_model, num_blocks=64)
+    with queued:
+        found, seen = run(tiny_model, kernels="reference", max_num_batched_tokens=32, **CRAMPED)
+    assert seen["pending"] > 20 and seen["back"] > 0
+    assert [[one.token for one in run] for run in found] == [[one.token for one in run] for run in wanted]
+
+
+def test_a_plan_may_change_once_it_is_submitted(tiny_model):
+    draw = Draw(SamplingParams(temperature=0), 0, 3)
+    with queued, open_runner(tiny_model, kernels="reference") as runner:
+        runner.submit(StepPlan([Chunk(0, [5, 6, 7], 0, [0], draw)]))
+        runner.submit(StepPlan([Chunk(0, [PENDING], 3, [0], draw)]))
+        first, second = (runner.collect()[0].tokens[0] for _ in range(2))
+        tokens = [5, 6, 7, first]
+        runner.submit(StepPlan([Chunk(1, tokens, 0, [1], draw, drafts=1)]))
+        tokens.clear()
+        assert runner.collect()[0].tokens == [first, second]
+
+
+def test_host_space_is_bounded(tiny_model, monkeypatch):
+    monkeypatch.setattr(swap, "available_memory", lambda: 1 << 30)
+    with open_runner(tiny_model, kernels="reference", swap_space=5) as runner:
+        assert runner.capabilities.host_blocks == (1 << 29) // runner.kernels.block_bytes
+    with pytest.raises(LoadError, match=r"swap_space: .* less than one"), open_runner(tiny_model, swap_space=1e-6):
+        pass
