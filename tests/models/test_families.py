@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from tests.checkpoints import edit_json, load_oracle, make_checkpoint, oracle_logits
 from tests.models.ranks import open_ranks
 from tests.runner.driver import all_logits, random_tokens
+from tests.servers import ROOT
 
 PROMPTS = [random_tokens(length, seed=length) for length in (150, 67, 1)]  # two are longer than the window
 WINDOW = {"sliding_window": 24}
@@ -207,3 +208,13 @@ def test_real_gpt2_gives_transformers_greedy_tokens():
         prompt, tokens = list(output.prompt_token_ids), list(output.outputs[0].token_ids)
         assert len(tokens) == 32
         assert oracle_logits(oracle, prompt + tokens)[len(prompt) - 1 : -1].argmax(dim=-1).tolist() == tokens
+
+
+def test_the_example_in_the_docs_is_a_working_family(tmp_path, monkeypatch):
+    page, example = (ROOT / "docs/models.md").read_text(), {"__name__": "granite"}
+    exec(page.partition("## Adding a family")[2].split("```")[1].removeprefix("python"), example)
+    assert all(f"`{kind}`" in page for kind in FAMILIES)
+    monkeypatch.setitem(FAMILIES, "granite", example["Granite"])
+    scales = {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.1}
+    oracle = load_oracle(make_checkpoint(tmp_path, "granite", num_hidden_layers=2, logits_scaling=2.0, **scales))
+    assert distance(tmp_path, [oracle_logits(oracle, prompt) for prompt in PROMPTS], tp=2) < 1e-3

@@ -1,4 +1,4 @@
-"""Finds a checkpoint and reads its small files. No weights are read here, and no torch is imported."""
+"""Finds a checkpoint and reads its small files. No weights are read here."""
 
 import json
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from halimede.config.engine import EngineConfig
+from halimede.config.text import decode
 from halimede.protocol.errors import LoadError
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
@@ -78,9 +79,9 @@ def find_model(settings: EngineConfig) -> Path:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The JSON object in a file, which may be UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    """The JSON object in a file, in any encoding that `decode` knows."""
     try:
-        value = json.loads(path.read_bytes())
+        value = json.loads(decode(path.read_bytes()))
     except OSError as error:
         raise LoadError(f"{path}: {error.strerror}") from None
     except ValueError as error:

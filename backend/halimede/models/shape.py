@@ -55,7 +55,8 @@ class Shape(BaseModel):
         if self.num_attention_heads % self.num_key_value_heads:
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
         if self.hidden_act not in _ACTIVATIONS:
-            raise ValueError(f"hidden_act {self.hidden_act!r} is not one of {', '.join(_ACTIVATIONS)}")
+            known = ", ".join(_ACTIVATIONS)
+            raise ValueError(f"hidden_act {self.hidden_act!r} is not one of {known}; try --model-impl transformers")
         return self
 
     @property

@@ -115,7 +115,7 @@ def _attention(
     sliding_window: int | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """What transformers calls, with [1, heads, tokens, dim]. It makes no mask for an attention that it does not know."""
+    """What transformers calls, with [1, heads, tokens, dim]. It makes no mask for a custom attention."""
     extras = {
         "a mask of its own": attention_mask,
         "capped scores": options.get("softcap"),
