@@ -32,7 +32,10 @@ class TransformersEndpoint(Endpoint):
             self._network = network.to(device).eval()
         except Exception as error:  # transformers raises many unrelated types
             raise LoadError(f"transformers could not load {config.model}: {error}") from error
-        self._ends = checkpoint.eos_token_ids | {self._tokenizer.eos_token_id}
+        ends = sorted({*checkpoint.eos_token_ids, self._tokenizer.eos_token_id} - {None})
+        self._network.generation_config = transformers.GenerationConfig(  # not the checkpoint's, which may sample
+            eos_token_id=ends or None, pad_token_id=0, output_logits=True, return_dict_in_generate=True
+        )
 
     def tokenize(self, text: str, chat: bool = False) -> list[int]:
         if not chat:
@@ -45,14 +48,13 @@ class TransformersEndpoint(Endpoint):
 
     @torch.inference_mode()
     def generate(self, prompt: Prompt, chat: bool = False, **sampling: Any) -> Completion:
-        tokens, cache = self.tokenize(prompt, chat) if isinstance(prompt, str) else prompt, None
-        scores: list[Score] = []
+        ids = self._tensor(self.tokenize(prompt, chat) if isinstance(prompt, str) else prompt)
         with _as_request_error():
-            while len(scores) < sampling["max_tokens"] and not (scores and scores[-1].token in self._ends):
-                output = self._network(self._tensor(tokens), past_key_values=cache, use_cache=True)
-                logits, cache = output.logits[0, -1], output.past_key_values
-                tokens = [int(logits.argmax())]
-                scores.append(_score(logits, tokens[0], sampling.get("logprobs", 0)))
+            output = self._network.generate(
+                ids, attention_mask=torch.ones_like(ids), max_new_tokens=sampling["max_tokens"]
+            )
+            steps = zip(output.logits, output.sequences[0, ids.shape[1] :].tolist(), strict=True)
+            scores = [_score(logits[0], token, sampling.get("logprobs", 0)) for logits, token in steps]
         text = self._tokenizer.decode([score.token for score in scores], skip_special_tokens=True)
         return Completion(text, len(scores), scores)
 

@@ -51,7 +51,7 @@ class Probe:
         label = f"{'reference' if self._is_reference else 'system under test'}, {stage}"
         began, tokens, failed = time.perf_counter(), 0, False
         with closing(ask_all(lambda item: step(*item), items, concurrency)) as results:
-            for at, result in tqdm(results, label, len(items), leave=False, unit="request"):
+            for at, result in tqdm(results, label, len(items), leave=False, disable=None, unit="request"):
                 if isinstance(result, RequestError):
                     self._cases[items[at][0]].errors.append(f"{stage}: {result}")
                     failed = True

@@ -87,9 +87,7 @@ def compare(sut: Recording, ref: Recording, precision: Precision | None = None) 
         for error in case.errors
     ]
     problems += [
-        f"{name}: was interrupted"
-        for name, side in (("reference", ref), ("system under test", sut))
-        if not side.finished
+        f"{name}: stopped early" for name, side in (("reference", ref), ("system under test", sut)) if not side.finished
     ]
     outcomes = [check.passed for check in checks]
     return {
