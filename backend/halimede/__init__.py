@@ -6,6 +6,8 @@ The names in `__all__` are the public interface. Each is imported when first use
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from halimede.config.extras import naming_extras
+
 if TYPE_CHECKING:
     from halimede.llm.llm import LLM
     from halimede.llm.outputs import CompletionOutput, Logprob, RequestOutput
@@ -46,7 +48,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     for module, names in _HOMES.items():
         if name in names:
-            return getattr(import_module(f"halimede.{module}"), name)
+            with naming_extras():
+                return getattr(import_module(f"halimede.{module}"), name)
     raise AttributeError(f"module 'halimede' has no attribute {name!r}")
 
 

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Sequence
 
+from halimede.config.extras import MissingExtra, naming_extras
 from halimede.protocol.errors import LoadError, RequestError
 
 COMMANDS = {
@@ -18,6 +19,7 @@ COMMANDS = {
     "verify": "compare a system under test with a reference",
     "cards": "list the profiles of accelerator cards",
     "doctor": "report devices, kernels and versions, and what is wrong",
+    "repository": "write a model repository for a Triton server of your own",
     "setup": "supply tritonserver and perf_analyzer where the machine has none",
 }
 
@@ -53,14 +55,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Through the environment, so that Triton's stub and the ranks log alike. Diagnosis would print prompts.
     os.environ.setdefault("LOGURU_FORMAT", "<green>{time:YYYY-MM-DD HH:mm:ss}</green> <level>{level}</level> {message}")
     os.environ.setdefault("LOGURU_DIAGNOSE", "false")
-    args = parse(sys.argv[1:] if argv is None else argv)
+    argv = sys.argv[1:] if argv is None else argv
     try:
-        return args.run(args)
+        with naming_extras():
+            args = parse(argv)
+            return args.run(args)
     except BrokenPipeError:  # the reader left, as `head` does; keep Python's last flush from complaining too
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except (LoadError, RequestError, OSError) as error:
-        print(f"halimede {args.command}: {error}", file=sys.stderr)
+    except (LoadError, RequestError, OSError, MissingExtra) as error:
+        print(f"halimede {argv[0]}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -4,9 +4,11 @@ import argparse
 import os
 from collections.abc import Iterable
 
+from halimede.config import extras
 from halimede.config.engine import EngineConfig
 from halimede.config.flags import add_engine_flags, engine_config, model_name
 from halimede.protocol.errors import LoadError
+from halimede.serving.triton import programs
 
 _TRITON_FLAGS = ("grpc_port", "http_port", "metrics_port", "triton_host", "triton_arg")
 
@@ -68,6 +70,9 @@ def port(text: str) -> int:
 
 
 def run(args: argparse.Namespace) -> int:
+    engine_will_do = args.no_triton or args.node_rank not in (None, "0") or programs.find("tritonserver")
+    extras.require("gateway" if args.triton_url else "engine" if engine_will_do else "server")
+
     from halimede.serving.gateway.server import api_keys
     from halimede.serving.launcher import launch
 

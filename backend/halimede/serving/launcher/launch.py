@@ -18,7 +18,8 @@ from halimede.protocol.errors import LoadError
 from halimede.serving.gateway.app import Backend, create_app
 from halimede.serving.gateway.server import make_server
 from halimede.serving.launcher.ports import address, claim
-from halimede.serving.launcher.supervisor import TICK_SECONDS, Supervisor, triton_model_name
+from halimede.serving.launcher.repository import triton_model_name
+from halimede.serving.launcher.supervisor import TICK_SECONDS, Supervisor
 
 _LAST_WORDS_SECONDS = 3  # the gateway outlasts the engine's drain, so that its clients hear why their requests failed
 

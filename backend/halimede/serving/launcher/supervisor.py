@@ -3,7 +3,6 @@
 import ctypes
 import json
 import os
-import re
 import select
 import socket
 import subprocess
@@ -19,9 +18,10 @@ from loguru import logger
 
 from halimede.config.engine import EngineConfig
 from halimede.protocol.errors import LoadError
+from halimede.serving.launcher.repository import write_repository
 from halimede.serving.triton import link, programs
 
-SILENCE_SECONDS = 7.0  # without a report, the backend counts as hung
+SILENCE_SECONDS = 6.5  # without a report, the backend counts as hung
 EXIT_SECONDS = 5.0  # after the drain, for the last responses to reach their clients
 _CONNECT_SECONDS = 120.0  # for Triton to reach our code; it hangs if the stub dies before that
 TICK_SECONDS = 0.25
@@ -33,26 +33,18 @@ class _Failure(Exception):
     """The server must be restarted."""
 
 
-def triton_model_name(config: EngineConfig) -> str:
-    """The served name where Triton can take it as a folder and in a URL, else its last part made valid."""
-    last = (config.served_model_name or config.model).rstrip("/").rpartition("/")[2]
-    return re.sub(r"[^A-Za-z0-9_.-]+", "_", last).lstrip(".")[:200] or "model"
-
-
 class Supervisor:
     """`folder` is an empty private one. `stopping` is asked often; once it is true, the server drains and ends."""
 
     def __init__(self, config: EngineConfig, folder: Path, flags: Sequence[str], stopping: Callable[[], bool]) -> None:
-        server = programs.find("tritonserver")
-        if server is None:
-            raise LoadError("there is no tritonserver here: supply one with `halimede setup`, or use --no-triton")
+        server = programs.find_server(folder)
         self._config = config
         self._stopping = stopping
         self._socket_path = str(folder / "link")
         self._region_prefix = f"halimede_triton_{uuid.uuid4().hex[:12]}_"
         self._command = [
             str(server),
-            f"--model-repository={_write_repository(config, folder / 'models')}",
+            f"--model-repository={write_repository(config, folder / 'models')}",
             f"--backend-config=python,shm-region-prefix-name={self._region_prefix}",
             f"--exit-timeout-secs={round(config.shutdown_timeout + EXIT_SECONDS)}",
             "--pinned-memory-pool-byte-size=0",  # no tensor here travels between Triton and a GPU
@@ -75,7 +67,7 @@ class Supervisor:
                     served, failures = True, 0
                     while not self._stopping():
                         server.watch()
-                    server.drain(self._config.shutdown_timeout)
+                server.drain(self._config.shutdown_timeout)
             except (_Failure, LoadError) as error:
                 failures += 1
                 if not served and (isinstance(error, LoadError) or failures == _FIRST_TRIES):
@@ -129,10 +121,12 @@ class _Server:
         if self._link is None and self._silence > _CONNECT_SECONDS:
             raise _Failure(f"Triton's Python backend did not start within {_CONNECT_SECONDS:.0f} s")
         if self._open is not None and self._silence > SILENCE_SECONDS:
-            raise _Failure(f"Triton's Python backend has been silent for {SILENCE_SECONDS:.0f} s")
+            raise _Failure(f"Triton's Python backend has been silent for {SILENCE_SECONDS} s")
 
     def drain(self, seconds: float) -> None:
         """Triton then refuses new requests, and the backend fails those that outlast `seconds`."""
+        if self._open is None:  # still loading
+            return
         self._process.terminate()
         self._open = None
         deadline = time.monotonic() + seconds + link.REPORT_SECONDS
@@ -146,16 +140,18 @@ class _Server:
         """End the server and all that it started. Its clients see their connections drop."""
         self._process.kill()
         self._process.wait()
-        killed = []
+        ending = []
         for process in psutil.Process().children(recursive=True):
-            with suppress(psutil.Error):  # the variable tells them from children that the launcher inherited
-                if process.environ().get(link.SOCKET_VARIABLE) == self._listener.getsockname():
+            environment = {}
+            with suppress(psutil.Error):
+                environment = process.environ()
+            ours = environment.get(link.SOCKET_VARIABLE) == self._listener.getsockname()  # the rest were inherited
+            if ours:
+                with suppress(psutil.NoSuchProcess):
                     process.kill()
-                    killed.append(process)
-        psutil.wait_procs(killed, timeout=10)
-        with suppress(ChildProcessError):
-            while os.waitpid(-1, os.WNOHANG)[0]:  # those that had died already
-                pass
+            if ours or not environment:  # a process that is ending already has none
+                ending.append(process)
+        psutil.wait_procs(ending, timeout=10)
         self._listener.close()
         if self._link:
             self._link.close()
@@ -171,12 +167,3 @@ class _Server:
             if "broken" in report:
                 raise _Failure(report["broken"])
             self._open = report["open"]
-
-
-def _write_repository(config: EngineConfig, repository: Path) -> Path:
-    version = repository / triton_model_name(config) / "1"
-    version.mkdir(parents=True)
-    (version.parent / "config.pbtxt").write_text('backend: "python"\n')
-    (version / "model.py").write_text(programs.MODEL_PY)
-    (version / "model.json").write_text(config.model_dump_json(exclude_unset=True), encoding="utf-8")
-    return repository

@@ -1,0 +1,35 @@
+"""halimede repository: add a model to a repository that any Triton server with Halimede installed can load."""
+
+import argparse
+import os
+import shlex
+from pathlib import Path
+
+from halimede.config.flags import add_engine_flags, engine_config
+from halimede.protocol.errors import LoadError
+from halimede.serving.launcher.repository import triton_model_name, write_repository
+
+_MAY_BE_PATHS = ("model", "tokenizer", "chat_template", "allowed_local_media_path")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_engine_flags(parser)
+    parser.add_argument("folder", metavar="DIR", type=Path, help="the repository; it is created if need be")
+    parser.add_argument("--force", action="store_true", help="rewrite the files of a model that is there already")
+
+
+def run(args: argparse.Namespace) -> int:
+    config = engine_config(args)
+    if config.node_rank:
+        raise LoadError("--node-rank: only node 0 runs Triton; start the other nodes with `halimede serve`")
+    given = {name: os.path.expanduser(getattr(config, name) or "") for name in _MAY_BE_PATHS}
+    local = {name: os.path.abspath(path) for name, path in given.items() if os.path.exists(path)}
+    config = config.model_copy(update=local)  # Triton may be started from anywhere
+
+    repository = args.folder.expanduser()
+    folder = repository / triton_model_name(config)
+    if folder.exists() and not args.force:
+        raise LoadError(f"{folder} exists: give --force to rewrite it, or another --served-model-name")
+    write_repository(config, repository)
+    print(f"Wrote {folder}. Serve it with: tritonserver --model-repository={shlex.quote(str(repository))}")
+    return 0

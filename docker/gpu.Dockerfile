@@ -1,0 +1,22 @@
+# From the project's root: docker build -f docker/gpu.Dockerfile -t halimede:gpu .
+ARG BASE=nvcr.io/nvidia/tritonserver:25.08-py3
+FROM $BASE
+
+# The Triton language compiles a small C launcher for its kernels at run time.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends gcc libc6-dev libcap2-bin python3-dev \
+    && rm -rf /var/lib/apt/lists/*
+
+# The Python backend uses the system's Python, so the packages go there.
+COPY . /opt/halimede
+RUN PIP_BREAK_SYSTEM_PACKAGES=1 PIP_NO_CACHE_DIR=1 /opt/halimede/build/build.sh -p /opt/tritonserver \
+    && /opt/halimede/docker/prepare.sh
+
+USER 10001
+WORKDIR /home/halimede
+# The gateway listens on every address of the container. Triton's ports, which ask for no key, stay on its loopback.
+ENV HALIMEDE_HOST=0.0.0.0
+EXPOSE 8000
+HEALTHCHECK --interval=30s --timeout=20s --start-period=15m --retries=4 CMD ["python3", "/opt/healthcheck.py"]
+ENTRYPOINT ["/opt/entrypoint.sh"]
+CMD ["/model"]

@@ -1,0 +1,32 @@
+"""Succeeds while the container's `halimede serve` answers /health, on whichever address its launch line chose."""
+
+import http.client
+import sys
+from pathlib import Path
+
+import psutil
+from halimede.cli import parse
+
+
+def main() -> str | None:
+    for process in psutil.process_iter(["cmdline"]):
+        words = process.info["cmdline"] or []
+        if words[2:3] == ["serve"] and Path(words[1]).name == "halimede":  # after the interpreter
+            args = parse(words[2:])
+            break
+    else:
+        return "halimede serve is not running"
+    if args.node_rank and int(args.node_rank):
+        return None  # only node 0 has a gateway
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(args.host, args.host)
+    connection = http.client.HTTPConnection(host, args.port, timeout=12)
+    try:
+        connection.request("GET", "/health")
+        response = connection.getresponse()
+    except OSError as error:
+        return f"port {args.port}: {error}"
+    return None if response.status == 200 else response.read().decode()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
