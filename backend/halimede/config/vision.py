@@ -117,6 +117,8 @@ def read_preprocessing(kind: type[S], checkpoint: Checkpoint, overrides: dict[st
     values = read_json(combined).get("image_processor") if combined.exists() else None
     file, values = (combined, values) if isinstance(values, dict) else (alone, read_json(alone))
     settings = _checked(kind, values, str(file)).model_dump()
+    if "size" in (overrides or {}):  # or else the file's other spelling would win
+        settings |= dict.fromkeys(settings.keys() & {"min_pixels", "max_pixels"})
     for name, value in (overrides or {}).items():
         if name not in settings:
             raise LoadError(f"mm_processor_kwargs: {name!r:.80} is not one of {', '.join(settings)}")

@@ -128,14 +128,16 @@ class LLM:
 
     def _run(self, calls: list[form.Generate]) -> Generator[tuple[int, form.Reply], None, None]:
         """Each reply with its call's index. Calls enter as others end, so a batch of any size fits the queue."""
-        config = self.engine.config
+        config, processor = self.engine.config, self._pipeline.processor
         room = min(config.max_queue_size, 2 * config.max_num_seqs * config.data_parallel_size)
         woken: queue.SimpleQueue[int] = queue.SimpleQueue()
         running: dict[int, Generation] = {}
         begun = 0
         try:
             while running or begun < len(calls):
-                while begun < len(calls) and (not running or (calls[begun].sampling.n <= room and woken.empty())):
+                while begun < len(calls):
+                    if running and (calls[begun].sampling.n > room or not woken.empty() or processor.crowded):
+                        break
                     running[begun] = Generation(self._pipeline, calls[begun], partial(woken.put, begun))
                     running[begun].start()
                     room -= calls[begun].sampling.n

@@ -44,6 +44,11 @@ class Processor:
             load_chat_template(folder, self.tokenizer, config.chat_template) if self.tokenizer else None
         )
 
+    @property
+    def crowded(self) -> bool:
+        """Whether open requests hold so much media that a caller with more should let some of them end first."""
+        return False
+
     def apply_chat_template(self, call: Prompted) -> tuple[str, list[Any]]:
         """The text of `call.messages`, and the source of each image that it has a placeholder for."""
         messages, images = read_messages(call.messages or [], self.takes_images)

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from halimede import LLM, SamplingParams
+from halimede import LLM, SamplingParams, processor_class, register_processor
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.models.vision import decoder
 from halimede.models.vision.encoder import Encoder
+from halimede.processing import processor as processors
 from halimede.processing.processor import load_processor
 from halimede.protocol.form import Tokenize
 
@@ -138,3 +139,35 @@ def test_generate_takes_images_as_vllm_does(model):
         (chat,) = llm.chat(conversation(*parts), GREEDY)
         (plain,) = llm.generate({"prompt": chat.prompt, "multi_modal_data": {"image": parts[0]}}, GREEDY)
     assert (plain.prompt_token_ids, plain.outputs) == (chat.prompt_token_ids, chat.outputs)
+
+
+def test_a_batch_whose_images_do_not_fit_in_memory_waits_its_turn(model, monkeypatch):
+    monkeypatch.setattr("halimede.processing.images.processor.available_memory", lambda: 8 * 200_000)
+    with open_llm(model) as llm:
+        results = llm.chat([conversation(noise(64, 64, seed)) for seed in range(30)], GREEDY)
+    assert [len(result.outputs[0].token_ids) for result in results] == [6] * 30
+
+
+@pytest.mark.parametrize("model", ["qwen3_vl"], indirect=True)
+def test_a_users_processor_takes_all_three_steps(model, monkeypatch):
+    monkeypatch.setattr(processors, "_PROCESSORS", dict(processors._PROCESSORS))
+    with open_llm(model) as llm:
+        (wanted,) = llm.chat(conversation(noise(40, 30).convert("L"), "SHOUT"), GREEDY)
+    steps = []
+
+    @register_processor("qwen3_vl")
+    class Own(processor_class("qwen3_vl")):
+        def apply_chat_template(self, call):
+            text, images = super().apply_chat_template(call)
+            return text.replace("shout", "SHOUT"), images
+
+        def cut(self, image):
+            return super().cut(image.convert("L").convert("RGB"))
+
+        def batch_media(self, chunks):
+            steps.append(len(chunks))
+            return super().batch_media(chunks)
+
+    with open_llm(model) as llm:
+        (found,) = llm.chat(conversation(noise(40, 30), "shout"), GREEDY)
+    assert found.outputs == wanted.outputs and steps == [1] * 6

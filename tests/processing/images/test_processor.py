@@ -6,7 +6,7 @@ import pytest
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.processing.processor import load_processor
-from halimede.protocol.errors import InvalidRequest, LoadError
+from halimede.protocol.errors import InvalidRequest, LoadError, RequestError
 from halimede.protocol.form import Tokenize
 from halimede.protocol.step import Chunk
 
@@ -114,6 +114,17 @@ def test_a_step_gets_each_image_that_it_touches_once(qwen3_vl):
 def test_refusals_name_the_cause(idefics3, settings, text, count, cause):
     with pytest.raises(InvalidRequest, match=cause):
         open_processor(idefics3, **settings).process(text, [noise(20, 20)] * count, False)
+
+
+def test_open_requests_hold_a_bounded_number_of_pixels(qwen3_vl, monkeypatch):
+    monkeypatch.setattr("halimede.processing.images.processor.available_memory", lambda: 8 * 2 * 32 * 32 * 3)
+    processor = open_processor(qwen3_vl)
+    held = [prompt_of(processor, noise(32, 32, seed)) for seed in (0, 0, 0, 0, 1, 2)]  # equal images count once
+    with pytest.raises(RequestError, match="overloaded: the images"):
+        prompt_of(processor, noise(32, 32, 3))
+    assert prompt_of(processor, "text").token_ids
+    held.pop()
+    assert prompt_of(processor, noise(32, 32, 3)).media
 
 
 @pytest.mark.parametrize("kind", ["video_url", "video", "input_audio", "audio_url"])

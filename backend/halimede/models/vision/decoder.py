@@ -44,6 +44,7 @@ class VisionDecoder(Decoder):
                 self._add_after(block, self._buffers[level])
         if self.place.first or self.layers.start + 1 < self.levels:
             self.features = FeatureCache(self.load_encoder(), self.place, _SPARE_BYTES // self._buffers[:, 0].nbytes)
+            self.weights.release()
 
     def embed(self, reduce: Reduce) -> Rows:
         k = self.kernels

@@ -11,9 +11,11 @@ from PIL import Image
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
+from halimede.config.host import available_memory
 from halimede.config.vision import Preprocessing
 from halimede.processing.images.decoding import decode
 from halimede.processing.images.sources import BadImage, Sources
+from halimede.processing.images.store import PixelStore
 from halimede.processing.processor import Processor, Prompt
 from halimede.protocol.errors import InvalidRequest, LoadError
 from halimede.protocol.request import Media
@@ -29,9 +31,13 @@ class ImageProcessor(Processor, ABC):
 
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
         super().__init__(config, checkpoint)
-        self._sources = Sources(config)
+        self._sources, self._store = Sources(config), PixelStore(available_memory() // 8)
         if self.tokenizer and len(self.tokenizer.encode(self.placeholder, False)) != 1:
             raise LoadError(f"{checkpoint.path}: the tokenizer has no token {self.placeholder}")
+
+    @property
+    def crowded(self) -> bool:
+        return self._store.held > self._store.limit // 2
 
     @abstractmethod
     def cut(self, image: Image.Image) -> tuple[str, list[Image.Image]]:
@@ -47,8 +53,9 @@ class ImageProcessor(Processor, ABC):
         if not images:
             return super().process(text, (), add_special_tokens)
 
-        text, pieces, total = around[0], [], 0
-        fetching = self.config.media_timeout
+        self._store.need_room()
+        pieces: list[Image.Image] = []
+        text, total, fetching = around[0], 0, self.config.media_timeout
         for index, source in enumerate(images):
             try:
                 if not isinstance(source, Image.Image):
@@ -60,10 +67,8 @@ class ImageProcessor(Processor, ABC):
                 raise InvalidRequest(f"image.{index}", str(error)) from None
             text, pieces = text + stand_in + around[index + 1], pieces + own
             total += sum(map(self._tokens, own))
-            if total >= (context := self.checkpoint.max_model_len):
-                raise InvalidRequest(
-                    f"image.{index}", f"takes the images to {total} tokens; max_model_len is {context}"
-                )
+            if total >= (most := self.checkpoint.max_model_len):
+                raise InvalidRequest(f"image.{index}", f"takes the images to {total} tokens; max_model_len is {most}")
         return self._expand(super().process(text, (), add_special_tokens).token_ids, pieces)
 
     def _expand(self, short: list[int], pieces: list[Image.Image]) -> Prompt:
@@ -83,7 +88,8 @@ class ImageProcessor(Processor, ABC):
             piece = pieces[len(media)]
             pixels, count = np.asarray(piece), self._tokens(piece)  # bytes, a quarter of what floats would take
             digest = hashlib.sha256(b"%d %d " % piece.size + pixels.data).digest()
-            media.append(Media(len(ids), len(ids) + count, digest, {"pixels": pixels, "scale": scale, "shift": shift}))
+            arrays = {"pixels": self._store.keep(digest, pixels), "scale": scale, "shift": shift}
+            media.append(Media(len(ids), len(ids) + count, digest, arrays))
             ids += [token] * count
         return Prompt(ids, media)
 
