@@ -4,15 +4,14 @@ import argparse
 import json
 import math
 import os
-import signal
 import sys
-from collections.abc import Sequence
 from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
 
 from tqdm import tqdm
 
+from halimede.cli.guards import interrupt_on_termination, refuse
 from halimede.config.engine import EngineConfig
 from halimede.config.flags import add_engine_flags, engine_config, model_name
 from halimede.measure import sweep
@@ -23,7 +22,6 @@ from halimede.measure.compare.results import Results
 from halimede.measure.compare.rounds import run_rounds, select
 from halimede.measure.datasets import GSM8K_NAME
 from halimede.measure.machine import describe_machine
-from halimede.protocol.errors import LoadError
 
 _MODEL, _LARGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 _SWEEP_FLAGS = ("url", "name", "api_key", "concurrency", "input_len", "output_len", "requests_per_stream", "timeout")
@@ -67,16 +65,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if args.compare is not None:
-        _refuse(args, _SWEEP_FLAGS + _ENGINE_FLAGS, "the comparison's settings are fixed")
+        refuse(args, _SWEEP_FLAGS + _ENGINE_FLAGS, "the comparison's settings are fixed")
         return _compare(args)
-    _refuse(args, _COMPARE_FLAGS, "needs --compare")
+    refuse(args, _COMPARE_FLAGS, "needs --compare")
     if args.url:
-        _refuse(args, (*_ENGINE_FLAGS, "model", "model_argument"), "the server at --url has its own; see --name")
+        refuse(args, (*_ENGINE_FLAGS, "model", "model_argument"), "the server at --url has its own; see --name")
         subject = sweep.connect_subject(args.url, args.name, args.api_key or os.environ.get("HALIMEDE_API_KEY"))
     else:
-        _refuse(args, ("name", "api_key"), "needs --url")
+        refuse(args, ("name", "api_key"), "needs --url")
         subject = sweep.start_subject(engine_config(args))
-    with closing(subject.target):
+    with interrupt_on_termination(), closing(subject.target):
         return _sweep(args, subject)
 
 
@@ -125,13 +123,11 @@ def _compare(args: argparse.Namespace) -> int:
         results.versions |= arena.versions | {"halimede": version("halimede")}
         results.save(output, COMPARISONS)
 
-    with closing(Arena(setup)) as arena:
-        on_sigterm = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the contenders end with us
+    with interrupt_on_termination(), closing(Arena(setup)) as arena:
         try:
             seconds = math.inf if args.minutes is None else args.minutes * 60
             run_rounds(arena, chosen, results, save, pairs=args.pairs, seconds=seconds)
         finally:
-            signal.signal(signal.SIGTERM, on_sigterm)
             save()
             shown = [each for each in COMPARISONS if each in chosen or each.name in results.pairs]
             print(results.markdown(shown), flush=True)
@@ -142,9 +138,3 @@ def _compare(args: argparse.Namespace) -> int:
 
 def _counts(text: str) -> list[int]:
     return [number(int)(part) for part in text.split(",")]
-
-
-def _refuse(args: argparse.Namespace, names: Sequence[str], reason: str) -> None:
-    for name in names:
-        if getattr(args, name) is not None:
-            raise LoadError(f"--{name.removesuffix('_argument').replace('_', '-')}: {reason}")

@@ -51,9 +51,9 @@ class TritonTarget:
         self.url = url.removeprefix("grpc://") if url else find_server()
         self.client = Client(self.url, model)
         self.model = self.client.model
-        # A request and then a half-close is a one-way stream to gRPC, which the calling thread can then read by
-        # itself. Two-way streams, as in tritonclient, hand every response from one thread to another.
-        self._channel = grpc.insecure_channel(self.url, [("SingleThreadedUnaryStream", 1)])
+        # A request and then a half-close is a one-way stream to gRPC, which needs no Python threads beside the
+        # caller's. The bandwidth probe would answer small responses with pings, at a cost to both ends.
+        self._channel = grpc.insecure_channel(self.url, [("SingleThreadedUnaryStream", 1), ("grpc.http2.bdp_probe", 0)])
         self._infer = self._channel.unary_stream(
             "/inference.GRPCInferenceService/ModelStreamInfer",
             messages.ModelInferRequest.SerializeToString,
