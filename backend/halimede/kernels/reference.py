@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halimede.kernels import sampling
-from halimede.kernels.interface import Attention, Batch, Dense, Experts, Kernels, Norm, Precision, Rope
+from halimede.kernels.interface import Attention, Batch, Dense, Experts, Kernels, Matrix, Norm, Precision, Rope
 from halimede.kernels.quantize import dequantize, quantize
 from halimede.kernels.transfer import download, upload
 
@@ -77,7 +77,7 @@ class ReferenceKernels(Kernels):
         bias = None if dense.bias is None else self.constant(dense.bias, self.dtype)
         return TorchMatrix(weight, bias, dense.activation, dense.gated, dense.scale, dense.weight.shape[1], scales)
 
-    def prepare_experts(self, experts: Sequence[Dense]) -> list[TorchMatrix]:
+    def prepare_experts(self, experts: Sequence[Dense]) -> Matrix:
         return [self.prepare(expert) for expert in experts]
 
     def embed(self, table: TorchMatrix, ids: Tensor, first: int = 0, scale: float = 1.0) -> Tensor:

@@ -86,8 +86,9 @@ class Runner:
         self.weight_bytes = k.weight_bytes
         self.capabilities = Capabilities(blocks, host_blocks)
         if backend.queued:  # only a lone rank both samples a token and embeds it
-            overlap = {"depth": 1 if peers else 2, "pending_tokens": not peers}
-            self.capabilities = replace(self.capabilities, free_rows=_DEVICE_FREE_ROWS, **overlap)
+            self.capabilities = replace(
+                self.capabilities, free_rows=_DEVICE_FREE_ROWS, depth=1 if peers else 2, pending_tokens=not peers
+            )
 
     def submit(self, plan: StepPlan) -> None:
         self._host_blocks.move(plan)

@@ -123,10 +123,11 @@ class Trial:
             [rows.float().cpu() for rows in self.run(Bench(*side, precision, self.block_size))] for side in sides
         )
         errors = torch.cat([(a - b).norm(dim=1) / b.norm(dim=1) for a, b in zip(found, wanted, strict=True)])
-        return float(errors.max()) / max(_LIMITS[precision.weights], _LIMITS[precision.cache])
+        product = torch.float32 if device.type == "cpu" else torch.float16  # cards may multiply float32 as TF32
+        return float(errors.max()) / max(_LIMITS[dtype] for dtype in (precision.weights, precision.cache, product))
 
 
-_GATED = {"activation": "silu", "gated": True}
+_GATED: dict[str, Any] = {"activation": "silu", "gated": True}
 TRIALS = [
     Trial("residual with RMSNorm", partial(_norm, width=576, biased=False, adding=True), basic=True),
     Trial("LayerNorm", partial(_norm, width=4100, biased=True, adding=False)),

@@ -39,6 +39,7 @@ def main() -> int:
         return 1
 
     faulthandler.dump_traceback_later(_SECONDS, exit=True)  # a hang ends as a failure that shows where
+    torch.set_float32_matmul_precision("highest")  # NVIDIA's containers turn TF32 on
     device, began, failures = torch.device(kind), time.monotonic(), 0
     title = "Triton's interpreter" if args.interpret else f"{count} x {torch.get_device_module(kind).get_device_name()}"
     print(f"{title}, torch {torch.__version__}")

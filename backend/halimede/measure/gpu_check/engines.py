@@ -93,7 +93,7 @@ class Toy:
     def against_reference(self, **settings: Any) -> Verdict:
         """The reference scores the engine's own tokens, so a near tie that falls the other way spoils nothing."""
         with self._engine(**settings) as engine:
-            runs, config = self._run(engine, _CONTROLS[:1]), engine.config
+            runs, config, stats = self._run(engine, _CONTROLS[:1]), engine.config, engine.stats()
         scoring = SamplingParams(max_tokens=0, prompt_logprobs=1)
         texts = [prompt + [one.token for one in run] for prompt, run in zip(self._prompts, runs, strict=True)]
         with self._engine(device="cpu", kernels="reference", quantization=config.quantization) as reference:
@@ -102,6 +102,8 @@ class Toy:
         pairs = list(zip((one for run in runs for one in run), wanted, strict=True))
         error = max(max(abs(own.logprob - its.logprob), (its.top[0][1] - its.logprob) / 2) for own, its in pairs)
         best = f"{sum(its.rank == 1 for _, its in pairs)} of {len(pairs)} tokens are the reference's"
+        if config.swap_space:
+            best += f", with {stats.drafted_tokens} drafts and {stats.preemptions} preemptions"
         return error <= max(_LIMITS[config.dtype], _LIMITS[config.kv_cache_dtype]), f"{best}; off by {error:.1e}"
 
     def graphs_against_eager(self) -> Verdict:
