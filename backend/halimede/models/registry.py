@@ -9,6 +9,7 @@ from halimede.models.llama import Llama
 from halimede.models.minicpm import Fm9g7b, MiniCpm
 from halimede.models.mistral import Mistral, Mixtral
 from halimede.models.qwen import Qwen2, Qwen3, Qwen3Moe
+from halimede.models.vision.decoder import VisionDecoder
 from halimede.models.vision.idefics3 import Idefics3
 from halimede.models.vision.qwen3_vl import Qwen3VL
 from halimede.protocol.errors import LoadError
@@ -55,6 +56,8 @@ def is_native(config: EngineConfig, checkpoint: Checkpoint) -> bool:
     found = FAMILIES.get(str(checkpoint.config.get("model_type")))
     if found is None or config.model_impl == "transformers":
         return False
+    if issubclass(found, VisionDecoder):  # transformers' code is given no images
+        return True
     return issubclass(found, MiniCpm) or not (config.trust_remote_code and has_own_code(checkpoint))
 
 

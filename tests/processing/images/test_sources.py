@@ -1,5 +1,6 @@
 """Every URL here leads to a server that the test started, whether it is allowed or not."""
 
+import argparse
 import base64
 import contextlib
 import os
@@ -10,6 +11,7 @@ from urllib.parse import quote
 
 import pytest
 from halimede.config.engine import EngineConfig
+from halimede.config.flags import add_engine_flags, engine_config
 from halimede.processing.images.sources import MAX_REDIRECTS, BadImage, Sources
 from halimede.protocol.errors import LoadError
 
@@ -171,3 +173,10 @@ def test_a_fetch_is_bounded(allowed, url, seconds, cause):
 def test_a_domain_that_could_never_match_is_refused_at_load(domain):
     with pytest.raises(LoadError, match="allowed_media_domains: takes host or host:port"):
         EngineConfig(model="unused", allowed_media_domains=domain)
+
+
+def test_the_flag_takes_several_domains(allowed, other):
+    add_engine_flags(parser := argparse.ArgumentParser())
+    config = engine_config(parser.parse_args(["unused", "--allowed-media-domains", allowed.name, other.name]))
+    url = f"http://{allowed.name}/to?http://{other.name}/"
+    assert Sources(config).read(url, time.monotonic() + 60) == DATA
