@@ -247,6 +247,7 @@ def test_a_pipeline_overlaps_the_chunks_of_one_prompt():
     bench = Bench(FakeExecutor(depth=2), max_num_batched_tokens=32)
     assert_as_alone(bench.run(request(prompt(100), 1)))
     assert bench.executor.most_in_flight == 2
+    assert [sum(step.values()) for step in bench.executor.steps] == [16] * 6 + [4]
 
 
 def test_overlapped_steps_run_ahead_but_not_past_the_limit():

@@ -54,5 +54,5 @@ class Job:
         try:
             self.sink(output)
         except Exception as error:
-            logger.error("The receiver of request {} raised {!r}", self.id, error)
+            logger.error("The receiver of request {} raised {}", self.id, type(error).__name__)
             self.abort = RequestError(ErrorKind.INTERNAL, "the output could not be delivered")

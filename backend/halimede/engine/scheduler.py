@@ -38,15 +38,18 @@ class Scheduler:
         self._totals = totals
         self._caching = config.enable_prefix_caching and can.prefix_reuse
         self._drafter = Drafter(config.speculative_tokens if can.speculation else 0, can.free_rows)
+        # The batches in a pipeline share the streams and the budget. Overlapped steps each take all.
+        self._batches = 1 if can.pending_tokens else can.depth
         self._released: list[int] = []
         self._steps = 0
-        self._full = False
+        self._full = False  # the last job that it looked at did not fit
 
     def schedule(self) -> Step | None:
         """The next step, or None if nothing can run until a result or a request arrives."""
         config = self._config
         swaps = len(self.running) if config.max_swaps_per_step is None else config.max_swaps_per_step
-        step = Step(StepPlan([]), config.max_num_batched_tokens, config.max_num_prefills or config.max_num_seqs, swaps)
+        budget = -(-config.max_num_batched_tokens // self._batches)
+        step = Step(StepPlan([]), budget, config.max_num_prefills or config.max_num_seqs, swaps)
         for job in [job for job in self.running + self.waiting if job.abort]:
             self._end(job, Output(error=job.abort))
         self._make_way(step)
@@ -101,8 +104,7 @@ class Scheduler:
 
     def _decode(self, step: Step, readers: list[Job]) -> None:
         streams = [job for job in self.running if job not in readers] if readers else self.running
-        # A pipeline is fullest when its batches are equal. Overlapped steps each take every stream.
-        share = len(streams) if self._can.pending_tokens else -(-len(streams) // self._can.depth)
+        share = -(-len(streams) // self._batches)
         speculate = not readers and self._drafter.pays(share)
         overlap = self._can.pending_tokens and not speculate
         jobs = [job for job in streams if job.scheduled < len(job.tokens) or (overlap and self._may_run_ahead(job))]
@@ -221,6 +223,7 @@ class Scheduler:
     def _end(self, job: Job, output: Output) -> None:
         if job.blocks:
             self.running.remove(job)
+            self._full = False
             self.pool.release(job)
             self._released.append(job.id)
         else:

@@ -20,7 +20,7 @@ from halimede.config.engine import EngineConfig
 from halimede.measure.commands import number, run_script
 from halimede.measure.compare.processes import Failed, HalimedeServer
 from halimede.measure.load import run_load
-from halimede.measure.machine import describe_machine, family
+from halimede.measure.machine import describe_machine, family, foreign_cpu_seconds
 from halimede.measure.prompts import random_jobs
 from halimede.models.llama import Llama
 from halimede.models.sharding import column_share
@@ -105,7 +105,9 @@ def _report_speed(checkpoint: Checkpoint, servers: dict[str, HalimedeServer], ru
 
     for server in servers.values():
         rate(server, 8, 2)
+    foreign = foreign_cpu_seconds()
     rounds = [[rate(server, INPUT_LEN, OUTPUT_LEN) for server in servers.values()] for _ in range(runs)]
+    print(f"Other programs took {foreign_cpu_seconds() - foreign:.1f} s of CPU meanwhile")
     table, gains = PrettyTable(["layout, one thread a rank", "tokens/s", "range", "times one rank"]), []
     for index, layout in enumerate(servers):
         rates = [rates[index] for rates in rounds]

@@ -34,9 +34,10 @@ def identity(config: EngineConfig, checkpoint: Checkpoint, layout: Layout) -> di
     for key, value in checkpoint.config.items():
         if key not in ("_name_or_path", "transformers_version"):
             facts[f"{key} in config.json"] = json.dumps(value, sort_keys=True)
-    for file in sorted(checkpoint.path.glob("*.safetensors")) if config.load_format != "dummy" else ():
-        if not file.name.startswith("consolidated"):
-            facts[f"the content of {file.name}"] = _digest(file)
+    if config.load_format != "dummy":
+        from halimede.models.weights import weight_files  # it brings in torch
+
+        facts |= {f"the content of {file.name}": _digest(file) for file in weight_files(checkpoint.path)}
     return facts
 
 
@@ -54,16 +55,19 @@ def _version(package: str) -> str:
 
 
 def _digest(file: Path) -> str:
-    """Of the size, the header and the start of every tensor: that tells fine-tunes apart without reading them whole."""
+    """Of the size and the start of every tensor: that tells fine-tunes apart without reading them whole."""
     try:
         with file.open("rb") as stream:
             size = file.stat().st_size
-            header = stream.read(min(int.from_bytes(stream.read(8), "little"), size))
-            digest = hashlib.sha256(b"%d" % size + header)
-            for name, tensor in json.loads(header).items():
-                if name != "__metadata__":
-                    stream.seek(8 + len(header) + tensor["data_offsets"][0])
-                    digest.update(stream.read(_SAMPLE_BYTES))
+            digest = hashlib.sha256(b"%d" % size)
+            starts = list(range(0, size, size // 4096 + 1))  # where the tensors' places are not known
+            if file.suffix == ".safetensors":
+                header = stream.read(min(int.from_bytes(stream.read(8), "little"), size))
+                tensors = [tensor for name, tensor in json.loads(header).items() if name != "__metadata__"]
+                starts = [0, *(8 + len(header) + tensor["data_offsets"][0] for tensor in tensors)]
+            for start in starts:
+                stream.seek(start)
+                digest.update(stream.read(_SAMPLE_BYTES))
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise LoadError(f"{file}: not a readable safetensors file: {error}") from None
+        raise LoadError(f"{file}: not a readable file of weights: {error}") from None
     return digest.hexdigest()[:16]
