@@ -115,12 +115,17 @@ def test_own_cache_matches_and_says_that_it_is_slower(foreign, notices, kind, re
         assert scores[token].logprob == pytest.approx(float(expected[row, token]), abs=1e-3)
 
 
-def test_tokens_that_meet_outside_attention_are_found_by_the_trial(foreign, notices, monkeypatch):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_tokens_that_meet_outside_attention_are_found_by_the_trial(foreign, notices, monkeypatch, dtype):
+    def paged():
+        with open_ranks(foreign("gpt_neox"), executor=open_runner, dtype=dtype) as runner:
+            return runner.capabilities.chunking
+
+    assert paged()
     mlp = transformers.models.gpt_neox.modeling_gpt_neox.GPTNeoXMLP
     plain = mlp.forward
     monkeypatch.setattr(mlp, "forward", lambda self, x: plain(self, x + x.cumsum(dim=1)))
-    with LLM(foreign("gpt_neox"), **SETTINGS) as llm:
-        assert_greedy(foreign("gpt_neox"), tokens_of(generate(llm)))
+    assert not paged()
     assert any("meet outside plain attention" in line for line in notices)
 
 

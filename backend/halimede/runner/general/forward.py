@@ -47,7 +47,8 @@ class Trial:
     def __init__(self, forward: Forward, length: int) -> None:
         self.tokens = [(7919 * index + 11) % forward.vocab_size for index in range(length)]
         self.logits = self._plain(forward, self.tokens)
-        self._tolerance = 1e-3 if forward.model.dtype == torch.float32 else 0.05
+        # 16-bit rounding can send a token to other experts. A real fault moves the logits by most of their spread.
+        self._tolerance = 1e-3 if forward.model.dtype == torch.float32 else 0.15
         changed = [*self.tokens[:-1], (self.tokens[-1] + 1) % forward.vocab_size]
         self.causal = self.agrees(self._plain(forward, changed)[:-1])
 

@@ -45,7 +45,8 @@ def load_model(config: EngineConfig, checkpoint: Checkpoint, on_cpu: bool) -> Mo
 
 
 def _stored(checkpoint: Checkpoint, settings: Any, dtype: torch.dtype | str, trusted: bool) -> Model:
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+    loader: Any = transformers.AutoModelForCausalLM
+    model, report = loader.from_pretrained(
         checkpoint.path,
         config=settings,
         dtype=dtype,

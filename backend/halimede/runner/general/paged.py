@@ -49,8 +49,8 @@ def trace(forward: Forward, trial: Trial) -> list[Layer]:
         back = positions[:, None] - positions
         seen = (back >= 0) & (back < (core.window or len(order)))
         k, v = (each.repeat_interleave(core.heads // core.kv_heads, dim=1) for each in (k, v))
-        heads = (each.transpose(0, 1) for each in (q, k, v))
-        return F.scaled_dot_product_attention(*heads, seen, scale=core.scale).transpose(0, 1)
+        q, k, v = (each.transpose(0, 1) for each in (q, k, v))
+        return F.scaled_dot_product_attention(q, k, v, seen, scale=core.scale).transpose(0, 1)
 
     before, settings._attn_implementation = settings._attn_implementation, _NAME
     try:

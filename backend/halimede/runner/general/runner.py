@@ -124,8 +124,8 @@ class GeneralRunner:
         # The blocks hold nothing. They make the scheduler admit only what a KV cache of the usual size would fit.
         model = self._forward.model
         settings = model.config.get_text_config()
-        group = getattr(settings, "num_attention_heads", 1) // (getattr(settings, "num_key_value_heads", 0) or 1 << 30)
-        width = getattr(settings, "hidden_size", 4096) // max(group, 1)
+        heads = getattr(settings, "num_attention_heads", 0) or 1
+        width = getattr(settings, "hidden_size", 4096) * (getattr(settings, "num_key_value_heads", 0) or heads) // heads
         size = 2 * getattr(settings, "num_hidden_layers", 32) * width * model.dtype.itemsize * config.block_size
         blocks = self._count_blocks(self.kernels.device, size)
         self.capabilities = Capabilities(blocks, chunking=False, prefix_reuse=False, speculation=False)
