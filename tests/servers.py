@@ -143,7 +143,7 @@ class Server:
 
     def __exit__(self, kind, *_):
         if kind is not None:
-            print(self.log()[-8000:], file=sys.stderr)
+            print(self.log()[-20000:], file=sys.stderr)
         self.close()
 
 

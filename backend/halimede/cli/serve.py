@@ -2,8 +2,8 @@
 
 import argparse
 import os
-from collections.abc import Iterable
 
+from halimede.cli.guards import refuse
 from halimede.config import extras
 from halimede.config.engine import EngineConfig
 from halimede.config.flags import add_engine_flags, engine_config, model_name
@@ -77,11 +77,11 @@ def run(args: argparse.Namespace) -> int:
     from halimede.serving.launcher import launch
 
     if args.no_triton or args.triton_url:
-        _refuse(args, _TRITON_FLAGS, "this command starts no Triton")
+        refuse(args, _TRITON_FLAGS, "this command starts no Triton")
     front = launch.Front(args.host, args.port, api_keys(args.api_key))
     if args.triton_url:
         engine_flags = [name for name in EngineConfig.model_fields if name not in ("model", "shutdown_timeout")]
-        _refuse(args, engine_flags, "with --triton-url, the engine's settings are those of that server")
+        refuse(args, engine_flags, "with --triton-url, the engine's settings are those of that server")
         given = {} if args.shutdown_timeout is None else {"shutdown_timeout": args.shutdown_timeout}
         drain_seconds = EngineConfig(model=args.triton_url, **given).shutdown_timeout
         launch.serve_gateway_alone(front, args.triton_url, model_name(args), drain_seconds)
@@ -98,9 +98,3 @@ def run(args: argparse.Namespace) -> int:
         ports = launch.TritonPorts(args.triton_host or "127.0.0.1", args.grpc_port, args.http_port, args.metrics_port)
         launch.serve_through_triton(front, config, ports, args.triton_arg or [])
     return 0
-
-
-def _refuse(args: argparse.Namespace, names: Iterable[str], reason: str) -> None:
-    for name in names:
-        if getattr(args, name) is not None:
-            raise LoadError(f"--{name.replace('_', '-')}: {reason}")

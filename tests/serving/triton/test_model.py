@@ -115,7 +115,7 @@ def test_unloading_a_sharded_model_drains_and_returns_everything(repository, ser
                 stream.send(ENDLESS, INPUT_IDS=[7]).receive()
             control.unload_model("tiny")
             if cycle == 0:
-                with pytest.raises(Failed, match=r"^unavailable: the model is being unloaded"):
+                with pytest.raises(Failed, match=r"^unavailable: the model is shutting down"):
                     stream.responses()
         wait_until(lambda started=started: not any(map(alive, started)))
         wait_until(lambda: "halimede_ready{" not in fetch(server.metrics)[1])

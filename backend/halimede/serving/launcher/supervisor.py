@@ -125,8 +125,10 @@ class _Server:
 
     def drain(self, seconds: float) -> None:
         """Triton then refuses new requests, and the backend fails those that outlast `seconds`."""
-        if self._open is None:  # still loading
+        if self._open is None or self._link is None:  # still loading
             return
+        with suppress(OSError):
+            self._link.send(b".")
         self._process.terminate()
         self._open = None
         deadline = time.monotonic() + seconds + link.REPORT_SECONDS

@@ -8,6 +8,7 @@ import json
 import os
 import signal
 import socket
+from contextlib import suppress
 from typing import TypedDict
 
 SOCKET_VARIABLE = "HALIMEDE_LAUNCHER_SOCKET"
@@ -28,6 +29,12 @@ class Link:
         if path := os.environ.get(SOCKET_VARIABLE):
             self._socket = socket.socket(socket.AF_UNIX)
             self._socket.connect(path)
+
+    def told_to_stop(self) -> bool:
+        """The launcher says so with the only byte that it ever sends."""
+        with suppress(OSError):
+            return bool(self._socket and self._socket.recv(1, socket.MSG_DONTWAIT | socket.MSG_PEEK))
+        return False
 
     def report(self, report: Report) -> None:
         if self._socket is None:

@@ -31,8 +31,9 @@ class Metrics:
             self._metrics[key] = self._family(name, text, "GAUGE").Metric(labels)
         for key, text in COUNTERS.items():
             self._metrics[key] = self._family(f"{key}_total", text, "COUNTER").Metric(labels)
-        for key, text in _HISTOGRAMS.items():
-            self._metrics[key] = self._family(key, text, "HISTOGRAM").Metric(labels, buckets=_BUCKETS)
+        if hasattr(pb.MetricFamily, "HISTOGRAM"):  # older servers have none
+            for key, text in _HISTOGRAMS.items():
+                self._metrics[key] = self._family(key, text, "HISTOGRAM").Metric(labels, buckets=_BUCKETS)
         requests = self._family("requests_total", "Requests that ended, by outcome", "COUNTER")
         self._metrics |= {outcome: requests.Metric(labels | {"outcome": outcome}) for outcome in _OUTCOMES}
         self._published: dict[str, float] = dict.fromkeys(self._metrics, 0)
@@ -60,7 +61,8 @@ class Metrics:
             self._counts[self._failures.popleft()] += 1
         while self._observations:
             key, seconds = self._observations.pop()
-            self._metrics[key].observe(seconds)
+            if key in self._metrics:
+                self._metrics[key].observe(seconds)
         for key, value in (from_stats(asdict(self._engine.stats()), self._engine.ready) | self._counts).items():
             if key in self._metrics and (change := value - self._published[key]):
                 self._published[key] = value

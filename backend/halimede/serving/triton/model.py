@@ -4,8 +4,8 @@ import gc
 import json
 import math
 import os
-import time
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,14 @@ from loguru import logger
 from halimede.config.engine import EngineConfig
 from halimede.config.repository import read_model
 from halimede.llm.assemble import start_engine
-from halimede.protocol.errors import ErrorKind, InvalidRequest, LoadError, RequestError
+from halimede.protocol.errors import InvalidRequest, LoadError, RequestError
 from halimede.serving.service import Service
 from halimede.serving.triton import tensors
 from halimede.serving.triton.forms import read_request
 from halimede.serving.triton.link import Link
 from halimede.serving.triton.metrics import Metrics
 from halimede.serving.triton.sender import Sender, internal_error, send_error
+from halimede.serving.triton.watch import Itself, Watch
 
 _MAX_INPUT_VALUES = 1 << 24
 
@@ -35,30 +36,30 @@ class TritonPythonModel:
         return config
 
     def initialize(self, args: dict[str, str]) -> None:
-        self._link = Link()
-        self._name, self._version = args["model_name"], args["model_version"]
-        self._unloading_since: float | None = None
+        link = Link()
+        name, version, model = args["model_name"], args["model_version"], json.loads(args["model_config"])
         try:
             _unlink_shared_memory()
             _check_numpy()
-            self._config = _read_settings(json.loads(args["model_config"]), self._name)
+            self._config = _read_settings(model, name)
             self._engine = start_engine(self._config)
             try:
                 self._service = Service(self._engine)
-                self._metrics = Metrics(self._engine, {"model": self._name, "version": self._version})
+                self._metrics = Metrics(self._engine, {"model": name, "version": version})
             except BaseException:
                 self._engine.close()
                 raise
         except LoadError as error:
-            self._link.report({"refused": str(error)})
+            link.report({"refused": str(error)})
             raise pb.TritonModelException(str(error)) from None
         except Exception as error:
             logger.exception("The model did not load")
-            self._link.report({"broken": f"The model did not load: {error}"})
+            link.report({"broken": f"The model did not load: {error}"})
             raise
         gc.freeze()  # a full collection over torch's objects would stall every stream for tens of milliseconds
-        self._sender = Sender(self._service, self._metrics, self._every_second)
+        self._sender = Sender(self._service, self._metrics)
         self._sender.start()
+        self._watch = Watch(self._engine, self._sender, link, Itself(name, int(version), model["max_batch_size"] > 0))
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
@@ -76,26 +77,11 @@ class TritonPythonModel:
         return self._engine.ready
 
     def finalize(self) -> None:
+        self._watch.close()
         self._service.close()
         self._engine.close(self._config.shutdown_timeout)
         self._sender.close()
         self._metrics.close()
-
-    def _every_second(self) -> None:
-        now = time.monotonic()
-        self._metrics.publish()
-
-        # Triton calls finalize only after the last request has ended, so the limit on the drain is kept here.
-        if not len(self._sender) or _is_loaded(self._name, self._version):
-            self._unloading_since = None
-        else:
-            self._unloading_since = self._unloading_since or now
-            if now - self._unloading_since >= self._config.shutdown_timeout:
-                self._sender.fail_all(RequestError(ErrorKind.UNAVAILABLE, "the model is being unloaded"))
-
-        if self._engine.dead:  # it restarts its ranks by itself, but not a thread that is stuck in this process
-            self._link.report({"broken": "The engine cannot recover"})
-        self._link.report({"open": len(self._sender)})
 
 
 def _inputs(request: Any) -> tensors.Tensors:
@@ -107,11 +93,10 @@ def _inputs(request: Any) -> tensors.Tensors:
     return inputs
 
 
-def _is_loaded(name: str, version: str) -> bool:
-    try:
-        return pb.is_model_ready(name, version)
-    except pb.TritonModelException:  # the whole server is stopping
-        return False
+@cache
+def _asks_is_ready() -> bool:
+    """Whether this stub calls a model's `is_ready`. It gives no version, so its binary is searched for the name."""
+    return b"is_ready\0" in Path("/proc/self/exe").read_bytes()
 
 
 def _read_settings(model: dict[str, Any], name: str) -> EngineConfig:

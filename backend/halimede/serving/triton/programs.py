@@ -5,6 +5,7 @@ Only the wheels' binaries are needed. So those that are not installed already ar
 
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -26,6 +27,7 @@ BACKEND_NAMES = ("halimede", "mindie")
 
 _SCRIPTS = Path(sysconfig.get_path("scripts"))
 _HOME = Path(sys.prefix, "share", "halimede")
+BACKENDS = _HOME / "backends"
 _SERVER = _HOME / SERVER_WHEEL.replace("==", "-")
 _LIBRARIES = "nvidia_pytriton.libs"
 _MARK = "# Written by `halimede setup`."
@@ -58,7 +60,8 @@ def find(name: str) -> Path | None:
 
 
 def find_server(scratch: Path) -> Path:
-    """The machine's tritonserver, else that of the extra [server], set up in `scratch`: nothing else need be writable."""
+    """The machine's tritonserver, else that of the extra [server], set up in the private folder `scratch`."""
+    _check_path(scratch, "set TMPDIR to another folder")
     if found := find("tritonserver"):
         return found
     if not _installed_wheel():
@@ -71,7 +74,8 @@ def find_server(scratch: Path) -> Path:
 def supply_server(force: bool = False) -> Path:
     if not force and (own := _machines_own("tritonserver")):
         return own
-    return _set_up_server(_HOME / "backends", _SCRIPTS / "tritonserver")
+    _check_path(BACKENDS, "make the Python environment in another folder")
+    return _set_up_server(BACKENDS, _SCRIPTS / "tritonserver")
 
 
 def supply_perf_analyzer(force: bool = False) -> Path | None:
@@ -122,6 +126,12 @@ def _set_up_server(backends: Path, script: Path) -> Path:
         script.unlink()
         raise LoadError(f"the supplied tritonserver does not run here: {trial.stderr.strip()}")
     return script
+
+
+def _check_path(folder: Path, remedy: str) -> None:
+    """Triton starts its stub through a shell, with the paths of the backend and the model unquoted, and then hangs."""
+    if found := re.search(r"""[\s"'`$&;|<>()\\*?]""", str(folder)):
+        raise LoadError(f"Triton cannot run from {folder}, whose path has {found[0]!r}: {remedy}")
 
 
 def _installed_wheel() -> Path | None:

@@ -1,4 +1,4 @@
-"""The one thread that answers Triton's requests. It also looks for cancellations, and reports metrics and health.
+"""The one thread that answers Triton's requests. It also looks for cancellations, and passes the metrics on.
 
 A response costs about half a millisecond of CPU between the stub, the server and a client, which on a CPU host is
 taken from the model. So a request's first and last responses go at once, and those between share a budget of responses
@@ -9,7 +9,6 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,12 +20,12 @@ from halimede.config.host import cpu_count
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.serving.service import Exchange, Service
 from halimede.serving.triton.forms import Form, renamed
-from halimede.serving.triton.link import REPORT_SECONDS
 from halimede.serving.triton.metrics import Metrics
 
 RESPONSES_PER_CORE = 60  # a second: about 3% of that core
 MAX_DELAY_SECONDS = 1.0
 POLL_SECONDS = 0.2
+STUCK_SECONDS = 2.0  # in one call to the server
 POLLS_AT_ONCE = 32  # streams asked whether their client has left, in turn; each asks the server and waits
 
 _FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
@@ -60,24 +59,27 @@ def internal_error(error: Exception) -> RequestError:
 
 
 class Sender:
-    """`every_second` runs on the thread, so that it stops if the thread does."""
-
-    def __init__(self, service: Service, metrics: Metrics, every_second: Callable[[], None]) -> None:
+    def __init__(self, service: Service, metrics: Metrics) -> None:
+        self.deadline = math.inf  # past it, every open request fails
         self._service = service
         self._metrics = metrics
-        self._every_second = every_second
         self._rate = service.engine.config.response_rate or RESPONSES_PER_CORE * cpu_count()
-        self._woken: deque[_Stream] = deque()  # all that other threads touch, with the next three
+        self._woken: deque[_Stream] = deque()
         self._signal = threading.Event()
         self._sleeps_until = math.inf
         self._closing = False
         self._open: dict[_Stream, None] = {}  # in the order of their next poll
         self._unread: set[_Stream] = set()
         self._flowing = 0  # open streams that have had a response
+        self._seen_at = time.monotonic()  # infinite while the thread computes, which a huge reply may keep it at
         self._thread = threading.Thread(target=self._run, name="halimede-sender", daemon=True)
 
     def __len__(self) -> int:
         return len(self._open)
+
+    @property
+    def healthy(self) -> bool:
+        return self._thread.is_alive() and time.monotonic() - self._seen_at < STUCK_SECONDS
 
     def start(self) -> None:
         self._thread.start()
@@ -86,11 +88,6 @@ class Sender:
         stream = _Stream(outlet, form, time.monotonic())
         stream.exchange = self._service.open(form.call, partial(self._wake, stream))
         self._wake(stream)
-
-    def fail_all(self, error: RequestError) -> None:
-        """Only from `every_second`."""
-        for stream in list(self._open):
-            self._fail(stream, error)
 
     def close(self) -> None:
         """Send what is pending, and fail the requests that are still open."""
@@ -110,12 +107,14 @@ class Sender:
         return stream.sent_at + min(self._flowing / self._rate, MAX_DELAY_SECONDS)
 
     def _run(self) -> None:
-        poll_at = report_at = 0.0
+        poll_at = publish_at = 0.0
         while not self._closing:
             self._sleeps_until = math.inf
             self._signal.clear()
-            now = time.monotonic()
+            now = self._seen_at = time.monotonic()
             self._send_due(now)
+            if self.deadline <= now:
+                self._fail_all()
             if not self._open:
                 poll_at = math.inf
             elif poll_at <= now:
@@ -123,14 +122,18 @@ class Sender:
                 poll_at = now + POLL_SECONDS
             else:
                 poll_at = min(poll_at, now + POLL_SECONDS)
-            if report_at <= now:
-                self._every_second()
-                report_at = now + REPORT_SECONDS
-            self._sleeps_until = min(poll_at, report_at, *map(self._due, self._unread))
+            if publish_at <= now:
+                self._metrics.publish()
+                publish_at = now + 1
+            self._sleeps_until = min(poll_at, publish_at, *map(self._due, self._unread))
             if not self._closing:
                 self._signal.wait(self._sleeps_until - time.monotonic())
         self._send_due(math.inf)
-        self.fail_all(RequestError(ErrorKind.UNAVAILABLE, "the server is shutting down"))
+        self._fail_all()
+
+    def _fail_all(self) -> None:
+        for stream in list(self._open):
+            self._fail(stream, RequestError(ErrorKind.UNAVAILABLE, "the model is shutting down"))
 
     def _send_due(self, now: float) -> None:
         while self._woken:
@@ -148,9 +151,13 @@ class Sender:
 
     def _send(self, stream: _Stream, now: float) -> None:
         assert stream.exchange is not None
-        if (reply := stream.exchange.read()) is None:
-            return
-        responses = list(stream.form.responses(reply))
+        self._seen_at = math.inf
+        try:
+            if (reply := stream.exchange.read()) is None:
+                return
+            responses = list(stream.form.responses(reply))
+        finally:
+            self._seen_at = time.monotonic()
         for count, tensors in enumerate(responses, 1):
             response = pb.InferenceResponse([pb.Tensor(name, values) for name, values in tensors.items()])
             stream.outlet.send(response, flags=_FINAL if reply["final"] and count == len(responses) else 0)
