@@ -1,4 +1,7 @@
-"""Succeeds while the container's `halimede serve` answers /health, on whichever address its launch line chose."""
+"""Succeeds while `halimede serve` answers /health, on whichever address its launch line chose.
+
+The argument is the process at or under which to look for it; by default 1, the container's first.
+"""
 
 import http.client
 import sys
@@ -8,9 +11,9 @@ import psutil
 from halimede.cli import parse
 
 
-def main() -> str | None:
-    for process in psutil.process_iter(["cmdline"]):
-        words = process.info["cmdline"] or []
+def main(first: psutil.Process) -> str | None:
+    for process in (first, *first.children()):
+        words = process.cmdline()
         if words[2:3] == ["serve"] and Path(words[1]).name == "halimede":  # after the interpreter
             args = parse(words[2:])
             break
@@ -29,4 +32,4 @@ def main() -> str | None:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(psutil.Process(int(sys.argv[1]) if sys.argv[1:] else 1)))

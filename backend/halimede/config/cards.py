@@ -3,6 +3,7 @@
 A profile is YAML in Halimede's own layout (configs/cards), or in that of the cards' testing platform.
 """
 
+import os
 import re
 import shlex
 from collections.abc import Sequence
@@ -87,7 +88,7 @@ def profiles() -> list[Path]:
 
 def find_card(name: str) -> Card:
     """By a file's path, or by a profile's name or label in any letter case and punctuation."""
-    if (path := Path(name).expanduser()).is_file():
+    if os.path.isfile(path := Path(os.path.expanduser(name))):
         return read_card(path)
     cards = [read_card(profile) for profile in profiles()]
     for card in cards:
@@ -174,8 +175,8 @@ def _environment(node: yaml.Node | None) -> dict[str, str]:
     elif node is not None:
         _mapping(node)
         pairs = [(name, _text(value)) for name, value in node.value]
-    for name, value in pairs:
-        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", _text(name)) or "\0" in value:
+    for name, _ in pairs:
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", _text(name)):
             raise _problem(name, f"env: {_text(name)!r:.80} is not a valid variable")
     return {_text(name): value for name, value in pairs}
 
@@ -202,6 +203,8 @@ def _unknown(keys: dict[str, yaml.Node], known: Sequence[str], refuse: bool) -> 
 def _text(node: yaml.Node) -> str:
     if not isinstance(node, yaml.ScalarNode):
         raise _problem(node, "expected a single value")
+    if re.search("[\0\ud800-\udfff]", node.value):
+        raise _problem(node, "must be valid Unicode, with no NUL")
     return node.value.strip()
 
 

@@ -1,6 +1,7 @@
 """Finds a checkpoint and reads its small files. No weights are read here."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,7 @@ def open_checkpoint(settings: EngineConfig) -> Checkpoint:
     generation = read_json(path / "generation_config.json") if has_generation else {}
     text = _text_config(config)
     vocab_size = text.get("vocab_size", text.get("padded_vocab_size"))
-    if not isinstance(vocab_size, int) or vocab_size < 1:
+    if type(vocab_size) is not int or vocab_size < 1:
         raise LoadError(f"{path / 'config.json'}: vocab_size must be a positive integer (got {vocab_size!r})")
     ends = _end_tokens(text, path / "config.json") | _end_tokens(config, path / "config.json")
     ends |= _end_tokens(generation, path / "generation_config.json")
@@ -51,10 +52,10 @@ def open_checkpoint(settings: EngineConfig) -> Checkpoint:
 
 def find_model(settings: EngineConfig) -> Path:
     """The model's folder. A hub model is downloaded, or taken from the hub's cache when that is out of reach."""
-    folder = Path(settings.model).expanduser()
-    if folder.is_dir():
+    folder = Path(os.path.expanduser(settings.model))  # Path's methods raise for an unknown user or a long name
+    if os.path.isdir(folder):
         return folder
-    if settings.model.startswith(("/", ".", "~")) or settings.model.count("/") > 1 or folder.exists():
+    if settings.model.startswith(("/", ".", "~")) or settings.model.count("/") > 1 or os.path.exists(folder):
         raise LoadError(f"model: {settings.model} is not a folder")
 
     from huggingface_hub import snapshot_download
@@ -84,7 +85,7 @@ def read_json(path: Path) -> dict[str, Any]:
         value = json.loads(decode(path.read_bytes()))
     except OSError as error:
         raise LoadError(f"{path}: {error.strerror}") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise LoadError(f"{path}: not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise LoadError(f"{path}: expected a JSON object")
@@ -140,7 +141,10 @@ def _max_model_len(config: dict[str, Any], settings: EngineConfig) -> int:
     rope, limit = rope_settings(config), trained
     if rope["rope_type"] in ("linear", "dynamic", "yarn") and isinstance(rope.get("factor"), int | float):
         original = rope.get("original_max_position_embeddings", trained) if rope["rope_type"] == "yarn" else trained
-        limit = max(trained, int(original * rope["factor"]))
+        try:
+            limit = max(trained, int(float(original) * rope["factor"]))
+        except (TypeError, ValueError, OverflowError) as error:
+            raise LoadError(f"config.json: bad RoPE settings {rope!r:.200}: {error}") from None
     if settings.max_model_len is None:
         return trained
     if settings.max_model_len > limit and not settings.allow_long_max_model_len:

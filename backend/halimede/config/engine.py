@@ -125,6 +125,15 @@ class EngineConfig(BaseModel):
             raise ValueError("must not be a boolean")
         return value
 
+    @field_validator("*")
+    @classmethod
+    def _plain_json(cls, value: Any) -> Any:
+        """The settings reach Triton's stub and the ranks as JSON, and names among them reach the system."""
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        if re.search("[\ud800-\udfff]", text) or (isinstance(value, str) and "\0" in value):
+            raise ValueError("must be valid Unicode, with no NUL")
+        return value
+
     @field_validator("dtype", "kv_cache_dtype", mode="before")
     @classmethod
     def _usual_name(cls, value: Any) -> Any:
@@ -142,7 +151,7 @@ class EngineConfig(BaseModel):
     @field_validator("limit_mm_per_prompt", "mm_processor_kwargs", mode="before")
     @classmethod
     def _vllm_object(cls, value: Any, info: ValidationInfo) -> Any:
-        with contextlib.suppress(TypeError, ValueError):
+        with contextlib.suppress(TypeError, ValueError, RecursionError):
             value = json.loads(value)
         if info.field_name == "mm_processor_kwargs" or not isinstance(value, dict):
             return value

@@ -74,7 +74,7 @@ def engine_config(args: argparse.Namespace) -> EngineConfig:
 
 def _count(text: str) -> int | str:
     """vLLM's short numbers: 4k is 4,000 and 4K is 4,096. Anything else is left for EngineConfig to judge."""
-    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([kmgKMG])", text.strip())
+    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?)([kmgKMG])", text.strip())
     if not match:
         return text
     base = 1024 if match[2].isupper() else 1000

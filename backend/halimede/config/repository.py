@@ -1,5 +1,7 @@
 """Reads a model's settings from a Triton repository: model.json or MindIE's file, and config.pbtxt's parameters."""
 
+import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -38,7 +40,7 @@ def read_model(version_folder: Path, parameters: Mapping[str, str]) -> tuple[Eng
 def _take_overrides(parameters: dict[str, str]) -> dict[str, Any]:
     overrides: dict[str, Any] = {}
     if (replicas := parameters.pop("model_instance_number", None)) is not None:
-        if not replicas.strip().isdecimal() or int(replicas) < 1:
+        if not re.fullmatch(r"0{0,8}[1-9][0-9]{0,8}", replicas.strip()):
             raise LoadError(f"config.pbtxt: model_instance_number: must be a positive integer (got {replicas!r:.80})")
         overrides["data_parallel_size"] = int(replicas)
     for name in ("npu_device_ids", "device_ids"):
@@ -50,9 +52,9 @@ def _take_overrides(parameters: dict[str, str]) -> dict[str, Any]:
 
 
 def _find(name: str, model_folder: Path) -> Path:
-    given = Path(name).expanduser()
+    given = Path(os.path.expanduser(name))
     for path in (given, model_folder / given):
-        if path.is_file():
+        if os.path.isfile(path):
             return path
     raise LoadError(f"config.pbtxt: engine_config_path: no file {name} in {Path.cwd()} or in {model_folder}")
 

@@ -1,8 +1,8 @@
 """The numbers of config.json that a decoder is built from, checked."""
 
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 
 from halimede.kernels.interface import Activation
 from halimede.protocol.errors import LoadError, first_problem
@@ -26,7 +26,7 @@ class Shape(BaseModel):
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
-    num_hidden_layers: PositiveInt
+    num_hidden_layers: Annotated[int, Field(gt=0, le=4096)]
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt = 0  # as many as query heads
     head_dim: PositiveInt = 0  # hidden_size / heads

@@ -6,51 +6,51 @@ A failure is a RequestError, which Triton carries as text.
 
 from typing import Annotated, Any, Literal, TypedDict, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator
+from pydantic import BaseModel, Field, StrictInt, ValidationError, model_validator
 from pydantic_core import from_json, to_json
 
 from halimede.protocol.errors import ErrorKind, InvalidRequest, RequestError, first_problem
-from halimede.protocol.params import SamplingParams
+from halimede.protocol.params import Closed, SamplingParams
 
 VERSION = 1
 INPUT_NAME = "halimede_request"  # STRING [1]
 OUTPUT_NAME = "halimede_response"  # STRING [1]
 MAX_PROMPTS = 2048
+MAX_MESSAGES = 16384  # also of their parts and tool calls together
+MAX_TOKEN_IDS = 4_000_000  # of all the prompts of a call
+MAX_JSON_BYTES = 64 << 20
 
 Model = TypeVar("Model", bound=BaseModel)
-TokenIds = list[StrictInt]
+TokenIds = Annotated[list[StrictInt], Field(max_length=MAX_TOKEN_IDS, fail_fast=True)]
+Objects = Annotated[list[dict[str, Any]], Field(max_length=MAX_MESSAGES, fail_fast=True)]
 CallId = Annotated[str, Field(min_length=16, max_length=128)]  # random, so that no other caller can guess it
 
 
-class _Call(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-
-class Describe(_Call):
+class Describe(Closed):
     op: Literal["describe"] = "describe"
     memory: bool = True  # measuring it takes some milliseconds
 
 
-class Cancel(_Call):
+class Cancel(Closed):
     """Ends the generate call that has this `call_id`, if it is still open."""
 
     op: Literal["cancel"] = "cancel"
     call_id: CallId
 
 
-class Detokenize(_Call):
+class Detokenize(Closed):
     op: Literal["detokenize"] = "detokenize"
     token_ids: TokenIds
     skip_special_tokens: bool = False
 
 
-class Prompted(_Call):
+class Prompted(Closed):
     """Either `prompts`, each a text or token ids, or one conversation in `messages`, shaped as OpenAI's."""
 
     prompts: list[str | TokenIds] | None = Field(default=None, min_length=1, max_length=MAX_PROMPTS)
     images: list[Any] = Field(default_factory=list)  # for a single text prompt: base64 or URLs, or in process objects
-    messages: list[dict[str, Any]] | None = Field(default=None, min_length=1)
-    tools: list[dict[str, Any]] | None = None
+    messages: Objects | None = Field(default=None, min_length=1)
+    tools: Objects | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
@@ -68,11 +68,21 @@ class Prompted(_Call):
             raise InvalidRequest("images", "needs a single text prompt; in messages, use content parts")
         return self
 
+    @model_validator(mode="after")
+    def _within_limits(self) -> "Prompted":
+        if (ids := sum(len(prompt) for prompt in self.prompts or () if isinstance(prompt, list))) > MAX_TOKEN_IDS:
+            raise InvalidRequest("prompts", f"has {ids} token ids, and the limit is {MAX_TOKEN_IDS}")
+        if (parts := sum(map(len, self._lists("content", "tool_calls")))) > MAX_MESSAGES:
+            raise InvalidRequest("messages", f"has {parts} parts and tool calls, and the limit is {MAX_MESSAGES}")
+        return self
+
     @property
     def has_media(self) -> bool:
-        contents = [message["content"] for message in self.messages or () if isinstance(message.get("content"), list)]
-        parts = [part for content in contents for part in content if isinstance(part, dict)]
+        parts = [part for content in self._lists("content") for part in content if isinstance(part, dict)]
         return bool(self.images) or any(part.get("type") != "text" for part in parts)
+
+    def _lists(self, *keys: str) -> list[list[Any]]:
+        return [message[key] for message in self.messages or () for key in keys if isinstance(message.get(key), list)]
 
 
 class Tokenize(Prompted):
@@ -188,7 +198,7 @@ def validate(model: type[Model], values: Any) -> Model:
     try:
         return model.model_validate(values)
     except ValidationError as error:
-        cause = error.errors()[0].get("ctx", {}).get("error")
+        cause = error.errors(include_url=False)[0].get("ctx", {}).get("error")
         if isinstance(cause, InvalidRequest):
             raise cause from None
         field, message = first_problem(error)
@@ -199,6 +209,8 @@ def validate(model: type[Model], values: Any) -> Model:
 
 def read_object(data: bytes | str, field: str) -> dict[str, Any]:
     """A JSON object. The parser bounds nesting and refuses lone surrogates, which nothing later could encode."""
+    if len(data) > MAX_JSON_BYTES:
+        raise InvalidRequest(field, f"is {len(data)} bytes long, and the limit is {MAX_JSON_BYTES}")
     try:
         values = from_json(data.removeprefix(b"\xef\xbb\xbf") if isinstance(data, bytes) else data)
     except ValueError as error:

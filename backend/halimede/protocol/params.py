@@ -10,8 +10,10 @@ from halimede.protocol.errors import InvalidRequest, first_problem
 MAX_LOGPROBS = 20
 MAX_LISTED_TOKENS = 1024
 MAX_CHOICES = 128
+MAX_GUIDED_CHOICES = 16384
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
+MAX_KEYS = 256  # of an object of settings
 
 TEXT_FIELDS = frozenset(
     {
@@ -42,15 +44,26 @@ TokenId = Annotated[int, Field(ge=0)]
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 
 
-class StructuredOutputs(BaseModel):
+class Closed(BaseModel):
+    """An object from outside, whose unknown keys are refused."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _few_keys(cls, values: Any) -> Any:
+        return _at_most(MAX_KEYS, values)
+
+
+class StructuredOutputs(Closed):
     """The shape that the output must have. Exactly one field is set."""
 
-    model_config = ConfigDict(extra="forbid", populate_by_name=True)
+    model_config = ConfigDict(populate_by_name=True)
 
     json_schema: dict[str, Any] | str | None = Field(default=None, alias="json")
     json_object: bool | None = None
     regex: str | None = None
-    choice: list[str] | None = Field(default=None, min_length=1)
+    choice: list[str] | None = Field(default=None, min_length=1, max_length=MAX_GUIDED_CHOICES)
 
     @model_validator(mode="after")
     def _exactly_one(self) -> "StructuredOutputs":
@@ -74,9 +87,7 @@ class SamplingParams(BaseModel):
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     presence_penalty: float = Field(default=0.0, ge=-2, le=2)
     watermark: bool = False
-    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] | None = Field(
-        default=None, max_length=MAX_LISTED_TOKENS
-    )
+    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] | None = None
 
     max_tokens: int | None = Field(default=None, ge=0)  # 0 only scores the prompt
     min_tokens: int = Field(default=0, ge=0)
@@ -105,14 +116,28 @@ class SamplingParams(BaseModel):
     def _as_list(cls, value: Any) -> Any:
         return [] if value in (None, "") else [value] if isinstance(value, str) else value
 
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _few_biases(cls, value: Any) -> Any:
+        return _at_most(MAX_LISTED_TOKENS, value)
+
     def with_defaults(self, defaults: Mapping[str, Any]) -> "SamplingParams":
         """A copy whose unset fields take their value from `defaults`."""
         given = {name: getattr(self, name) for name in self.model_fields_set}
         return SamplingParams(**{**defaults, **given})
 
 
+def _at_most(limit: int, value: Any) -> Any:
+    """pydantic would examine every entry of a mapping, and describe each bad one, before it counted them."""
+    if isinstance(value, Mapping) and len(value) > limit:
+        raise ValueError(f"has {len(value)} entries, and the limit is {limit}")
+    return value
+
+
 def _meant(values: dict[str, Any]) -> dict[str, Any]:
     """The settings that ask for something. None leaves a field unset, but max_tokens=None lifts the default limit."""
+    if len(values) > MAX_KEYS:
+        raise InvalidRequest("request", f"has {len(values)} fields, and the limit is {MAX_KEYS}")
     meant = {}
     for name, value in values.items():
         field = SamplingParams.model_fields.get(name)

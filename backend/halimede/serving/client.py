@@ -18,12 +18,18 @@ from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 from halimede.protocol import form
 from halimede.protocol.errors import ErrorKind, RequestError
 
+PROBE_SECONDS = 5.0  # of silence from Triton, after which AsyncClient asks whether it lives
+LOST_SECONDS = 15.0  # for the answer
+
 _LOOKUP_SECONDS = 10.0
 _CHANNEL_OPTIONS = [
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
     ("grpc.initial_reconnect_backoff_ms", 200),  # so that a restarted server is found again at once
     ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.use_local_subchannel_pool", 1),  # so that a new channel is a new connection
+    ("grpc.keepalive_time_ms", 330_000),  # Triton drops a client that pings a silent stream more often than each 300 s
+    ("grpc.http2.max_pings_without_data", 0),  # no limit
 ]
 _KINDS = {
     grpc.StatusCode.UNAVAILABLE: ErrorKind.UNAVAILABLE,
@@ -110,6 +116,8 @@ class AsyncClient:
         self._wanted = model
         self._target: _Target | None = None
         self._tasks: set[asyncio.Task[None]] = set()
+        self._watcher: asyncio.Task[None] | None = None
+        self._heard = 0  # responses so far
 
     @cached_property
     def _channel(self) -> Any:
@@ -137,6 +145,8 @@ class AsyncClient:
         request = _request(await self._find(), call.model_copy(update={"call_id": call_id}) if call_id else call)
         inbox: asyncio.Queue[Any] = asyncio.Queue()
         reader = self._spawn(self._read(request, inbox))
+        if self._watcher is None or self._watcher.done():
+            self._watcher = asyncio.create_task(self._watch())
         try:
             while not isinstance(response := await inbox.get(), RequestError):
                 if reply := _reply(response):
@@ -158,11 +168,30 @@ class AsyncClient:
             with _grpc_errors(self.url):
                 stream = self._stub.ModelStreamInfer(iter([request]))
                 while (response := await stream.read()) is not grpc.aio.EOF:
+                    self._heard += 1
                     inbox.put_nowait(response)
         except RequestError as error:
             inbox.put_nowait(error)
         finally:
             inbox.put_nowait(_cut_short(self.url))
+
+    async def _watch(self) -> None:
+        """Ends the open calls when Triton's host vanishes, which TCP does not notice while nothing is being sent.
+
+        gRPC's own pings may come only every five minutes, so this asks with an ordinary call.
+        """
+        while self._tasks:
+            heard = self._heard
+            await asyncio.sleep(PROBE_SECONDS)
+            if not self._tasks or self._heard != heard:
+                continue
+            try:
+                await self._stub.ServerLive(messages.ServerLiveRequest(), timeout=LOST_SECONDS)
+            except grpc.RpcError as error:
+                if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED and self._heard == heard:
+                    lost = self._channel
+                    del self._channel, self._stub
+                    await lost.close()
 
     async def _leave(self, call_id: str, reader: asyncio.Task[None]) -> None:
         for seconds in (0.5, 2, 10):  # more than once, since a cancel may overtake a large call
@@ -186,6 +215,8 @@ class AsyncClient:
         if self._tasks:
             for task in (await asyncio.wait(self._tasks, timeout=1))[1]:
                 task.cancel()
+        if self._watcher:
+            self._watcher.cancel()
         await self._channel.close()
 
 
@@ -223,7 +254,7 @@ def _find_model(stub: Any, url: str, wanted: str | None) -> _Target:
 
 
 def _cut_short(url: str) -> RequestError:
-    return RequestError(ErrorKind.UNAVAILABLE, f"Triton at {url} ended the stream before its last reply")
+    return RequestError(ErrorKind.UNAVAILABLE, f"the stream from Triton at {url} ended before its last reply")
 
 
 @contextmanager

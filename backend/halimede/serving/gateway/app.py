@@ -18,7 +18,7 @@ from halimede.protocol import form
 from halimede.protocol.errors import ErrorKind, InvalidRequest, RequestError
 from halimede.serving import readings
 from halimede.serving.gateway import requests
-from halimede.serving.gateway.http import RequireKey, UnknownModel, WhileConnected, failure, read_body
+from halimede.serving.gateway.http import CatchFailures, RequireKey, UnknownModel, WhileConnected, failure, read_body
 from halimede.serving.gateway.replies import ChatWriter, CompletionWriter, Writer
 
 _ANSWER_SECONDS = 10.0  # for health and metrics
@@ -59,8 +59,9 @@ def create_app(backend: Backend, api_keys: Sequence[str] = (), metrics_url: str 
     app.add_route("/detokenize", routes.detokenize, ["POST"])
     app.add_route("/health", routes.health)
     app.add_route("/metrics", routes.metrics)
-    for kind in (RequestError, UnknownModel, HTTPException, ClientDisconnect, Exception):
+    for kind in (RequestError, UnknownModel, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, on_error)
+    app.add_middleware(CatchFailures)
     if api_keys:
         app.add_middleware(RequireKey, keys=api_keys)
     return app

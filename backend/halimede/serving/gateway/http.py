@@ -3,13 +3,15 @@
 import asyncio
 import hashlib
 import hmac
+import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
+from loguru import logger
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from halimede.protocol import form
 from halimede.protocol.errors import ErrorKind, RequestError
@@ -77,6 +79,29 @@ class RequireKey:
                 message = "the Authorization header must be `Bearer` and a valid API key"
                 return await refusal(401, message, "invalid_api_key")(scope, receive, send)
         await self._app(scope, receive, send)
+
+
+class CatchFailures:
+    """Answers an unexpected exception and logs its place. uvicorn would log its text, which may quote a prompt."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        begun = False
+
+        async def noting(message: Message) -> None:
+            nonlocal begun
+            begun = True
+            await send(message)
+
+        try:
+            await self._app(scope, receive, noting)
+        except Exception as error:
+            stack = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+            logger.error("A request failed in the gateway: {}\n{}", type(error).__name__, stack)
+            if not begun:  # else uvicorn drops the connection, since the response is unfinished
+                await failure(error)(scope, receive, send)
 
 
 class WhileConnected(Response):

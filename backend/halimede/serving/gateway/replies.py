@@ -40,8 +40,9 @@ class Writer(ABC):
     def events(self, reply: form.Reply) -> bytes:
         """Server-sent events: one for each choice, and the stream's ending after the last reply."""
         options = self.order.options.stream_options
-        running_usage = options.include_usage and options.continuous_usage_stats
-        ending = b'],"usage":%b}\n\n' % to_json(_usage(reply["usage"])) if running_usage else b"]}\n\n"
+        ending = b"]}\n\n"
+        if options.include_usage:
+            ending = b'],"usage":%b}\n\n' % to_json(_usage(reply["usage"]) if options.continuous_usage_stats else None)
         events = [self._opening + to_json(self._choice(choice)) + ending for choice in reply["choices"]]
         if reply["final"]:
             if options.include_usage:
@@ -129,6 +130,8 @@ class ChatWriter(Writer):
         message: Json = {"content": choice["text"]}
         if first:
             message = {"role": "assistant", "content": self._echo() + choice["text"]}
+        if not streams:
+            message["refusal"] = None
         if "tool_calls" in choice:
             message["content"] = message["content"] or None
             message["tool_calls"] = [_tool_call(call, streams) for call in choice["tool_calls"]]
@@ -138,7 +141,7 @@ class ChatWriter(Writer):
                 self._entry(token) | {"top_logprobs": [self._entry(each) for each in token["top"]]}
                 for token in choice["logprobs"]
             ]
-            logprobs = {"content": entries}
+            logprobs = {"content": entries, "refusal": None}
         return {"delta" if streams else "message": message, "logprobs": logprobs}
 
     def _echo(self) -> str:

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from halimede.protocol import form
 from halimede.protocol.errors import InvalidRequest
+from halimede.protocol.params import MAX_KEYS, Closed
 
 _CALL_FIELDS = ("add_special_tokens", "cache_salt", "priority", "stream", "timeout")
 _CHAT_FIELDS = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template_kwargs")
@@ -22,9 +23,7 @@ _IDLE_VALUES: dict[str, tuple[Any, ...]] = {
 _GUIDED = {"guided_json": "json", "guided_regex": "regex", "guided_choice": "choice"}
 
 
-class StreamOptions(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class StreamOptions(Closed):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
@@ -141,6 +140,8 @@ def _read_response_format(value: Any) -> dict[str, Any] | None:
 
 def _meant(body: dict[str, Any]) -> dict[str, Any]:
     """The fields that ask for something. The model's name has been checked already."""
+    if len(body) > MAX_KEYS:
+        raise InvalidRequest("body", f"has {len(body)} fields, and the limit is {MAX_KEYS}")
     return {
         name: value
         for name, value in body.items()

@@ -5,7 +5,6 @@ import json
 import math
 import os
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -91,12 +90,6 @@ def _inputs(request: Any) -> tensors.Tensors:
             raise InvalidRequest(tensor.name(), f"has more than {_MAX_INPUT_VALUES} values")
         inputs[tensor.name()] = tensor.as_numpy()
     return inputs
-
-
-@cache
-def _asks_is_ready() -> bool:
-    """Whether this stub calls a model's `is_ready`. It gives no version, so its binary is searched for the name."""
-    return b"is_ready\0" in Path("/proc/self/exe").read_bytes()
 
 
 def _read_settings(model: dict[str, Any], name: str) -> EngineConfig:

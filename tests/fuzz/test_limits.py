@@ -1,0 +1,119 @@
+"""The limits of docs/limits.md: each is reached, and one more is refused by name.
+
+Those on images are tested in tests/processing/images, and the body's and the queue's in tests/serving/gateway.
+"""
+
+import json
+
+import pytest
+from halimede.llm.pipeline import MAX_PROMPT_CHARACTERS
+from halimede.processing.grammar import MAX_GRAMMAR_CHARACTERS, MAX_SCHEMA_CHARACTERS, MAX_SCHEMA_DEPTH
+from halimede.processing.tokenizer import Tokenizer
+from halimede.processing.tools import MAX_TOOLS
+from halimede.protocol import form, params
+from halimede.protocol.errors import InvalidRequest
+from pydantic import ValidationError
+
+from tests.servers import ROOT
+
+COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
+USER = {"role": "user", "content": ""}
+
+
+def tools(count, **function):
+    return [{"type": "function", "function": {"name": f"f{index}", **function}} for index in range(count)]
+
+
+def nested(depth):
+    value = {}
+    for _ in range(depth - 2):
+        value = [value]
+    return {"examples": value if isinstance(value, list) else [value]}
+
+
+def padded(length):
+    return '{"type": "string"}'.ljust(length)
+
+
+LIMITS = {  # name: the limit, the field in the refusal, the route, and the fields of a request of a given size
+    "n": (params.MAX_CHOICES, "n", COMPLETE, lambda size: {"n": size}),
+    "prompts": (form.MAX_PROMPTS, "prompt", COMPLETE, lambda size: {"prompt": [[5]] * size}),
+    "choices": (form.MAX_PROMPTS, "n", COMPLETE, lambda size: {"prompt": [[5]] * -(-size // 128), "n": 128}),
+    "context": (1024, "prompt", COMPLETE, lambda size: {"prompt": [5] * size}),
+    "stops": (params.MAX_STOPS, "stop", COMPLETE, lambda size: {"stop": ["x"] * size}),
+    "stop length": (params.MAX_STOP_LENGTH, "stop.0", COMPLETE, lambda size: {"stop": "x" * size}),
+    "stop ids": (params.MAX_LISTED_TOKENS, "stop_token_ids", COMPLETE, lambda size: {"stop_token_ids": [5] * size}),
+    "biases": (  # the vocabulary is smaller than the limit, so each key is the same id
+        params.MAX_LISTED_TOKENS,
+        "logit_bias",
+        COMPLETE,
+        lambda size: {"logit_bias": {"0" * zeros + "5": 1 for zeros in range(size)}},
+    ),
+    "logprobs": (params.MAX_LOGPROBS, "logprobs", COMPLETE, lambda size: {"logprobs": size}),
+    "schema": (MAX_SCHEMA_CHARACTERS, "guided_json", COMPLETE, lambda size: {"guided_json": padded(size)}),
+    "depth": (MAX_SCHEMA_DEPTH, "guided_json", COMPLETE, lambda size: {"guided_json": nested(size)}),
+    "guided": (params.MAX_GUIDED_CHOICES, "guided_choice", COMPLETE, lambda size: {"guided_choice": ["a"] * size}),
+    "tools": (MAX_TOOLS, "tools", "/tokenize", lambda size: {"messages": [USER], "tools": tools(size)}),
+    "messages": (form.MAX_MESSAGES, "messages", CHAT, lambda size: {"messages": [USER] * size}),
+    "parts": (form.MAX_MESSAGES, "messages", CHAT, lambda size: {"messages": [USER | {"content": [""] * size}]}),
+}
+
+
+def post(gateway, path, fields):
+    usual = {COMPLETE: {"prompt": "hi", "max_tokens": 0}, CHAT: {"max_tokens": 0, "truncate_prompt_tokens": 8}}
+    return gateway.post(path, json=usual.get(path, {}) | fields)
+
+
+def refusal(response):
+    assert response.status_code == 400, response.text
+    return response.json()["error"]["param"], response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("name", LIMITS)
+def test_a_limit_is_reached_and_not_passed(gateway, name):
+    limit, field, path, request = LIMITS[name]
+    assert (response := post(gateway, path, request(limit))).status_code == 200, response.text
+    named, message = refusal(post(gateway, path, request(limit + 1)))
+    assert named == field and str(limit) in message
+    assert f"{limit:,}" in (ROOT / "docs/limits.md").read_text()
+
+
+@pytest.mark.parametrize(("length", "words"), [(MAX_PROMPT_CHARACTERS + 1, "the limit is"), (10**6, "cannot fit")])
+def test_a_hopeless_text_is_not_tokenized(gateway, monkeypatch, length, words):
+    monkeypatch.setattr(Tokenizer, "encode", None)
+    named, message = refusal(post(gateway, COMPLETE, {"prompt": "x" * length}))
+    assert named == "prompt" and words in message
+
+
+def test_the_totals_of_a_request(gateway):
+    half = [5] * (form.MAX_TOKEN_IDS // 2)
+    assert str(form.MAX_TOKEN_IDS) in refusal(post(gateway, COMPLETE, {"prompt": [half, half, [5]]}))[1]
+    large = tools(6, strict=True, parameters={"type": "object", "description": "x" * 90_000})
+    assert str(MAX_GRAMMAR_CHARACTERS) in refusal(post(gateway, CHAT, {"messages": [USER], "tools": large}))[1]
+    with pytest.raises(InvalidRequest, match=str(form.MAX_JSON_BYTES)):
+        form.decode_call(b" " * (form.MAX_JSON_BYTES + 1))
+
+
+MANY = dict.fromkeys(map(str, range(5000)), "bad")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        MANY,
+        {"prompts": [["bad"] * 5000]},
+        {"messages": ["bad"] * 5000},
+        {"sampling": MANY},
+        {"sampling": {"logit_bias": MANY}},
+        {"sampling": {"structured_outputs": MANY}},
+    ],
+    ids=lambda fields: json.dumps(fields)[:40],
+)
+def test_a_flood_of_mistakes_is_not_examined_to_its_end(monkeypatch, fields):
+    """Describing millions of them would hold the GIL, and so every stream, for many seconds."""
+    counts, errors = [], ValidationError.errors
+    monkeypatch.setattr(form, "first_problem", lambda error: (counts.append(len(errors(error))), ("field", "bad"))[1])
+    monkeypatch.setattr(params, "first_problem", form.first_problem)
+    with pytest.raises(InvalidRequest):
+        form.validate(form.Generate, {"prompts": ["hi"]} | fields)
+    assert max(counts, default=0) <= 2

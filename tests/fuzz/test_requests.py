@@ -1,0 +1,160 @@
+"""Whatever a request holds, it is answered or refused as the caller's mistake, and the engine serves on."""
+
+import json
+import threading
+
+import numpy as np
+import pytest
+from halimede.protocol import form
+from halimede.protocol.errors import ErrorKind, RequestError
+from halimede.protocol.params import SamplingParams
+from halimede.serving.service import Service
+from halimede.serving.triton.forms import read_request
+from halimede.serving.triton.tensors import SAMPLING_INPUTS, TEXT_SWITCHES, strings
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
+
+from tests.fuzz.values import damaged, fuzz, mutants
+
+SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "format": "date"}}, "required": ["a"]}
+TOOLS = [{"type": "function", "function": {"name": "f", "description": "d", "parameters": SCHEMA, "strict": True}}]
+MESSAGES = [
+    {"role": "user", "content": [{"type": "text", "text": "hi"}], "name": "u"},
+    {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": "{}"}}]},
+    {"role": "tool", "tool_call_id": "1", "content": "ok"},
+    {"role": "assistant", "content": [{"type": "refusal", "refusal": "no"}]},
+]
+ONE = {"max_tokens": 1}  # the scripted model does not follow a grammar
+SAMPLING = {"max_tokens": 4, "stop": ["x"], "stop_token_ids": [5], "logit_bias": {"7": 1}, "seed": 1}
+OPTIONS = [*SamplingParams.model_fields, "priority", "timeout", "cache_salt", "stream", "guided_decoding", "best_of"]
+BODIES = {
+    "/v1/completions": [
+        {"prompt": ["hi", [5, 6]], "n": 2, "echo": True, "logprobs": 1, **SAMPLING},
+        {"prompt": "hi", "stream": True, "stream_options": {"include_usage": True}, "return_token_ids": True},
+        {"prompt": "hi", "structured_outputs": {"regex": ".*"}, **ONE},
+    ],
+    "/v1/chat/completions": [
+        {"messages": MESSAGES, "echo": True, "logprobs": True, "top_logprobs": 1, "chat_template_kwargs": {"a": 1}},
+        {"messages": MESSAGES[:1], "tools": TOOLS, "tool_choice": "auto", "stream": True, **ONE},
+    ],
+    "/tokenize": [{"prompt": "hi", "return_token_strs": True}, {"messages": MESSAGES, "tools": TOOLS}],
+    "/detokenize": [{"tokens": [5, 6], "skip_special_tokens": True}],
+}
+SHAPED = [  # valid, but the scripted model's first token breaks them
+    {"messages": MESSAGES[:1], "response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}},
+    {"messages": MESSAGES[:1], "tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "f"}}},
+    {"messages": MESSAGES[:1], "guided_choice": ["yes", "no"]},
+]
+CALLS = [
+    {"version": 1, "op": "generate", "prompts": ["hi", [5]], "sampling": SAMPLING, "return_prompt": True},
+    {"version": 1, "op": "generate", "messages": MESSAGES, "tools": TOOLS, "sampling": ONE, "stream": True},
+    {"version": 1, "op": "tokenize", "prompts": ["hi"], "return_pieces": True},
+    {"version": 1, "op": "detokenize", "token_ids": [5]},
+    {"version": 1, "op": "cancel", "call_id": "c" * 16},
+    {"version": 1, "op": "describe", "memory": False},
+]
+DTYPES = {"BOOL": bool, "FP32": np.float32, "INT32": np.int32, "UINT64": np.uint64}
+REFUSALS = {ErrorKind.INVALID: 400, ErrorKind.DEADLINE: 504}  # the second for a tiny timeout
+
+
+def encoded(document):
+    return json.dumps(document).encode()
+
+
+def texts(documents, more_keys=()):
+    whole = mutants(documents, more_keys).map(encoded)
+    return st.one_of(whole, whole, whole, damaged(encoded(documents[0])))
+
+
+def tensor(dtype, elements=None):
+    """Triton checks a tensor's type, but lets most shapes through."""
+    return arrays(dtype, st.just((1, 1)) | array_shapes(max_dims=2, min_side=0, max_side=3), elements=elements)
+
+
+def some(choices):
+    names = st.lists(st.sampled_from(sorted(choices)), max_size=2)
+    return names.flatmap(lambda names: st.fixed_dictionaries({name: choices[name] for name in names}))
+
+
+@pytest.fixture(scope="module")
+def ask(engine):
+    """The responses to a Triton request, or None if it is refused."""
+    service = Service(engine)
+
+    def ask(inputs, parameters=""):
+        woken, responses = threading.Semaphore(0), []
+        try:
+            request = read_request(inputs, parameters, None, engine.config)
+            exchange = service.open(request.call, woken.release)
+            while True:
+                assert woken.acquire(timeout=60)
+                if reply := exchange.read():
+                    responses += request.responses(reply)
+                    if reply["final"]:
+                        assert responses, "without a response there is no final flag, and the client hangs"
+                        return responses
+        except RequestError as error:
+            assert error.kind in REFUSALS, error
+            assert len(str(error).encode()) < 1000
+            return None
+
+    yield ask
+    service.close()
+
+
+def test_the_requests_that_are_mutated_are_valid(ask, gateway):
+    for call in CALLS:
+        assert ask({form.INPUT_NAME: strings([encoded(call)])}), call
+    assert ask({"INPUT_IDS": np.array([[5]]), "sampling_parameters": strings([encoded(SAMPLING)])})
+    for path, bodies in BODIES.items():
+        for body in bodies:
+            assert (response := gateway.post(path, json=body)).status_code == 200, response.text
+
+
+@fuzz(200)
+@given(
+    tensor(np.int64, st.integers(3, 50) | st.sampled_from([-1, 1003, 2**63 - 1])),
+    some({name: tensor(DTYPES[kind]) for name, kind in SAMPLING_INPUTS.items()}),
+    st.just(b"") | texts([SAMPLING], [*OPTIONS, *SAMPLING_INPUTS, "do_sample"]),
+)
+def test_token_form(ask, ids, tensors, options):
+    if responses := ask({"INPUT_IDS": ids, "sampling_parameters": strings([options]), **tensors}):
+        flags = [int(response["IBIS_EOS_ATTR"][0]) for response in responses]
+        assert not any(flags[:-1]) and flags[-1] in (1, 5, 6)
+
+
+@fuzz(200)
+@given(
+    st.just(b"hi") | st.binary(max_size=5),
+    some({"image": st.just(strings([b"\xff"])), **{name: tensor(bool) for name in TEXT_SWITCHES}}),
+    texts([SAMPLING], [*OPTIONS, *TEXT_SWITCHES]),
+    st.just("") | mutants([{}], OPTIONS).map(json.dumps),
+)
+def test_text_form(ask, prompt, tensors, options, parameters):
+    ask({"text_input": strings([prompt]), "sampling_parameters": strings([options]), **tensors}, parameters)
+
+
+@fuzz(250)
+@given(texts(CALLS, form.Generate.model_fields))
+def test_own_form(ask, data):
+    for response in ask({form.INPUT_NAME: strings([data])}) or ():
+        assert "final" in form.decode_reply(response[form.OUTPUT_NAME].item())
+
+
+_KEYS = [*OPTIONS, "model", "max_completion_tokens", "response_format", "guided_json", "continue_final_message"]
+
+
+@pytest.mark.parametrize("path", BODIES)
+@fuzz(150)
+@given(data=st.data())
+def test_gateway(gateway, path, data):
+    bodies = BODIES[path] + SHAPED * ("chat" in path)
+    body = data.draw(texts(bodies) | texts(bodies, _KEYS))
+    response = gateway.post(path, content=body)
+    assert response.status_code in (200, *REFUSALS.values()), response.text
+    events = response.text.removesuffix("data: [DONE]\n\n").split("\n\n")
+    for event in filter(None, events):
+        answer = json.loads(event.removeprefix("data: "), parse_constant=pytest.fail)
+        if "error" in answer:
+            assert ErrorKind(answer["error"]["code"]) in REFUSALS, answer

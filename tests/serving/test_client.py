@@ -1,0 +1,84 @@
+"""AsyncClient against a host that goes silent, as one does that loses power."""
+
+import asyncio
+
+import grpc
+import pytest
+from halimede.protocol import form
+from halimede.protocol.errors import ErrorKind, RequestError
+from halimede.serving import client as module
+from halimede.serving.client import AsyncClient
+from tritonclient.grpc import service_pb2 as messages
+from tritonclient.grpc import service_pb2_grpc as services
+
+
+class Triton(services.GRPCInferenceServiceServicer):
+    """Answers a call once it has been asked three times whether it lives."""
+
+    def __init__(self):
+        self.asked = asyncio.Semaphore(0)
+
+    async def RepositoryIndex(self, *_):
+        return messages.RepositoryIndexResponse(models=[{"name": "m"}])
+
+    async def ModelMetadata(self, *_):
+        return messages.ModelMetadataResponse(inputs=[{"name": form.INPUT_NAME, "shape": [1]}])
+
+    async def ServerLive(self, *_):
+        self.asked.release()
+        return messages.ServerLiveResponse(live=True)
+
+    async def ModelStreamInfer(self, *_):
+        for _ in range(3):
+            await self.asked.acquire()
+        reply = b"size" + form.encode_reply({"final": True})
+        yield messages.ModelStreamInferResponse(infer_response={"raw_output_contents": [reply]})
+
+
+class Cable:
+    """Relays connections. Those that are open when it is cut carry nothing more, and never close."""
+
+    def __init__(self, port):
+        self._port, self._cuts, self.ends = port, 0, []
+
+    def cut(self):
+        self._cuts += 1
+
+    async def relay(self, near_in, near_out):
+        far_in, far_out = await asyncio.open_connection("127.0.0.1", self._port)
+        self.ends += [near_out, far_out]
+        await asyncio.gather(self._carry(near_in, far_out), self._carry(far_in, near_out), return_exceptions=True)
+
+    async def _carry(self, reader, writer):
+        cuts = self._cuts
+        while (data := await reader.read(1 << 16)) and cuts == self._cuts:
+            writer.write(data)
+
+
+def test_a_silent_stream_is_kept_and_one_to_a_vanished_host_ends(monkeypatch):
+    monkeypatch.setattr(module, "PROBE_SECONDS", 0.05)
+
+    async def run():
+        triton, server = Triton(), grpc.aio.server()
+        services.add_GRPCInferenceServiceServicer_to_server(triton, server)
+        cable = Cable(server.add_insecure_port("127.0.0.1:0"))
+        await server.start()
+        relay = await asyncio.start_server(cable.relay, "127.0.0.1")
+        client = AsyncClient(f"127.0.0.1:{relay.sockets[0].getsockname()[1]}")
+        try:
+            assert await client.ask(form.Describe()) == {"final": True}
+            with monkeypatch.context() as impatient:
+                impatient.setattr(module, "LOST_SECONDS", 0.2)
+                cable.cut()
+                with pytest.raises(RequestError) as lost:
+                    await client.ask(form.Describe())
+            assert lost.value.kind is ErrorKind.UNAVAILABLE
+            assert await client.ask(form.Describe()) == {"final": True}
+        finally:
+            await client.close()
+            relay.close()
+            for end in cable.ends:
+                end.close()
+            await server.stop(None)
+
+    asyncio.run(asyncio.wait_for(run(), 60))
