@@ -8,6 +8,7 @@ from contextlib import closing
 from pathlib import Path
 
 from halimede.cli.guards import interrupt_on_termination, refuse
+from halimede.cli.terminal import show
 from halimede.config.engine import EngineConfig
 from halimede.config.flags import add_engine_flags, engine_config
 from halimede.measure.commands import number, output_file
@@ -98,7 +99,7 @@ def _method(args: argparse.Namespace) -> Method:
 def _report(evaluation: Evaluation, method: Method, csv_file: Path | None) -> None:
     if csv_file:
         evaluation.write_csv(csv_file)
-    print(evaluation.table(), flush=True)
+    show(f"{evaluation.table()}\n")
     if unanswered := sum(each.answer is None and each.error is None for each in evaluation.answers):
         print(f"{unanswered} replies of up to {method.max_new_tokens} tokens name no answer, and count as wrong")
     for problem in evaluation.problems():
