@@ -32,12 +32,13 @@ class Stream:
     """One gRPC stream. Leaving the `with` block cancels what is open on it."""
 
     def __init__(self, server, model="tiny"):
-        self.model = model
+        self.model, self.open = model, 0
         self.client = grpcclient.InferenceServerClient(server.grpc)
         self.results = results = queue.SimpleQueue()
         self.client.start_stream(lambda result, error: results.put(error or result))
 
     def send(self, parameters=None, request_id="", timeout=None, **inputs):
+        self.open += 1
         tensors = [tensor(name, value) for name, value in inputs.items()]
         self.client.async_stream_infer(
             self.model, tensors, request_id=request_id, parameters=parameters, timeout=timeout
@@ -48,10 +49,13 @@ class Stream:
         """The next response's outputs as lists, with "id" and "final"."""
         result = self.results.get(timeout=seconds)
         if isinstance(result, Exception):
+            self.open -= 1
             raise Failed(str(result))
         response = result.get_response()
         outputs = {output.name: result.as_numpy(output.name).tolist() for output in response.outputs}
-        return outputs | {"id": response.id, "final": response.parameters["triton_final_response"].bool_param}
+        final = response.parameters["triton_final_response"].bool_param
+        self.open -= final
+        return outputs | {"id": response.id, "final": final}
 
     def responses(self, seconds=120):
         responses = [self.receive(seconds)]
@@ -63,7 +67,7 @@ class Stream:
         return self
 
     def __exit__(self, *_):
-        self.client.stop_stream(cancel_requests=True)
+        self.client.stop_stream(cancel_requests=self.open > 0)
         self.client.close()
 
 
