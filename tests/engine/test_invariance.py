@@ -71,7 +71,7 @@ def test_tokens_and_logprobs_are_bit_equal_to_a_solo_run_under_any_load(model):
         rng = random.Random(seed)
         can = {"num_blocks": rng.choice([7, 9, 14, 64]), "host_blocks": rng.choice([0, 4, 40])}
         bench = Bench(
-            Limited(runner, **can, depth=rng.choice([1, 1, 2]), free_rows=rng.choice([4, 16])),
+            Limited(runner, **can, depth=rng.choice([1, 1, 3]), free_rows=rng.choice([4, 16])),
             checkpoint,
             max_num_batched_tokens=rng.choice([3, 7, 16, 33, 512]),
             enable_prefix_caching=rng.random() < 0.8,

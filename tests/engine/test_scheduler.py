@@ -11,10 +11,10 @@ from tests.engine.fakes import BLOCK, EOS, POISON, Bench, FakeExecutor, alone, p
 
 EXECUTORS = {
     "plain": {},
-    "pipeline": {"depth": 3},
+    "pipeline": {"depth": 3, "stages": 2},
     "overlapped": {"depth": 2, "pending_tokens": True},
     "host space": {"host_blocks": 6},
-    "pipeline with host space": {"depth": 2, "host_blocks": 40},
+    "pipeline with host space": {"depth": 2, "stages": 2, "host_blocks": 40},
     "overlapped with host space": {"depth": 2, "pending_tokens": True, "host_blocks": 3},
     "own cache": {"chunking": False, "prefix_reuse": False, "speculation": False},
 }
@@ -236,15 +236,16 @@ def test_an_urgent_prompt_passes_a_long_one():
     assert urgent.tokens
 
 
-def test_a_pipeline_spreads_streams_evenly_over_its_batches():
-    bench = Bench(FakeExecutor(depth=3))
-    bench.run(*(request(prompt(2, salt), 20) for salt in range(12)))
-    assert bench.executor.most_in_flight == 3
-    assert {len(step) for step in bench.executor.steps[1:]} == {4}
+@pytest.mark.parametrize(("streams", "batch"), [(12, 6), (30, 10)])
+def test_a_pipeline_spreads_streams_evenly_and_adds_a_spare_batch_for_many(streams, batch):
+    bench = Bench(FakeExecutor(depth=3, stages=2))
+    bench.run(*(request(prompt(2, salt), 10) for salt in range(streams)))
+    assert bench.executor.most_in_flight == streams // batch
+    assert {len(step) for step in bench.executor.steps[1 : -streams // batch]} == {batch}
 
 
 def test_a_pipeline_overlaps_the_chunks_of_one_prompt():
-    bench = Bench(FakeExecutor(depth=2), max_num_batched_tokens=32)
+    bench = Bench(FakeExecutor(depth=2, stages=2), max_num_batched_tokens=32)
     assert_as_alone(bench.run(request(prompt(100), 1)))
     assert bench.executor.most_in_flight == 2
     assert [sum(step.values()) for step in bench.executor.steps] == [16] * 6 + [4]

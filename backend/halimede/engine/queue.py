@@ -82,7 +82,7 @@ class JobQueue:
     def wait(self, taker: Taker) -> None:
         """Sleep until there may be a job for `taker`, or it is dismissed."""
         with self._changed:
-            self._changed.wait_for(lambda: self._shared or self._routed.get(taker, True))
+            self._changed.wait_for(lambda: self._shared or taker not in self._routed or self._routed[taker])
 
     def end(self, job: Job, output: Output) -> None:
         """Send a job's final output, unless it has had one."""

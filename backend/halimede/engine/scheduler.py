@@ -38,8 +38,6 @@ class Scheduler:
         self._totals = totals
         self._caching = config.enable_prefix_caching and can.prefix_reuse
         self._drafter = Drafter(config.speculative_tokens if can.speculation else 0, can.free_rows)
-        # The batches in a pipeline share the streams and the budget. Overlapped steps each take all.
-        self._batches = 1 if can.pending_tokens else can.depth
         self._released: list[int] = []
         self._steps = 0
         self._full = False  # the last job that it looked at did not fit
@@ -48,7 +46,7 @@ class Scheduler:
         """The next step, or None if nothing can run until a result or a request arrives."""
         config = self._config
         swaps = len(self.running) if config.max_swaps_per_step is None else config.max_swaps_per_step
-        budget = -(-config.max_num_batched_tokens // self._batches)
+        budget = -(-config.max_num_batched_tokens // self._can.stages)  # a pipeline's batches share it
         step = Step(StepPlan([]), budget, config.max_num_prefills or config.max_num_seqs, swaps)
         for job in [job for job in self.running + self.waiting if job.abort]:
             self._end(job, Output(error=job.abort))
@@ -104,7 +102,7 @@ class Scheduler:
 
     def _decode(self, step: Step, readers: list[Job]) -> None:
         streams = [job for job in self.running if job not in readers] if readers else self.running
-        share = -(-len(streams) // self._batches)
+        share = -(-len(streams) // self._batches(len(streams)))
         speculate = not readers and self._drafter.pays(share)
         overlap = self._can.pending_tokens and not speculate
         jobs = [job for job in streams if job.scheduled < len(job.tokens) or (overlap and self._may_run_ahead(job))]
@@ -118,6 +116,11 @@ class Scheduler:
                 if guesses and not self.pool.grow(job, job.scheduled + 1 + len(guesses)):
                     guesses = ()
                 self._add(step, job, 1, guesses)
+
+    def _batches(self, streams: int) -> int:
+        """A batch for each stage. A spare one keeps the stages busy through delays, once small batches cost no more."""
+        can = self._can
+        return can.depth if not can.pending_tokens and streams >= 2 * can.free_rows * can.depth else can.stages
 
     def _may_run_ahead(self, job: Job) -> bool:
         """Whether the job can be given the token that the step in flight is drawing."""

@@ -35,4 +35,5 @@ def start_engine(config: EngineConfig) -> Engine:
     if sys.platform != "linux":
         raise LoadError("tensor, pipeline and data parallel sizes: more than one rank needs Linux")
     lobby = Lobby(config, layout, identity(config, checkpoint, layout)) if layout.nnodes > 1 else None
-    return Engine(config, checkpoint, partial(RankGroup, config, checkpoint, layout, lobby), lobby and lobby.close)
+    start_ranks = partial(RankGroup, config, checkpoint, layout, lobby)
+    return Engine(config, checkpoint, start_ranks, lobby.close if lobby else None)

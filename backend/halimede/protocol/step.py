@@ -79,6 +79,7 @@ class Capabilities:
     speculation: bool = True
     free_rows: int = 4  # a step of this many tokens takes about as long as a step of one; beyond, time grows with them
     depth: int = 1  # plans that may be submitted and not yet collected
+    stages: int = 1  # plans that can run at the same time
     pending_tokens: bool = False  # takes PENDING, for a draw with no history, mask or drafts
 
 

@@ -112,8 +112,9 @@ class RankGroup:
                 ready[rank] = values
         sizes = ", ".join(f"{ready[rank][1] / 2**20:.0f}" for rank in self._links)
         logger.info("Replica {} is loaded; its ranks hold {} MiB of weights", self._replica, sizes)
+        stages = self._config.pipeline_parallel_size
         # A PENDING token would be known to the rank that samples, and not to the one that embeds it.
-        return replace(Capabilities(**ready[0][0]), depth=self._config.pipeline_parallel_size, pending_tokens=False)
+        return replace(Capabilities(**ready[0][0]), stages=stages, depth=stages + (stages > 1), pending_tokens=False)
 
     def _watch(self) -> None:
         tick = min(self._config.rank_timeout / 5, 60)

@@ -84,7 +84,8 @@ def _load(config: EngineConfig, brief: dict[str, Any], link: Link) -> "Rank":
             store = dist.TCPStore(address, port, None, True, NO_TIMEOUT, master_listen_fd=listener.detach())
             link.send("store", address, port)
         else:
-            store = dist.TCPStore(*link.receive()[1:], timeout=NO_TIMEOUT)
+            _, host, port = link.receive()
+            store = dist.TCPStore(host, port, timeout=NO_TIMEOUT)
         near, region = layout.ranks(replica, layout.node), None
         if device.type == "cpu" and HOST and len(near) > 1:
             from halimede.kernels.cpu.collective import Region
