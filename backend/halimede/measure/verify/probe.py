@@ -99,7 +99,8 @@ class Probe:
         if copy == 0:
             case.loaded_reply = self._greedy(index)
             return len(case.loaded_reply.scores)
-        sampling = _PLAIN_SAMPLING | self._plan.sampling | {"seed": index, "cache_salt": secrets.token_hex(16)}
+        sampling: dict[str, Any] = _PLAIN_SAMPLING | self._plan.sampling
+        sampling |= {"seed": index, "cache_salt": secrets.token_hex(16)}
         sampled = self._endpoint.generate(guide.prompt_tokens, **sampling, max_tokens=guide.max_tokens)
         case.sampled_text = sampled.text
         return sampled.length
