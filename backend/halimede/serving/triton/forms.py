@@ -22,7 +22,8 @@ _NEUTRAL = SamplingParams().model_dump(
 
 
 class Form(Protocol):
-    call: form.Call
+    @property
+    def call(self) -> form.Call: ...
 
     def responses(self, reply: form.Reply) -> Iterable[Tensors]:
         """At least one for a final reply."""
