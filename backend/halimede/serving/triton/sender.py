@@ -23,6 +23,7 @@ from halimede.serving.triton.forms import Form, renamed
 from halimede.serving.triton.metrics import Metrics
 
 RESPONSES_PER_CORE = 60  # a second: about 3% of that core
+GAP_SECONDS = 0.025  # added between a stream's responses, unless response_rate is set: too short for a reader to see
 MAX_DELAY_SECONDS = 1.0
 POLL_SECONDS = 0.2
 STUCK_SECONDS = 2.0  # in one call to the server
@@ -64,6 +65,7 @@ class Sender:
         self._service = service
         self._metrics = metrics
         self._rate = service.engine.config.response_rate or RESPONSES_PER_CORE * cpu_count()
+        self._gap = 0 if service.engine.config.response_rate else GAP_SECONDS
         self._woken: deque[_Stream] = deque()
         self._signal = threading.Event()
         self._sleeps_until = math.inf
@@ -104,7 +106,7 @@ class Sender:
     def _due(self, stream: _Stream) -> float:
         if stream.sent_at is None or stream.exchange is None or stream.exchange.urgent:
             return 0
-        return stream.sent_at + min(self._flowing / self._rate, MAX_DELAY_SECONDS)
+        return stream.sent_at + min(self._gap + self._flowing / self._rate, MAX_DELAY_SECONDS)
 
     def _run(self) -> None:
         poll_at = publish_at = 0.0
