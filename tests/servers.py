@@ -17,6 +17,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
+
 from halimede.serving.client import Client
 from halimede.serving.triton import programs
 

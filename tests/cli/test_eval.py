@@ -9,11 +9,11 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+
 from halimede import cli
 from halimede.measure.evaluation.benchmarks import BENCHMARKS
 from halimede.measure.evaluation.questions import Source
 from halimede.measure.evaluation.run import make_tasks
-
 from tests.checkpoints import edit_json, load_oracle, make_checkpoint, oracle_logits
 from tests.servers import halimede_serve, wait_until
 

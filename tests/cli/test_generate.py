@@ -1,6 +1,7 @@
 import io
 
 import pytest
+
 from halimede import LLM, SamplingParams, cli
 from halimede.cli.terminal import show
 

@@ -2,9 +2,9 @@ import json
 import shutil
 
 import pytest
-from halimede import cli
 from safetensors.torch import load_file, save_file
 
+from halimede import cli
 from tests.checkpoints import edit_json, make_checkpoint
 from tests.servers import halimede_serve
 

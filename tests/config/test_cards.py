@@ -3,6 +3,7 @@ import os
 from pathlib import Path
 
 import pytest
+
 from halimede import cli
 from halimede.config.cards import Launch, find_card, profiles, read_card
 from halimede.config.flags import engine_config

@@ -2,6 +2,7 @@ import json
 
 import huggingface_hub
 import pytest
+
 from halimede.config.checkpoint import find_model, open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.protocol.errors import LoadError

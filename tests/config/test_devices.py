@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+
 from halimede.cli import main
 from halimede.config.devices import VENDORS, collectives, find_devices
 from halimede.config.engine import EngineConfig

@@ -2,11 +2,11 @@ import json
 import shlex
 
 import pytest
+
 from halimede import cli
 from halimede.config.engine import EngineConfig
 from halimede.config.flags import engine_config
 from halimede.protocol.errors import LoadError
-
 from tests.servers import ROOT
 
 CARDS = ROOT.parent / "shared/samples/cards.jsonl"

@@ -1,4 +1,5 @@
 import pytest
+
 from halimede.config.engine import EngineConfig
 from halimede.config.layout import plan_layout
 from halimede.protocol.errors import LoadError

@@ -1,10 +1,10 @@
 import json
 
 import pytest
+
 from halimede.config.mindie import parse_device_groups
 from halimede.config.repository import read_model
 from halimede.protocol.errors import LoadError
-
 from tests.servers import ROOT
 
 EXAMPLE = ROOT / "configs/mindie/tritonModels/smollm2"

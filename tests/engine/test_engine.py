@@ -6,9 +6,9 @@ import time
 
 import numpy as np
 import pytest
+
 from halimede.protocol.errors import ErrorKind, InvalidRequest, LoadError, RequestError
 from halimede.protocol.request import Finish, Media
-
 from tests.engine.fakes import (
     BLOCK,
     VOCAB,

@@ -6,12 +6,12 @@ import shutil
 from dataclasses import replace
 
 import pytest
+from safetensors.torch import load_file, save_file
+
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.protocol.errors import ErrorKind
 from halimede.runner.runner import Runner
-from safetensors.torch import load_file, save_file
-
 from tests.engine.fakes import Bench, request, submit
 
 CONTROLS = [

@@ -4,9 +4,9 @@ import random
 from dataclasses import replace
 
 import pytest
+
 from halimede.protocol.errors import ErrorKind, InvalidRequest
 from halimede.protocol.request import Finish, Media
-
 from tests.engine.fakes import BLOCK, EOS, POISON, Bench, FakeExecutor, alone, prompt, request, submit
 
 EXECUTORS = {

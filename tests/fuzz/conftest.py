@@ -1,8 +1,8 @@
 import pytest
-from halimede.serving.gateway.app import create_app
-from halimede.serving.gateway.local import LocalBackend
 from starlette.testclient import TestClient
 
+from halimede.serving.gateway.app import create_app
+from halimede.serving.gateway.local import LocalBackend
 from tests.llm.scripted import scripted_engine, write_folder
 
 

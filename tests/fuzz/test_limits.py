@@ -6,14 +6,14 @@ Those on images are tested in tests/processing/images, and the body's and the qu
 import json
 
 import pytest
+from pydantic import ValidationError
+
 from halimede.llm.pipeline import MAX_PROMPT_CHARACTERS
 from halimede.processing.grammar import MAX_GRAMMAR_CHARACTERS, MAX_SCHEMA_CHARACTERS, MAX_SCHEMA_DEPTH
 from halimede.processing.tokenizer import Tokenizer
 from halimede.processing.tools import MAX_TOOLS
 from halimede.protocol import form, params
 from halimede.protocol.errors import InvalidRequest
-from pydantic import ValidationError
-
 from tests.servers import ROOT
 
 COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"

@@ -3,10 +3,11 @@
 import logging
 
 import pytest
+from loguru import logger
+
 from halimede.llm.generation import Generation
 from halimede.llm.pipeline import Pipeline
 from halimede.serving.gateway import replies, requests
-from loguru import logger
 
 SECRET = "my-secret-prompt"
 

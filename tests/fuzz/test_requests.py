@@ -5,16 +5,16 @@ import threading
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
+
 from halimede.protocol import form
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.params import SamplingParams
 from halimede.serving.service import Service
 from halimede.serving.triton.forms import read_request
 from halimede.serving.triton.tensors import SAMPLING_INPUTS, TEXT_SWITCHES, strings
-from hypothesis import given
-from hypothesis import strategies as st
-from hypothesis.extra.numpy import array_shapes, arrays
-
 from tests.fuzz.values import damaged, fuzz, mutants
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "format": "date"}}, "required": ["a"]}

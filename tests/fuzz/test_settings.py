@@ -6,6 +6,9 @@ from contextlib import suppress
 
 import pytest
 import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
 from halimede.config.cards import profiles, read_card
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
@@ -15,9 +18,6 @@ from halimede.config.repository import read_model
 from halimede.llm.pipeline import sampling_defaults
 from halimede.models.registry import FAMILIES, check_layout
 from halimede.protocol.errors import LoadError
-from hypothesis import given
-from hypothesis import strategies as st
-
 from tests.fuzz.values import EDGES, damaged, fuzz, mutants
 from tests.servers import ROOT
 

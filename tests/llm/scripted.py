@@ -9,7 +9,6 @@ from halimede.config.engine import EngineConfig
 from halimede.engine.engine import Engine
 from halimede.protocol.request import Scored
 from halimede.protocol.step import Capabilities, ChunkResult
-
 from tests.checkpoints import write_tokenizer
 
 END = 2

@@ -4,12 +4,12 @@ import threading
 from contextlib import ExitStack
 
 import pytest
+from tokenizers import Tokenizer, processors
+
 from halimede import ErrorKind, InvalidRequest, LoadError, RequestError, SamplingParams
 from halimede.llm.generation import Generation
 from halimede.llm.pipeline import Pipeline
 from halimede.protocol.form import Generate
-from tokenizers import Tokenizer, processors
-
 from tests.checkpoints import edit_json
 from tests.llm.scripted import END, FAIL, scripted_engine, write_folder
 from tests.servers import wait_until

@@ -3,10 +3,10 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import halimede
 import pytest
-from halimede import LLM, InvalidRequest, LoadError, RequestError, SamplingParams
 
+import halimede
+from halimede import LLM, InvalidRequest, LoadError, RequestError, SamplingParams
 from tests.checkpoints import load_oracle, oracle_logits
 from tests.servers import wait_until
 

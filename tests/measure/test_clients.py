@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+
 from halimede.cli import main
 from halimede.measure.load import Job, run_job
 from halimede.measure.model_client import InferRequest, ModelClient
@@ -16,7 +17,6 @@ from halimede.protocol import form
 from halimede.protocol.errors import RequestError
 from halimede.protocol.params import SamplingParams
 from halimede.serving.client import Client
-
 from tests.servers import ROOT, free_ports, halimede_serve
 
 SAMPLE = ROOT / "client/sample_questions.jsonl"

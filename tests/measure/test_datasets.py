@@ -3,6 +3,7 @@ import re
 from pathlib import Path
 
 import pytest
+
 from halimede.measure import datasets
 from halimede.measure.datasets import find_dataset, read_records
 from halimede.protocol.errors import LoadError

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from halimede.measure.gpu_check import engines, speed
 
+from halimede.measure.gpu_check import engines, speed
 from tests.elsewhere import interpreted
 
 

@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
+
 from halimede.measure import report
 from halimede.measure.load import Job, Run, Trace, run_job, run_load
 from halimede.measure.prompts import stream_text

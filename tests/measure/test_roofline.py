@@ -1,8 +1,9 @@
 import json
 
 import pytest
-from halimede.measure.roofline import ModelCost, shares
 from safetensors import safe_open
+
+from halimede.measure.roofline import ModelCost, shares
 
 
 def test_weight_bytes_are_those_of_the_checkpoints_matrices(tiny_model):

@@ -8,11 +8,11 @@ import shutil
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
+
 from halimede import LLM, SamplingParams
 from halimede.models.registry import FAMILIES
 from halimede.protocol.errors import LoadError
-from safetensors.torch import load_file, save_file
-
 from tests.checkpoints import edit_json, load_oracle, make_checkpoint, oracle_logits
 from tests.models.ranks import open_ranks
 from tests.runner.driver import all_logits, random_tokens

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from halimede.protocol.errors import LoadError
-from halimede.runner.select import open_runner
 from safetensors.torch import load_file
 
+from halimede.protocol.errors import LoadError
+from halimede.runner.select import open_runner
 from tests.models.ranks import open_ranks
 from tests.runner.driver import all_logits, random_tokens
 

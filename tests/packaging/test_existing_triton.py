@@ -5,10 +5,10 @@ import shutil
 import subprocess
 
 import pytest
+
 from halimede.cli import main
 from halimede.protocol.errors import LoadError
 from halimede.serving.triton import programs
-
 from tests.servers import ROOT, fetch, tritonserver
 
 SECRET = "my-secret-prompt"

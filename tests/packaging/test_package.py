@@ -7,13 +7,13 @@ import zipfile
 from email import message_from_bytes
 from importlib.metadata import packages_distributions
 
-import halimede
 import pytest
-from halimede.config.extras import MODULES
 from hatchling.builders.wheel import WheelBuilder
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+import halimede
+from halimede.config.extras import MODULES
 from tests.servers import ROOT
 
 PACKAGE = ROOT / "backend/halimede"

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
+
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.protocol.errors import LoadError
-from safetensors.torch import load_file, save_file
-
 from tests.checkpoints import make_checkpoint
 from tests.engine.fakes import Bench, request
 from tests.models.ranks import open_ranks

@@ -1,8 +1,8 @@
 import pytest
 import tokenizers
-from halimede.processing.tokenizer import Tokenizer, load_tokenizer
 from tokenizers import decoders, models, normalizers, processors
 
+from halimede.processing.tokenizer import Tokenizer, load_tokenizer
 from tests.llm.scripted import write_folder
 
 

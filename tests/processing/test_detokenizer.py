@@ -1,6 +1,7 @@
 import random
 
 import pytest
+
 from halimede.config.checkpoint import find_model
 from halimede.config.engine import EngineConfig
 from halimede.processing.detokenizer import Detokenizer

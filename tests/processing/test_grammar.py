@@ -4,6 +4,7 @@ import random
 import re
 
 import pytest
+
 from halimede.processing.grammar import MAX_SCHEMA_CHARACTERS, MAX_SCHEMA_DEPTH, Grammars, shape_rule
 from halimede.protocol.errors import InvalidRequest
 from halimede.protocol.params import StructuredOutputs

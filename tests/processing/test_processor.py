@@ -1,12 +1,12 @@
 import json
 
 import pytest
+
 from halimede import InvalidRequest, LoadError, Processor, Prompt, register_processor
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.processing.processor import load_processor
 from halimede.protocol.form import Tokenize
-
 from tests.checkpoints import edit_json
 
 USER = {"role": "user", "content": "hi"}

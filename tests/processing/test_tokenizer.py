@@ -1,8 +1,8 @@
 import pytest
 import tokenizers
+
 from halimede.processing.tokenizer import load_tokenizer
 from halimede.protocol.errors import LoadError
-
 from tests.checkpoints import edit_json
 
 TEXT = "<|im_start|>the cat, 猫 🐈\n  and 12 dogs"

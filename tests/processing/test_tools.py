@@ -4,6 +4,7 @@ import json
 import random
 
 import pytest
+
 from halimede.processing.grammar import Grammars
 from halimede.processing.tokenizer import Tokenizer
 from halimede.processing.tools import HERMES, LLAMA3, ToolParser, choose_format, tool_grammar

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+
 from halimede.protocol import form
 from halimede.protocol.errors import ErrorKind, InvalidRequest, RequestError
 from halimede.protocol.params import SamplingParams

@@ -4,11 +4,12 @@ import contextlib
 from unittest import mock
 
 import torch
-from halimede.runner import backend
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime import KernelInterface
+
+from halimede.runner import backend
 
 GIB = 1 << 30
 

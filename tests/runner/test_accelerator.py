@@ -5,6 +5,8 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from loguru import logger
+
 from halimede.kernels.gpu.backend import GpuKernels
 from halimede.kernels.reference import ReferenceKernels
 from halimede.kernels.sampling import Choice, Draws
@@ -12,8 +14,6 @@ from halimede.protocol.errors import LoadError
 from halimede.protocol.params import SamplingParams
 from halimede.protocol.step import Chunk, StepPlan
 from halimede.runner import runner as runner_module
-from loguru import logger
-
 from tests.checkpoints import make_checkpoint
 from tests.runner.card import GIB, Card, HostUse, NoHost, plugged_in
 from tests.runner.driver import open_runner

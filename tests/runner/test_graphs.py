@@ -9,6 +9,9 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.measure.gpu_check.engines import write_toy_model
@@ -16,9 +19,6 @@ from halimede.parallel.group import Place
 from halimede.protocol.params import SamplingParams
 from halimede.protocol.step import Chunk, Draw, StepPlan
 from halimede.runner.runner import Runner
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
-
 from tests.elsewhere import interpreted
 
 

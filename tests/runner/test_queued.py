@@ -5,6 +5,7 @@ from collections import Counter
 from unittest import mock
 
 import pytest
+
 from halimede.config.engine import EngineConfig
 from halimede.llm.assemble import start_engine
 from halimede.measure.gpu_check.engines import generate
@@ -15,7 +16,6 @@ from halimede.protocol.step import PENDING, Chunk, Draw, StepPlan
 from halimede.runner import swap
 from halimede.runner.backend import Backend
 from halimede.runner.runner import Runner
-
 from tests.runner.driver import open_runner, random_tokens
 
 CONTROLS = [{"temperature": 0}, {"top_p": 0.9}, {"repetition_penalty": 1.3}, {"temperature": 0, "min_tokens": 5}]

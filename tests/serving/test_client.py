@@ -4,12 +4,13 @@ import asyncio
 
 import grpc
 import pytest
+from tritonclient.grpc import service_pb2 as messages
+from tritonclient.grpc import service_pb2_grpc as services
+
 from halimede.protocol import form
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.serving import client as module
 from halimede.serving.client import AsyncClient
-from tritonclient.grpc import service_pb2 as messages
-from tritonclient.grpc import service_pb2_grpc as services
 
 
 class Triton(services.GRPCInferenceServiceServicer):

@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
+
 from halimede import EndpointHandler, InvalidRequest, SamplingParams
 from halimede.config.engine import EngineConfig
 from halimede.runner.runner import Runner
 from halimede.serving import handler as module
-
 from tests.checkpoints import edit_json
 from tests.servers import ROOT, wait_until
 

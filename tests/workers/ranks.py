@@ -6,9 +6,9 @@ import random
 
 import psutil
 import pytest
+
 from halimede.config.engine import EngineConfig
 from halimede.llm.assemble import start_engine
-
 from tests.engine.fakes import request, submit
 from tests.servers import START_SECONDS, alive
 

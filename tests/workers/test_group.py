@@ -7,8 +7,8 @@ import time
 
 import psutil
 import pytest
-from halimede.protocol.errors import ErrorKind, LoadError
 
+from halimede.protocol.errors import ErrorKind, LoadError
 from tests.engine.fakes import Stream, request, submit
 from tests.servers import START_SECONDS, alive, wait_until
 from tests.workers.ranks import assert_close, long, open_engine, ranks_of, results

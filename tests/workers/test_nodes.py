@@ -8,6 +8,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from safetensors.torch import load_file, save_file
+
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.layout import plan_layout
@@ -17,8 +19,6 @@ from halimede.workers.identity import identity
 from halimede.workers.link import pack
 from halimede.workers.lobby import Lobby
 from halimede.workers.node import Node
-from safetensors.torch import load_file, save_file
-
 from tests.checkpoints import edit_json
 from tests.servers import free_ports
 from tests.workers.ranks import assert_close, open_engine, ranks_of, results, settings

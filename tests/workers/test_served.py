@@ -11,12 +11,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+
 from halimede.config.checkpoint import find_model
 from halimede.config.engine import EngineConfig
 from halimede.protocol.form import Generate
 from halimede.protocol.params import SamplingParams
 from halimede.serving.client import Client
-
 from tests.servers import (
     START_SECONDS,
     Server,

@@ -6,6 +6,7 @@ import socket
 import msgpack
 import numpy as np
 import pytest
+
 from halimede.protocol.params import SamplingParams
 from halimede.protocol.request import Scored
 from halimede.protocol.step import Chunk, ChunkResult, Draw, StepPlan

@@ -7,10 +7,10 @@ from unittest import mock
 
 import pytest
 import torch
+
 from halimede.kernels import gpu
 from halimede.kernels.interface import Precision
 from halimede.runner.trials import TRIALS, Bench
-
 from tests.elsewhere import compiled
 
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
@@ -20,9 +20,10 @@ EVERY_KERNEL = ["residual with RMSNorm", "experts, few rows", "attention, split 
 
 def build(target, dtype, names, every_variant=False):
     """(kernel, bytes of binary, bytes of shared memory, whether it uses matrix units), and all kernels' names."""
-    from halimede.kernels.gpu.backend import GpuKernels
     from triton.backends.compiler import GPUTarget
     from triton.runtime import JITFunction, driver
+
+    from halimede.kernels.gpu.backend import GpuKernels
 
     built, run = [], JITFunction.run
 

@@ -7,9 +7,9 @@ from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
 
 import torch
+
 from halimede.kernels.interface import Precision
 from halimede.runner.trials import TRIALS
-
 from tests.elsewhere import interpreted
 
 

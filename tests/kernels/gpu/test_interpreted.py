@@ -5,9 +5,9 @@ from unittest import mock
 
 import pytest
 import torch
+
 from halimede.kernels.interface import Experts, Precision
 from halimede.runner.trials import TRIALS, Bench, find_fault
-
 from tests.elsewhere import interpreted
 
 CPU = torch.device("cpu")

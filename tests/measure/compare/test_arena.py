@@ -6,13 +6,13 @@ from contextlib import closing
 import psutil
 import pytest
 import torch
+from tokenizers import Tokenizer
+
 from halimede.measure.compare import plan
 from halimede.measure.compare.arena import Arena, Setup
 from halimede.measure.compare.plan import Workload
 from halimede.measure.compare.processes import Failed
 from halimede.measure.datasets import SAMPLE, read_records
-from tokenizers import Tokenizer
-
 from tests.checkpoints import load_oracle
 from tests.servers import ROOT, alive, wait_until
 

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+
 from halimede.cli import main
 from halimede.measure.compare import plan
 from halimede.measure.compare.arena import Arena, Setup

@@ -1,4 +1,5 @@
 import pytest
+
 from halimede.measure.evaluation.answers import read_letter, read_number
 
 LETTERS = {

@@ -6,6 +6,7 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 import pytest
+
 from halimede.measure.evaluation.benchmarks import BENCHMARKS, Question
 from halimede.measure.evaluation.questions import Source
 from halimede.measure.evaluation.run import make_tasks

@@ -5,6 +5,7 @@ from html.parser import HTMLParser
 from itertools import pairwise
 
 import pytest
+
 from halimede.measure.evaluation.endpoints import LOWEST_LOGPROB, Completion, Endpoint, Score
 from halimede.measure.verify import prompts, report
 from halimede.measure.verify.probe import Probe

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+
 from halimede import LLM, SamplingParams, processor_class, register_processor
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
@@ -13,7 +14,6 @@ from halimede.models.vision.encoder import Encoder
 from halimede.processing import processor as processors
 from halimede.processing.processor import load_processor
 from halimede.protocol.form import Tokenize
-
 from tests.models.ranks import open_ranks
 from tests.pictures import conversation, load_image_oracle, make_image_checkpoint, noise, oracle_inputs
 from tests.runner.driver import all_logits

@@ -10,8 +10,8 @@ import numpy as np
 import openai
 import pytest
 import transformers
-from halimede.serving.client import Client
 
+from halimede.serving.client import Client
 from tests.pictures import SMOLVLM, conversation, drawing, file_of, load_image_oracle, oracle_inputs
 from tests.servers import ROOT, halimede_serve
 from tests.serving.triton.streams import Failed, ask

@@ -2,10 +2,10 @@ import random
 
 import numpy as np
 import pytest
-from halimede.processing.images.decoding import decode
-from halimede.processing.images.sources import BadImage
 from PIL import Image
 
+from halimede.processing.images.decoding import decode
+from halimede.processing.images.sources import BadImage
 from tests.pictures import drawing, file_of, noise
 
 RED_DOT = drawing("ellipse", "red", (48, 32))

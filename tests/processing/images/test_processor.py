@@ -3,13 +3,13 @@ import random
 
 import numpy as np
 import pytest
+
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.processing.processor import load_processor
 from halimede.protocol.errors import InvalidRequest, LoadError, RequestError
 from halimede.protocol.form import Tokenize
 from halimede.protocol.step import Chunk
-
 from tests.pictures import SMOLVLM, conversation, data_uri, file_of, noise, oracle_inputs, write_small_files
 
 

@@ -5,13 +5,13 @@ import shutil
 import pytest
 import torch
 import transformers
+from loguru import logger
+from safetensors.torch import load_file
+
 from halimede import LLM, LoadError, RequestError, SamplingParams
 from halimede.runner.general.loading import spread
 from halimede.runner.general.runner import GeneralRunner
 from halimede.runner.select import open_runner
-from loguru import logger
-from safetensors.torch import load_file
-
 from tests.checkpoints import edit_json, make_checkpoint, oracle_logits
 from tests.models.ranks import open_ranks
 from tests.runner.driver import all_logits, random_tokens

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import openai
 import pytest
+
 from halimede.processing.tokenizer import load_tokenizer
 from halimede.protocol.errors import LoadError
 from halimede.serving.client import AsyncClient
@@ -16,7 +17,6 @@ from halimede.serving.gateway.app import create_app
 from halimede.serving.gateway.http import MAX_BODY_BYTES
 from halimede.serving.gateway.local import LocalBackend
 from halimede.serving.gateway.server import api_keys, make_server
-
 from tests.llm.scripted import FAIL, scripted_engine, write_folder
 from tests.servers import fetch, wait_until
 

@@ -10,6 +10,7 @@ import jsonschema
 import openai
 import pydantic
 import pytest
+
 from halimede import cli
 from halimede.config.checkpoint import find_model
 from halimede.config.engine import EngineConfig
@@ -18,7 +19,6 @@ from halimede.protocol import form
 from halimede.protocol.errors import InvalidRequest, RequestError
 from halimede.protocol.params import SamplingParams
 from halimede.serving.client import Client
-
 from tests.servers import fetch, halimede_serve, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the SDK says of /v1/completions

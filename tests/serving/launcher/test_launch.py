@@ -10,12 +10,12 @@ from pathlib import Path
 import openai
 import psutil
 import pytest
+
 from halimede import cli
 from halimede.config.engine import EngineConfig
 from halimede.protocol.errors import LoadError
 from halimede.serving.launcher.ports import claim
 from halimede.serving.launcher.repository import triton_model_name
-
 from tests.servers import alive, fetch, free_ports, halimede_serve, wait_until
 from tests.serving.triton.streams import ENDLESS, Failed, Stream, ask, joined
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from halimede.serving.client import Client
 from tritonclient.grpc import InferenceServerClient
 from tritonclient.utils import InferenceServerException
 
+from halimede.serving.client import Client
 from tests.checkpoints import edit_json
 from tests.servers import ROOT, alive, fetch, tritonserver, wait_until, write_repository
 from tests.serving.triton.streams import ENDLESS, LONG_CONTEXT, Failed, Stream, ask, joined

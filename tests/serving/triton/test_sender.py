@@ -6,11 +6,11 @@ from contextlib import ExitStack, aclosing, suppress
 from http.client import HTTPConnection
 
 import pytest
+
 from halimede.protocol import form
 from halimede.protocol.errors import RequestError
 from halimede.protocol.params import SamplingParams
 from halimede.serving.client import AsyncClient, Client
-
 from tests.servers import wait_until
 from tests.serving.triton.streams import ENDLESS, Failed, Stream, ask, joined
 

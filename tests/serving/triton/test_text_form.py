@@ -2,9 +2,9 @@ import json
 import subprocess
 
 import pytest
+
 from halimede.serving.client import Client
 from halimede.serving.triton import programs
-
 from tests.servers import fetch
 from tests.serving.triton.streams import Failed, ask, joined
 

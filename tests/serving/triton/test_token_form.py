@@ -2,10 +2,10 @@ import re
 
 import numpy as np
 import pytest
+
 from halimede.protocol import form
 from halimede.protocol.params import SamplingParams
 from halimede.serving.client import Client
-
 from tests.checkpoints import load_oracle, oracle_logits
 from tests.serving.triton.streams import ENDLESS, Failed, Stream, ask, joined
 

@@ -22,7 +22,8 @@ from halimede.protocol.params import MAX_LOGPROBS
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_OPTIONS = {"error_model": "numpy", "_nrt": False}
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
+_UNWRAPPED: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _CONSTANTS = (GROUP, HUGE, NONE_ALLOWED, NOT_FINITE, WATERMARK_BIAS, MAX_LOGPROBS)  # compiled in from elsewhere
 _lock = threading.Lock()
 
@@ -38,7 +39,7 @@ Argument = torch.Tensor | Paired | int | float
 
 def native(function: F) -> F:
     """A function that kernels call."""
-    return cast(F, numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function))
+    return cast(F, numba.njit(**_UNWRAPPED, **_OPTIONS)(function))
 
 
 def type_of(argument: Argument) -> types.Type:

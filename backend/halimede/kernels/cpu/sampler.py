@@ -286,7 +286,7 @@ def _digit(keys: Ptr, token: int, shift: int) -> int:
 
 
 @native
-def _score(tokens: Ptr, logprobs: Ptr, logits: Ptr, vocab: int, top: int, normalizer: float) -> None:
+def _score(tokens: Ptr, logprobs: Ptr, logits: Ptr, vocab: int, top: int, normalizer: float | np.floating) -> None:
     own, rank = logits[tokens[0]], 1
     logprobs[0] = own
     for place in range(1, top + 1):
