@@ -181,7 +181,9 @@ def test_bench_sweeps_cold_prompts(server, tiny_model, tmp_path, capsys, monkeyp
     subject = {"in process": [str(tiny_model)], "grpc": ["--url", server.grpc], "http": ["--url", server.url]}[way]
     grid = ["--batch-size", "1,3", "--input-len", "40", "--output-len", "4,6", "--warmup"]
     assert main(["bench", *subject, *grid, "--output", str(tmp_path / "b.json")]) == 0
-    rows = json.loads((tmp_path / "b.json").read_text())["rows"]
+    result = json.loads((tmp_path / "b.json").read_text())
+    rows = result["rows"]
+    assert way == "http" or result["settings"]["kv_cache_dtype"] == "auto"
     assert [(row["concurrency"], row["output_len"]) for row in rows] == [(1, 4), (3, 4), (1, 6), (3, 6)]
     for row in rows:
         assert row["tokens_per_second"] * row["seconds"] == pytest.approx(row["concurrency"] * row["output_len"])

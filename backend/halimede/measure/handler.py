@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from halimede.config.devices import find_devices
+from halimede.measure.commands import number
 from halimede.serving.handler import EndpointHandler
 
 Handler = Callable[[dict[str, Any]], Any]
@@ -38,9 +39,9 @@ class PlainHandler:
 def throughput(handler: Handler, threads: int, requests: int, tokens: int) -> float:
     """Output tokens a second of wall time, after a warm-up. No two prompts share a prefix."""
 
-    def ask(number: int, count: int = tokens) -> None:
+    def ask(index: int, count: int = tokens) -> None:
         limits = {"max_new_tokens": count, "min_new_tokens": count}
-        handler({"inputs": _PROMPT.format(number), "parameters": limits})
+        handler({"inputs": _PROMPT.format(index), "parameters": limits})
 
     ask(requests, 4)
     with ThreadPoolExecutor(threads) as pool:
@@ -52,9 +53,9 @@ def throughput(handler: Handler, threads: int, requests: int, tokens: int) -> fl
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--threads", type=_positive, default=8, help="callers at once (default: 8)")
-    parser.add_argument("--requests", type=_positive, default=8, help="for each handler (default: 8)")
-    parser.add_argument("--tokens", type=_positive, default=64, help="output tokens of a request (default: 64)")
+    parser.add_argument("--threads", type=number(int), default=8, help="callers at once (default: 8)")
+    parser.add_argument("--requests", type=number(int), default=8, help="for each handler (default: 8)")
+    parser.add_argument("--tokens", type=number(int), default=64, help="output tokens of a request (default: 64)")
     args = parser.parse_args(argv)
     load = args.threads, args.requests, args.tokens
 
@@ -67,12 +68,6 @@ def main(argv: list[str] | None = None) -> None:
     for dtype, speed in plain.items():
         print(f"generate, one request at a time, {dtype}: {speed:.1f} tokens/s")
     print(f"EndpointHandler: {ours:.1f} tokens/s in {steps} steps, {ours / max(plain.values()):.1f} times the faster")
-
-
-def _positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return int(text)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,6 @@ from urllib.parse import urlsplit
 import numpy as np
 from prettytable import PrettyTable
 
-from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.host import cpu_count
 from halimede.measure.load import Target, run_load
@@ -22,7 +20,6 @@ from halimede.measure.report import problems
 from halimede.measure.roofline import ModelCost, shares
 from halimede.measure.targets.openai import OpenAITarget, is_http
 from halimede.measure.targets.triton import TritonTarget
-from halimede.protocol.errors import LoadError
 
 Row = dict[str, Any]
 
@@ -71,12 +68,9 @@ def connect_subject(url: str, name: str | None, api_key: str | None) -> Subject:
         return Subject(server, server.model, pid=_local_server(url))
     triton = TritonTarget(url, name)
     told = triton.client.describe()
-    subject = Subject(triton, told["model"], told["vocab_size"], told["config"], pid=_local_server(f"//{triton.url}"))
-    if subject.pid and _on_cpu(told["config"]):
-        with suppress(LoadError):  # the server's path may mean nothing here
-            checkpoint = open_checkpoint(EngineConfig(model=told["model"], load_format="dummy"))
-            subject.cost = ModelCost.of(checkpoint.text_config, told["config"])
-    return subject
+    settings, config, pid = told["settings"], told["config"], _local_server(f"//{triton.url}")
+    cost = ModelCost.of(config.get("text_config") or config, settings) if pid and _on_cpu(settings) else None
+    return Subject(triton, told["model"], told["vocab_size"], settings, cost, pid)
 
 
 def sweep(

@@ -8,7 +8,8 @@ from typing import Any
 import jinja2
 
 from halimede.config.checkpoint import read_json
-from halimede.processing.tokenizer import Tokenizer, read_text
+from halimede.config.text import decode
+from halimede.processing.tokenizer import Tokenizer
 from halimede.processing.tools import HERMES, describe_tools
 from halimede.protocol.errors import InvalidRequest, LoadError
 from halimede.protocol.form import Prompted, read_object
@@ -92,7 +93,7 @@ def load_chat_template(folder: Path, tokenizer: Tokenizer, override: str | None 
 
 def _read_template(file: Path) -> str:
     try:
-        text = read_text(file)
+        text = decode(file.read_bytes())
     except (OSError, ValueError) as error:
         raise LoadError(f"chat_template: cannot read {file}: {error}") from None
     if "{{" not in text and "{%" not in text:

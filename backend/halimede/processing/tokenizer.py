@@ -13,6 +13,7 @@ from typing import Any
 import tokenizers
 
 from halimede.config.checkpoint import read_json
+from halimede.config.text import decode
 from halimede.protocol.errors import LoadError
 
 _OLDER_FILES = ("tokenizer.model", "vocab.json", "vocab.txt")
@@ -89,7 +90,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer |
     file = folder / "tokenizer.json"
     if file.exists():
         try:
-            return Tokenizer(tokenizers.Tokenizer.from_str(read_text(file)), settings)
+            return Tokenizer(tokenizers.Tokenizer.from_str(decode(file.read_bytes())), settings)
         except Exception as error:  # the library raises the bare type
             raise LoadError(f"{file}: not a readable tokenizer: {error}") from None
     if not any((folder / name).exists() for name in _OLDER_FILES):
@@ -102,12 +103,6 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer |
         return Tokenizer(converted.backend_tokenizer, converted.special_tokens_map | settings)
     except Exception as error:
         raise LoadError(f"{file} is missing, and the older tokenizer files could not be converted: {error}") from None
-
-
-def read_text(file: Path) -> str:
-    """A file in UTF-8, with or without a byte-order mark, or in UTF-16 with one."""
-    data = file.read_bytes()
-    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
 
 
 def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
