@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from halimede.kernels.cpu.backend import CpuKernels
-from halimede.kernels.cpu.target import TARGET, TARGETS
+from halimede.kernels.cpu.target import HOST, TARGET, TARGETS
 from halimede.kernels.interface import Attention, Dense, Experts, Norm, Precision, Rope
 from halimede.kernels.reference import ReferenceKernels
 from halimede.protocol.step import Chunk
@@ -70,6 +70,47 @@ def test_embedding_reads_the_packed_table_and_gives_zeros_outside_it(precision):
     assert torch.equal(ours, expected) and ours[5:42].any(dim=1).all() and not ours[42:].any()
 
 
+def awkward_weights(kind):
+    """Outputs of very different sizes, with weights far below their output's largest."""
+    weight = randn(70, 400) * 2.0 ** torch.arange(-35, 35)[:, None]
+    weight[::3, 5], weight[4] = 0, 0
+    weight[:, 201] *= 2.0 ** -torch.arange(70)
+    weight[69, 399] = 1e-20
+    if kind == "pruned":
+        weight[:, ::2] = 0
+    if kind == "nearly denormal":
+        weight[9] = 1e-38
+    return weight.bfloat16()
+
+
+@pytest.mark.parametrize(("kind", "bits"), [("ordinary", 12), ("pruned", 16), ("nearly denormal", 16)])
+def test_compact_weights_lose_nothing(kind, bits):
+    weight = awkward_weights(kind)
+
+    def build(k):
+        table = k.prepare(Dense(weight))
+        assert not isinstance(k, CpuKernels) or k.weight_bytes == 96 * 400 * bits // 8
+        return lambda _: k.embed(table, k.batch.token_ids)
+
+    ours, _ = on_both(BF16, build, [[Chunk(0, range(70), 0, range(5))]], randn(70, 1))
+    assert torch.equal(ours, weight.float())
+
+
+def test_compact_products_count_the_smallest_weights_and_are_the_same_bits_for_any_number_of_rows():
+    weight, x = awkward_weights("ordinary"), randn(130, 400)
+    x[0], x[0, 201], x[1], x[1, 5] = 0, 1, 0, 1
+
+    def build(k):
+        matrix = k.prepare(Dense(weight))
+        return lambda x: k.linear(x, matrix)
+
+    results = [on_both(BF16, build, rows_of(rows), x)[0] for rows in (130, 33, 7, 1)]
+    assert all(torch.equal(result, results[0][: len(result)]) for result in results)
+    error = (results[0] - x.double() @ weight.double().T).abs()
+    largest = weight.float().abs().amax(dim=1)
+    assert (error <= 2e-5 * largest).all() and (error[:2] <= 2**-38 * largest).all()
+
+
 @pytest.mark.parametrize("centred", [False, True])
 def test_norms(centred):
     def build(k):
@@ -83,7 +124,10 @@ def test_norms(centred):
 @pytest.mark.parametrize("rows", [1, 300])
 def test_experts(precision, rows):
     def build(k):
-        up = k.prepare_experts([Dense(randn(e + 1, 48, 40)[0].bfloat16(), None, "silu", True) for e in range(3)])
+        ups = [randn(e + 1, 48, 40)[0].bfloat16() for e in range(3)]
+        for e, weight in enumerate(ups):
+            weight[e, e], weight[40, 2 * e] = 0, 0  # strays of the compact format
+        up = k.prepare_experts([Dense(weight, None, "silu", True) for weight in ups])
         down = k.prepare_experts([Dense(randn(e + 1, 40, 24)[0].bfloat16()) for e in range(3)])
         return lambda x: k.experts(x, k.wrap(randn(300, 3)), Experts(up, down, 2, normalize=rows == 1))
 
@@ -137,7 +181,9 @@ def logits_in_each_format(model):
     return results
 
 
-@pytest.mark.parametrize("target", [name for name in TARGETS if name != TARGET.name and name != "avx2"])
+@pytest.mark.parametrize(
+    "target", [name for name in TARGETS if name != TARGET.name and (name != "avx2" or HOST != "neon")]
+)
 def test_another_hosts_tiles_give_the_same_bits(tiny_model, tmp_path, target):
     code = (
         "import sys, torch; from tests.kernels.test_cpu import TARGET, logits_in_each_format as run;"

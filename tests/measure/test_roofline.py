@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 from safetensors import safe_open
@@ -21,6 +22,7 @@ def test_each_step_is_bound_by_the_slower_of_memory_and_arithmetic():
     steps = cost.steps(streams=2, input_len=3, output_len=2)
     prompt_flops = 3 * 2 * 900 + 2 * 100 + 4 * 5 * (1 + 2 + 3)
     assert steps == [(2000, 2 * prompt_flops), (2000 + 2 * 4 * 10, 2 * (2 * 1000 + 4 * 5 * 4))]
+    assert replace(cost, compact=True).steps(1, 1, 1)[0][0] == 1500
     assert shares([(10, 400), (30, 100)], limits=(10, 100), seconds=10) == pytest.approx(
         {"bandwidth_share": 0.4, "flop_share": 0.5, "limit_share": 0.7}
     )

@@ -15,6 +15,7 @@ class ModelCost:
     attention: int  # layers x query heads x head size
     weight_size: int  # bytes
     kv_bytes: int  # of one token
+    compact: bool = False  # the CPU kernels hold bfloat16 in 12 bits
 
     @classmethod
     def of(cls, config: Mapping[str, Any], settings: Mapping[str, Any]) -> "ModelCost | None":
@@ -26,13 +27,15 @@ class ModelCost:
         head_size = config.get("head_dim") or hidden // heads
         queries, keys_width = heads * head_size, (config.get("num_key_value_heads") or heads) * head_size
         types = (settings.get("quantization"), settings.get("dtype"), config.get("dtype"), config.get("torch_dtype"))
+        stored = next((name for name in types if name in _BYTES), "float16")
         return cls(
             body=layers * hidden * (2 * queries + 2 * keys_width + 3 * inner),
             head=hidden * vocabulary,
             tied=bool(config.get("tie_word_embeddings")),
             attention=layers * queries,
-            weight_size=next((_BYTES[name] for name in types if name in _BYTES), 2),
+            weight_size=_BYTES[stored],
             kv_bytes=2 * layers * keys_width * _BYTES.get(settings.get("kv_cache_dtype", "auto"), 2),
+            compact=stored == "bfloat16",
         )
 
     @property
@@ -41,7 +44,7 @@ class ModelCost:
 
     def steps(self, streams: int, input_len: int, output_len: int) -> list[tuple[float, float]]:
         """The (bytes read, FLOPs) of each step, if all streams start together and their prompts take one step."""
-        weights = (self.body + self.head) * self.weight_size
+        weights = (self.body + self.head) * (1.5 if self.compact else self.weight_size)
         prompt = 2 * (input_len * self.body + self.head) + 2 * self.attention * input_len * (input_len + 1)
         steps: list[tuple[float, float]] = [(weights, streams * prompt)]
         for context in range(input_len + 1, input_len + output_len):

@@ -54,13 +54,13 @@ def main() -> int:
 
 
 def slice_bytes(checkpoint: Checkpoint, place: Place) -> int:
-    """The size of a rank's matrices at 16 bits. A tied table counts once in each stage that holds it."""
+    """The size of a rank's matrices, as compact bfloat16. A tied table counts once in each stage that holds it."""
     model = Llama(checkpoint, cast(Any, None), cast(Any, None), place)  # it is never loaded
     shape = model.shape
     attention = 2 * (len(model.heads) + len(model.kv_heads)) * shape.head_dim
     mlp = 3 * len(column_share(place, shape.intermediate_size))
     tables = (place.first or place.last) if shape.tie_word_embeddings else place.first + place.last
-    return 2 * shape.hidden_size * (len(model.layers) * (attention + mlp) + tables * len(model.vocabulary))
+    return 3 * shape.hidden_size * (len(model.layers) * (attention + mlp) + tables * len(model.vocabulary)) // 2
 
 
 def _serve(folder: Path, layout: str, *flags: str) -> HalimedeServer:

@@ -74,7 +74,7 @@ class CpuKernels(Kernels):
 
     def embed(self, table: Packed, ids: Tensor, first: int = 0, scale: float = 1.0) -> Buffer:
         out = self._new(self.wrap(ids[:, None]), table.inputs)
-        self._each(dense.embed, out, out.width, ids, first, table.outputs, table.panels, table.panel_size, float(scale))
+        self._each(dense.embed, out, out.width, ids, first, table.outputs, *table.weights, float(scale))
         return out
 
     def linear(self, x: Buffer, matrix: Packed, jobs: tuple[Tensor, Tensor] | None = None) -> Buffer:
@@ -87,9 +87,9 @@ class CpuKernels(Kernels):
         count, table = jobs or (x.count, x.count)
         self._program.add(
             *(dense.linear, count, 1 if jobs else _block_rows(x), matrix.strips),
-            *(out.tensor, out.width, x.tensor, matrix.depth, scales.tensor, matrix.panels, matrix.panel_size),
+            *(out.tensor, out.width, x.tensor, matrix.depth, scales.tensor, *matrix.weights),
             *(matrix.bias, dense.ACTIVATIONS[matrix.activation], matrix.gated),
-            *(table, 2 * matrix.strips * matrix.panel_size if jobs else 0, matrix.scale),
+            *(table, matrix.strips if jobs else 0, matrix.scale),
         )
         return out
 

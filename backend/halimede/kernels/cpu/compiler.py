@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numba
 import torch
@@ -28,13 +28,7 @@ _CONSTANTS = (GROUP, HUGE, NONE_ALLOWED, NOT_FINITE, WATERMARK_BIAS, MAX_LOGPROB
 _lock = threading.Lock()
 
 
-class Paired(NamedTuple):
-    """bfloat16 weights in the interleaved order."""
-
-    tensor: torch.Tensor
-
-
-Argument = torch.Tensor | Paired | int | float
+Argument = torch.Tensor | int | float
 
 
 def native(function: F) -> F:
@@ -43,8 +37,6 @@ def native(function: F) -> F:
 
 
 def type_of(argument: Argument) -> types.Type:
-    if isinstance(argument, Paired):
-        return Pointer("paired")
     if isinstance(argument, torch.Tensor):
         return Pointer(str(argument.dtype).removeprefix("torch."))
     return types.float64 if isinstance(argument, float) else types.int64

@@ -2,58 +2,100 @@
 
 import numpy as np
 
+from halimede.kernels.cpu.compact import FLOOR, UNIT, UNIT_WORDS, widen_unit
 from halimede.kernels.cpu.compiler import native
 from halimede.kernels.cpu.simd import (
     LANES,
     Ptr,
     Vec,
     absolute,
+    address,
     as_bfloats,
+    as_floats,
     as_longs,
     exp,
     fma,
     if_less,
     is_int8,
+    is_int32,
     lane,
     largest,
     load,
     load_first,
     maximum,
+    prefetch,
     splat,
     store,
     store_first,
     total,
 )
-from halimede.kernels.cpu.tiles import GROUP_BYTES, product
+from halimede.kernels.cpu.tiles import COMPACT_ROWS, GROUP_BYTES, extend, product
 from halimede.kernels.interface import GROUP
 
+_PIECE = 192  # inputs of a strip that are decoded at a time: 24 KB
 ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "relu": 3}
 
 
 def linear(
     start: int, stop: int, strip: int, scratch: Ptr, out: Ptr, outputs: int, x: Ptr, depth: int, row_scales: Ptr,
-    panels: Ptr, panel_size: int, bias: Ptr, activation: int, gated: int, jobs: Ptr, expert_size: int, scale: float,
+    panels: Ptr, panel_size: int, scales: Ptr, firsts: Ptr, strays: Ptr, bias: Ptr, activation: int, gated: int,
+    jobs: Ptr, expert_strips: int, scale: float,
 ) -> None:  # fmt: skip
     """One strip of a dense layer. With experts, `start` names a job: an expert, and its first and last rows."""
-    if expert_size:
-        panels, start, stop = panels + jobs[3 * start] * expert_size, jobs[3 * start + 1], jobs[3 * start + 2]
+    stored = strip
+    if expert_strips:
+        stored, start, stop = strip + jobs[3 * start] * expert_strips, jobs[3 * start + 1], jobs[3 * start + 2]
     places, sums = as_longs(scratch), scratch + LANES
     for index in range(4):
-        places[index] = (2 * strip + index) * panel_size
-    product(sums, 2 * LANES, x + start * depth, depth, stop - start, panels, places, places + 2, 2, depth, depth)
+        places[index] = (2 * stored + index) * panel_size
+    for index in range(2):
+        prefetch(bias + (2 * strip + index) * LANES)
+        prefetch(scales + (2 * stored + index) * LANES)
+    if is_int32(panels):
+        prefetch(strays + 2 * firsts[stored])
+    if is_int32(panels) and stop - start > 4 * COMPACT_ROWS:
+        _widened_product(sums, x + start * depth, stop - start, depth, panels + places[0], panel_size, places)
+    else:
+        product(sums, 2 * LANES, x + start * depth, depth, stop - start, panels, places, places + 2, 2, depth, depth)
+
+    first_scale = second_scale = splat(1)
+    if is_int32(panels):
+        first_scale, second_scale = load(scales + 2 * stored * LANES), load(scales + (2 * stored + 1) * LANES)
+        for stray in range(firsts[stored], firsts[stored + 1]):
+            index, column = divmod(strays[2 * stray], 2 * LANES)
+            rest = as_floats(strays)[2 * stray + 1] - np.float32(FLOOR)
+            for row in range(stop - start):
+                sums[row * 2 * LANES + column] += x[(start + row) * depth + index] * rest
 
     column = strip * (LANES if gated else 2 * LANES)
     first_bias, second_bias = load(bias + 2 * strip * LANES), load(bias + (2 * strip + 1) * LANES)
     for row in range(start, stop):
         at, to = sums + (row - start) * 2 * LANES, out + (row * outputs + column)
-        row_scale = row_scales[row] if is_int8(panels) else np.float32(1)
-        first = _activate(fma(load(at), row_scale, first_bias), activation)
-        second = fma(load(at + LANES), row_scale, second_bias)
+        if is_int8(panels):
+            first_scale = second_scale = splat(row_scales[row])
+        first = _activate(fma(load(at), first_scale, first_bias), activation)
+        second = fma(load(at + LANES), second_scale, second_bias)
         if gated:
             store_first(to, outputs - column, first * second * scale)
         else:
             store_first(to, outputs - column, first * scale)
             store_first(to + LANES, outputs - column - LANES, _activate(second, activation) * scale)
+
+
+@native
+def _widened_product(sums: Ptr, x: Ptr, rows: int, depth: int, strip: Ptr, panel_size: int, places: Ptr) -> None:
+    """For many rows, compact weights are decoded once: a piece at a time, into the level 1 cache."""
+    wide, floats = sums + rows * 2 * LANES, as_floats(x)  # the cast is for int8's variant, which never comes here
+    for first in range(0, depth, _PIECE):
+        length = min(depth - first, _PIECE)
+        for panel in range(2):
+            source = strip + (panel * panel_size + first // UNIT * UNIT_WORDS)
+            places[panel] = panel * _PIECE * LANES
+            places[panel + 2] = (address(source + 2 * panel_size) - address(wide)) // 4  # the next strip
+            for unit in range(length // UNIT):
+                widen_unit(wide + (places[panel] + unit * UNIT * LANES), source + unit * UNIT_WORDS)
+        left, ahead = floats + first, places + 2
+        extend(sums, 2 * LANES, left, depth, rows, wide, places, ahead, 2, length, length, first > 0, 12 / 32)
 
 
 @native
@@ -87,8 +129,8 @@ def to_int16(start: int, stop: int, _: int, __: Ptr, out: Ptr, depth: int, scale
 
 
 def embed(
-    start: int, stop: int, _: int, __: Ptr, out: Ptr, width: int, ids: Ptr, first: int, count: int,
-    panels: Ptr, panel_size: int, scale: float,
+    start: int, stop: int, _: int, scratch: Ptr, out: Ptr, width: int, ids: Ptr, first: int, count: int,
+    panels: Ptr, panel_size: int, scales: Ptr, firsts: Ptr, strays: Ptr, scale: float,
 ) -> None:  # fmt: skip
     """Reads rows back out of the packed form, so that a tied table is held once."""
     for row in range(start, stop):
@@ -101,6 +143,16 @@ def embed(
                 group, pair = panel + depth // GROUP * GROUP_BYTES, depth % GROUP // 2
                 value = lane(load(group + (2 * LANES * pair + column // 8 * LANES)), 2 * (column % 8) + depth % 2)
                 value *= as_bfloats(group + GROUP * LANES)[column]
+            elif is_int32(panels):
+                if depth % UNIT == 0:
+                    widen_unit(scratch, panel + depth // UNIT * UNIT_WORDS)
+                value = scratch[depth % UNIT * LANES + column] * scales[index]
             else:
                 value = lane(load(panel + depth * LANES), column)
             out[row * width + depth] = value * np.float32(scale)
+        if is_int32(panels) and 0 <= index < count:
+            strip, own = divmod(index, 2 * LANES)
+            for stray in range(firsts[strip], firsts[strip + 1]):
+                depth, column = divmod(strays[2 * stray], 2 * LANES)
+                if column == own:
+                    out[row * width + depth] = as_floats(strays)[2 * stray + 1] * scales[index] * np.float32(scale)

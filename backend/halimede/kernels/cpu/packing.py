@@ -1,14 +1,14 @@
 """Lays weights out as the panels that tiles.py reads, end to end in huge pages."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from halimede.kernels.cpu.compiler import Paired
+from halimede.kernels.cpu import compact
 from halimede.kernels.cpu.simd import LANES
-from halimede.kernels.cpu.target import TARGET
 from halimede.kernels.cpu.tiles import GROUP_BYTES
 from halimede.kernels.interface import GROUP, Activation, Dense, Precision
 from halimede.kernels.memory import lazy_bytes
@@ -18,17 +18,26 @@ _ARENA_BYTES = 1 << 30
 _SLAB = 1 << 20  # weights converted at a time, to bound the memory that loading needs
 
 
+class Weights(NamedTuple):
+    """The last three fields are for the compact format."""
+
+    panels: torch.Tensor
+    panel_size: int
+    scales: torch.Tensor = torch.empty(1)  # of each column
+    firsts: torch.Tensor = torch.empty(1, dtype=torch.int32)  # each strip's first stray, and then their count
+    strays: torch.Tensor = torch.empty(1, dtype=torch.int32)  # 32 x input + column in the strip, then a float32's bits
+
+
 @dataclass
 class Packed:
     """Strips of two panels. In a gated matrix they hold the same 16 outputs' gate and value."""
 
-    panels: torch.Tensor | Paired
+    weights: Weights
     bias: torch.Tensor  # in the panels' order
     inputs: int
     outputs: int
     depth: int  # the inputs, padded to whole groups for int8
     strips: int
-    panel_size: int
     activation: Activation | None
     gated: bool
     scale: float
@@ -45,34 +54,55 @@ class Packer:
         first, int8, dtype = matrices[0], self._precision.int8, self._precision.weights
         outputs, inputs = len(first.weight) // (1 + first.gated), first.weight.shape[1]
         strips = -(-outputs // (LANES if first.gated else 2 * LANES))
-        groups = -(-inputs // GROUP)
-        depth, panel_size = (groups * GROUP, groups * GROUP_BYTES) if int8 else (inputs, inputs * LANES)
-        storage = self._take((len(matrices), 2 * strips, panel_size), torch.int8 if int8 else dtype)
-        paired = TARGET.paired and storage.dtype == torch.bfloat16
-        slab = max(_SLAB // (inputs * LANES), 1)
-        for dense, panels in zip(matrices, storage, strict=True):
-            weight = _in_strips(dense.weight, dense.gated).view(-1, LANES, inputs)
-            for source, target in zip(weight.split(slab), panels.split(slab), strict=True):
+        panels, groups = 2 * strips * len(matrices), -(-inputs // GROUP)
+
+        def slabs() -> Iterator[tuple[slice, torch.Tensor]]:
+            """Some panels' places, and their rows of weights."""
+            start = 0
+            for dense in matrices:
+                for rows in _in_strips(dense.weight, dense.gated).split(max(_SLAB // (inputs * LANES), 1) * LANES):
+                    yield slice(start, start := start + len(rows) // LANES), rows.to(dtype)
+
+        weights = self._compact(slabs(), panels, inputs) if dtype == torch.bfloat16 and not int8 else None
+        if weights is None:
+            size = groups * GROUP_BYTES if int8 else inputs * LANES
+            weights = Weights(self._room(panels, size, torch.int8 if int8 else dtype), size)
+            for place, rows in slabs():
                 if int8:
-                    _fill_int8(target.view(-1, groups, GROUP_BYTES), source.to(dtype))
-                elif paired:
-                    target.view(-1, inputs, 8, 2).copy_(source.view(-1, 2, 8, inputs).permute(0, 3, 2, 1))
+                    _fill_int8(weights.panels[place].view(-1, groups, GROUP_BYTES), rows)
                 else:
-                    target.view(-1, inputs, LANES).copy_(source.transpose(1, 2))
+                    weights.panels[place].view(-1, inputs, LANES).copy_(rows.view(-1, LANES, inputs).transpose(1, 2))
+        self._arena = self._arena[weights.panels.nbytes + -weights.panels.nbytes % 64 :]
+        self.bytes += weights.panels.nbytes
         bias = torch.zeros(len(first.weight)) if first.bias is None else first.bias.float()
         return Packed(
-            Paired(storage) if paired else storage,
+            weights,
             _in_strips(bias[:, None], first.gated).clone(),
-            *(inputs, outputs, depth, strips, panel_size, first.activation, first.gated, float(first.scale)),
+            *(inputs, outputs, groups * GROUP if int8 else inputs, strips),
+            *(first.activation, first.gated, float(first.scale)),
         )
 
-    def _take(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        size = torch.Size(shape).numel() * dtype.itemsize
-        if size > len(self._arena):
-            self._arena = lazy_bytes(max(size, _ARENA_BYTES))
-        taken, self._arena = self._arena[:size], self._arena[size + -size % 64 :]
-        self.bytes += size
-        return taken.view(dtype).view(shape)
+    def _compact(self, slabs: Iterator[tuple[slice, torch.Tensor]], panels: int, inputs: int) -> Weights | None:
+        size = inputs // compact.UNIT * compact.UNIT_WORDS
+        words, scales = self._room(panels, size, torch.int32), torch.empty(panels, LANES)
+        strips, strays = [], []
+        for place, rows in slabs:
+            if (coded := compact.encode(rows)) is None:
+                return None
+            words[place], scales[place] = coded.words.flatten(1).view(torch.int32), coded.scales.view(-1, LANES)
+            outputs, depths = coded.places[:, 0] + place.start * LANES, coded.places[:, 1]
+            strips.append(outputs // (2 * LANES))
+            spots = (depths * 2 * LANES + outputs % (2 * LANES)).int()
+            strays.append(torch.stack([spots, coded.strays.view(torch.int32)], dim=1))
+        firsts = torch.searchsorted(torch.cat(strips), torch.arange(panels // 2 + 1), out_int32=True)
+        return Weights(words, size, scales, firsts, torch.cat(strays))
+
+    def _room(self, panels: int, size: int, dtype: torch.dtype) -> torch.Tensor:
+        """The start of the arena, which `pack` takes once it has filled it."""
+        needed = panels * size * dtype.itemsize
+        if needed > len(self._arena):
+            self._arena = lazy_bytes(max(needed, _ARENA_BYTES))
+        return self._arena[:needed].view(dtype).view(panels, size)
 
 
 def _in_strips(weight: torch.Tensor, gated: bool) -> torch.Tensor:
@@ -85,7 +115,7 @@ def _in_strips(weight: torch.Tensor, gated: bool) -> torch.Tensor:
 
 
 def _fill_int8(target: torch.Tensor, source: torch.Tensor) -> None:
-    values, scales = quantize(source.flatten(0, 1))
+    values, scales = quantize(source)
     panels, groups, _ = target.shape
     pairs = values.view(torch.int16).view(panels, LANES, groups, GROUP // 2).permute(0, 2, 3, 1)
     target[..., : GROUP * LANES].view(torch.int16).unflatten(2, (-1, LANES)).copy_(pairs)

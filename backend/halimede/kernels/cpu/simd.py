@@ -20,7 +20,6 @@ STORED = {
     "float32": F32,
     "float16": ir.HalfType(),
     "bfloat16": I16,
-    "paired": I16,  # bfloat16, each 16 stored in the order 0, 8, 1, 9, ...
     "int8": I8,
     "int16": I16,
     "uint8": I8,
@@ -111,11 +110,7 @@ def narrow(b: ir.IRBuilder, value: ir.Value, kind: str) -> ir.Value:
 
 
 def read_vector(b: ir.IRBuilder, address: ir.Value, kind: str) -> ir.Value:
-    if kind != "paired":
-        return widen(b, read(b, address, ir.VectorType(STORED[kind], LANES)), kind)
-    words = read(b, address, ir.VectorType(I32, LANES // 2))
-    low, high = b.shl(words, constant(words.type, 16)), b.and_(words, constant(words.type, -65536))
-    return b.bitcast(shuffle(b, low, high, range(LANES)), VECTOR)
+    return widen(b, read(b, address, ir.VectorType(STORED[kind], LANES)), kind)
 
 
 def _below(b: ir.IRBuilder, count: ir.Value) -> ir.Value:
@@ -207,6 +202,16 @@ as_floats, as_bfloats, as_bytes, as_ints, as_longs = map(_cast, ("float32", "bfl
 @primitive(types.boolean, Pointer)
 def is_int8(b: ir.IRBuilder, p: ir.Value) -> ir.Value:
     return ir.IntType(1)(p.kind == "int8")
+
+
+@primitive(types.boolean, Pointer)
+def is_int32(b: ir.IRBuilder, p: ir.Value) -> ir.Value:
+    return ir.IntType(1)(p.kind == "int32")
+
+
+@primitive(types.int64, Pointer)
+def address(b: ir.IRBuilder, p: ir.Value) -> ir.Value:
+    return b.ptrtoint(p, I64)
 
 
 @primitive(types.none, Pointer)

@@ -17,13 +17,13 @@ class Target:
     name: str
     single_rows: int  # the most rows in a register tile that is 16 columns wide
     double_rows: int  # and in one that is 32 wide
-    paired: bool  # whether bfloat16 weights are interleaved, so that one load widens into two registers
+    compact_rows: int  # and in one that also decodes compact weights
 
 
 TARGETS = {
-    "avx2": Target("avx2", 6, 2, paired=True),
-    "avx512": Target("avx512", 8, 8, paired=False),
-    "neon": Target("neon", 6, 3, paired=True),
+    "avx2": Target("avx2", 6, 2, 4),
+    "avx512": Target("avx512", 8, 8, 8),
+    "neon": Target("neon", 6, 3, 4),
 }
 
 
@@ -45,4 +45,4 @@ _chosen = os.environ.get("HALIMEDE_CPU_TARGET") or HOST or "avx2"
 if _chosen not in TARGETS:
     raise LoadError(f"HALIMEDE_CPU_TARGET: {_chosen!r} is not one of {', '.join(TARGETS)}")
 TARGET = TARGETS[_chosen]
-"""Forcing another host's target keeps its tiles and layout, compiled to this host's instructions."""
+"""Forcing another host's target keeps its tiles, compiled to this host's instructions."""

@@ -5,27 +5,30 @@ fused multiply-adds in order of depth, so it is the same whichever tile, thread 
 
 int8 panels are cut into groups of 32 rows. A group holds its rows in pairs, interleaved, and then 16 bfloat16 scales.
 It meets int16 activations, and its sum is an exact integer; the scaled groups are then chained like rows.
+Panels of int32 words are those of compact.py.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from halimede.kernels.cpu import simd
+from halimede.kernels.cpu import compact, simd
 from halimede.kernels.cpu.compiler import native
-from halimede.kernels.cpu.simd import I8, I16, I32, I64, LANES, VECTOR, Pointer, Ptr, primitive
+from halimede.kernels.cpu.simd import I8, I16, I32, I64, LANES, VECTOR, Pointer, Ptr, is_int32, primitive
 from halimede.kernels.cpu.target import HOST, TARGET
 from halimede.kernels.interface import GROUP
 
 GROUP_BYTES = GROUP * LANES + 2 * LANES
-SINGLE_ROWS, DOUBLE_ROWS = TARGET.single_rows, TARGET.double_rows
+SINGLE_ROWS, DOUBLE_ROWS, COMPACT_ROWS = TARGET.single_rows, TARGET.double_rows, TARGET.compact_rows
 _WORDS = ir.VectorType(I32, LANES)
 _FRACTION = 8  # prefetch positions are kept in 1/256 bytes
 
 Cells = list[list[ir.Value]]  # an accumulator for each row and panel
+Addresses = list[ir.Value]  # one for each row on the left, or for each panel on the right
+Fetch = Callable[[ir.Value, int], None]  # prefetches one of a turn's so many parts
 
 
 @native
@@ -38,9 +41,19 @@ def product(
     Panels may be scattered in runs of `run` rows: run r of panel p is at `right + places[r * panels + p]`. `ahead` is
     a like table of what will be needed next. It is prefetched at an even pace over all the tiles.
     """
-    tiles = (rows + SINGLE_ROWS - 1) // SINGLE_ROWS
+    extend(out, out_stride, left, left_stride, rows, right, places, ahead, panels, depth, run, False, 1.0)
+
+
+@native
+def extend(
+    out: Ptr, out_stride: int, left: Ptr, left_stride: int, rows: int,
+    right: Ptr, places: Ptr, ahead: Ptr, panels: int, depth: int, run: int, resume: bool, share: float,
+) -> None:  # fmt: skip
+    """A product that may `resume` the chains in `out`. What lies ahead is `share` times as many bytes as it reads."""
+    most = COMPACT_ROWS if is_int32(right) else SINGLE_ROWS
+    tiles = (rows + most - 1) // most
     double = (rows + tiles - 1) // tiles <= DOUBLE_ROWS
-    pace = (1 << _FRACTION) // tiles
+    pace = int(share * (1 << _FRACTION)) // tiles
     size, larger = divmod(rows, tiles)
     panel = 0
     while panel < panels:
@@ -50,7 +63,7 @@ def product(
             height = size + (tile < larger)
             _tile(
                 height, width, out + (row * out_stride + panel * LANES), out_stride, left + row * left_stride,
-                left_stride, right, places + panel, ahead + panel, panels, depth, run, tile * pace, pace,
+                left_stride, right, places + panel, ahead + panel, panels, depth, run, resume, tile * pace, pace,
             )  # fmt: skip
             row += height
         panel += width
@@ -59,12 +72,12 @@ def product(
 _N = types.int64
 
 
-@primitive(types.none, _N, _N, Pointer, _N, Pointer, _N, Pointer, Pointer, Pointer, _N, _N, _N, _N, _N)
+@primitive(types.none, _N, _N, Pointer, _N, Pointer, _N, Pointer, Pointer, Pointer, _N, _N, _N, _N, _N, _N)
 def _tile(b: ir.IRBuilder, height: ir.Value, width: ir.Value, *values: ir.Value) -> None:
     """Jumps to code that is unrolled for this height and width."""
     end = b.append_basic_block()
     switch = b.switch(b.add(b.shl(height, I64(1)), width), end)
-    for panels, most in ((1, SINGLE_ROWS), (2, DOUBLE_ROWS)):
+    for panels, most in ((1, COMPACT_ROWS if values[4].kind == "int32" else SINGLE_ROWS), (2, DOUBLE_ROWS)):
         for rows in range(1, most + 1):
             b.position_at_end(b.append_basic_block())
             switch.add_case(I64(2 * rows + panels), b.block)
@@ -74,11 +87,22 @@ def _tile(b: ir.IRBuilder, height: ir.Value, width: ir.Value, *values: ir.Value)
 
 
 def _emit_tile(b: ir.IRBuilder, height: int, width: int, *values: ir.Value) -> None:
-    out, out_stride, left, left_stride, right, places, ahead, panels, depth, run, lead, pace = values
-    integer = left.kind == "int16"
-    unit, unit_size = (GROUP, GROUP_BYTES) if integer else (1, LANES)  # rows and elements of one turn of the loop
-    unit_bytes = I64(unit_size * {"float32": 4, "int8": 1}.get(right.kind, 2))
+    out, out_stride, left, left_stride, right, places, ahead, panels, depth, run, resume, lead, pace = values
+    add, unit, unit_size = _add_row, 1, LANES  # what one turn of the loop does, and its rows and elements
+    if left.kind == "int16":
+        add, unit, unit_size = _add_group, GROUP, GROUP_BYTES
+    elif right.kind == "int32":
+        add, unit, unit_size = _add_unit, compact.UNIT, compact.UNIT_WORDS
+    unit_bytes = I64(unit_size * {"float32": 4, "int32": 4, "int8": 1}.get(right.kind, 2))
     sums = _cells(b, height, width, VECTOR)
+    homes = [
+        (cell, b.gep(out, [b.add(b.mul(out_stride, I64(row)), I64(panel * LANES))]))
+        for row, cells in enumerate(sums)
+        for panel, cell in enumerate(cells)
+    ]
+    with b.if_then(b.icmp_signed("!=", resume, I64(0))):
+        for cell, home in homes:
+            b.store(simd.read(b, home, VECTOR), cell)
     with cgutils.for_range_slice(b, I64(0), depth, run) as (start, index):
         entries = [b.add(b.mul(index, panels), I64(panel)) for panel in range(width)]
         columns, coming = ([b.gep(right, [b.load(b.gep(t, [e]))]) for e in entries] for t in (places, ahead))
@@ -87,10 +111,8 @@ def _emit_tile(b: ir.IRBuilder, height: int, width: int, *values: ir.Value) -> N
         first, step = (b.mul(each, unit_bytes) for each in (b.mul(lead, turns), pace))
         with _loop(b, turns) as turn:
 
-            def fetch(part: ir.Value | None = None, turn: ir.Value = turn) -> None:
-                position = b.add(first, b.mul(turn, step))
-                if part is not None:
-                    position = b.add(position, b.mul(part, b.lshr(step, I64(4))))
+            def fetch(part: ir.Value, parts: int, turn: ir.Value = turn) -> None:
+                position = b.add(b.add(first, b.mul(turn, step)), b.mul(part, b.udiv(step, I64(parts))))
                 for address in coming:
                     simd.emit_prefetch(
                         b, b.gep(b.bitcast(address, I8.as_pointer()), [b.lshr(position, I64(_FRACTION))])
@@ -98,29 +120,34 @@ def _emit_tile(b: ir.IRBuilder, height: int, width: int, *values: ir.Value) -> N
 
             here = [b.gep(row, [b.mul(turn, I64(unit))]) for row in rows]
             there = [b.gep(column, [b.mul(turn, I64(unit_size))]) for column in columns]
-            if integer:
-                _add_group(b, sums, here, there, fetch)
-            else:
-                fetch()
-                _add_row(b, sums, here, [simd.read_vector(b, address, right.kind) for address in there])
-    for row, cells in enumerate(sums):
-        for panel, cell in enumerate(cells):
-            simd.write(b, b.gep(out, [b.add(b.mul(out_stride, I64(row)), I64(panel * LANES))]), b.load(cell))
+            add(b, sums, here, there, right.kind, fetch)
+    for cell, home in homes:
+        simd.write(b, home, b.load(cell))
 
 
-def _add_row(b: ir.IRBuilder, sums: Cells, left: list[ir.Value], weights: list[ir.Value]) -> None:
+def _add_row(b: ir.IRBuilder, sums: Cells, left: Addresses, right: Addresses, kind: str, fetch: Fetch) -> None:
+    fetch(I64(0), 1)
+    _multiply_add(b, sums, left, [simd.read_vector(b, address, kind) for address in right])
+
+
+def _add_unit(b: ir.IRBuilder, sums: Cells, left: Addresses, right: Addresses, kind: str, fetch: Fetch) -> None:
+    for row, weights in enumerate(zip(*(compact.emit_rows(b, address) for address in right), strict=True)):
+        if row % 3 == 0:
+            fetch(I64(row // 3), 3)
+        _multiply_add(b, sums, [b.gep(address, [I64(row)]) for address in left], weights)
+
+
+def _multiply_add(b: ir.IRBuilder, sums: Cells, left: Addresses, weights: Sequence[ir.Value]) -> None:
     for cells, address in zip(sums, left, strict=True):
         x = simd.broadcast(b, b.load(address))
         for cell, weight in zip(cells, weights, strict=True):
             b.store(simd.fused(b, x, weight, b.load(cell)), cell)
 
 
-def _add_group(
-    b: ir.IRBuilder, sums: Cells, left: list[ir.Value], right: list[ir.Value], fetch: Callable[[ir.Value], None]
-) -> None:
+def _add_group(b: ir.IRBuilder, sums: Cells, left: Addresses, right: Addresses, kind: str, fetch: Fetch) -> None:
     pairs, exact = ir.VectorType(I16, 2 * LANES), _cells(b, len(left), len(right), _WORDS)
     with _loop(b, I64(GROUP // 2)) as pair:
-        fetch(pair)
+        fetch(pair, GROUP // 2)
         stored = [b.gep(address, [b.mul(pair, I64(2 * LANES))]) for address in right]
         weights = [b.sext(simd.read(b, address, ir.VectorType(I8, 2 * LANES)), pairs) for address in stored]
         for cells, address in zip(exact, left, strict=True):
