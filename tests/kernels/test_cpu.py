@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -42,6 +43,13 @@ def on_both(precision, build, chunks, x, block_size=16):
     return results
 
 
+def in_8_bits(x):
+    """Rows that int8's activations hold exactly: in each group of 32, whole multiples of its largest / 127."""
+    groups = torch.nn.functional.pad(x, (0, -x.shape[1] % 32)).unflatten(1, (-1, 32))
+    scales = groups.abs().amax(dim=-1, keepdim=True) / 127
+    return ((groups / scales).round() * scales).flatten(1)[:, : x.shape[1]].contiguous()
+
+
 def rows_of(count):
     return [[Chunk(0, [0] * count, 0, range(64))]]
 
@@ -56,8 +64,23 @@ def test_dense_layers(precision, activation, gated, rows):
         matrix = k.prepare(dense)
         return lambda x: k.linear(x, matrix)
 
-    ours, expected = on_both(precision, build, rows_of(rows), 5 * randn(130, 77))
-    assert (ours - expected).abs().max() < (1e-4 if precision.int8 else 1e-6) * expected.abs().max()
+    x = 5 * randn(130, 77)
+    ours, _ = on_both(precision, build, rows_of(rows), x)
+    _, expected = on_both(precision, build, rows_of(rows), in_8_bits(x) if precision.int8 else x)
+    assert (ours - expected).abs().max() < 1e-6 * expected.abs().max()
+
+
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+def test_int8_activations_pass_on_what_is_not_finite_in_its_row_alone(value):
+    x = randn(3, 77)
+    x[1, 40], x[2] = value, 0
+
+    def build(k):
+        matrix = k.prepare(Dense(randn(45, 77).bfloat16()))
+        return lambda x: k.linear(x, matrix)
+
+    ours, _ = on_both(INT8, build, rows_of(3), x)
+    assert ours[0].isfinite().all() and ours[1].isnan().all() and not ours[2].any()
 
 
 @pytest.mark.parametrize("precision", [BF16, INT8], ids=["bf16", "int8"])
@@ -123,16 +146,27 @@ def test_norms(centred):
 @pytest.mark.parametrize("precision", [BF16, INT8], ids=["bf16", "int8"])
 @pytest.mark.parametrize("rows", [1, 300])
 def test_experts(precision, rows):
-    def build(k):
-        ups = [randn(e + 1, 48, 40)[0].bfloat16() for e in range(3)]
-        for e, weight in enumerate(ups):
-            weight[e, e], weight[40, 2 * e] = 0, 0  # strays of the compact format
-        up = k.prepare_experts([Dense(weight, None, "silu", True) for weight in ups])
-        down = k.prepare_experts([Dense(randn(e + 1, 40, 24)[0].bfloat16()) for e in range(3)])
-        return lambda x: k.experts(x, k.wrap(randn(300, 3)), Experts(up, down, 2, normalize=rows == 1))
+    ups = [Dense(randn(e + 1, 48, 40)[0].bfloat16(), None, "silu", True) for e in range(3)]
+    downs = [Dense(randn(e + 1, 40, 24)[0].bfloat16()) for e in range(3)]
+    for e, up in enumerate(ups):
+        up.weight[e, e] = up.weight[40, 2 * e] = 0  # strays of the compact format
+    x, logits = randn(300, 40), randn(300, 3)
 
-    ours, expected = on_both(precision, build, rows_of(rows), randn(300, 40))
-    assert (ours - expected).abs().max() < (2e-4 if precision.int8 else 2e-6) * expected.abs().max()
+    def build(k):
+        layer = Experts(k.prepare_experts(ups), k.prepare_experts(downs), 2, normalize=rows == 1)
+        return lambda x: k.experts(x, k.wrap(logits), layer)
+
+    def build_one(k, e):
+        up, down = k.prepare(ups[e]), k.prepare(downs[e])
+        return lambda x: k.linear(k.linear(x, up), down)
+
+    ours, expected = on_both(precision, build, rows_of(rows), x)
+    if precision.int8:  # the reference does not round activations, so the experts are held to the dense layers
+        each = [on_both(precision, partial(build_one, e=e), rows_of(rows), x)[0] for e in range(3)]
+        shares, chosen = logits[:rows].softmax(dim=1).topk(2)
+        shares = shares / shares.sum(dim=1, keepdim=True) if rows == 1 else shares
+        expected = (torch.stack(each, dim=1)[torch.arange(rows)[:, None], chosen] * shares[..., None]).sum(dim=1)
+    assert (ours - expected).abs().max() < 2e-6 * expected.abs().max()
 
 
 @pytest.mark.parametrize(

@@ -12,11 +12,11 @@ import math
 import numpy as np
 
 from halimede.kernels.cpu.compiler import native
-from halimede.kernels.cpu.dense import peak
 from halimede.kernels.cpu.rowwise import normalize
 from halimede.kernels.cpu.simd import (
     LANES,
     Ptr,
+    absolute,
     as_floats,
     as_longs,
     exp,
@@ -67,13 +67,23 @@ def store_kv(
         page = cache + (block * block_stride + (kv_head * block_size + offset) // PAGE * page_size)
         token, key_scale, value_scale = offset % PAGE, np.float32(1), np.float32(1)
         if is_int8(cache):
-            key_scale, value_scale = peak(key, dim) / np.float32(127), peak(value, dim) / np.float32(127)
+            key_scale, value_scale = _peak(key, dim) / np.float32(127), _peak(value, dim) / np.float32(127)
             scales = as_floats(page + (dim + _padded(dim)) * PAGE)
             scales[token], scales[PAGE + token] = key_scale, value_scale
         for index in range(dim):
             page[index * PAGE + token] = key[index] / key_scale if is_int8(cache) else key[index]
         for index in range(0, dim, LANES):
             store(page + ((dim + index) * PAGE + token * LANES), load_first(value + index, dim - index) / value_scale)
+
+
+@native
+def _peak(x: Ptr, count: int) -> np.float32:
+    """The largest magnitude, kept above zero; NaN if any value is not finite."""
+    most, broken = splat(1e-30), splat(0)
+    for index in range(0, count, LANES):
+        values = load_first(x + index, count - index)
+        most, broken = maximum(most, absolute(values)), fma(values, 0, broken)
+    return largest(most) + total(broken)
 
 
 @native

@@ -8,14 +8,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from halimede.kernels.cpu import attention, collective, dense, experts, rowwise
+from halimede.kernels.cpu import attention, collective, dense, experts, integers, rowwise
 from halimede.kernels.cpu.compiler import Argument
 from halimede.kernels.cpu.packing import Packed, Packer
 from halimede.kernels.cpu.pool import Kernel, Pool, Program
 from halimede.kernels.cpu.sampler import Sampler
 from halimede.kernels.cpu.simd import LANES
 from halimede.kernels.cpu.tiles import SINGLE_ROWS
-from halimede.kernels.interface import Attention, Batch, Dense, Experts, Kernels, Norm, Precision, Rope, Summing
+from halimede.kernels.interface import GROUP, Attention, Batch, Dense, Experts, Kernels, Norm, Precision, Rope, Summing
 from halimede.kernels.memory import lazy_bytes
 from halimede.kernels.sampling import Choice, Chosen
 
@@ -79,15 +79,15 @@ class CpuKernels(Kernels):
 
     def linear(self, x: Buffer, matrix: Packed, jobs: tuple[Tensor, Tensor] | None = None) -> Buffer:
         """`jobs`, for a matrix of experts, is their count and their table."""
-        out, scales = self._new(x, matrix.outputs), self._new(x, 1)
+        out = self._new(x, matrix.outputs)
         if self.precision.int8:
-            narrow = self._new(x, matrix.depth, torch.int16)
-            self._each(dense.to_int16, narrow, matrix.depth, scales.tensor, x.tensor, x.width)
+            narrow = self._new(x, matrix.depth // GROUP * integers.GROUP_SIZE, integers.ACTIVATION)
+            self._each(integers.to_groups, narrow, narrow.width, x.tensor, x.width)
             x = narrow
         count, table = jobs or (x.count, x.count)
         self._program.add(
             *(dense.linear, count, 1 if jobs else _block_rows(x), matrix.strips),
-            *(out.tensor, out.width, x.tensor, matrix.depth, scales.tensor, *matrix.weights),
+            *(out.tensor, out.width, x.tensor, x.width, matrix.depth, *matrix.weights),
             *(matrix.bias, dense.ACTIVATIONS[matrix.activation], matrix.gated),
             *(table, matrix.strips if jobs else 0, matrix.scale),
         )

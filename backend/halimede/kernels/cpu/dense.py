@@ -2,15 +2,14 @@
 
 import numpy as np
 
+from halimede.kernels.cpu import integers
 from halimede.kernels.cpu.compact import FLOOR, UNIT, UNIT_WORDS, widen_unit
 from halimede.kernels.cpu.compiler import native
 from halimede.kernels.cpu.simd import (
     LANES,
     Ptr,
     Vec,
-    absolute,
     address,
-    as_bfloats,
     as_floats,
     as_longs,
     exp,
@@ -19,25 +18,20 @@ from halimede.kernels.cpu.simd import (
     is_int8,
     is_int32,
     lane,
-    largest,
     load,
-    load_first,
     maximum,
     prefetch,
     splat,
-    store,
     store_first,
-    total,
 )
-from halimede.kernels.cpu.tiles import COMPACT_ROWS, GROUP_BYTES, extend, product
-from halimede.kernels.interface import GROUP
+from halimede.kernels.cpu.tiles import COMPACT_ROWS, extend, product
 
 _PIECE = 192  # inputs of a strip that are decoded at a time: 24 KB
 ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "relu": 3}
 
 
 def linear(
-    start: int, stop: int, strip: int, scratch: Ptr, out: Ptr, outputs: int, x: Ptr, depth: int, row_scales: Ptr,
+    start: int, stop: int, strip: int, scratch: Ptr, out: Ptr, outputs: int, x: Ptr, stride: int, depth: int,
     panels: Ptr, panel_size: int, scales: Ptr, firsts: Ptr, strays: Ptr, bias: Ptr, activation: int, gated: int,
     jobs: Ptr, expert_strips: int, scale: float,
 ) -> None:  # fmt: skip
@@ -56,7 +50,7 @@ def linear(
     if is_int32(panels) and stop - start > 4 * COMPACT_ROWS:
         _widened_product(sums, x + start * depth, stop - start, depth, panels + places[0], panel_size, places)
     else:
-        product(sums, 2 * LANES, x + start * depth, depth, stop - start, panels, places, places + 2, 2, depth, depth)
+        product(sums, 2 * LANES, x + start * stride, stride, stop - start, panels, places, places + 2, 2, depth, depth)
 
     first_scale = second_scale = splat(1)
     if is_int32(panels):
@@ -71,8 +65,6 @@ def linear(
     first_bias, second_bias = load(bias + 2 * strip * LANES), load(bias + (2 * strip + 1) * LANES)
     for row in range(start, stop):
         at, to = sums + (row - start) * 2 * LANES, out + (row * outputs + column)
-        if is_int8(panels):
-            first_scale = second_scale = splat(row_scales[row])
         first = _activate(fma(load(at), first_scale, first_bias), activation)
         second = fma(load(at + LANES), second_scale, second_bias)
         if gated:
@@ -109,25 +101,6 @@ def _activate(x: Vec, activation: int) -> Vec:
     return x / (exp(if_less(88, power, 88, power)) + 1)
 
 
-@native
-def peak(x: Ptr, count: int) -> np.float32:
-    """The largest magnitude, kept above zero; NaN if any value is not finite."""
-    most, broken = splat(1e-30), splat(0)
-    for index in range(0, count, LANES):
-        values = load_first(x + index, count - index)
-        most, broken = maximum(most, absolute(values)), fma(values, 0, broken)
-    return largest(most) + total(broken)
-
-
-def to_int16(start: int, stop: int, _: int, __: Ptr, out: Ptr, depth: int, scales: Ptr, x: Ptr, width: int) -> None:
-    """Activations for int8 weights. 16 bits need only a scale per row, and cost x86 no more than 8 do."""
-    for row in range(start, stop):
-        most = peak(x + row * width, width)
-        scales[row] = most / 32767
-        for index in range(0, depth, LANES):
-            store(out + (row * depth + index), load_first(x + (row * width + index), width - index) * (32767 / most))
-
-
 def embed(
     start: int, stop: int, _: int, scratch: Ptr, out: Ptr, width: int, ids: Ptr, first: int, count: int,
     panels: Ptr, panel_size: int, scales: Ptr, firsts: Ptr, strays: Ptr, scale: float,
@@ -140,9 +113,7 @@ def embed(
             if not 0 <= index < count:
                 value = np.float32(0)
             elif is_int8(panels):
-                group, pair = panel + depth // GROUP * GROUP_BYTES, depth % GROUP // 2
-                value = lane(load(group + (2 * LANES * pair + column // 8 * LANES)), 2 * (column % 8) + depth % 2)
-                value *= as_bfloats(group + GROUP * LANES)[column]
+                value = integers.weight(panel, depth, column)
             elif is_int32(panels):
                 if depth % UNIT == 0:
                     widen_unit(scratch, panel + depth // UNIT * UNIT_WORDS)

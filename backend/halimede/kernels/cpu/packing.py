@@ -7,12 +7,11 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from halimede.kernels.cpu import compact
+from halimede.kernels.cpu import compact, integers
+from halimede.kernels.cpu.integers import GROUP_BYTES
 from halimede.kernels.cpu.simd import LANES
-from halimede.kernels.cpu.tiles import GROUP_BYTES
 from halimede.kernels.interface import GROUP, Activation, Dense, Precision
 from halimede.kernels.memory import lazy_bytes
-from halimede.kernels.quantize import quantize
 
 _ARENA_BYTES = 1 << 30
 _SLAB = 1 << 20  # weights converted at a time, to bound the memory that loading needs
@@ -69,7 +68,7 @@ class Packer:
             weights = Weights(self._room(panels, size, torch.int8 if int8 else dtype), size)
             for place, rows in slabs():
                 if int8:
-                    _fill_int8(weights.panels[place].view(-1, groups, GROUP_BYTES), rows)
+                    integers.fill(weights.panels[place].view(-1, groups, GROUP_BYTES), rows)
                 else:
                     weights.panels[place].view(-1, inputs, LANES).copy_(rows.view(-1, LANES, inputs).transpose(1, 2))
         self._arena = self._arena[weights.panels.nbytes + -weights.panels.nbytes % 64 :]
@@ -112,11 +111,3 @@ def _in_strips(weight: torch.Tensor, gated: bool) -> torch.Tensor:
         return F.pad(weight, (0, 0, 0, padding)) if padding else weight.contiguous()
     halves = F.pad(weight.unflatten(0, (2, -1)), (0, 0, 0, -(len(weight) // 2) % LANES))
     return halves.unflatten(1, (-1, LANES)).transpose(0, 1).reshape(-1, weight.shape[1])
-
-
-def _fill_int8(target: torch.Tensor, source: torch.Tensor) -> None:
-    values, scales = quantize(source)
-    panels, groups, _ = target.shape
-    pairs = values.view(torch.int16).view(panels, LANES, groups, GROUP // 2).permute(0, 2, 3, 1)
-    target[..., : GROUP * LANES].view(torch.int16).unflatten(2, (-1, LANES)).copy_(pairs)
-    target[..., GROUP * LANES :].view(torch.bfloat16).copy_(scales.view(panels, LANES, groups).transpose(1, 2))

@@ -27,15 +27,17 @@ TARGETS = {
 }
 
 
+_features = binding.get_host_cpu_features() if platform.machine() == "x86_64" else {}
+
+
 def _host() -> str | None:
     if sys.platform != "linux":
         return None
     if platform.machine() == "aarch64":
         return "neon"
-    features = binding.get_host_cpu_features() if platform.machine() == "x86_64" else {}
-    if not all(features.get(name) for name in ("avx2", "fma", "f16c")):
+    if not all(_features.get(name) for name in ("avx2", "fma", "f16c")):
         return None
-    return "avx512" if features.get("avx512f") and features.get("avx512bw") else "avx2"
+    return "avx512" if _features.get("avx512f") and _features.get("avx512bw") else "avx2"
 
 
 HOST = _host()
@@ -46,3 +48,6 @@ if _chosen not in TARGETS:
     raise LoadError(f"HALIMEDE_CPU_TARGET: {_chosen!r} is not one of {', '.join(TARGETS)}")
 TARGET = TARGETS[_chosen]
 """Forcing another host's target keeps its tiles, compiled to this host's instructions."""
+
+QUADS = TARGET.name == "avx512" and (HOST != "avx512" or bool(_features.get("avx512vnni")))
+"""Whether integer products take four bytes at a time, as VNNI does, or two int16s."""

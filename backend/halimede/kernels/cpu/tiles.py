@@ -3,9 +3,7 @@
 The right-hand side lies in panels: 16 columns side by side, one such row after another. Each output is one chain of
 fused multiply-adds in order of depth, so it is the same whichever tile, thread or batch computes it.
 
-int8 panels are cut into groups of 32 rows. A group holds its rows in pairs, interleaved, and then 16 bfloat16 scales.
-It meets int16 activations, and its sum is an exact integer; the scaled groups are then chained like rows.
-Panels of int32 words are those of compact.py.
+Panels of int32 words are those of compact.py. With integers.py, the scaled sums of groups are chained like rows.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -15,15 +13,14 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from halimede.kernels.cpu import compact, simd
+from halimede.kernels.cpu import compact, integers, simd
 from halimede.kernels.cpu.compiler import native
-from halimede.kernels.cpu.simd import I8, I16, I32, I64, LANES, VECTOR, Pointer, Ptr, is_int32, primitive
-from halimede.kernels.cpu.target import HOST, TARGET
+from halimede.kernels.cpu.integers import GROUP_BYTES, GROUP_SIZE, PACK
+from halimede.kernels.cpu.simd import I8, I32, I64, LANES, VECTOR, Pointer, Ptr, is_int32, primitive
+from halimede.kernels.cpu.target import TARGET
 from halimede.kernels.interface import GROUP
 
-GROUP_BYTES = GROUP * LANES + 2 * LANES
 SINGLE_ROWS, DOUBLE_ROWS, COMPACT_ROWS = TARGET.single_rows, TARGET.double_rows, TARGET.compact_rows
-_WORDS = ir.VectorType(I32, LANES)
 _FRACTION = 8  # prefetch positions are kept in 1/256 bytes
 
 Cells = list[list[ir.Value]]  # an accumulator for each row and panel
@@ -89,7 +86,7 @@ def _tile(b: ir.IRBuilder, height: ir.Value, width: ir.Value, *values: ir.Value)
 def _emit_tile(b: ir.IRBuilder, height: int, width: int, *values: ir.Value) -> None:
     out, out_stride, left, left_stride, right, places, ahead, panels, depth, run, resume, lead, pace = values
     add, unit, unit_size = _add_row, 1, LANES  # what one turn of the loop does, and its rows and elements
-    if left.kind == "int16":
+    if left.kind != "float32":
         add, unit, unit_size = _add_group, GROUP, GROUP_BYTES
     elif right.kind == "int32":
         add, unit, unit_size = _add_unit, compact.UNIT, compact.UNIT_WORDS
@@ -118,7 +115,7 @@ def _emit_tile(b: ir.IRBuilder, height: int, width: int, *values: ir.Value) -> N
                         b, b.gep(b.bitcast(address, I8.as_pointer()), [b.lshr(position, I64(_FRACTION))])
                     )
 
-            here = [b.gep(row, [b.mul(turn, I64(unit))]) for row in rows]
+            here = [b.gep(row, [b.mul(turn, I64(GROUP_SIZE if unit == GROUP else unit))]) for row in rows]
             there = [b.gep(column, [b.mul(turn, I64(unit_size))]) for column in columns]
             add(b, sums, here, there, right.kind, fetch)
     for cell, home in homes:
@@ -145,31 +142,24 @@ def _multiply_add(b: ir.IRBuilder, sums: Cells, left: Addresses, weights: Sequen
 
 
 def _add_group(b: ir.IRBuilder, sums: Cells, left: Addresses, right: Addresses, kind: str, fetch: Fetch) -> None:
-    pairs, exact = ir.VectorType(I16, 2 * LANES), _cells(b, len(left), len(right), _WORDS)
-    with _loop(b, I64(GROUP // 2)) as pair:
-        fetch(pair, GROUP // 2)
-        stored = [b.gep(address, [b.mul(pair, I64(2 * LANES))]) for address in right]
-        weights = [b.sext(simd.read(b, address, ir.VectorType(I8, 2 * LANES)), pairs) for address in stored]
+    exact = _cells(b, len(left), len(right), integers.WORDS)
+    for cells, address in zip(exact, left, strict=True):
+        correction = simd.broadcast(b, simd.read(b, b.gep(address, [I64(GROUP + PACK)]), I32))
+        for cell in cells:
+            b.store(correction, cell)
+    with _loop(b, I64(GROUP // PACK)) as word:
+        fetch(word, GROUP // PACK + 1)
+        weights = [integers.emit_weights(b, b.gep(address, [b.mul(word, I64(PACK * LANES))])) for address in right]
         for cells, address in zip(exact, left, strict=True):
-            x = b.bitcast(simd.broadcast(b, simd.read(b, b.gep(address, [b.shl(pair, I64(1))]), I32)), pairs)
+            x = simd.broadcast(b, simd.read(b, b.gep(address, [b.mul(word, I64(PACK))]), I32))
             for cell, weight in zip(cells, weights, strict=True):
-                b.store(b.add(b.load(cell), _multiply_pairs(b, x, weight)), cell)
-    for panel, address in enumerate(right):
-        scales = simd.read_vector(b, b.gep(address, [I64(GROUP * LANES)]), "bfloat16")
-        for cells, words in zip(sums, exact, strict=True):
-            b.store(simd.fused(b, b.sitofp(b.load(words[panel]), VECTOR), scales, b.load(cells[panel])), cells[panel])
-
-
-def _multiply_pairs(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
-    """x[2i] * y[2i] + x[2i + 1] * y[2i + 1]. LLVM aborts on an instruction that the host lacks, hence the guards."""
-    if TARGET.name == HOST == "avx512":
-        return simd.call(b, "llvm.x86.avx512.pmaddw.d.512", _WORDS, x, y)
-    if TARGET.name == "avx2":
-        halves = [[simd.shuffle(b, v, v, range(start, start + LANES)) for v in (x, y)] for start in (0, LANES)]
-        low, high = (simd.call(b, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), *half) for half in halves)
-        return simd.shuffle(b, low, high, range(LANES))
-    products = b.mul(b.sext(x, simd.like(x, I32)), b.sext(y, simd.like(y, I32)))
-    return b.add(*(simd.shuffle(b, products, products, range(start, 2 * LANES, 2)) for start in (0, 1)))
+                b.store(integers.emit_dot(b, b.load(cell), weight, x), cell)
+    fetch(I64(GROUP // PACK), GROUP // PACK + 1)
+    scales = [simd.read_vector(b, b.gep(address, [I64(GROUP * LANES)]), "bfloat16") for address in right]
+    for cells, words, address in zip(sums, exact, left, strict=True):
+        own = simd.broadcast(b, simd.read(b, b.gep(address, [I64(GROUP)]), simd.F32))
+        for cell, word, scale in zip(cells, words, scales, strict=True):
+            b.store(simd.fused(b, b.sitofp(b.load(word), VECTOR), b.fmul(scale, own), b.load(cell)), cell)
 
 
 def _cells(b: ir.IRBuilder, height: int, width: int, kind: ir.Type) -> Cells:
