@@ -21,7 +21,7 @@ from halimede.kernels.sampling import Choice, Chosen
 
 _ROWS = 16  # of a task that treats each row alone
 _ALL = 1 << 30  # a block size that makes one task; also the window of a layer that has none
-_BLOCK_BYTES = 256 << 10  # of activations that a product keeps in the level 2 cache while weights stream by
+_BLOCK_BYTES = 4 << 20  # of activations that a product keeps in the caches while weights stream by
 _JOB_ROWS = 48  # query rows that share one pass over K and V
 
 
@@ -232,7 +232,7 @@ def _live(rows: Buffer) -> Callable[[], Tensor]:
 
 def _block_rows(x: Buffer) -> int:
     """Long rows overflow the cache rather than let the weights be read for too few of them."""
-    return min(max(_BLOCK_BYTES // x.tensor[0].nbytes // SINGLE_ROWS, 8), 20) * SINGLE_ROWS
+    return min(max(_BLOCK_BYTES // x.tensor[0].nbytes, 64), 264) // SINGLE_ROWS * SINGLE_ROWS
 
 
 def _padded(size: int) -> int:

@@ -26,7 +26,7 @@ from halimede.kernels.cpu.simd import (
 )
 from halimede.kernels.cpu.tiles import COMPACT_ROWS, extend, product
 
-_PIECE = 192  # inputs of a strip that are decoded at a time: 24 KB
+_PIECE = 768  # inputs of a strip that are decoded at a time: 96 KB
 ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "relu": 3}
 
 
@@ -76,7 +76,7 @@ def linear(
 
 @native
 def _widened_product(sums: Ptr, x: Ptr, rows: int, depth: int, strip: Ptr, panel_size: int, places: Ptr) -> None:
-    """For many rows, compact weights are decoded once: a piece at a time, into the level 1 cache."""
+    """For many rows, compact weights are decoded once: a piece at a time, into the level 2 cache."""
     wide, floats = sums + rows * 2 * LANES, as_floats(x)  # the cast is for int8's variant, which never comes here
     for first in range(0, depth, _PIECE):
         length = min(depth - first, _PIECE)
