@@ -33,6 +33,6 @@ def test_speed_is_held_to_its_targets(tmp_path):
 
 
 def test_without_a_gpu_it_says_so_and_fails():
-    root, hidden = Path(__file__).parents[2], os.environ | {"CUDA_VISIBLE_DEVICES": "", "MAKEFLAGS": ""}
+    root, hidden = Path(__file__).parents[2], os.environ | {"CUDA_VISIBLE_DEVICES": "", "MAKEFLAGS": "", "ARGS": ""}
     ended = subprocess.run(["make", "gpu-check"], cwd=root, env=hidden, capture_output=True, text=True)
     assert ended.returncode and "there is no GPU" in ended.stderr

@@ -14,6 +14,7 @@ def test_weight_bytes_are_those_of_the_checkpoints_matrices(tiny_model):
     weights = sum(shape[0] * shape[1] for shape in shapes if len(shape) == 2)
     assert ModelCost.of(config, {"dtype": "auto"}).weight_bytes == 2 * weights
     assert ModelCost.of(config, {"dtype": "float32", "quantization": "int8"}).weight_bytes == weights
+    assert ModelCost.of(config, {}, on_cpu=True).compact and not ModelCost.of(config, {}).compact
     assert ModelCost.of(config | {"num_local_experts": 8}, {}) is None
 
 

@@ -18,7 +18,7 @@ class ModelCost:
     compact: bool = False  # the CPU kernels hold bfloat16 in 12 bits
 
     @classmethod
-    def of(cls, config: Mapping[str, Any], settings: Mapping[str, Any]) -> "ModelCost | None":
+    def of(cls, config: Mapping[str, Any], settings: Mapping[str, Any], on_cpu: bool = False) -> "ModelCost | None":
         """From config.json and the engine's settings. None for a model that is not a dense, gated decoder."""
         keys = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
         if not all(config.get(key) for key in keys) or any("expert" in key and config[key] for key in config):
@@ -35,7 +35,7 @@ class ModelCost:
             attention=layers * queries,
             weight_size=_BYTES[stored],
             kv_bytes=2 * layers * keys_width * _BYTES.get(settings.get("kv_cache_dtype", "auto"), 2),
-            compact=stored == "bfloat16",
+            compact=on_cpu and stored == "bfloat16",
         )
 
     @property

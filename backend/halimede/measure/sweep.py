@@ -58,7 +58,7 @@ def start_subject(config: EngineConfig) -> Subject:
 
     target = LocalTarget(config)
     checkpoint, settings = target.engine.checkpoint, target.engine.config.model_dump(mode="json")
-    cost = ModelCost.of(checkpoint.text_config, settings) if _on_cpu(settings) else None
+    cost = ModelCost.of(checkpoint.text_config, settings, on_cpu=True) if _on_cpu(settings) else None
     return Subject(target, config.model, checkpoint.vocab_size, settings, cost, os.getpid())
 
 
@@ -69,7 +69,7 @@ def connect_subject(url: str, name: str | None, api_key: str | None) -> Subject:
     triton = TritonTarget(url, name)
     told = triton.client.describe()
     settings, config, pid = told["settings"], told["config"], _local_server(f"//{triton.url}")
-    cost = ModelCost.of(config.get("text_config") or config, settings) if pid and _on_cpu(settings) else None
+    cost = ModelCost.of(config.get("text_config") or config, settings, on_cpu=True) if pid and _on_cpu(settings) else None
     return Subject(triton, told["model"], told["vocab_size"], settings, cost, pid)
 
 
