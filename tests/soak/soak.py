@@ -45,6 +45,7 @@ def make_cases(rng):
 class Soak:
     def __init__(self, server, seed):
         self.server, self.callers, self.rng = server, Callers(server, "soak"), random.Random(seed)
+        self.client = Client(server.grpc)  # one for the whole run, or a closing connection would count as a held file
         self.cases = make_cases(self.rng)
         self.outcomes, self.faults, self.outages = Counter(), [], []
         self._lock = threading.Lock()
@@ -70,8 +71,7 @@ class Soak:
                 user.result()
 
     def stats(self):
-        with Client(self.server.grpc) as client:
-            return client.describe()["stats"]
+        return self.client.describe()["stats"]
 
     def holdings(self):
         """What the server's processes hold, once it has no request left."""
@@ -84,6 +84,17 @@ class Soak:
                 held.update(processes=1, threads=process.num_threads(), files=process.num_fds(), regions=len(regions))
                 held.update(memory_mb=process.memory_info().rss >> 20)
         return held
+
+    def names(self):
+        """The threads and open files by name, to say which of them stayed."""
+        names = Counter()
+        for process in [psutil.Process(self.server.process.pid), *self.server.descendants()]:
+            with suppress(psutil.Error, OSError):
+                folder = Path(f"/proc/{process.pid}")
+                held = [f"thread {task.read_text().strip()}" for task in folder.glob("task/*/comm")]
+                held += [f"file {link.readlink()}".partition(":[")[0] for link in folder.glob("fd/*")]
+                names.update(f"{process.name()}: {name}" for name in held)
+        return names
 
     def _user(self, rng, stop):
         while not stop.is_set():
@@ -138,7 +149,7 @@ def soak(model, warm_up_seconds, seconds, seed=0):
     with halimede_serve(model, *FLAGS) as server:
         run = Soak(server, seed)
         run.run(warm_up_seconds)
-        before = run.holdings()
+        before, names = run.holdings(), run.names()
         run.run(seconds)
 
         def grown():
@@ -149,6 +160,7 @@ def soak(model, warm_up_seconds, seconds, seed=0):
         with suppress(AssertionError):  # gRPC ends its idle threads only after a while
             wait_until(lambda: not grown(), 90)
         run.faults += [f"{name} did not come back: {before[name]}, then {report['after'][name]}" for name in grown()]
-        report |= {"outcomes": run.outcomes, "engine": run.stats(), "faults": run.faults}
+        report |= {"outcomes": run.outcomes, "engine": run.stats(), "faults": run.faults, "new": run.names() - names}
+        run.client.close()
         run.callers.channel.close()
         return report
