@@ -69,7 +69,9 @@ def connect_subject(url: str, name: str | None, api_key: str | None) -> Subject:
     triton = TritonTarget(url, name)
     told = triton.client.describe()
     settings, config, pid = told["settings"], told["config"], _local_server(f"//{triton.url}")
-    cost = ModelCost.of(config.get("text_config") or config, settings, on_cpu=True) if pid and _on_cpu(settings) else None
+    cost = (
+        ModelCost.of(config.get("text_config") or config, settings, on_cpu=True) if pid and _on_cpu(settings) else None
+    )
     return Subject(triton, told["model"], told["vocab_size"], settings, cost, pid)
 
 
