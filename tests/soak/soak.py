@@ -7,13 +7,13 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
 from halimede.serving.client import Client
 from tests.servers import halimede_serve, wait_until
 from tests.soak.callers import Callers
+from tests.soak.holdings import grown, holdings, pool_growth
 
 # The cache holds about five long requests and the queue is short, so preemption and refusal are everyday events.
 FLAGS = ["-tp=2", "--served-model-name=soak", "--max-model-len=512", "--block-size=16", "--num-blocks=96"]
@@ -76,25 +76,7 @@ class Soak:
     def holdings(self):
         """What the server's processes hold, once it has no request left."""
         wait_until(lambda: not any(map(self.stats().get, ("waiting", "running", "blocks_used"))), what="an idle engine")
-        held = Counter()
-        for process in [psutil.Process(self.server.process.pid), *self.server.descendants()]:
-            with suppress(psutil.Error, OSError):
-                maps = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
-                regions = {line.split()[4] for line in maps if "/dev/shm/" in line or "/memfd:" in line}
-                held.update(processes=1, threads=process.num_threads(), files=process.num_fds(), regions=len(regions))
-                held.update(memory_mb=process.memory_info().rss >> 20)
-        return held
-
-    def names(self):
-        """The threads and open files by name, to say which of them stayed."""
-        names = Counter()
-        for process in [psutil.Process(self.server.process.pid), *self.server.descendants()]:
-            with suppress(psutil.Error, OSError):
-                folder = Path(f"/proc/{process.pid}")
-                held = [f"thread {task.read_text().strip()}" for task in folder.glob("task/*/comm")]
-                held += [f"file {link.readlink()}".partition(":[")[0] for link in folder.glob("fd/*")]
-                names.update(f"{process.name()}: {name}" for name in held)
-        return names
+        return holdings([psutil.Process(self.server.process.pid), *self.server.descendants()])
 
     def _user(self, rng, stop):
         while not stop.is_set():
@@ -147,20 +129,21 @@ class Soak:
 def soak(model, warm_up_seconds, seconds, seed=0):
     """What happened, and what the server held after the warm-up and at the end. `faults` should be empty."""
     with halimede_serve(model, *FLAGS) as server:
-        run = Soak(server, seed)
+        run, repeats = Soak(server, seed), []
         run.run(warm_up_seconds)
-        before, names = run.holdings(), run.names()
-        run.run(seconds)
-
-        def grown():
-            after = report["after"] = run.holdings()
-            return [name for name in before if name != "memory_mb" and after[name] > before[name]]
-
-        report = {"before": before}
-        with suppress(AssertionError):  # gRPC ends its idle threads only after a while
-            wait_until(lambda: not grown(), 90)
-        run.faults += [f"{name} did not come back: {before[name]}, then {report['after'][name]}" for name in grown()]
-        report |= {"outcomes": run.outcomes, "engine": run.stats(), "faults": run.faults, "new": run.names() - names}
+        before = run.holdings()
+        for last in (False, False, True):
+            run.run(seconds)
+            with suppress(AssertionError):  # gRPC ends some idle threads, after 20 s
+                wait_until(lambda: not grown(before, run.holdings()), 30)
+            after = run.holdings()
+            if last or not (pools := pool_growth(before, after)):
+                break
+            before.update(pools)  # they were still warming up: a whole run must pass in which they do not grow
+            repeats.append(pools)
+        run.faults += [f"{name} did not come back: {a}, then {b}" for name, (a, b) in grown(before, after).items()]
+        report = {"before": before, "after": after, "repeated_for": repeats, "kills": len(run.outages)}
+        report |= {"outcomes": run.outcomes, "engine": run.stats(), "faults": run.faults}
         run.client.close()
         run.callers.channel.close()
         return report

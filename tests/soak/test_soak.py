@@ -1,8 +1,43 @@
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.soak.holdings import grown, holdings, pool_growth
 from tests.soak.soak import soak
+
+# Each line is the name of a thread to start, or "file" for one to open.
+LEAKY = """
+import pathlib, sys, threading
+kept = []
+print(flush=True)
+for name in map(str.strip, sys.stdin):
+    if name == "file":
+        kept.append(open(sys.executable))
+    else:
+        (thread := threading.Thread(target=threading.Event().wait, daemon=True)).start()
+        pathlib.Path(f"/proc/self/task/{thread.native_id}/comm").write_text(name)
+    print(flush=True)
+"""
 
 
 def test_a_minute_of_trouble_loses_no_request_and_changes_no_token(tiny_model):
     report = soak(tiny_model, warm_up_seconds=20, seconds=40)
     assert report["faults"] == []
     assert all(report["outcomes"][ending] for ending in ("success", "left", "invalid_argument", "overloaded"))
-    assert report["engine"]["restarts"] == 2 and report["engine"]["preemptions"] and report["engine"]["cached_tokens"]
+    assert report["engine"]["restarts"] == report["kills"] == 2 + len(report["repeated_for"])
+    assert report["engine"]["preemptions"] and report["engine"]["cached_tokens"]
+
+
+@pytest.mark.parametrize("leaks", [["own"], ["file"], ["event_engine"], ["grpc_global_tim", "own"]])
+def test_one_leak_is_seen_and_only_grpcs_pools_earn_another_run(leaks):
+    with subprocess.Popen([sys.executable, "-c", LEAKY], stdin=-1, stdout=-1, text=True) as child:
+        child.stdout.readline()
+        before = holdings([psutil.Process(child.pid)])
+        for leak in leaks:
+            print(leak, file=child.stdin, flush=True)
+            child.stdout.readline()
+        after = holdings([psutil.Process(child.pid)])
+    assert all(any(leak in name for name in grown(before, after)) for leak in leaks)
+    assert bool(pool_growth(before, after)) == (leaks == ["event_engine"])
