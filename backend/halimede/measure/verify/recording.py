@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -14,6 +14,10 @@ FORMAT = "halimede-verify-recording"
 VERSION = 1
 
 Precision = Literal["float32", "float16", "bfloat16", "int8"]  # from fine to coarse
+
+
+def coarsest(*names: Any) -> Precision | None:
+    return next((name for name in reversed(get_args(Precision)) if name in names), None)
 
 
 class _Stored(BaseModel):

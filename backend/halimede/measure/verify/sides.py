@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any
 
 from halimede.config.cards import Launch
 from halimede.config.checkpoint import find_model, read_json
@@ -14,7 +14,7 @@ from halimede.config.engine import EngineConfig
 from halimede.measure.compare.processes import Failed, HalimedeServer
 from halimede.measure.evaluation.endpoints import Endpoint, connect
 from halimede.measure.machine import describe_machine
-from halimede.measure.verify.recording import Precision, System
+from halimede.measure.verify.recording import Precision, System, coarsest
 from halimede.protocol.errors import LoadError
 
 Opened = Iterator[tuple[Endpoint, System]]
@@ -82,10 +82,6 @@ _KEY_VARIABLES = ("HALIMEDE_API_KEY", "VLLM_API_KEY")
 
 def is_url(text: str) -> bool:
     return bool(re.fullmatch(r"(?i:https?|grpc)://\S+|([\w.-]+|\[[\da-fA-F:]+\]):\d+", text))
-
-
-def coarsest(*names: Any) -> Precision | None:
-    return next((name for name in reversed(get_args(Precision)) if name in names), None)
 
 
 def _precision(settings: dict[str, Any], config: dict[str, Any]) -> Precision | None:

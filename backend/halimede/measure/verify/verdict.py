@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from halimede.measure.evaluation.endpoints import LOWEST_LOGPROB, Score
-from halimede.measure.verify.recording import Case, Precision, Recording, Reply
-from halimede.measure.verify.sides import coarsest
+from halimede.measure.verify.recording import Case, Precision, Recording, Reply, coarsest
 
 FORMAT = "halimede-verify-result"
 VERSION = 1
