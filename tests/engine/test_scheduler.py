@@ -236,9 +236,9 @@ def test_an_urgent_prompt_passes_a_long_one():
     assert urgent.tokens
 
 
-@pytest.mark.parametrize(("streams", "batch"), [(12, 6), (30, 10)])
-def test_a_pipeline_spreads_streams_evenly_and_adds_a_spare_batch_for_many(streams, batch):
-    bench = Bench(FakeExecutor(depth=3, stages=2))
+@pytest.mark.parametrize(("streams", "batch"), [(12, 6), (30, 10), (32, 8), (60, 15)])
+def test_a_pipeline_spreads_streams_evenly_and_adds_spare_batches_for_many(streams, batch):
+    bench = Bench(FakeExecutor(depth=4, stages=2))
     bench.run(*(request(prompt(2, salt), 10) for salt in range(streams)))
     assert bench.executor.most_in_flight == streams // batch
     assert {len(step) for step in bench.executor.steps[1 : -streams // batch]} == {batch}

@@ -118,9 +118,9 @@ class Scheduler:
                 self._add(step, job, 1, guesses)
 
     def _batches(self, streams: int) -> int:
-        """A batch for each stage. A spare one keeps the stages busy through delays, once small batches cost no more."""
+        """A batch for each stage. Spare ones keep the stages busy through delays, once small batches cost no more."""
         can = self._can
-        return can.depth if not can.pending_tokens and streams >= 2 * can.free_rows * can.depth else can.stages
+        return can.stages if can.pending_tokens else min(max(streams // (2 * can.free_rows), can.stages), can.depth)
 
     def _may_run_ahead(self, job: Job) -> bool:
         """Whether the job can be given the token that the step in flight is drawing."""

@@ -113,8 +113,9 @@ class RankGroup:
         sizes = ", ".join(f"{ready[rank][1] / 2**20:.0f}" for rank in self._links)
         logger.info("Replica {} is loaded; its ranks hold {} MiB of weights", self._replica, sizes)
         stages = self._config.pipeline_parallel_size
+        depth = 2 * stages if stages > 1 else 1
         # A PENDING token would be known to the rank that samples, and not to the one that embeds it.
-        return replace(Capabilities(**ready[0][0]), stages=stages, depth=stages + (stages > 1), pending_tokens=False)
+        return replace(Capabilities(**ready[0][0]), stages=stages, depth=depth, pending_tokens=False)
 
     def _watch(self) -> None:
         tick = min(self._config.rank_timeout / 5, 60)
