@@ -3,6 +3,7 @@
 import argparse
 from contextlib import closing
 
+from halimede.config.flags import Parser
 from halimede.measure.commands import add_server_flags, number, run_script
 from halimede.measure.content import content_part, stream_answer
 from halimede.measure.local_tokens import LocalTokens
@@ -12,7 +13,7 @@ from halimede.protocol.errors import InvalidRequest
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(description=__doc__)
     source = parser.add_mutually_exclusive_group()
     source.add_argument("prompt", nargs="?", default="Tell me about the moons of Neptune.")
     source.add_argument("--content", type=content_part, action="append", help="text:WORDS or image_url:FILE, in order")

@@ -1,9 +1,9 @@
 """ModelClient and InferRequest, to import. Run as a script, it sends one request and prints its record."""
 
-import argparse
 import json
 from contextlib import closing
 
+from halimede.config.flags import Parser
 from halimede.measure.commands import add_server_flags, run_script
 from halimede.measure.local_tokens import LocalTokens
 from halimede.measure.model_client import InferRequest, ModelClient
@@ -13,7 +13,7 @@ __all__ = ["InferRequest", "ModelClient"]
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description="Send one request in the token form, and print its measurements.")
+    parser = Parser(description="Send one request in the token form, and print its measurements.")
     parser.add_argument("question", nargs="?", default="The three largest moons of Neptune are")
     add_server_flags(parser)
     args = parser.parse_args()

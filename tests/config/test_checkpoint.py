@@ -3,8 +3,9 @@ import json
 import huggingface_hub
 import pytest
 
-from halimede.config.checkpoint import find_model, open_checkpoint
+from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
+from halimede.config.hub import find_model
 from halimede.protocol.errors import LoadError
 
 
@@ -40,7 +41,7 @@ def test_a_text_config_that_cannot_be_completed_is_named(tmp_path, text_config):
     ],
 )
 def test_only_what_is_needed_is_downloaded(tmp_path, monkeypatch, stored, settings, fetched):
-    def download(name, revision, **patterns):
+    def download(name, revision, tqdm_class, **patterns):
         for file in huggingface_hub.utils.filter_repo_objects(stored, **patterns):
             (tmp_path / file).touch()
         return str(tmp_path)

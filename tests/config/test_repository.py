@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from halimede.config.mindie import parse_device_groups
+from halimede.config.engine import parse_device_groups
 from halimede.config.repository import read_model
 from halimede.protocol.errors import LoadError
 from tests.servers import ROOT
@@ -100,7 +100,7 @@ def test_a_bad_mindie_key_is_named_with_its_file(tmp_path, keys, named):
     [("01;", ((0, 1),)), ("01;23", ((0, 1), (2, 3))), ("0, 1; 10,11;", ((0, 1), (10, 11))), ("10,;11", ((10,), (11,)))],
 )
 def test_device_groups(text, groups):
-    assert parse_device_groups(text, "ids") == groups
+    assert parse_device_groups(text) == groups
 
 
 @pytest.mark.parametrize("name", ["npu_device_ids", "model_instance_number", "engine_config_path"])

@@ -15,7 +15,7 @@ from halimede.engine.scheduler import Scheduler
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.params import SamplingParams
 from halimede.protocol.request import EngineStats, Request, Scored
-from halimede.protocol.step import PENDING, Capabilities, ChunkResult, needs_history
+from halimede.protocol.step import PENDING, Capabilities, ChunkResult, Footprint, needs_history
 
 BLOCK, VOCAB, EOS, POISON = 16, 100, 99, 98
 CHECKPOINT = Checkpoint(Path("fake"), {}, {}, VOCAB, 512, frozenset({EOS}))
@@ -63,6 +63,8 @@ def alone(request):
 
 
 class FakeExecutor:
+    footprint = Footprint()
+
     def __init__(self, num_blocks=64, **can):
         self.capabilities = Capabilities(num_blocks, **can)
         self.cache, self.host, self.drawn = {}, {}, {}
@@ -183,7 +185,7 @@ class Bench:
         self.executor, self.checkpoint = executor or FakeExecutor(), checkpoint
         self.config = EngineConfig(model="fake", **settings)
         self.queue, self.totals = JobQueue(self.config.max_queue_size), EngineStats()
-        self.scheduler = Scheduler(self.config, self.executor.capabilities, self.queue, self.totals)
+        self.scheduler = Scheduler(self.config, self.executor, self.queue, self.totals)
         self.queue.enlist(self.scheduler)
         self.pool, self._flying, self._count = self.scheduler.pool, deque(), 0
 

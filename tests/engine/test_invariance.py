@@ -30,6 +30,7 @@ class Limited:
 
     def __init__(self, runner, **can):
         self.capabilities = replace(runner.capabilities, **can)
+        self.footprint = runner.footprint
         self.collect, self._runner, self.swapped_in = runner.collect, runner, 0
 
     def submit(self, plan):

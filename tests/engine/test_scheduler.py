@@ -1,11 +1,12 @@
 """The scheduler against a fake model, stepped by hand."""
 
+import contextlib
 import random
 from dataclasses import replace
 
 import pytest
 
-from halimede.protocol.errors import ErrorKind, InvalidRequest
+from halimede.protocol.errors import ErrorKind, InvalidRequest, RequestError
 from halimede.protocol.request import Finish, Media
 from tests.engine.fakes import BLOCK, EOS, POISON, Bench, FakeExecutor, alone, prompt, request, submit
 
@@ -323,3 +324,26 @@ def test_speculation_backs_off_when_guesses_miss():
     guesses = [sum(step.values()) - 1 for step in bench.executor.steps[1:]]
     assert sum(guesses) > 0
     assert sum(guesses[-200:]) < 100
+
+
+@pytest.mark.parametrize("after", ["first", "claim"])
+def test_a_job_outlives_a_replica_that_is_dismissed_while_taking_it(after):
+    bench = Bench()
+    old, method = bench.scheduler, getattr(bench.queue, after)
+    calls = iter(range(-1 if after == "first" else 0, 99))  # a step looks at the queue once before it admits
+
+    def then_dismissed(*arguments):
+        result = method(*arguments)
+        if next(calls) == 0:
+            bench.queue.dismiss(old, RequestError(ErrorKind.UNAVAILABLE, "lost"))
+        return result
+
+    stream = submit(bench, request(prompt(40)))
+    setattr(bench.queue, after, then_dismissed)
+    with contextlib.suppress(Exception):
+        old.schedule()
+    fresh = Bench()
+    fresh.queue = fresh.scheduler._queue = bench.queue
+    bench.queue.enlist(fresh.scheduler)
+    fresh.step(20)
+    assert stream.wait(0).result == alone(stream.request)

@@ -9,7 +9,7 @@ import pytest
 from pydantic import ValidationError
 
 from halimede.llm.pipeline import MAX_PROMPT_CHARACTERS
-from halimede.processing.grammar import MAX_GRAMMAR_CHARACTERS, MAX_SCHEMA_CHARACTERS, MAX_SCHEMA_DEPTH
+from halimede.processing.grammar import MAX_SCHEMA_CHARACTERS, MAX_SCHEMA_DEPTH, MAX_TOOL_SCHEMA_CHARACTERS
 from halimede.processing.tokenizer import Tokenizer
 from halimede.processing.tools import MAX_TOOLS
 from halimede.protocol import form, params
@@ -32,7 +32,7 @@ def nested(depth):
 
 
 def padded(length):
-    return '{"type": "string"}'.ljust(length)
+    return '{"type":"string","title":"'.ljust(length - 2) + '"}'
 
 
 LIMITS = {  # name: the limit, the field in the refusal, the route, and the fields of a request of a given size
@@ -89,7 +89,7 @@ def test_the_totals_of_a_request(gateway):
     half = [5] * (form.MAX_TOKEN_IDS // 2)
     assert str(form.MAX_TOKEN_IDS) in refusal(post(gateway, COMPLETE, {"prompt": [half, half, [5]]}))[1]
     large = tools(6, strict=True, parameters={"type": "object", "description": "x" * 90_000})
-    assert str(MAX_GRAMMAR_CHARACTERS) in refusal(post(gateway, CHAT, {"messages": [USER], "tools": large}))[1]
+    assert str(MAX_TOOL_SCHEMA_CHARACTERS) in refusal(post(gateway, CHAT, {"messages": [USER], "tools": large}))[1]
     with pytest.raises(InvalidRequest, match=str(form.MAX_JSON_BYTES)):
         form.decode_call(b" " * (form.MAX_JSON_BYTES + 1))
 

@@ -8,7 +8,7 @@ from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.engine.engine import Engine
 from halimede.protocol.request import Scored
-from halimede.protocol.step import Capabilities, ChunkResult
+from halimede.protocol.step import Capabilities, ChunkResult, Footprint
 from tests.checkpoints import write_tokenizer
 
 END = 2
@@ -29,6 +29,7 @@ class Scripted:
     """Every output is `script`, then the end token. A step waits at output position `pause_at` for `resume`."""
 
     capabilities = Capabilities(num_blocks=4096)
+    footprint = Footprint()
 
     def __init__(self):
         self.script, self.draws = [], []

@@ -55,7 +55,7 @@ def test_unicode_line_separators_stay_inside_their_record(tmp_path):
         ("a.jsonl", b'{"question": " "}', 'line 1: "question" must be text'),
         ("a.jsonl", b'{"question": ["a"]}', 'line 1: "question" must be text'),
         ("a.jsonl", b'{"question": "\\ud83d"}', "line 1: .*surrogate"),
-        ("a.jsonl", '{"question": "a"}\n{"question": "Jo’s"}'.encode("cp1252"), "line 2: .*save the file as UTF-8"),
+        ("a.jsonl", bytes(range(256)) * 3 + b"\x81", "its encoding cannot be told; save it as UTF-8"),
         ("a.json", b'[\n{"question": "a"},\n"b"]', "line 3: expected a JSON object"),
         ("a.json", b'[{"question": "a"},', "line 1: .*cut short"),
         ("a.jsonl", b"\n\n", "holds no records"),

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from halimede import LLM, SamplingParams
-from halimede.config.checkpoint import find_model
 from halimede.config.engine import EngineConfig
+from halimede.config.hub import find_model
 from tests.checkpoints import edit_json, load_oracle, make_checkpoint, oracle_logits
 from tests.runner.driver import all_logits, open_runner, random_tokens
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import zipfile
 from email import message_from_bytes
-from importlib.metadata import packages_distributions
+from importlib.metadata import packages_distributions, requires
 
 import pytest
 from hatchling.builders.wheel import WheelBuilder
@@ -89,3 +89,7 @@ def test_a_command_names_the_extra_that_it_lacks(arguments, extra):
 
 def test_an_import_names_the_extra_that_it_lacks():
     assert "pip install '.[engine]'" in without(["engine"], "from halimede import LLM").stderr
+
+
+def test_pandas_comes_with_the_package_for_mindies_clients():
+    assert any(requirement.startswith("pandas") and "extra" not in requirement for requirement in requires("halimede"))

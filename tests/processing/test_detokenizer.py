@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from halimede.config.checkpoint import find_model
 from halimede.config.engine import EngineConfig
+from halimede.config.hub import find_model
 from halimede.processing.detokenizer import Detokenizer
 from halimede.processing.tokenizer import load_tokenizer
 from halimede.protocol.params import SamplingParams

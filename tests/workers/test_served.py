@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from halimede.config.checkpoint import find_model
 from halimede.config.engine import EngineConfig
+from halimede.config.hub import find_model
 from halimede.protocol.form import Generate
 from halimede.protocol.params import SamplingParams
 from halimede.serving.client import Client

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from halimede.config.extras import MissingExtra, naming_extras
+from halimede.config.flags import Parser
 from halimede.protocol.errors import LoadError, RequestError
 
 COMMANDS = {
@@ -34,7 +35,7 @@ class _Version(argparse.Action):
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     """The arguments, with the chosen command's `run`. Only that command's file is imported."""
-    parser = argparse.ArgumentParser(prog="halimede", description="An LLM serving engine for the Triton server.")
+    parser = Parser(prog="halimede", description="An LLM serving engine for the Triton server.")
     parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
@@ -45,9 +46,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
             module = importlib.import_module(f"halimede.cli.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
-            argv = [hyphenated(argument, command) for argument in argv]
-            if name == "serve":
-                argv = [name, *module.with_card(command, argv[1:])]
+            words = [hyphenated(argument, command) for argument in argv[1:]]
+            words = module.with_card(command, words) if name == "serve" else words
+            return command.parse_args(words, argparse.Namespace(command=name))
     return parser.parse_args(argv)
 
 

@@ -6,6 +6,7 @@ import math
 import os
 import sys
 from contextlib import closing
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from halimede.cli.guards import interrupt_on_termination, refuse
 from halimede.config.engine import EngineConfig
 from halimede.config.flags import add_engine_flags, engine_config, model_name
 from halimede.measure import sweep
-from halimede.measure.commands import number, output_file
+from halimede.measure.commands import add_encoding_flag, number, output_file
 from halimede.measure.compare.arena import Arena, Setup
 from halimede.measure.compare.plan import COMPARISONS
 from halimede.measure.compare.results import Results
@@ -25,7 +26,7 @@ from halimede.measure.machine import describe_machine
 
 _MODEL, _LARGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 _SWEEP_FLAGS = ("url", "name", "api_key", "concurrency", "input_len", "output_len", "requests_per_stream", "timeout")
-_COMPARE_FLAGS = ("resume", "redo", "pairs", "minutes", "large_model", "dataset")
+_COMPARE_FLAGS = ("resume", "redo", "pairs", "minutes", "large_model", "dataset", "encoding")
 _ENGINE_FLAGS = tuple(name for name in EngineConfig.model_fields if name != "model")
 
 
@@ -54,6 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--minutes", type=number(float, inclusive=True), help="start no new group of runs after this long")
     add("--large-model", help=f"the second model (default: {_LARGE_MODEL})")
     add("--dataset", type=Path, help=f"questions and answers for perplexity (default: {GSM8K_NAME})")
+    add_encoding_flag(add)
     for flag, what in (
         ("llama-server", "a native build of llama.cpp's server"),
         ("gguf-dir", "a folder with MODEL-f16.gguf and MODEL-q8_0.gguf"),
@@ -109,6 +111,7 @@ def _compare(args: argparse.Namespace) -> int:
     models = {"model": model_name(args) or _MODEL, "large_model": args.large_model or _LARGE_MODEL}
     peers = (path and path.expanduser() for path in (args.llama_server, args.gguf_dir, args.openvino_python))
     setup = Setup(models["model"], models["large_model"], args.dataset or Path(GSM8K_NAME), *peers)
+    setup = replace(setup, encoding=args.encoding)
     output = args.output or Path("results/compare.json")
     output.parent.mkdir(exist_ok=True)
     results = Results(describe_machine() | models)

@@ -11,7 +11,7 @@ from halimede.cli.guards import interrupt_on_termination, refuse
 from halimede.cli.terminal import show
 from halimede.config.engine import EngineConfig
 from halimede.config.flags import add_engine_flags, engine_config
-from halimede.measure.commands import number, output_file
+from halimede.measure.commands import add_encoding_flag, number, output_file
 from halimede.measure.evaluation import endpoints
 from halimede.measure.evaluation.benchmarks import BENCHMARKS
 from halimede.measure.evaluation.questions import Source
@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     where = group.add_mutually_exclusive_group().add_argument
     where("--data-dir", type=_folder, help="holds mmlu/, ceval/ or gsm8k/, with CSV or JSON files")
     where("--cache-dir", type=_folder, help="the datasets library's cache, which holds cais___mmlu and the like")
+    add_encoding_flag(add)
 
     add = parser.add_argument_group("asking").add_argument
     add("--mode", choices=["likelihood", "generate"], help="how multiple choice is scored (default: likelihood)")
@@ -54,6 +55,8 @@ def run(args: argparse.Namespace) -> int:
     bench = BENCHMARKS[args.bench]
     method = _method(args)
     refuse(args, _SAMPLING_FLAGS, "evaluation is always greedy")
+    if not args.data_dir:
+        refuse(args, ["encoding"], "needs --data-dir")
     if args.resume and not args.output_jsonl:
         raise LoadError("--resume: needs --output-jsonl")
     if args.url:
@@ -66,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
     names = [re.sub(r"[\s-]+", "_", name.strip().lower()) for name in re.split("[,，]", args.subject) if name.strip()]
     if not names:
         raise LoadError("--subject: is empty; give one subject, a comma list, or all")
-    source = Source(bench, args.data_dir, args.cache_dir)
+    source = Source(bench, args.data_dir, args.cache_dir, args.encoding)
     tasks = make_tasks(bench, source, None if "all" in names else names, args.num_samples, args.num_fewshot)
     evaluation = Evaluation(bench, tasks, method)
 

@@ -15,8 +15,8 @@ from halimede.cli.guards import interrupt_on_termination, refuse
 from halimede.cli.terminal import show
 from halimede.config.cards import APIS, LANGUAGES, Card, Launch, find_card
 from halimede.config.engine import EngineConfig
-from halimede.config.flags import engine_config, model_name
-from halimede.measure.commands import number, output_file
+from halimede.config.flags import Parser, engine_config, model_name
+from halimede.measure.commands import add_encoding_flag, number, output_file
 from halimede.measure.report import printable
 from halimede.measure.verify import prompts, report, sides
 from halimede.measure.verify.probe import Probe
@@ -25,7 +25,7 @@ from halimede.measure.verify.verdict import THRESHOLDS, compare
 from halimede.protocol.errors import LoadError, RequestError
 
 _STATUS = {"pass": 0, "fail": 1, "incomplete": 2}
-_PLAN_FLAGS = ("prompts", "lang", "api", "max_tokens", "concurrency")
+_PLAN_FLAGS = ("prompts", "encoding", "lang", "api", "max_tokens", "concurrency")
 _TRANSFORMERS_FLAGS = ("model", "revision", "device", "device_ids", "dtype", "trust_remote_code", "max_model_len")
 
 
@@ -43,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("the prompts, which a recording fixes").add_argument
     add("--prompts", type=Path, metavar="FILE", help="JSON lines or CSV with `prompt` or `question`, or .txt lines")
+    add_encoding_flag(add)
     add("--lang", choices=[*LANGUAGES, "all"], help="of the built-in prompts (default: all)")
     add("--api", choices=APIS, help="chat applies the chat template (default: chat, if the reference has one)")
     add("--max-tokens", type=number(int), metavar="N", help="a reply's limit (default: 64)")
@@ -123,10 +124,12 @@ def _record(args: argparse.Namespace, side: sides.Side, plan: Plan) -> Recording
 def _plan(args: argparse.Namespace, card: Card | None) -> Plan:
     if args.prompts:
         refuse(args, ["lang"], "chooses among the built-in prompts, which --prompts replaces")
+    else:
+        refuse(args, ["encoding"], "needs --prompts")
     lang = args.lang or (card.lang if card else None)
     api: Any = args.api or (card.api if card else None)
     return Plan(
-        prompts=prompts.read_prompts(args.prompts)
+        prompts=prompts.read_prompts(args.prompts, args.encoding)
         if args.prompts
         else prompts.built_in(None if lang == "all" else lang),
         api=api,
@@ -171,16 +174,14 @@ def _side(args: argparse.Namespace, role: str, profile: Launch | None) -> sides.
 
 
 def _serve_arguments(launch: Launch) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        allow_abbrev=False, conflict_handler="resolve", add_help=False, exit_on_error=False
-    )
+    parser = Parser(allow_abbrev=False, conflict_handler="resolve", add_help=False, exit_on_error=False)
     serve.add_arguments(parser)
     try:
         given, unknown = parser.parse_known_args([hyphenated(word, parser) for word in launch.flags])
     except argparse.ArgumentError as error:
         raise LoadError(str(error)) from None
     if unknown:
-        raise LoadError(f"`halimede serve` does not take {shlex.join(unknown)}")
+        raise LoadError(f"`halimede serve` does not take {shlex.join(unknown)}{parser.suggestion(unknown)}")
     if model_name(given):
         raise LoadError(f"{model_name(given)}: a side's own model goes before its flags")
     given.model = launch.model

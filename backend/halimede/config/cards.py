@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 
 from halimede.config.devices import VENDORS
-from halimede.config.text import decode, reading
+from halimede.config.text import read_text, reading
 from halimede.protocol.errors import InvalidRequest, LoadError
 from halimede.protocol.params import SamplingParams
 
@@ -100,7 +100,7 @@ def find_card(name: str) -> Card:
 def read_card(path: Path) -> Card:
     with reading(path):
         try:
-            root = yaml.compose(decode(path.read_bytes()), yaml.BaseLoader)  # nodes know their line, and stay text
+            root = yaml.compose(read_text(path), yaml.BaseLoader)  # nodes know their line, and stay text
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             raise ValueError(f"line {line}: not valid YAML: {error.problem}") from None

@@ -1,16 +1,15 @@
 """Finds a checkpoint and reads its small files. No weights are read here."""
 
 import json
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from halimede.config.engine import EngineConfig
-from halimede.config.text import decode
+from halimede.config.hub import find_model
+from halimede.config.text import read_text
 from halimede.protocol.errors import LoadError
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_target_positions")
 
 
@@ -37,6 +36,11 @@ class Checkpoint:
 
 def open_checkpoint(settings: EngineConfig) -> Checkpoint:
     path = find_model(settings)
+    if (path / "adapter_config.json").exists():
+        raise LoadError(
+            f"{path / 'adapter_config.json'}: LoRA adapters are not supported, and the model would answer without this "
+            "one; merge it into the weights with PEFT's merge_and_unload, or remove the file to serve the base model"
+        )
     config = _completed(read_json(path / "config.json"), path)
     has_generation = (path / "generation_config.json").exists()
     generation = read_json(path / "generation_config.json") if has_generation else {}
@@ -50,39 +54,10 @@ def open_checkpoint(settings: EngineConfig) -> Checkpoint:
     return Checkpoint(path, config, generation, vocab_size, _max_model_len(text, settings), in_vocabulary)
 
 
-def find_model(settings: EngineConfig) -> Path:
-    """The model's folder. A hub model is downloaded, or taken from the hub's cache when that is out of reach."""
-    folder = Path(os.path.expanduser(settings.model))  # Path's methods raise for an unknown user or a long name
-    if os.path.isdir(folder):
-        return folder
-    if settings.model.startswith(("/", ".", "~")) or settings.model.count("/") > 1 or os.path.exists(folder):
-        raise LoadError(f"model: {settings.model} is not a folder")
-
-    from huggingface_hub import snapshot_download
-
-    def fetch(*patterns: str) -> Path:
-        wanted = [*_SMALL_FILES, *patterns, *(["*.py"] if settings.trust_remote_code else [])]
-        unwanted = ["*/*", "consolidated*"]
-        return Path(
-            snapshot_download(
-                settings.model, revision=settings.revision, allow_patterns=wanted, ignore_patterns=unwanted
-            )
-        )
-
-    try:
-        if settings.load_format == "dummy":
-            return fetch()
-        folder = fetch("*.safetensors")
-        older = settings.load_format == "auto" and not any(folder.glob("*.safetensors"))
-        return fetch("pytorch_model*.bin") if older else folder
-    except Exception as error:  # the hub's client raises many unrelated types
-        raise LoadError(f"model: {settings.model} is not a folder, and the hub did not supply it: {error}") from error
-
-
 def read_json(path: Path) -> dict[str, Any]:
-    """The JSON object in a file, in any encoding that `decode` knows."""
+    """The JSON object in a file, in any encoding that `read_text` knows."""
     try:
-        value = json.loads(decode(path.read_bytes()))
+        value = json.loads(read_text(path))
     except OSError as error:
         raise LoadError(f"{path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
-from halimede.protocol.errors import LoadError, first_problem
+from halimede.protocol.errors import LoadError, did_you_mean, first_problem
 
 _DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 
@@ -18,7 +18,7 @@ class EngineConfig(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     model: str = Field(min_length=1, description="a checkpoint folder or a Hugging Face hub name")
-    tokenizer: str | None = Field(default=None, description="a folder with the tokenizer, in place of the model's")
+    tokenizer: str | None = Field(default=None, description="a folder or hub name, in place of the model's tokenizer")
     revision: str | None = Field(default=None, description="the hub branch, tag or commit")
     served_model_name: str | None = Field(default=None, description="the name that clients use")
     load_format: Literal["auto", "safetensors", "dummy"] = Field(default="auto", description="dummy: random weights")
@@ -116,7 +116,9 @@ class EngineConfig(BaseModel):
         try:
             super().__init__(**values)
         except ValidationError as error:
-            raise LoadError(": ".join(filter(None, first_problem(error)))) from None
+            name, cause = first_problem(error)
+            cause += did_you_mean(name, type(self).model_fields) if cause == "is not supported" else ""
+            raise LoadError(": ".join(filter(None, (name, cause)))) from None
 
     @field_validator("*", mode="before")
     @classmethod
@@ -139,6 +141,17 @@ class EngineConfig(BaseModel):
     def _usual_name(cls, value: Any) -> Any:
         return _DTYPE_ALIASES.get(value, value) if isinstance(value, str) else value
 
+    @field_validator("device_ids", mode="before")
+    @classmethod
+    def _device_groups(cls, value: Any) -> Any:
+        """Also as text, as one id, or as a flat list, which is one group."""
+        if isinstance(value, str):
+            return parse_device_groups(value)
+        ids = [value] if isinstance(value, int) else value
+        if not isinstance(ids, list | tuple) or any(isinstance(each, list | tuple) for each in ids):
+            return ids
+        return [ids] if ids else ids
+
     @field_validator("allowed_media_domains", mode="before")
     @classmethod
     def _host_names(cls, value: Any) -> Any:
@@ -158,3 +171,11 @@ class EngineConfig(BaseModel):
         if any(count for kind, count in value.items() if kind != "image"):
             raise ValueError("only images are supported")
         return value.get("image", cls.model_fields["limit_mm_per_prompt"].default)
+
+
+def parse_device_groups(text: str) -> tuple[tuple[int, ...], ...]:
+    """`01;23;` is a digit per device, as MindIE writes it. With a comma anywhere, ids are numbers: `0,1;10,11`."""
+    groups = [group.strip() for group in text.strip().removesuffix(";").split(";")]
+    if not all(re.fullmatch(r"[0-9]{1,10}(\s*,\s*[0-9]{1,10})*,?", group) for group in groups):
+        raise ValueError("expected device groups such as '01;' or '0,1;10,11'")
+    return tuple(tuple(map(int, re.findall(r"[0-9]+" if "," in text else r"[0-9]", group))) for group in groups)

@@ -3,11 +3,11 @@
 import argparse
 import os
 import re
-from typing import Any, Literal, get_args, get_origin
+from collections.abc import Sequence
+from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from halimede.config.engine import EngineConfig
-from halimede.config.mindie import parse_device_groups
-from halimede.protocol.errors import LoadError
+from halimede.protocol.errors import LoadError, did_you_mean
 
 _ALIASES = {
     "tensor_parallel_size": ["-tp", "--tp"],
@@ -18,6 +18,21 @@ _ALIASES = {
 }
 _COUNTS = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")
 _INFINILM_BLOCK_SIZE = 256
+
+
+class Parser(argparse.ArgumentParser):
+    """Suggests the nearest flag, command or choice for one that it does not know."""
+
+    def suggestion(self, unknown: Sequence[str]) -> str:
+        flags = (word.partition("=")[0] for word in unknown if word.startswith("--"))
+        return next(filter(None, (did_you_mean(flag, self._option_string_actions) for flag in flags)), "")
+
+    def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized arguments: "):
+            message += self.suggestion(message.split())
+        elif wrong := re.search(r"invalid choice: '(.*)' \(choose from (.*)\)", message):
+            message += did_you_mean(wrong[1], wrong[2].replace("'", "").split(", "))
+        self.exit(2, f"usage: see `{self.prog} --help`\n{self.prog}: error: {message}\n")
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
@@ -63,8 +78,6 @@ def engine_config(args: argparse.Namespace) -> EngineConfig:
     if not values["model"]:
         raise LoadError("model: give a checkpoint folder or a hub name, by position or with --model")
     values |= {name: _count(values[name]) for name in _COUNTS if isinstance(values.get(name), str)}
-    if "device_ids" in values:
-        values["device_ids"] = parse_device_groups(values["device_ids"], "device_ids")
 
     config = EngineConfig(**{name: value for name, value in values.items() if value is not None})
     if config.num_blocks is not None and args.block_size is None:

@@ -1,6 +1,5 @@
 """Reads MindIE's config.json and the parameters that its Triton sample puts in config.pbtxt."""
 
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -49,14 +48,6 @@ def read_mindie(path: Path, overrides: Mapping[str, Any]) -> tuple[EngineConfig,
         in_file["max_new_tokens"] = "maxIterTimes"
         raise LoadError(f"{path}: {in_file.get(field.split('.')[0], field)}: {cause}".removesuffix(": ")) from None
     return config, keys.unused()
-
-
-def parse_device_groups(text: str, name: str) -> tuple[tuple[int, ...], ...]:
-    """`01;23;` is a digit per device, as MindIE writes it. With a comma anywhere, ids are numbers: `0,1;10,11`."""
-    groups = [group.strip() for group in text.strip().removesuffix(";").split(";")]
-    if not all(re.fullmatch(r"[0-9]{1,10}(\s*,\s*[0-9]{1,10})*,?", group) for group in groups):
-        raise LoadError(f"{name}: expected device groups such as '01;' or '0,1;10,11' (got {text!r:.80})")
-    return tuple(tuple(map(int, re.findall(r"[0-9]+" if "," in text else r"[0-9]", group))) for group in groups)
 
 
 class _Keys:

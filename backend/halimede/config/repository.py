@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from halimede.config.checkpoint import read_json
-from halimede.config.engine import EngineConfig
-from halimede.config.mindie import parse_device_groups, read_mindie
+from halimede.config.engine import EngineConfig, parse_device_groups
+from halimede.config.mindie import read_mindie
 from halimede.protocol.errors import LoadError
 
 _TRITONS_PARAMETERS = ("EXECUTION_ENV_PATH", "FORCE_CPU_ONLY_INPUT_TENSORS")
@@ -45,7 +45,10 @@ def _take_overrides(parameters: dict[str, str]) -> dict[str, Any]:
         overrides["data_parallel_size"] = int(replicas)
     for name in ("npu_device_ids", "device_ids"):
         if name in parameters:
-            groups = parse_device_groups(parameters.pop(name), f"config.pbtxt: {name}")
+            try:
+                groups = parse_device_groups(text := parameters.pop(name))
+            except ValueError as error:
+                raise LoadError(f"config.pbtxt: {name}: {error} (got {text!r:.80})") from None
             if overrides.setdefault("device_ids", groups) != groups:
                 raise LoadError("config.pbtxt: npu_device_ids and device_ids differ; give one of them")
     return overrides
@@ -63,8 +66,6 @@ def _read_model_json(path: Path, overrides: Mapping[str, Any]) -> tuple[EngineCo
     values = {key: value for key, value in read_json(path).items() if value is not None}
     idle = [key for key in values if key in _VLLMS_OWN_KEYS]
     try:
-        if isinstance(values.get("device_ids"), str):
-            values["device_ids"] = parse_device_groups(values["device_ids"], "device_ids")
         return EngineConfig(**{key: values[key] for key in values if key not in idle} | dict(overrides)), idle
     except LoadError as error:
         raise LoadError(f"{path}: {error}") from None

@@ -1,12 +1,23 @@
 """Decodes the text files that people save, and gives their errors one shape: file, line, cause."""
 
-import json
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from charset_normalizer import CharsetMatch, from_bytes
+from loguru import logger
+
 from halimede.protocol.errors import LoadError
+
+# Of two that fit a file equally well, the earlier is taken.
+_UNICODE = ["utf_8", "utf_16", "utf_32"]
+_UNMARKED = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
+_ENCODINGS = [*_UNICODE, "cp1252", "gb18030", "cp949", "big5", "cp932", "cp1251", *_UNMARKED]
+_KOREAN = "[\uac00-\ud7a3]( [\uac00-\ud7a3]|[요다까])"  # a space between words, or a sentence's ending
+_HANJA = "[\u4e00-\u9fff\uf900-\ufaff]"
+_MOST_NONSENSE = 0.5  # by charset-normalizer's measure
 
 
 @contextmanager
@@ -20,18 +31,34 @@ def reading(path: Path) -> Iterator[None]:
         raise LoadError(f"{path}: {error}") from None
 
 
-def decode(data: bytes) -> str:
-    """UTF-8, UTF-16, UTF-32 or GBK, without its byte-order mark and with plain line ends. Raises ValueError."""
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """The file, without its byte-order mark and with plain line ends. Raises OSError and ValueError."""
+    data = path.read_bytes()
     if data.startswith((b"PK\x03\x04", b"PAR1", b"\x1f\x8b")):
         raise ValueError("is a workbook, Parquet or compressed file; save it as text, such as JSON lines or CSV")
+    if encoding is None:
+        readings = from_bytes(data, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
+        unusual, nonsense, place = min(map(_doubt, readings), default=(2, math.inf, 0))
+        if unusual == 2 and nonsense > _MOST_NONSENSE:
+            raise ValueError("its encoding cannot be told; save it as UTF-8")
+        if not (encoding := _ENCODINGS[place]).startswith("utf"):
+            logger.warning("{} is not Unicode, and is read as {}. If that is wrong, save it as UTF-8", path, encoding)
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        # Western code pages often pass as GBK too, but then give rare characters instead of everyday ones.
-        text = data.decode("gb18030", "replace")
-        wide = [character for character in text if not character.isascii()]
-        everyday = len("".join(wide).encode("gb2312", "ignore")) // 2
-        if "\ufffd" in wide or everyday <= 0.8 * len(wide):
-            line = data.count(b"\n", 0, error.start) + 1
-            raise ValueError(f"line {line}: is neither Unicode nor GBK; save the file as UTF-8") from None
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line}: is not {encoding}") from None
     return re.sub(r"\r+\n?", "\n", text.removeprefix("\ufeff"))
+
+
+def _doubt(reading: CharsetMatch) -> tuple[int, float, int]:
+    """Orders the library's readings. Alone it takes most short GBK files for Korean or Big5, and MindIE's users have
+    many. So Unicode comes first, and then a reading that is everyday Chinese or Korean."""
+    place = min(_ENCODINGS.index(name) for name in reading.could_be_from_charset if name in _ENCODINGS)
+    encoding, text = _ENCODINGS[place], str(reading)
+    if encoding in _UNICODE and "\0" not in text:
+        return 0, reading.chaos, place
+    wide = re.sub("[\0-\x7f]+", "", text)
+    chinese = encoding == "gb18030" and len(wide.encode("gb2312", "ignore")) > 1.6 * len(wide)
+    korean = encoding == "cp949" and re.search(_KOREAN, text) and not re.search(_HANJA, wide)
+    return 1 if chinese or korean else 2, reading.chaos, place

@@ -36,9 +36,12 @@ def make_job(
 
     ends = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else checkpoint.eos_token_ids)
     seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
+    ticket = job_id if request.ticket is None else request.ticket
     return Job(
         id=job_id,
         priority=request.priority,
+        turn=ticket + request.choice,
+        ticket=ticket,
         sink=sink,
         tokens=tokens,
         prompt_length=length,
@@ -50,7 +53,8 @@ def make_job(
         constraint=request.constraint,
         media=media,
         batch_media=request.batch_media,
-        salt=request.cache_salt if config.enable_prefix_caching else ("private", job_id),
+        salt=request.cache_salt if config.enable_prefix_caching else (ticket, request.choice // request.samples),
+        shares_blocks=config.enable_prefix_caching or request.samples > 1,
         prompt_scores=None if params.prompt_logprobs is None else [],
     )
 

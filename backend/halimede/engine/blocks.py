@@ -39,6 +39,10 @@ class BlockPool:
     def used(self) -> int:
         return len(self._users) - len(self._free) - len(self._evictable)
 
+    @property
+    def untouched(self) -> int:
+        return self.size - len(self._users)
+
     def lookup(self, job: Job) -> list[Hit]:
         """The job's leading blocks that need not be computed. Other threads may ask too."""
         hits: list[Hit] = []

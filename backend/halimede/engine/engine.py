@@ -6,18 +6,25 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import as_completed
-from dataclasses import fields
+from dataclasses import dataclass, field, fields, replace
 
 from loguru import logger
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.engine.admission import make_job
-from halimede.engine.job import Job
 from halimede.engine.queue import JobQueue
 from halimede.engine.replica import Replica, StartExecutor
-from halimede.protocol.errors import ErrorKind, RequestError
+from halimede.protocol.errors import ErrorKind, RequestError, timed_out
 from halimede.protocol.request import EngineStats, Output, Request, Sink
+from halimede.protocol.step import Footprint
+
+
+@dataclass(order=True, slots=True)
+class _Alarm:
+    when: float
+    ring: Callable[[], None] = field(compare=False)
+    wanted: Callable[[], bool] = field(compare=False)
 
 
 class Engine:
@@ -32,7 +39,9 @@ class Engine:
         self.checkpoint = checkpoint
         self._queue = JobQueue(config.max_queue_size)
         self._ids = itertools.count()
-        self._alarms: list[tuple[float, int]] = []  # a heap of (time, job id): deadlines, and cancellations at time 0
+        self._tickets = itertools.count()
+        self._alarms: list[_Alarm] = []  # a heap of deadlines, and of cancellations at time 0
+        self._kept_alarms = 0  # by the last pruning
         self._clock = threading.Condition()
         self._closing = self._closed = False
         self._timer = threading.Thread(target=self._keep_time, name="halimede-timer", daemon=True)
@@ -40,12 +49,13 @@ class Engine:
             Replica(index, config, self._queue, start, self._wake) for index in range(config.data_parallel_size)
         ]
         try:
-            loads = as_completed(replica.loaded for replica in self._replicas)
-            self._capacity = min(load.result().num_blocks for load in loads) * config.block_size
+            loads = [load.result() for load in as_completed(replica.loaded for replica in self._replicas)]
         except BaseException:
             self.close()
             raise
+        self._capacity = min(can.num_blocks for can, _ in loads) * config.block_size
         self._timer.start()
+        logger.info("{}", _summary(config, loads[0][1], self._capacity))
         if self._capacity < checkpoint.max_model_len - 1:
             logger.warning(
                 "The KV cache holds {} tokens, less than max_model_len ({}): longer requests will be refused",
@@ -63,12 +73,23 @@ class Engine:
         """Whether every replica left a hung thread behind. It serves on if it can, but only a new process is clean."""
         return all(replica.stuck and replica.stuck.is_alive() for replica in self._replicas)
 
+    @property
+    def promised_bytes(self) -> int:
+        """The RAM that its KV cache has not touched yet, and will."""
+        serving = filter(None, [replica.scheduler for replica in self._replicas])
+        return sum(each.pool.untouched * each.footprint.lazy_block_bytes for each in serving)
+
+    def ticket(self) -> int:
+        """A call's place in the order of arrival."""
+        return next(self._tickets)
+
     def submit(self, request: Request, sink: Sink) -> int:
         """Queue a request and return its id. If this raises RequestError, `sink` is never called."""
+        request = replace(request, ticket=self.ticket()) if request.ticket is None else request
         job = make_job(next(self._ids), request, sink, self.config, self.checkpoint, self._capacity)
         self._queue.put(job)
         if request.timeout is not None:
-            self._set_alarm(time.monotonic() + min(request.timeout, threading.TIMEOUT_MAX), job)
+            self._expire_at(time.monotonic() + min(request.timeout, threading.TIMEOUT_MAX), job.id)
         return job.id
 
     def cancel(self, request_id: int) -> None:
@@ -76,7 +97,17 @@ class Engine:
         if job := self._queue.open.get(request_id):
             job.abort = job.abort or RequestError(ErrorKind.CANCELLED, "the request was cancelled")
             if not job.started:
-                self._set_alarm(0, job)
+                self._expire_at(0, job.id)
+
+    def set_alarm(self, when: float, ring: Callable[[], None], wanted: Callable[[], bool]) -> None:
+        """Call `ring` at this time.monotonic(), if it is still `wanted`. Neither may block."""
+        with self._clock:
+            if len(self._alarms) > 64 + 2 * self._kept_alarms:  # most are for requests that ended in time
+                self._alarms = sorted(alarm for alarm in self._alarms if alarm.wanted())
+                self._kept_alarms = len(self._alarms)
+            heapq.heappush(self._alarms, alarm := _Alarm(when, ring, wanted))
+            if self._alarms[0] is alarm:
+                self._clock.notify()
 
     def stats(self) -> EngineStats:
         stats = EngineStats(*(sum(getattr(r.totals, f.name) for r in self._replicas) for f in fields(EngineStats)))
@@ -111,13 +142,8 @@ class Engine:
         with self._clock:
             self._clock.notify()
 
-    def _set_alarm(self, when: float, job: Job) -> None:
-        with self._clock:
-            if len(self._alarms) > 64 + 4 * len(self._queue.open):  # most are for requests that ended in time
-                self._alarms = sorted(alarm for alarm in self._alarms if alarm[1] in self._queue.open)
-            heapq.heappush(self._alarms, (when, job.id))
-            if self._alarms[0][1] == job.id:
-                self._clock.notify()
+    def _expire_at(self, when: float, job_id: int) -> None:
+        self.set_alarm(when, lambda: self._expire(job_id), lambda: job_id in self._queue.open)
 
     def _keep_time(self) -> None:
         """Ends waiting requests on time, also during a long step or while no replica serves."""
@@ -127,8 +153,8 @@ class Engine:
                 if self._closed:
                     return
                 now, due = time.monotonic(), []
-                while self._alarms and self._alarms[0][0] <= now:
-                    due.append(heapq.heappop(self._alarms)[1])
+                while self._alarms and self._alarms[0].when <= now:
+                    due.append(heapq.heappop(self._alarms))
                 if self._closing or any(replica.scheduler for replica in self._replicas):
                     give_up, outage = None, None
                 elif give_up is None:
@@ -139,15 +165,26 @@ class Engine:
                 if not self._closing:
                     self._queue.refuse(outage)
                 if not due and not lapsed:
-                    times = [alarm[0] for alarm in self._alarms[:1]] + ([give_up] if give_up and not outage else [])
+                    times = [alarm.when for alarm in self._alarms[:1]] + ([give_up] if give_up and not outage else [])
                     self._clock.wait(min(min(times) - now, 3600) if times else None)
-            for job_id in due:
-                self._expire(job_id)
+            for alarm in due:
+                if alarm.wanted():
+                    alarm.ring()
             if lapsed and outage:
                 self._queue.fail_waiting(outage)
 
     def _expire(self, job_id: int) -> None:
         if job := self._queue.open.get(job_id):
-            job.abort = job.abort or RequestError(ErrorKind.DEADLINE, "the request did not end within its timeout")
-            if self._queue.claim(job, self):
+            job.abort = job.abort or timed_out()
+            if self._queue.claim(job):
                 self._queue.end(job, Output(error=job.abort))
+
+
+def _summary(config: EngineConfig, loaded: Footprint, capacity: int) -> str:
+    ranks, replicas = config.tensor_parallel_size * config.pipeline_parallel_size, config.data_parallel_size
+    where = f"{loaded.device} ({loaded.kernels} kernels{f', {ranks} ranks' * (ranks > 1)})"
+    weights = f"{loaded.weight_bytes / 2**20:,.0f} MiB of {loaded.dtype} weights"
+    each = f", in each of {replicas} replicas" * (replicas > 1)
+    return (
+        f"Loaded {config.model} on {where}: {weights}, and a {loaded.cache_dtype} KV cache of {capacity:,} tokens{each}"
+    )

@@ -17,6 +17,7 @@ class Job:
 
     id: int
     priority: int
+    turn: int  # choice i of a call queues as if it had come i calls later, so that it holds back no other call
     sink: Sink
     tokens: list[int]  # the prompt, then the output
     prompt_length: int
@@ -29,6 +30,8 @@ class Job:
     media: tuple[Media, ...] = ()
     batch_media: Callable[[Sequence[Chunk]], StepMedia] | None = None
     salt: Hashable = None  # only jobs with equal salts share blocks
+    shares_blocks: bool = True
+    ticket: int = 0  # of its call
     prompt_scores: list[Scored] | None = None  # gathered chunk by chunk, until the first output carries them
 
     blocks: list[int] = field(default_factory=list)
@@ -45,7 +48,12 @@ class Job:
 
     def __lt__(self, other: "Job") -> bool:
         """The more urgent job is the smaller."""
-        return (self.priority, self.id) < (other.priority, other.id)
+        return (self.priority, self.turn, self.id) < (other.priority, other.turn, other.id)
+
+    def outranks(self, other: "Job") -> bool:
+        """Whether it may preempt `other`: a job with a worse priority, or a later choice of another call."""
+        extra = other.turn > other.ticket and other.ticket != self.ticket
+        return self.priority < other.priority or (extra and self < other)
 
     def send(self, output: Output) -> None:
         """Hand an output to the caller. A sink that raises ends its own request and no other."""

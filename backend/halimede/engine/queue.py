@@ -16,6 +16,10 @@ class Taker(Protocol):
         """How badly it is placed to run `job` after `ahead` others. The lowest bid gets the job."""
 
 
+class Dismissed(Exception):
+    """A scheduler asked for work after its replica had been given up."""
+
+
 class JobQueue:
     def __init__(self, capacity: int) -> None:
         self.open: dict[int, Job] = {}
@@ -60,9 +64,11 @@ class JobQueue:
                 self._changed.notify_all()
             return min(self._shared[:1] + self._routed[taker][:1], default=None)
 
-    def claim(self, job: Job, owner: object) -> bool:
-        """Take a job out of the queue. False if someone else was first."""
+    def claim(self, job: Job, owner: Taker | None = None) -> bool:
+        """Take a job out of the queue, to run it or, with no owner, to end it. False if someone else was first."""
         with self._changed:
+            if owner is not None and owner not in self._routed:
+                raise Dismissed
             for jobs in (self._shared, *self._routed.values()):
                 index = bisect.bisect_left(jobs, job)
                 if index < len(jobs) and jobs[index] is job:
@@ -70,6 +76,13 @@ class JobQueue:
                     job.owner = owner
                     return True
             return False
+
+    def start(self, job: Job, owner: Taker) -> None:
+        """From now on a claimed job is lost with its replica. Until now it would have gone back to the queue."""
+        with self._changed:
+            if owner not in self._routed:
+                raise Dismissed
+            job.started = True
 
     def give_back(self, taker: Taker) -> None:
         """Offer the jobs that were left for a replica to all again."""
@@ -103,9 +116,11 @@ class JobQueue:
         with self._changed:
             self.give_back(taker)
             self._routed.pop(taker, None)
-            lost = [job for job in self.open.values() if job.owner is taker and (job.started or job.abort)]
-            for job in self.open.values():
-                if job.owner is taker and not (job.started or job.abort):
+            lost = []
+            for job in (job for job in self.open.values() if job.owner is taker):
+                if job.started or job.abort:
+                    lost.append(job)
+                else:
                     job.owner = None
                     bisect.insort(self._shared, job)
             self._changed.notify_all()

@@ -14,10 +14,11 @@ from halimede.engine.queue import JobQueue
 from halimede.engine.scheduler import Scheduler, Step
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.request import EngineStats
-from halimede.protocol.step import Capabilities, Executor
+from halimede.protocol.step import Capabilities, Executor, Footprint
 
 STOP_SECONDS = 5.0  # how long a step thread is given to end, before it is left behind
 MAX_RETRY_SECONDS = 10.0
+POLL_SECONDS = 0.01
 
 
 class Fuse:
@@ -57,7 +58,7 @@ class Replica:
     def __init__(
         self, index: int, config: EngineConfig, queue: JobQueue, start: StartExecutor, changed: Callable[[], None]
     ) -> None:
-        self.loaded: Future[Capabilities] = Future()  # the outcome of the first start
+        self.loaded: Future[tuple[Capabilities, Footprint]] = Future()  # the outcome of the first start
         self.scheduler: Scheduler | None = None  # while it serves
         self.totals = EngineStats()
         self.problem = ""  # why it last stopped serving
@@ -118,7 +119,7 @@ class Replica:
         executor = None
         try:
             executor = self._start(self._index, fuse)
-            scheduler = Scheduler(self._config, executor.capabilities, self._queue, self.totals)
+            scheduler = Scheduler(self._config, executor, self._queue, self.totals)
             with self._lock:
                 if fuse.reason:
                     raise RuntimeError(fuse.reason)
@@ -128,7 +129,7 @@ class Replica:
                     self.totals.restarts += 1
                     logger.info("Replica {} serves again", self._index)
                 else:
-                    self.loaded.set_result(executor.capabilities)
+                    self.loaded.set_result((executor.capabilities, executor.footprint))
             self._changed()
             self._run(executor, scheduler, fuse)
         except BaseException as error:
@@ -151,6 +152,9 @@ class Replica:
                 flying.append(step)
             if flying:
                 scheduler.update(flying.popleft(), executor.collect())
-            elif not scheduler.running:
+            elif scheduler.running:  # each of them waits for an image
+                scheduler.images.changed.wait(POLL_SECONDS)
+                scheduler.images.changed.clear()
+            else:
                 self._busy_since = None
                 self._queue.wait(scheduler)

@@ -9,11 +9,12 @@ from halimede.config.engine import EngineConfig
 from halimede.engine.blocks import BlockPool, Hit
 from halimede.engine.chunks import batch_media, make_chunk, take_result
 from halimede.engine.drafts import Drafter
+from halimede.engine.images import EncoderCache
 from halimede.engine.job import Job
 from halimede.engine.queue import JobQueue
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.request import EngineStats, Output
-from halimede.protocol.step import Capabilities, ChunkResult, StepPlan
+from halimede.protocol.step import ChunkResult, Executor, StepPlan
 
 LOAD_IN_TOKENS = 64  # between replicas, one more running job weighs as much as this many cached tokens
 
@@ -28,7 +29,10 @@ class Step:
 
 
 class Scheduler:
-    def __init__(self, config: EngineConfig, can: Capabilities, queue: JobQueue, totals: EngineStats) -> None:
+    def __init__(self, config: EngineConfig, executor: Executor, queue: JobQueue, totals: EngineStats) -> None:
+        can = executor.capabilities
+        self.images = EncoderCache(executor, config.step_timeout)
+        self.footprint = executor.footprint
         self.pool = BlockPool(can.num_blocks, config.block_size, can.host_blocks)
         self.running: list[Job] = []  # sorted, like `waiting`, the most urgent first
         self.waiting: list[Job] = []  # claimed from the queue and holding no blocks, mostly after preemption
@@ -36,7 +40,6 @@ class Scheduler:
         self._can = can
         self._queue = queue
         self._totals = totals
-        self._caching = config.enable_prefix_caching and can.prefix_reuse
         self._drafter = Drafter(config.speculative_tokens if can.speculation else 0, can.free_rows)
         self._released: list[int] = []
         self._steps = 0
@@ -51,6 +54,7 @@ class Scheduler:
         for job in [job for job in self.running + self.waiting if job.abort]:
             self._end(job, Output(error=job.abort))
         self._make_way(step)
+        self.images.trim()
 
         # Streams go first, so a long prompt delays them by one chunk at a time.
         readers = [job for job in self.running if job.scheduled < max(job.prompt_length, len(job.tokens) - 1)]
@@ -61,11 +65,11 @@ class Scheduler:
                 self._read(step, job)
         self._admit(step, math.inf)
 
-        if not step.jobs:
+        self.pool.host.flush(step.plan)
+        if not (step.jobs or step.plan.swap_out or step.plan.swap_in):  # a job that waits for an image may need copies
             return None
         step.plan.released, self._released = self._released, []
-        step.plan.media = batch_media(step.jobs, step.plan.chunks)
-        self.pool.host.flush(step.plan)
+        step.plan.media = self.images.by_key(batch_media(step.jobs, step.plan.chunks))
         self._steps += 1
         self._totals.steps += 1
         return step
@@ -81,7 +85,7 @@ class Scheduler:
             except RequestError as error:
                 self._end(job, Output(error=error))
                 continue
-            if self._caching and job.computed // block_size > len(job.prefixes):
+            if self._caches(job) and job.computed // block_size > len(job.prefixes):
                 self.pool.publish(job)
             if output is None:
                 continue
@@ -99,6 +103,9 @@ class Scheduler:
         load = len(self.running) + len(self.waiting) + ahead
         full = load >= self._config.max_num_seqs or (self._full and load > 0)
         return full, load * LOAD_IN_TOKENS - len(self.pool.lookup(job)) * self.pool.block_size
+
+    def _caches(self, job: Job) -> bool:
+        return job.shares_blocks and self._can.prefix_reuse
 
     def _decode(self, step: Step, readers: list[Job]) -> None:
         streams = [job for job in self.running if job not in readers] if readers else self.running
@@ -129,9 +136,10 @@ class Scheduler:
 
     def _read(self, step: Step, job: Job) -> None:
         if self._has_room(step, job):
-            step.prefills -= 1
             left = len(job.tokens) - job.scheduled
-            self._add(step, job, min(left, step.budget) if self._can.chunking else left)
+            if count := self.images.runnable(job, min(left, step.budget) if self._can.chunking else left):
+                step.prefills -= 1
+                self._add(step, job, count)
 
     def _has_room(self, step: Step, job: Job) -> bool:
         if step.budget <= 0 or step.prefills <= 0:
@@ -166,7 +174,7 @@ class Scheduler:
             if job.abort:
                 self._drafter.forget(job)
                 self._queue.end(job, Output(error=job.abort))
-            elif self._caching and self.pool.key_after(job, hits) in computing:
+            elif self._caches(job) and self.pool.key_after(job, hits) in computing:
                 twins.append(job)  # another job is computing the same tokens: a step later they are in the cache
             else:
                 self._start(job, hits)
@@ -190,7 +198,8 @@ class Scheduler:
         return hits if self.pool.fits(job, hits) else None
 
     def _start(self, job: Job, hits: list[Hit]) -> None:
-        first, job.started = not job.started, True
+        first = not job.started
+        self._queue.start(job, self)
         self.pool.assign(job, hits)
         bisect.insort(self.running, job)
         if first:
@@ -199,9 +208,9 @@ class Scheduler:
             self._totals.cached_tokens += job.computed
 
     def _make_way(self, step: Step) -> None:
-        """Preempt for a waiting job that has a better priority than the running ones in its way."""
+        """Preempt for a waiting job that outranks the running ones in its way."""
         job = self._first_waiting()
-        while job and self.running and self.running[-1].priority > job.priority and self._place(job) is None:
+        while job and self.running and job.outranks(self.running[-1]) and self._place(job) is None:
             self._preempt(step)
 
     def _grow(self, step: Step, job: Job) -> bool:

@@ -1,11 +1,14 @@
 """Puts an engine together from its settings."""
 
 import sys
+import threading
+from contextlib import nullcontext
 from functools import partial
+from weakref import WeakSet
 
-from halimede.config.checkpoint import open_checkpoint
+from halimede.config.checkpoint import Checkpoint, open_checkpoint
 from halimede.config.engine import EngineConfig
-from halimede.config.layout import plan_layout
+from halimede.config.layout import Layout, plan_layout
 from halimede.engine.engine import Engine
 from halimede.engine.replica import Fuse
 from halimede.protocol.errors import LoadError
@@ -13,6 +16,9 @@ from halimede.protocol.step import Executor
 from halimede.workers.group import RankGroup
 from halimede.workers.identity import identity
 from halimede.workers.lobby import Lobby
+
+_engines: WeakSet[Engine] = WeakSet()  # of this process, which share its memory
+_loading = threading.Lock()
 
 
 def start_engine(config: EngineConfig) -> Engine:
@@ -24,16 +30,24 @@ def start_engine(config: EngineConfig) -> Engine:
     if layout.node:
         raise LoadError(f"node_rank: only node 0 takes requests; start node {layout.node} with `halimede serve`")
     checkpoint = open_checkpoint(config)
+    with _loading if layout.nnodes == 1 else nullcontext():  # other nodes may keep it waiting for any time
+        _engines.add(engine := _start(config, checkpoint, layout))
+    return engine
 
+
+def _start(config: EngineConfig, checkpoint: Checkpoint, layout: Layout) -> Engine:
     from halimede.runner.select import needs_ranks, open_runner  # it brings in torch
 
+    def promised() -> int:
+        return sum(engine.promised_bytes for engine in _engines.copy() if engine.config is not config)
+
     def start_runner(replica: int, fuse: Fuse) -> Executor:
-        return open_runner(config, checkpoint, device_index=layout.devices[0, 0])
+        return open_runner(config, checkpoint, device_index=layout.devices[0, 0], promised=promised())
 
     if not needs_ranks(config, checkpoint, layout):
         return Engine(config, checkpoint, start_runner)
     if sys.platform != "linux":
         raise LoadError("tensor, pipeline and data parallel sizes: more than one rank needs Linux")
     lobby = Lobby(config, layout, identity(config, checkpoint, layout)) if layout.nnodes > 1 else None
-    start_ranks = partial(RankGroup, config, checkpoint, layout, lobby)
+    start_ranks = partial(RankGroup, config, checkpoint, layout, lobby, promised)
     return Engine(config, checkpoint, start_ranks, lobby.close if lobby else None)

@@ -18,7 +18,7 @@ from halimede.llm.generation import Generation
 from halimede.llm.outputs import RequestOutput, request_output
 from halimede.llm.pipeline import Pipeline
 from halimede.protocol import form
-from halimede.protocol.errors import InvalidRequest
+from halimede.protocol.errors import InvalidRequest, numbered
 from halimede.protocol.params import SamplingParams
 
 PromptInput = str | Mapping[str, Any] | Sequence[int]
@@ -143,7 +143,9 @@ class LLM:
                     room -= calls[begun].sampling.n
                     begun += 1
                 index = woken.get()
-                if index in running and (reply := running[index].read()):
+                with numbered(index, len(calls)):
+                    reply = running[index].read() if index in running else None
+                if reply:
                     if reply["final"]:
                         del running[index]
                         room += calls[index].sampling.n

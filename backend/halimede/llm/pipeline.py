@@ -12,7 +12,7 @@ from halimede.processing.grammar import Grammars, shape_rule
 from halimede.processing.processor import Prompt, load_processor
 from halimede.processing.tools import ToolParser, choose_format, read_tools, tool_grammar
 from halimede.protocol import form
-from halimede.protocol.errors import InvalidRequest, LoadError
+from halimede.protocol.errors import InvalidRequest, LoadError, numbered
 from halimede.protocol.params import TEXT_FIELDS, SamplingParams
 from halimede.protocol.request import Request
 
@@ -64,24 +64,18 @@ class Pipeline:
         texts = [source for source in sources if isinstance(source, str)]
         if (total := sum(map(len, texts))) > MAX_PROMPT_CHARACTERS:
             raise InvalidRequest(field, f"has {total} characters, and the limit is {MAX_PROMPT_CHARACTERS}")
-        context = self.engine.checkpoint.max_model_len
-        for text in texts:
-            tokenizer = self.processor.need_tokenizer(field)
-            if must_fit and len(text) > context and len(text) > context * tokenizer.longest_token:
-                raise InvalidRequest(field, f"its {len(text)} characters cannot fit in max_model_len, {context} tokens")
-            try:
-                text.encode()
-            except UnicodeEncodeError:
-                raise InvalidRequest(field, "has a lone surrogate, so it is not valid Unicode") from None
-        return [
-            (source, self.processor.process(source, images, add_special))
-            if isinstance(source, str)
-            else (None, Prompt(source))
-            for source in sources
-        ]
+        prompts: list[tuple[str | None, Prompt]] = []
+        for index, source in enumerate(sources):
+            with numbered(index, len(sources)):
+                if isinstance(source, str):
+                    self._check_text(source, field, must_fit)
+                    prompts.append((source, self.processor.process(source, images, add_special)))
+                else:
+                    prompts.append((None, Prompt(source)))
+        return prompts
 
     def jobs(self, call: form.Generate) -> list[Job]:
-        """A job for each of the call's choices, in order."""
+        """A job for each of the call's choices, in order. Only a prompt's first sample scores the prompt."""
         params = self._with_defaults(call.sampling)
         if (total := params.n * len(call.prompts or [0])) > form.MAX_PROMPTS:
             raise InvalidRequest("n", f"asks for {total} choices in all, and the limit is {form.MAX_PROMPTS}")
@@ -95,9 +89,11 @@ class Pipeline:
         if not params.ignore_eos and (unlisted := self.end_tokens - self.engine.checkpoint.eos_token_ids):
             values["stop_token_ids"] = [*params.stop_token_ids, *unlisted]
         truncates = params.truncate_prompt_tokens is not None or self.engine.config.truncation != "refuse"
-        jobs = []
-        for text, prompt in self.prompts(call, must_fit=not truncates):
-            ids = self._truncated(prompt, params)
+        jobs: list[Job] = []
+        prompts = self.prompts(call, must_fit=not truncates)
+        for index, (text, prompt) in enumerate(prompts):
+            with numbered(index, len(prompts)):
+                ids = self._truncated(prompt, params)
             salt = (call.cache_salt or "").encode(errors="surrogatepass")  # for the cache of encoded images
             media = [replace(item, digest=sha256(item.digest + salt).digest()) for item in prompt.media]
             for sample in range(params.n):
@@ -105,13 +101,15 @@ class Pipeline:
                     values["seed"] = (params.seed + sample) % 2**64
                 request = Request(
                     ids,
-                    SamplingParams(**values),
+                    SamplingParams(**values | ({"prompt_logprobs": None} if sample else {})),
                     call.priority,
                     call.timeout,
                     call.cache_salt,
                     constraint(),
                     media,
                     self.processor.batch_media,
+                    choice=len(jobs),
+                    samples=params.n,
                 )
                 tools = ToolParser(self.tool_format, names) if names else None
                 jobs.append(Job(request, params, text if ids is prompt.token_ids else None, tools))
@@ -124,6 +122,15 @@ class Pipeline:
             if not 0 <= token < size:
                 raise InvalidRequest("token_ids", f"{token} is outside the vocabulary of {size}")
         return tokenizer.decode(token_ids, skip_special_tokens)
+
+    def _check_text(self, text: str, field: str, must_fit: bool) -> None:
+        tokenizer, context = self.processor.need_tokenizer(field), self.engine.checkpoint.max_model_len
+        if must_fit and len(text) > context and len(text) > context * tokenizer.longest_token:
+            raise InvalidRequest(field, f"its {len(text)} characters cannot fit in max_model_len, {context} tokens")
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise InvalidRequest(field, "has a lone surrogate, so it is not valid Unicode") from None
 
     def _with_defaults(self, given: SamplingParams) -> SamplingParams:
         limit = self.engine.config.max_new_tokens

@@ -10,7 +10,9 @@ from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
-from halimede.config.text import decode, reading
+from loguru import logger
+
+from halimede.config.text import read_text, reading
 from halimede.protocol.errors import LoadError
 
 GSM8K_NAME = "GSM8K.jsonl"
@@ -18,6 +20,7 @@ GSM8K_URL = "https://raw.githubusercontent.com/openai/grade-school-math/3101c7d/
 SAMPLE = "client/sample_questions.jsonl"
 
 _DELIMITERS = ",;\t|"
+_TITLE_LINES = 20
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")  # files joined with cat keep their byte-order marks
 _JSON_START = re.compile(r'\s*(\[\s*)?(\{\s*["}]|\]\s*$)')
 Row = tuple[int, Sequence[tuple[str, Any]]]  # the line where a record starts, and its (name, value) pairs
@@ -41,18 +44,18 @@ def find_dataset(path: Path) -> Path:
     return path
 
 
-def read_records(path: Path, fields: Sequence[str]) -> list[dict[str, str]]:
+def read_records(path: Path, fields: Sequence[str], encoding: str | None = None) -> list[dict[str, str]]:
     """The given (lower-case) fields of every record. A LoadError names the file, the line and the cause."""
     with reading(path):
-        records = [{name: text.strip() for name, text in pick(row, fields).items()} for row in read_rows(path, fields)]
+        rows = parse_rows(path, read_text(path, encoding), fields)
+        records = [{name: text.strip() for name, text in pick(row, fields).items()} for row in rows]
     if not records:
         raise LoadError(f"{path}: holds no records")
     return records
 
 
-def read_rows(path: Path, fields: Sequence[str], headerless: bool = False) -> Iterator[Row]:
+def parse_rows(path: Path, text: str, fields: Sequence[str], headerless: bool = False) -> Iterator[Row]:
     """Every record as it stands. With `headerless`, a table may have just the fields, in order. Raises ValueError."""
-    text = decode(path.read_bytes())
     is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _JSON_START.match(text)
     return _json_rows(text) if is_json else _table_rows(text, fields, headerless)
 
@@ -80,7 +83,7 @@ def _json_rows(text: str) -> Iterator[Row]:
 def _table_rows(text: str, fields: Sequence[str], headerless: bool) -> Iterator[Row]:
     """The rows below the first line that names all the fields, which also shows the delimiter."""
     lines = io.StringIO(text).readlines()
-    for above, candidate in enumerate(lines[:20]):
+    for above, candidate in enumerate(lines[:_TITLE_LINES]):
         for delimiter in _DELIMITERS:
             header = next(csv.reader([candidate[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
             if set(fields) <= {name.strip().lower() for name in header}:
@@ -88,9 +91,20 @@ def _table_rows(text: str, fields: Sequence[str], headerless: bool) -> Iterator[
                 return
     if headerless:
         delimiter = max(_DELIMITERS, key=lambda each: _rows_of_width(len(fields), lines[:100], each))
-        yield from _rows_below(list(fields), lines, delimiter, 1)
+        yield from _below_title(_rows_below(list(fields), lines, delimiter, 1), len(fields))
     elif text.strip():
         raise ValueError(f"line 1: expected JSON, or a table whose header has {', '.join(fields)}")
+
+
+def _below_title(rows: Iterator[Row], width: int) -> Iterator[Row]:
+    """With no header, a title is known by filling at most half of the columns, in one of the first rows."""
+    for row in rows:
+        line, pairs = row
+        if line > _TITLE_LINES or 2 * sum(bool(value.strip()) for _, value in pairs) > width:
+            yield row
+            break
+        logger.info("Line {} is taken for a title: {!r:.60}", line, pairs[0][1])
+    yield from rows
 
 
 def _rows_of_width(width: int, lines: list[str], delimiter: str) -> int:
@@ -98,6 +112,7 @@ def _rows_of_width(width: int, lines: list[str], delimiter: str) -> int:
 
 
 def _rows_below(header: list[str], lines: list[str], delimiter: str, first: int) -> Iterator[Row]:
+    csv.field_size_limit(2**31 - 1)  # a cell may hold a whole document
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = first
     try:

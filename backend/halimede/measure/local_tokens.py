@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from halimede.config.checkpoint import find_model
-from halimede.config.engine import EngineConfig
+from halimede.config.hub import find_tokenizer
 from halimede.processing.chat import load_chat_template
 from halimede.processing.tokenizer import load_tokenizer
 from halimede.protocol.errors import LoadError
@@ -13,7 +12,7 @@ from halimede.protocol.form import Prompted
 
 class LocalTokens:
     def __init__(self, model_path: str) -> None:
-        self._folder = find_model(EngineConfig(model=model_path, load_format="dummy"))  # fetches no weights
+        self._folder = find_tokenizer(model_path, setting="--model_path")
         tokenizer = load_tokenizer(self._folder)
         if tokenizer is None:
             raise LoadError(f"--model_path: {self._folder} has no tokenizer")

@@ -24,15 +24,15 @@ _UNITS = {
 
 
 def request_table(run: Run) -> PrettyTable:
+    import pandas as pd  # takes half a second, which only a report should pay
+
+    metrics = pd.DataFrame([trace.metrics() for trace in run.returned], columns=list(_UNITS), dtype=float)
     table = PrettyTable(["METRICS", "AVG", "P75", "P99", "MAX", "N"], align="r")
     table.align["METRICS"] = "l"
-    for name, (unit, factor) in _UNITS.items():
-        values = np.array(run.values(name)) * factor
-        if values.size:
-            cells = [f"{value:.2f}{unit}" for value in (values.mean(), *np.percentile(values, [75, 99, 100]))]
-        else:
-            cells = ["-"] * 4
-        table.add_row([name, *cells, values.size])
+    for name, figures in metrics.describe(percentiles=[0.75, 0.99]).items():
+        (unit, factor), count = _UNITS[str(name)], int(figures["count"])
+        cells = [f"{value * factor:.2f}{unit}" if count else "-" for value in figures[["mean", "75%", "99%", "max"]]]
+        table.add_row([name, *cells, count])
     return table
 
 

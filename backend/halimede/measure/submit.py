@@ -11,8 +11,9 @@ from typing import Any
 
 from tqdm import tqdm
 
+from halimede.config.flags import Parser
 from halimede.measure import report
-from halimede.measure.commands import add_server_flags, number, output_file
+from halimede.measure.commands import add_encoding_flag, add_server_flags, number, output_file
 from halimede.measure.datasets import find_dataset, read_records
 from halimede.measure.load import Job, run_load
 from halimede.measure.local_tokens import LocalTokens
@@ -36,13 +37,14 @@ _TOKEN_FORM_OUTPUT_LIMIT = 512  # sent to OpenAI servers, whose own defaults run
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description="Load a server with prompts, and report its latency and throughput.")
+    parser = Parser(description="Load a server with prompts, and report its latency and throughput.")
     add_server_flags(parser, ", or the http(s):// URL of an OpenAI-compatible server")
     add, count = parser.add_argument, number(int)
     add("--api_key", default=os.environ.get("HALIMEDE_API_KEY"), help="for an http(s) URL (default: HALIMEDE_API_KEY)")
 
     add = parser.add_argument_group("prompts").add_argument
     add("--trace_dataset", type=Path, help="JSON lines, a JSON array or a table, with a `question` in each record")
+    add_encoding_flag(add)
     add("--dataset_language", help="recorded in the report")
     add("--req_num", type=count, help="requests (default: 2000, or the whole dataset)")
     add("--max_input_len", type=count, help="tokens (default: 1 to 16 at random, or the whole question)")
@@ -110,11 +112,13 @@ def submit(args: argparse.Namespace) -> int:
 
 def _questions(args: argparse.Namespace) -> list[str] | None:
     if args.trace_dataset is None:
+        if args.encoding:
+            raise LoadError("--encoding: needs --trace_dataset")
         return None
     path = find_dataset(args.trace_dataset.expanduser())
     if args.output.exists() and path.exists() and args.output.samefile(path):
         raise LoadError(f"--output: {args.output} is the dataset")
-    questions = [record["question"] for record in read_records(path, ["question"])]
+    questions = [record["question"] for record in read_records(path, ["question"], args.encoding)]
     return list(itertools.islice(itertools.cycle(questions), args.req_num or len(questions)))
 
 

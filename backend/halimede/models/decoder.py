@@ -9,6 +9,7 @@ from halimede.kernels.interface import Dense, Kernels, Matrix, Norm, Rope, Rows
 from halimede.models.layers import Block
 from halimede.models.shape import Shape
 from halimede.models.sharding import head_shares, stage_layers
+from halimede.models.vision.features import FeatureCache
 from halimede.models.weights import Weights
 from halimede.parallel.group import Place
 from halimede.protocol.errors import LoadError
@@ -30,6 +31,8 @@ class Decoder(ABC):
     embedding_scale = 1.0
     logit_scale = 1.0
     rope_axes: ClassVar[int] = 1
+    features: FeatureCache | None = None  # on the stages of an image model that add any
+    image_tokens = 0  # of features that there is room for
 
     def __init__(self, checkpoint: Checkpoint, weights: Weights, kernels: Kernels, place: Place) -> None:
         self.checkpoint, self.weights, self.kernels, self.place = checkpoint, weights, kernels, place

@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 
 from halimede.config.checkpoint import read_json
-from halimede.config.text import decode
+from halimede.config.text import read_text
 from halimede.processing.tokenizer import Tokenizer
 from halimede.processing.tools import HERMES, describe_tools
 from halimede.protocol.errors import InvalidRequest, LoadError
@@ -93,7 +93,7 @@ def load_chat_template(folder: Path, tokenizer: Tokenizer, override: str | None 
 
 def _read_template(file: Path) -> str:
     try:
-        text = decode(file.read_bytes())
+        text = read_text(file)
     except (OSError, ValueError) as error:
         raise LoadError(f"chat_template: cannot read {file}: {error}") from None
     if "{{" not in text and "{%" not in text:

@@ -2,11 +2,11 @@
 
 import json
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from halimede.processing.tokenizer import Tokenizer
 from halimede.protocol.errors import InvalidRequest
@@ -15,7 +15,17 @@ from halimede.protocol.params import StructuredOutputs
 
 MAX_SCHEMA_CHARACTERS = 100_000  # also of a pattern, and of all choices together
 MAX_SCHEMA_DEPTH = 64  # levels of JSON nesting
-MAX_GRAMMAR_CHARACTERS = 500_000  # of all of a request's schemas together
+MAX_TOOL_SCHEMA_CHARACTERS = 500_000  # of all of a request's enforced tools together
+
+# llguidance's own limits, which bound the time of a compilation and of a mask. docs/limits.md explains them.
+_PARSER_LIMITS = LLParserLimits(
+    max_items_in_row=20_000,
+    initial_lexer_fuel=10_000_000,
+    step_lexer_fuel=200_000,
+    step_max_items=50_000,
+    max_lexer_states=250_000,
+    max_grammar_size=500_000,
+)
 
 # With free whitespace a model can write it for ever and never close the value.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -28,12 +38,14 @@ _REAL_DAY = f"^([0-9]{{4}}-(0[13-9]|1[0-2]|02-([01]|2[0-8]))|{_LEAP_YEAR}-02-29)
 def shape_rule(shape: StructuredOutputs, field: str = "structured_outputs") -> str:
     """The right-hand side of a Lark rule that matches this shape."""
     if shape.regex is not None:
-        grammar = LLMatcher.grammar_from_regex(_bounded(shape.regex, field))
+        _check_size([shape.regex], field)
+        grammar = LLMatcher.grammar_from_regex(shape.regex)
         return json.loads(grammar)["grammars"][0]["lark_grammar"].removeprefix("start:")
     if shape.choice is not None:
-        return _bounded(" | ".join(map(literal, shape.choice)), field)
+        _check_size(shape.choice, field)
+        return " | ".join(map(literal, shape.choice))
     schema = {"type": "object"} if shape.json_schema is None else shape.json_schema
-    return schema_rule(read_object(_bounded(schema, field), field) if isinstance(schema, str) else schema, field)
+    return schema_rule(read_object(schema, field) if isinstance(schema, str) else schema, field)
 
 
 def schema_rule(schema: dict[str, Any], field: str) -> str:
@@ -44,10 +56,20 @@ def schema_rule(schema: dict[str, Any], field: str) -> str:
     if level:
         raise InvalidRequest(field, f"the schema is nested more than {MAX_SCHEMA_DEPTH} levels deep")
     try:
-        text = json.dumps(_with_real_days(schema) | {"x-guidance": _JSON_STYLE}, ensure_ascii=False, allow_nan=False)
+        own = _compact(schema)
     except (TypeError, ValueError) as error:
         raise InvalidRequest(field, f"the schema is not JSON: {error}") from None
-    return f"%json {_bounded(text, field)}"
+    _check_size([own], field)
+    return "%json " + _compact(_with_real_days(schema) | {"x-guidance": _JSON_STYLE})
+
+
+def check_tool_schemas(schemas: Iterable[Any]) -> None:
+    """Each has been through `schema_rule`."""
+    _check_size(map(_compact, schemas), "tools", MAX_TOOL_SCHEMA_CHARACTERS)
+
+
+def _compact(schema: Any) -> str:
+    return json.dumps(schema, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 
 
 def _with_real_days(node: Any) -> Any:
@@ -63,10 +85,10 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def _bounded(text: str, field: str, limit: int = MAX_SCHEMA_CHARACTERS) -> str:
-    if len(text) > limit:
-        raise InvalidRequest(field, f"is {len(text)} characters long, and the limit is {limit}")
-    return text
+def _check_size(texts: Iterable[str], field: str, limit: int = MAX_SCHEMA_CHARACTERS) -> None:
+    """Limits count what the user wrote, never the grammar that it becomes."""
+    if (size := sum(map(len, texts))) > limit:
+        raise InvalidRequest(field, f"is {size} characters long, and the limit is {limit}")
 
 
 class GrammarConstraint:
@@ -93,31 +115,45 @@ class GrammarConstraint:
             raise InvalidRequest(self._field, f"cannot be enforced: {cause:.300}")
 
 
+class _Entry:
+    """One grammar. Whoever holds the lock compiles it or copies it, since a matcher is not for two threads at once."""
+
+    def __init__(self, lark: str) -> None:
+        self.lock = threading.Lock()
+        self.matcher: LLMatcher | None = None
+
+
 class Grammars:
-    """Compiles grammars for one model, and keeps the latest. The token trie is built when first needed."""
+    """Compiles grammars for one model, and keeps the latest. A slow one holds up only the requests that use it."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Sequence[int]) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._end_tokens = list(end_tokens)
         self._trie: LLTokenizer | None = None
-        self._lock = threading.Lock()
-        self._compiled = lru_cache(maxsize=32)(self._compile)
+        self._trie_lock = threading.Lock()
+        self._entry = lru_cache(maxsize=32)(_Entry)
 
     def constraint(self, lark: str, field: str) -> GrammarConstraint:
-        with self._lock:  # a matcher is not for two threads at once
-            matcher = self._compiled(_bounded(lark, field, MAX_GRAMMAR_CHARACTERS), field).deep_copy()
-        return GrammarConstraint(matcher, (self._vocab_size + 7) // 8, field)
+        entry = self._entry(lark)
+        with entry.lock:
+            entry.matcher = entry.matcher or self._compile(lark, field)
+            return GrammarConstraint(entry.matcher.deep_copy(), (self._vocab_size + 7) // 8, field)
 
     def _compile(self, lark: str, field: str) -> LLMatcher:
-        if not self._end_tokens:
-            raise InvalidRequest(field, "needs an end token, and the model has none")
-        if self._trie is None:
-            size = max(self._vocab_size, self._tokenizer.size)
-            try:
-                self._trie = LLTokenizer(self._tokenizer.backend.to_str(), n_vocab=size, eos_token=self._end_tokens)
-            except ValueError as error:
-                raise InvalidRequest(field, f"llguidance cannot read this model's tokenizer: {error}") from None
-        matcher = LLMatcher(self._trie, LLMatcher.grammar_from_lark(lark), log_level=0)
+        grammar = LLMatcher.grammar_from_lark(lark)
+        matcher = LLMatcher(self._need_trie(field), grammar, log_level=0, limits=_PARSER_LIMITS)
         GrammarConstraint(matcher, 0, field).mask()  # a grammar that nothing matches fails here, before any work
         return matcher
+
+    def _need_trie(self, field: str) -> LLTokenizer:
+        if not self._end_tokens:
+            raise InvalidRequest(field, "needs an end token, and the model has none")
+        with self._trie_lock:
+            if self._trie is None:
+                size = max(self._vocab_size, self._tokenizer.size)
+                try:
+                    self._trie = LLTokenizer(self._tokenizer.backend.to_str(), n_vocab=size, eos_token=self._end_tokens)
+                except ValueError as error:
+                    raise InvalidRequest(field, f"llguidance cannot read this model's tokenizer: {error}") from None
+            return self._trie

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
+from halimede.config.hub import find_tokenizer
 from halimede.processing.chat import load_chat_template, read_messages
 from halimede.processing.tokenizer import Tokenizer, load_tokenizer
 from halimede.protocol.errors import InvalidRequest, LoadError
@@ -36,10 +36,10 @@ class Processor:
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
         self.config = config
         self.checkpoint = checkpoint
-        folder = Path(config.tokenizer).expanduser() if config.tokenizer else checkpoint.path
+        folder = find_tokenizer(config.tokenizer, config.trust_remote_code) if config.tokenizer else checkpoint.path
         self.tokenizer = load_tokenizer(folder, config.trust_remote_code)  # without one, only token ids are taken
         if config.tokenizer and self.tokenizer is None:
-            raise LoadError(f"tokenizer: {folder} is not a folder with a tokenizer.json")
+            raise LoadError(f"tokenizer: {folder} holds no tokenizer.json or tokenizer.model")
         self.chat_template = (
             load_chat_template(folder, self.tokenizer, config.chat_template) if self.tokenizer else None
         )

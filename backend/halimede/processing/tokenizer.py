@@ -13,10 +13,11 @@ from typing import Any
 import tokenizers
 
 from halimede.config.checkpoint import read_json
-from halimede.config.text import decode
+from halimede.config.hub import OLDER_TOKENIZER_FILES
+from halimede.config.text import read_text
+from halimede.processing import sentencepiece
 from halimede.protocol.errors import LoadError
 
-_OLDER_FILES = ("tokenizer.model", "vocab.json", "vocab.txt")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level vocabularies write a printable byte as itself, and the others as the characters from U+0100 on.
@@ -44,11 +45,11 @@ class Tokenizer:
         self._bytes: dict[int, bytes] = {}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        # The batch call releases the GIL; the single one does not.
+        # Batch calls release the GIL; single ones do not.
         return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
-        return self.backend.decode(list(ids), skip_special_tokens=skip_special_tokens)
+        return self.backend.decode_batch([list(ids)], skip_special_tokens=skip_special_tokens)[0]
 
     def token_id(self, piece: str) -> int | None:
         return self.backend.token_to_id(piece) if piece else None
@@ -90,19 +91,36 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer |
     file = folder / "tokenizer.json"
     if file.exists():
         try:
-            return Tokenizer(tokenizers.Tokenizer.from_str(decode(file.read_bytes())), settings)
+            return Tokenizer(tokenizers.Tokenizer.from_str(read_text(file)), settings)
         except Exception as error:  # the library raises the bare type
             raise LoadError(f"{file}: not a readable tokenizer: {error}") from None
-    if not any((folder / name).exists() for name in _OLDER_FILES):
+    if not any(any(folder.glob(pattern)) for pattern in OLDER_TOKENIZER_FILES):
         return None
 
+    try:
+        return _from_sentencepiece(folder, settings) or _through_transformers(folder, settings, trust_remote_code)
+    except Exception as error:  # both libraries raise whatever they meet
+        raise LoadError(f"{file} is missing, and the older tokenizer files could not be converted: {error}") from None
+
+
+def _from_sentencepiece(folder: Path, settings: dict[str, Any]) -> Tokenizer | None:
+    if (folder / "added_tokens.json").exists():
+        listed = read_json(folder / "added_tokens.json").items()
+        settings = {"added_tokens_decoder": {i: {"content": text, "special": True} for text, i in listed}} | settings
+    file = folder / "tokenizer.model"
+    if not file.exists() or (found := sentencepiece.read_model(file, settings)) is None:
+        return None
+    backend, named = found[0], found[1] | _named_tokens(settings)
+    wanted = {"bos_token": settings.get("add_bos_token", True), "eos_token": settings.get("add_eos_token")}
+    sentencepiece.surround(backend, *(named.get(name) if added else None for name, added in wanted.items()))
+    return Tokenizer(backend, named | settings)
+
+
+def _through_transformers(folder: Path, settings: dict[str, Any], trust_remote_code: bool) -> Tokenizer:
     from transformers import AutoTokenizer
 
-    try:
-        converted: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        return Tokenizer(converted.backend_tokenizer, converted.special_tokens_map | settings)
-    except Exception as error:
-        raise LoadError(f"{file} is missing, and the older tokenizer files could not be converted: {error}") from None
+    converted: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    return Tokenizer(converted.backend_tokenizer, converted.special_tokens_map | settings)
 
 
 def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:

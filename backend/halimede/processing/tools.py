@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from halimede.processing.grammar import literal, schema_rule
+from halimede.processing.grammar import check_tool_schemas, literal, schema_rule
 from halimede.processing.tokenizer import Tokenizer
 from halimede.protocol.errors import InvalidRequest
 from halimede.protocol.form import ToolCallDelta
@@ -85,6 +85,7 @@ def tool_grammar(
         schema = {"type": "object"} | (function.get("parameters") or _NO_PARAMETERS)
         head = literal(f'{{"name": "{function["name"]}", "{form.arguments_key}": ')
         rules += [f'f{place}: {head} a{place} "}}"', f"a{place}: {schema_rule(schema, 'tools')}"]
+    check_tool_schemas(function.get("parameters") or {} for function in functions)
     body = " | ".join(f"f{place}" for place in range(len(functions)))
     more = f"({literal(form.separator)} call)*" if several else ""
     if form.opening:

@@ -1,5 +1,8 @@
 """The errors that reach users."""
 
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from enum import Enum
 
 from pydantic import ValidationError
@@ -33,6 +36,26 @@ class InvalidRequest(RequestError, ValueError):
 
 class LoadError(ValueError):
     """A setting or checkpoint that stops the load. The text names the key or file."""
+
+
+def timed_out() -> RequestError:
+    return RequestError(ErrorKind.DEADLINE, "the request did not end within its timeout")
+
+
+@contextmanager
+def numbered(index: int, count: int) -> Iterator[None]:
+    """Makes the refusal of one of several prompts say which."""
+    try:
+        yield
+    except InvalidRequest as error:
+        if count == 1:
+            raise
+        raise InvalidRequest(str(error.field), f"{error.message} (the prompt at index {index})") from None
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest known one, if any is near."""
+    return "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(word[:80], list(known), 1, 0.75))
 
 
 def first_problem(error: ValidationError) -> tuple[str, str]:

@@ -9,12 +9,15 @@ from typing import Annotated, Any, Literal, TypedDict, TypeVar
 from pydantic import BaseModel, Field, StrictInt, ValidationError, model_validator
 from pydantic_core import from_json, to_json
 
+from halimede.protocol import large_json
 from halimede.protocol.errors import ErrorKind, InvalidRequest, RequestError, first_problem
 from halimede.protocol.params import Closed, SamplingParams
 
 VERSION = 1
 INPUT_NAME = "halimede_request"  # STRING [1]
 OUTPUT_NAME = "halimede_response"  # STRING [1]
+# With this parameter on Triton's request, a long reply may come in several responses, each but the last after MORE.
+PARTS_PARAMETER, MORE, PART_BYTES = "halimede_parts", b"+", 2 << 20
 MAX_PROMPTS = 2048
 MAX_MESSAGES = 16384  # also of their parts and tool calls together
 MAX_TOKEN_IDS = 4_000_000  # of all the prompts of a call
@@ -81,6 +84,11 @@ class Prompted(Closed):
         parts = [part for content in self._lists("content") for part in content if isinstance(part, dict)]
         return bool(self.images) or any(part.get("type") != "text" for part in parts)
 
+    @property
+    def may_compile(self) -> bool:
+        """Whether a grammar may have to be built for it."""
+        return False
+
     def _lists(self, *keys: str) -> list[list[Any]]:
         return [message[key] for message in self.messages or () for key in keys if isinstance(message.get(key), list)]
 
@@ -103,6 +111,13 @@ class Generate(Prompted):
     timeout: float | None = Field(default=None, gt=0)  # seconds
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
     call_id: CallId | None = None
+
+    @property
+    def may_compile(self) -> bool:
+        forced = self.tool_choice not in (None, "auto", "none")
+        functions = (tool.get("function") for tool in self.tools or ())
+        strict = any(isinstance(function, dict) and function.get("strict") for function in functions)
+        return forced or strict or self.sampling.structured_outputs is not None
 
 
 Call = Describe | Tokenize | Detokenize | Generate | Cancel
@@ -183,6 +198,7 @@ class Reply(TypedDict, total=False):
     pieces: list[list[str]]  # tokenize, with return_pieces
     max_model_len: int  # tokenize
     text: str  # detokenize
+    found: bool  # cancel: whether the Triton instance that answered has the call
 
 
 def by_token_id(score: TokenLogprob) -> dict[int, dict[str, Any]]:
@@ -235,11 +251,11 @@ def decode_call(data: bytes | str) -> Call:
 
 
 def encode_reply(reply: Reply) -> bytes:
-    return to_json({"version": VERSION, **reply})
+    return large_json.dumps({"version": VERSION, **reply})
 
 
 def decode_reply(data: bytes) -> Reply:
-    reply = from_json(data)
+    reply = large_json.loads(data)
     if (version := reply.pop("version", None)) != VERSION:
         raise RequestError(ErrorKind.INTERNAL, f"the server speaks version {version}, and this client {VERSION}")
     return reply
@@ -254,3 +270,13 @@ def decode_error(text: str) -> RequestError:
         return RequestError(ErrorKind.UNAVAILABLE if gone else ErrorKind.INTERNAL, text)
     field, found, message = rest.partition(": ")
     return InvalidRequest(field, message) if kind is ErrorKind.INVALID and found else RequestError(kind, rest)
+
+
+def reply_values(reply: Reply) -> int:
+    """About how many values a reply holds."""
+    count = sum(map(len, reply.get("token_ids", ()))) + len(reply.get("text", "")) // 64
+    for choice in reply.get("choices", ()):
+        count += len(choice["token_ids"]) + len(choice.get("prompt_token_ids", ()))
+        for scores in (choice.get("logprobs"), choice.get("prompt_logprobs")):
+            count += len(scores) * (1 + len(scores[-1].get("top", ()))) if scores else 0
+    return count

@@ -4,9 +4,9 @@ from typing import Any, TypedDict
 
 
 class StepImage(TypedDict):
-    digest: bytes
+    digest: bytes  # in a plan, the key that the image was encoded under
     tokens: int  # of the whole image
-    arrays: dict[str, Any]  # numpy arrays for the model's encoder
+    arrays: dict[str, Any]  # numpy arrays for the model's encoder; a plan leaves them out
     places: list[tuple[int, int, int, int]]  # (request id, row of the step, first token of the image, token count)
 
 

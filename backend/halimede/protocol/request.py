@@ -40,6 +40,9 @@ class Request:
     constraint: Constraint | None = None
     media: Sequence[Media] = ()
     batch_media: Callable[[Sequence[Any]], StepMedia] | None = None  # given a step's chunks, on the engine thread
+    ticket: int | None = None  # from Engine.ticket, shared by the choices of one call
+    choice: int = 0  # its place among them
+    samples: int = 1  # choices of each prompt, which compute that prompt once
 
 
 class Finish(Enum):

@@ -3,11 +3,11 @@
 A plan is complete in itself: whoever runs it keeps nothing between steps but the KV cache.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from halimede.protocol.media import StepMedia
+from halimede.protocol.media import StepImage, StepMedia
 from halimede.protocol.params import SamplingParams
 from halimede.protocol.request import Media, Scored
 
@@ -81,17 +81,37 @@ class Capabilities:
     depth: int = 1  # plans that may be submitted and not yet collected
     stages: int = 1  # plans that can run at the same time
     pending_tokens: bool = False  # takes PENDING, for a draw with no history, mask or drafts
+    image_tokens: int = 0  # of encoded images that it has room to keep; 0 if it encodes none
+
+
+@dataclass(frozen=True, slots=True)
+class Footprint:
+    """What a loaded model runs on and takes up."""
+
+    device: str = "cpu"
+    kernels: str = ""
+    dtype: str = ""
+    cache_dtype: str = ""
+    weight_bytes: int = 0
+    lazy_block_bytes: int = 0  # of this machine's RAM, that a KV block will take once it is first used
 
 
 class Executor(Protocol):
     """Runs plans in order: a runner in this process, or a group of ranks. An exception means that it is dead."""
 
     capabilities: Capabilities
+    footprint: Footprint
 
     def submit(self, plan: StepPlan) -> None:
         """Start a step. The plan's sequences are read before this returns, so the caller may then change them."""
 
     def collect(self) -> list[ChunkResult]:
         """Wait for the oldest submitted step: a result for each of its chunks."""
+
+    def encode(self, key: bytes, image: StepImage, done: Callable[[str | None], None]) -> None:
+        """Encode an image beside the steps. Any thread then calls `done`, with the cause if it failed."""
+
+    def forget(self, keys: list[bytes]) -> None:
+        """Drop images, encoded or not, that no later plan will name."""
 
     def close(self) -> None: ...

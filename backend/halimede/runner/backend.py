@@ -10,11 +10,12 @@ from loguru import logger
 from halimede.config.devices import find_devices
 from halimede.config.engine import EngineConfig
 from halimede.config.host import cpu_count
-from halimede.kernels.cpu.target import HOST
+from halimede.kernels.cpu.target import HOST, TARGET
 from halimede.kernels.interface import Batch, Kernels, Precision
 from halimede.kernels.reference import ReferenceKernels
 from halimede.parallel.group import Peers
 from halimede.protocol.errors import LoadError
+from halimede.protocol.step import Footprint
 from halimede.runner.batch import BatchWriter, StagedWriter
 from halimede.runner.trials import find_fault
 
@@ -38,6 +39,11 @@ class Backend:
         """Whether small steps are padded to fixed sizes: for graphs on CUDA, and on the interpreter to test that."""
         able = self.device.type == "cpu" or hasattr(torch.get_device_module(self.device), "CUDAGraph")
         return able and self.kind == "gpu" and self.config.attn != "torch" and not self.config.enforce_eager
+
+    def footprint(self, weight_bytes: int, block_bytes: int) -> Footprint:
+        names = [str(dtype).removeprefix("torch.") for dtype in (self.precision.weights, self.precision.cache)]
+        kernels, lazy = TARGET.name if self.kind == "cpu" else self.kind, block_bytes * (self.device.type == "cpu")
+        return Footprint(str(self.device), kernels, self.config.quantization or names[0], names[1], weight_bytes, lazy)
 
     def writer(self, *limits: int) -> BatchWriter:
         """Takes BatchWriter's arguments."""

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable
 
 import torch
+from loguru import logger
 
 from halimede.config.engine import EngineConfig
 from halimede.config.host import available_memory
@@ -40,18 +41,30 @@ class DeviceMemory:
         return self._module.mem_get_info(self._index)
 
 
-def _host_room(config: EngineConfig) -> tuple[int, int]:
-    """Like `DeviceMemory.room`, for the CPU ranks of this machine."""
+def _host_room(config: EngineConfig, promised: int, least: int) -> tuple[int, int]:
+    """Like `DeviceMemory.room`, for the CPU ranks of this machine.
+
+    A cache takes RAM only as it is used, so the `promised` bytes of this process's other engines still look free.
+    """
     available = available_memory()
-    return available, int(available * config.gpu_memory_utilization / len(plan_layout(config).devices))
+    share = config.gpu_memory_utilization / len(plan_layout(config).devices)
+    allowed = int((available - promised) * share)
+    if allowed < least <= available * share:
+        logger.warning(
+            "This process's other models have claimed the memory, so this one's KV cache holds just one sequence of "
+            "max_model_len. Give each a gpu_memory_utilization or a kv_cache_memory_bytes"
+        )
+    return available, max(allowed, min(least, int(available * share)))
 
 
 def count_blocks(
-    config: EngineConfig, max_model_len: int, block_bytes: int, room: tuple[int, int] | None = None
+    config: EngineConfig, max_model_len: int, block_bytes: int, room: tuple[int, int] | None = None, promised: int = 0
 ) -> int:
     """The blocks that one rank can hold, once the weights are loaded."""
-    available, allowed = room or _host_room(config)
-    if config.num_blocks or config.kv_cache_memory_bytes:
+    sequence = -(-max_model_len // config.block_size)
+    sized = config.num_blocks or config.kv_cache_memory_bytes
+    available, allowed = room or _host_room(config, 0 if sized else promised, sequence * block_bytes)
+    if sized:
         setting = "num_blocks" if config.num_blocks else "kv_cache_memory_bytes"
         blocks = config.num_blocks or (config.kv_cache_memory_bytes or 0) // block_bytes
         if blocks * block_bytes > available:
@@ -60,7 +73,7 @@ def count_blocks(
         advice = "raise it"
     else:
         setting = "gpu_memory_utilization"
-        blocks = min(allowed // block_bytes, config.max_num_seqs * -(-max_model_len // config.block_size))
+        blocks = min(allowed // block_bytes, config.max_num_seqs * sequence)
         advice = "raise it, or lower max_num_batched_tokens or max_num_seqs"
     if blocks < 1:
         raise LoadError(f"{setting}: leaves no room for one KV block of {block_bytes} bytes; {advice}")

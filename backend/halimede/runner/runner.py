@@ -16,6 +16,7 @@ from halimede.models.registry import family
 from halimede.models.weights import RandomWeights, Weights
 from halimede.parallel.group import Peers, Place
 from halimede.protocol.errors import LoadError
+from halimede.protocol.media import StepImage
 from halimede.protocol.params import MAX_LOGPROBS, SamplingParams
 from halimede.protocol.step import Capabilities, Chunk, ChunkResult, Draw, StepPlan
 from halimede.runner.backend import choose_backend, limit_threads
@@ -46,6 +47,7 @@ class Runner:
         place: Place = Place(),  # noqa: B008 (it is frozen)
         peers: Peers | None = None,
         device_index: int = 0,
+        promised: int = 0,
     ) -> None:
         self.place, self._peers = place, peers
         model_type, weights = family(checkpoint), _open_weights(config, checkpoint)
@@ -73,7 +75,7 @@ class Runner:
             with _short_of_memory("the largest step", "lower max_num_batched_tokens, max_num_seqs or max_model_len"):
                 share = config.gpu_memory_utilization
                 room = memory.room(share, self._rehearse, backend.graphed) if memory else None
-            blocks = self._least(count_blocks(config, length, k.block_bytes, room))
+            blocks = self._least(count_blocks(config, length, k.block_bytes, room, promised))
             host_blocks = self._least(count_host_blocks(config, k.block_bytes))
             with _short_of_memory("the KV cache", "lower gpu_memory_utilization, num_blocks or kv_cache_memory_bytes"):
                 self._record(blocks)
@@ -83,8 +85,8 @@ class Runner:
             self.close()
             raise
         self._host_blocks = HostBlocks(k.cache)
-        self.weight_bytes = k.weight_bytes
-        self.capabilities = Capabilities(blocks, host_blocks)
+        self.footprint = backend.footprint(k.weight_bytes, k.block_bytes)
+        self.capabilities = Capabilities(blocks, host_blocks, image_tokens=self.model.image_tokens)
         if backend.queued:  # only a lone rank both samples a token and embeds it
             self.capabilities = replace(
                 self.capabilities, free_rows=_DEVICE_FREE_ROWS, depth=1 if peers else 2, pending_tokens=not peers
@@ -97,8 +99,18 @@ class Runner:
     def collect(self) -> list[ChunkResult]:
         return self._results.popleft()()
 
+    def encode(self, key: bytes, image: StepImage, done: Callable[[str | None], None]) -> None:
+        assert self.model.features
+        self.model.features.encode(key, image["arrays"], done)
+
+    def forget(self, keys: list[bytes]) -> None:
+        if self.model.features:
+            self.model.features.forget(keys)
+
     def close(self) -> None:
         self.kernels.close()
+        if hasattr(self, "model") and self.model.features:
+            self.model.features.close()
         # A device's memory goes back now, not at some later collection. A rank with peers ends with its process.
         if self.kernels.device.type != "cpu" and not self._peers:
             self.kernels.cache = torch.empty(0, 0)

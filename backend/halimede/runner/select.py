@@ -15,7 +15,6 @@ from halimede.runner.runner import Runner
 
 class Rank(Executor, Protocol):
     place: Place
-    weight_bytes: int
 
 
 def needs_ranks(config: EngineConfig, checkpoint: Checkpoint, layout: Layout) -> bool:
@@ -41,13 +40,14 @@ def open_runner(
     place: Place = Place(),  # noqa: B008 (it is frozen)
     peers: Peers | None = None,
     device_index: int = 0,
+    promised: int = 0,
 ) -> Rank:
     check_supported(checkpoint)
     if config.load_format == "safetensors" and any(file.suffix == ".bin" for file in weight_files(checkpoint.path)):
         raise LoadError(f"load_format: safetensors was asked for, but {checkpoint.path} has .bin files")
     if is_native(config, checkpoint):
-        return Runner(config, checkpoint, place, peers, device_index)
+        return Runner(config, checkpoint, place, peers, device_index, promised)
 
     from halimede.runner.general.runner import GeneralRunner  # transformers takes seconds to import
 
-    return GeneralRunner(config, checkpoint, device_index)
+    return GeneralRunner(config, checkpoint, device_index, promised)

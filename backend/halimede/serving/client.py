@@ -17,11 +17,13 @@ from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
 from halimede.protocol import form
 from halimede.protocol.errors import ErrorKind, RequestError
+from halimede.protocol.large_json import HEAVY_BYTES, HEAVY_VALUES
 
 PROBE_SECONDS = 5.0  # of silence from Triton, after which AsyncClient asks whether it lives
 LOST_SECONDS = 15.0  # for the answer
 
 _LOOKUP_SECONDS = 10.0
+_CANCEL_TRIES = 32  # Triton gives each to any one of the model's instances
 _CHANNEL_OPTIONS = [
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
@@ -66,7 +68,8 @@ class Client:
         try:
             with _grpc_errors(self.url):
                 for response in stream:
-                    if reply := _reply(response):
+                    if data := _content(response):
+                        reply = form.decode_reply(data)
                         if reply["final"]:
                             next(stream, None)  # let the stream end, so that nothing is left to cancel
                         yield reply
@@ -142,14 +145,23 @@ class AsyncClient:
         Triton 2.51 can deadlock when gRPC cancels a stream at the instant in which a response is written to it.
         """
         call_id = secrets.token_hex(16) if isinstance(call, form.Generate) else None
-        request = _request(await self._find(), call.model_copy(update={"call_id": call_id}) if call_id else call)
+        sent, target = call.model_copy(update={"call_id": call_id}) if call_id else call, await self._find()
+        request = await asyncio.to_thread(_request, target, sent) if _is_heavy(call) else _request(target, sent)
+        request.parameters[form.PARTS_PARAMETER].bool_param = True
+        parts: list[bytes] = []
         inbox: asyncio.Queue[Any] = asyncio.Queue()
         reader = self._spawn(self._read(request, inbox))
         if self._watcher is None or self._watcher.done():
             self._watcher = asyncio.create_task(self._watch())
         try:
             while not isinstance(response := await inbox.get(), RequestError):
-                if reply := _reply(response):
+                if not inbox.empty():
+                    await asyncio.sleep(0)  # a backlog must not keep the loop to itself
+                if (data := _content(response)).startswith(form.MORE):
+                    parts.append(data[1:])
+                elif data:
+                    heavy, data, parts = parts or len(data) > HEAVY_BYTES, b"".join([*parts, data]), []
+                    reply = await asyncio.to_thread(form.decode_reply, data) if heavy else form.decode_reply(data)
                     call_id = None if reply["final"] else call_id
                     yield reply
                     if reply["final"]:
@@ -196,7 +208,9 @@ class AsyncClient:
     async def _leave(self, call_id: str, reader: asyncio.Task[None]) -> None:
         for seconds in (0.5, 2, 10):  # more than once, since a cancel may overtake a large call
             with suppress(RequestError):
-                await self.ask(form.Cancel(call_id=call_id))
+                for _ in range(_CANCEL_TRIES):
+                    if reader.done() or (await self.ask(form.Cancel(call_id=call_id))).get("found", True):
+                        break
             if (await asyncio.wait([reader], timeout=seconds))[0]:
                 return
         reader.cancel()
@@ -220,6 +234,12 @@ class AsyncClient:
         await self._channel.close()
 
 
+def _is_heavy(call: form.Call) -> bool:
+    if isinstance(call, form.Prompted):
+        return sum(len(each) for each in call.prompts or () if isinstance(each, list)) > HEAVY_VALUES
+    return isinstance(call, form.Detokenize) and len(call.token_ids) > HEAVY_VALUES
+
+
 def _request(target: _Target, call: form.Call) -> Any:
     data = form.encode_call(call)
     request = messages.ModelInferRequest(model_name=target.name)
@@ -229,11 +249,11 @@ def _request(target: _Target, call: form.Call) -> Any:
     return request
 
 
-def _reply(response: Any) -> form.Reply | None:
+def _content(response: Any) -> bytes:
     if response.error_message:
         raise form.decode_error(response.error_message)
     contents = response.infer_response.raw_output_contents
-    return form.decode_reply(contents[0][4:]) if contents else None  # a string tensor starts with its length
+    return contents[0][4:] if contents else b""  # a string tensor starts with its length
 
 
 def _find_model(stub: Any, url: str, wanted: str | None) -> _Target:

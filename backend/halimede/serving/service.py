@@ -18,14 +18,16 @@ from halimede.llm.pipeline import Pipeline
 from halimede.protocol import form
 from halimede.protocol.errors import ErrorKind, RequestError
 
-_THREADS = 2  # one long prompt or slow grammar does not hold up the others
-_MEDIA_THREADS = 4  # apart from those, so that text never waits while images are fetched and resized
+_THREADS = 2  # one long prompt does not hold up the others
+_SLOW_THREADS = 4  # for images, and as many for grammars, so that plain text waits for neither
 
 
 class Exchange(Protocol):
     """A call in progress. One thread at a time may read; any may cancel."""
 
     urgent: bool  # an end or an error is pending; `wake` is called again when this turns true
+    unread: bool  # `wake` has been called since the last read
+    backlog: int  # about how many values the next reply holds; past HEAVY_VALUES, read it on a thread of its own
     first_output_at: float | None  # time.monotonic() of the engine's first output
     last_output_at: float | None
 
@@ -41,14 +43,15 @@ class Service:
         self.engine = engine
         self.pipeline = Pipeline(engine)
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="halimede-processor")
-        self._media_threads = ThreadPoolExecutor(_MEDIA_THREADS, thread_name_prefix="halimede-media")
+        self._media_threads = ThreadPoolExecutor(_SLOW_THREADS, thread_name_prefix="halimede-media")
+        self._grammar_threads = ThreadPoolExecutor(_SLOW_THREADS, thread_name_prefix="halimede-grammar")
         self._room = threading.Semaphore(max(engine.config.max_queue_size, 64))  # calls not yet tokenized
         self._by_id: WeakValueDictionary[str, Exchange] = WeakValueDictionary()
 
     def open(self, call: form.Call, wake: Callable[[], None]) -> Exchange:
         """Begin a call, and return at once. `wake` means "read"; any thread may call it, even before this returns."""
         exchange = (
-            Generation(self.pipeline, call, wake)
+            Generation(self.pipeline, call, wake, served=True)
             if isinstance(call, form.Generate)
             else _Question(lambda: self._answer(call), wake)
         )
@@ -59,7 +62,9 @@ class Service:
         elif not self._room.acquire(blocking=False):
             exchange.fail(RequestError(ErrorKind.OVERLOADED, "too many requests are waiting to be tokenized"))
         else:
-            threads = self._media_threads if isinstance(call, form.Prompted) and call.has_media else self._threads
+            threads = self._threads
+            if isinstance(call, form.Prompted) and (call.has_media or call.may_compile):
+                threads = self._media_threads if call.has_media else self._grammar_threads
             try:
                 threads.submit(_start, exchange).add_done_callback(lambda _: self._room.release())
             except RuntimeError:
@@ -70,12 +75,13 @@ class Service:
         """Hand the calls already opened to the engine, and refuse new ones. The engine stays open."""
         self._threads.shutdown()
         self._media_threads.shutdown()
+        self._grammar_threads.shutdown()
 
     def _answer(self, call: form.Describe | form.Tokenize | form.Detokenize | form.Cancel) -> form.Reply:
         if isinstance(call, form.Cancel):
             if exchange := self._by_id.get(call.call_id):
                 exchange.cancel()
-            return {"final": True}
+            return {"found": exchange is not None, "final": True}
         if isinstance(call, form.Describe):
             return {"description": self._describe(call.memory), "final": True}
         if isinstance(call, form.Detokenize):
@@ -114,6 +120,8 @@ class _Question:
     """A call with one reply, which a function computes."""
 
     urgent = True
+    unread = False
+    backlog = 0
     first_output_at: float | None = None
     last_output_at: float | None = None
 
@@ -125,7 +133,8 @@ class _Question:
 
     def start(self) -> None:
         if not self._outcomes:
-            self._outcomes.append(self._answer())
+            self.backlog = form.reply_values(reply := self._answer())
+            self._outcomes.append(reply)
             self._wake()
 
     def fail(self, error: RequestError) -> None:

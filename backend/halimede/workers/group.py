@@ -1,22 +1,23 @@
 """Drives and watches the ranks of one replica, as one Executor. This process holds none of the model."""
 
 import contextlib
+import itertools
 import queue
 import selectors
 import socket
 import threading
 import time
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
-
-from loguru import logger
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.layout import Layout
 from halimede.engine.replica import Fuse
 from halimede.protocol.errors import LoadError
-from halimede.protocol.step import Capabilities, ChunkResult, StepPlan
+from halimede.protocol.media import StepImage
+from halimede.protocol.step import Capabilities, ChunkResult, Footprint, StepPlan
 from halimede.workers.link import Link, pack
 from halimede.workers.lobby import Lobby
 from halimede.workers.process import RankProcesses
@@ -34,6 +35,7 @@ class RankGroup:
         checkpoint: Checkpoint,
         layout: Layout,
         lobby: Lobby | None,
+        promised: Callable[[], int],
         replica: int,
         fuse: Fuse,
     ) -> None:
@@ -42,26 +44,34 @@ class RankGroup:
         self._links: dict[int, Link] = {}
         self._inbox: queue.SimpleQueue[tuple[int, list[Any]] | None] = queue.SimpleQueue()
         self._writer = PlanWriter()
+        self._turns = itertools.cycle(range(config.tensor_parallel_size))
+        self._encoding: dict[bytes, tuple[list[int], Callable[[str | None], None]]] = {}  # with the ranks still at it
         self._patience = max(config.rank_timeout, LOAD_SILENCE)
         self._watcher = threading.Thread(target=self._watch, name=f"halimede-ranks-{replica}", daemon=True)
         try:
-            self._connect(lobby)
-            self.capabilities = self._load()
+            self._connect(lobby, promised())
+            self._load()
         except BaseException:
             self.close()
             raise
         self._patience = config.rank_timeout
 
     def submit(self, plan: StepPlan) -> None:
-        data = pack(("plan", self._writer.write(plan)))
-        for link in self._links.values():
-            with contextlib.suppress(OSError):  # the watcher sees it too, and `collect` gives the reason
-                link.send_packed(data)
+        self._send(self._links, "plan", self._writer.write(plan))
 
     def collect(self) -> list[ChunkResult]:
         if (received := self._inbox.get()) is None:
             raise RuntimeError(self._fuse.reason)
         return read_results(received[1][1])
+
+    def encode(self, key: bytes, image: StepImage, done: Callable[[str | None], None]) -> None:
+        """The ranks of a stage take turns, since the sum over them gives every rank the features."""
+        ranks = self._encoders[next(self._turns) :: self._config.tensor_parallel_size]
+        self._encoding[key] = list(ranks), done
+        self._send(ranks, "encode", key, image)
+
+    def forget(self, keys: list[bytes]) -> None:
+        self._send(self._encoders, "forget", keys)
 
     def close(self) -> None:
         self._end()
@@ -71,13 +81,27 @@ class RankGroup:
         for link in self._links.values():
             link.close()
 
+    def _send(self, ranks: Iterable[int], *message: Any) -> None:
+        data = pack(message)
+        for rank in ranks:
+            with contextlib.suppress(OSError):  # the watcher sees it too, and blows the fuse
+                self._links[rank].send_packed(data)
+
+    def _encoded(self, rank: int, key: bytes, error: str | None) -> None:
+        if key in self._encoding:
+            ranks, done = self._encoding[key]
+            ranks.remove(rank)
+            if error or not ranks:
+                del self._encoding[key]
+                done(error)
+
     def _end(self) -> None:
         self._inbox.put(None)
         self._processes.kill()
         for link in self._links.values():
             link.cut()
 
-    def _connect(self, lobby: Lobby | None) -> None:
+    def _connect(self, lobby: Lobby | None, promised: int) -> None:
         nodes = self._layout.nodes[self._replica]
         with contextlib.ExitStack() as far_ends:
             ends = {}
@@ -85,7 +109,7 @@ class RankGroup:
                 near, ends[rank] = socket.socketpair()
                 far_ends.enter_context(ends[rank])
                 self._links[rank] = Link(near)
-            self._processes.start(self._replica, ends)
+            self._processes.start(self._replica, ends, promised)
         remote = lobby.take(self._replica, self._fuse) if lobby and any(nodes) else {}
         self._links = dict(sorted((self._links | remote).items()))
         self._fuse.on_blow(self._end)
@@ -98,24 +122,28 @@ class RankGroup:
             with contextlib.suppress(OSError):
                 link.send("start", address)
 
-    def _load(self) -> Capabilities:
+    def _load(self) -> None:
         ready: dict[int, list[Any]] = {}
         while len(ready) < len(self._links):
             if (received := self._inbox.get()) is None:
                 raise LoadError(self._fuse.reason)
             rank, (kind, *values) = received
             if kind == "store":
-                for link in list(self._links.values())[1:]:
-                    with contextlib.suppress(OSError):
-                        link.send(kind, *values)
+                self._send(list(self._links)[1:], kind, *values)
             else:
                 ready[rank] = values
-        sizes = ", ".join(f"{ready[rank][1] / 2**20:.0f}" for rank in self._links)
-        logger.info("Replica {} is loaded; its ranks hold {} MiB of weights", self._replica, sizes)
+        self._encoders = [rank for rank in self._links if ready[rank][0]["image_tokens"]]
+        parts = [Footprint(**ready[rank][1]) for rank in self._links]
+        self.footprint = replace(
+            parts[0],
+            device=", ".join(dict.fromkeys(part.device for part in parts)),
+            weight_bytes=sum(part.weight_bytes for part in parts),
+            lazy_block_bytes=sum(parts[rank].lazy_block_bytes for rank in self._layout.ranks(self._replica, 0)),
+        )
         stages = self._config.pipeline_parallel_size
         depth = 2 * stages if stages > 1 else 1
         # A PENDING token would be known to the rank that samples, and not to the one that embeds it.
-        return replace(Capabilities(**ready[0][0]), stages=stages, depth=depth, pending_tokens=False)
+        self.capabilities = replace(Capabilities(**ready[0][0]), stages=stages, depth=depth, pending_tokens=False)
 
     def _watch(self) -> None:
         tick = min(self._config.rank_timeout / 5, 60)
@@ -142,7 +170,9 @@ class RankGroup:
             for message in self._links[rank].receive_ready():
                 if message[0] == "failed":
                     return f"failed: {message[1]}"
-                if message[0] != "alive":
+                if message[0] == "encoded":
+                    self._encoded(rank, *message[1:])
+                elif message[0] != "alive":
                     self._inbox.put((rank, message))
         except (OSError, LookupError, TypeError) as error:
             return self._processes.fate(rank, 1) or f"was lost: {error}"

@@ -21,7 +21,7 @@ class RankProcesses:
         self._config, self._checkpoint, self._layout = config, checkpoint, layout
         self.by_rank: dict[int, subprocess.Popen[bytes]] = {}
 
-    def start(self, replica: int, connections: dict[int, socket.socket]) -> None:
+    def start(self, replica: int, connections: dict[int, socket.socket], promised: int = 0) -> None:
         threads = self._config.threads or max(1, cpu_count() // len(self._layout.devices))
         config = self._config.model_dump() | {"model": str(self._checkpoint.path.resolve()), "threads": threads}
         path = os.pathsep.join(map(os.path.abspath, sys.path))
@@ -39,6 +39,7 @@ class RankProcesses:
                     "rank": rank,
                     "link": connection.fileno(),
                     "memory": memory,
+                    "promised": promised,
                 }
                 assert process.stdin
                 with contextlib.suppress(BrokenPipeError), process.stdin:  # its death shows on its link

@@ -1,7 +1,7 @@
 """A rank's process: loads its part of the model, then runs the plans that arrive on its link.
 
-The driver sends `start`, `store` and then `plan`s. A rank sends `alive` all along, `store` if it is rank 0, `ready`,
-`results` if it samples, and `failed` as its last word.
+The driver sends `start`, `store` and then `plan`, `encode` and `forget`. A rank sends `alive` all along, `store` if it
+is rank 0, `ready`, `results` if it samples, `encoded`, and `failed` as its last word.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ import sys
 import threading
 import traceback
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import psutil
@@ -92,8 +93,8 @@ def _load(config: EngineConfig, brief: dict[str, Any], link: Link) -> "Rank":
 
             region = Region(brief["memory"], near)
         peers = DistributedPeers(place, store, device, region)
-    runner = open_runner(config, open_checkpoint(config), place, peers, index)
-    link.send("ready", asdict(runner.capabilities), runner.weight_bytes)
+    runner = open_runner(config, open_checkpoint(config), place, peers, index, brief["promised"])
+    link.send("ready", asdict(runner.capabilities), asdict(runner.footprint))
     return runner
 
 
@@ -110,10 +111,16 @@ def _serve(runner: "Rank", link: Link) -> None:
     gc.freeze()  # or a full collection would walk all of torch in the middle of a step
     reader = PlanReader()
     while True:
-        runner.submit(reader.read(link.receive()[1]))
-        results = runner.collect()
-        if runner.place.samples:
-            link.send("results", write_results(results))
+        match link.receive():
+            case ["plan", plan]:
+                runner.submit(reader.read(plan))
+                results = runner.collect()
+                if runner.place.samples:
+                    link.send("results", write_results(results))
+            case ["encode", key, image]:
+                runner.encode(key, image, partial(link.send, "encoded", key))
+            case ["forget", keys]:
+                runner.forget(keys)
 
 
 if __name__ == "__main__":

@@ -87,7 +87,7 @@ def test_the_datasets_cache(tmp_path):
 
 
 def test_the_hub_is_asked_when_there_is_no_local_data(tmp_path, monkeypatch):
-    def download(repository, repo_type, allow_patterns):
+    def download(repository, repo_type, allow_patterns, tqdm_class):
         assert (repository, repo_type) == ("cais/mmlu", "dataset") and "all/test-*.parquet" in allow_patterns
         (tmp_path / "all").mkdir()
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(LISTED), tmp_path / "all/test-00000-of-00001.parquet")

@@ -49,11 +49,17 @@ def chunked_logits(model, chunk, **settings):
     texts = [processor.apply_chat_template(Tokenize(messages=conversation(*parts))) for parts in CHATS]
     prompts = [processor.process(*text, False) for text in texts]
     with open_ranks(model, num_blocks=128, max_num_batched_tokens=2048, **settings) as ranks:
-        submit = ranks.submit
+        submit, sent = ranks.submit, set()
 
         def with_media(plan):
             chunks = [replace(chunk, media=prompts[chunk.request_id].media) for chunk in plan.chunks]
-            submit(replace(plan, media=processor.batch_media(chunks)))
+            media = processor.batch_media(chunks)
+            for image in (image for image in media["images"] if image["digest"] not in sent):
+                sent.add(image["digest"])
+                for runner in ranks.runners:
+                    if runner.model.features and runner.place.tp_rank == len(sent) % runner.place.tp_size:
+                        runner.encode(image["digest"], image, lambda error: None)
+            submit(replace(plan, media=media))
 
         ranks.submit = with_media
         return all_logits(ranks, [prompt.token_ids for prompt in prompts], chunk)
@@ -79,9 +85,9 @@ def test_chunking_changes_no_bit(model):
     assert all(map(torch.equal, chunked_logits(model, 7), chunked_logits(model, 1000)))
 
 
-@pytest.mark.parametrize("tp", [1, 2])
-def test_each_piece_is_encoded_once(model, encoded, tp):
-    chunked_logits(model, 7, tp=tp)
+def test_each_piece_is_encoded_once(model, encoded):
+    with open_llm(model, max_num_batched_tokens=7) as llm:
+        llm.chat([conversation(*parts) for parts in CHATS], GREEDY)
     assert len(encoded) == len(set(encoded)) >= 3
 
 
@@ -170,4 +176,5 @@ def test_a_users_processor_takes_all_three_steps(model, monkeypatch):
 
     with open_llm(model) as llm:
         (found,) = llm.chat(conversation(noise(40, 30), "shout"), GREEDY)
-    assert found.outputs == wanted.outputs and steps == [1] * 6
+    assert found.outputs == wanted.outputs and set(steps) == {1}
+    assert len(steps) in (7, 8)  # the encoder, six tokens, and perhaps the text that ran while it encoded

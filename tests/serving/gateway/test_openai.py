@@ -12,8 +12,8 @@ import pydantic
 import pytest
 
 from halimede import cli
-from halimede.config.checkpoint import find_model
 from halimede.config.engine import EngineConfig
+from halimede.config.hub import find_model
 from halimede.processing.tokenizer import load_tokenizer
 from halimede.protocol import form
 from halimede.protocol.errors import InvalidRequest, RequestError

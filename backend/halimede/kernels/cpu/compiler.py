@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import shutil
 import threading
 from collections.abc import Callable
 from functools import cache
@@ -45,15 +46,39 @@ def type_of(argument: Argument) -> types.Type:
 @cache
 def compiled(function: Callable[..., None], *kinds: types.Type) -> Any:
     """`function` as a C function. It has an `address`, and `ctypes` calls it without the GIL."""
-    folder, settings = _cache_folder(), cast(Any, numba.config)
     with _lock:
-        shared = settings.CACHE_DIR
-        if folder:  # one for each signature: processes that save two at once can give both the same file
-            settings.CACHE_DIR = str(folder / hashlib.sha256(str(kinds).encode()).hexdigest()[:12])
-        try:
-            return numba.cfunc(types.none(*kinds), cache=bool(folder), **_OPTIONS)(function)
-        finally:
-            settings.CACHE_DIR = shared
+        if folder := _cache_folder():
+            # A folder for each signature: processes that save two at once can give both the same file.
+            name = f"{function.__module__}.{function.__name__}{kinds}"
+            entry = folder / hashlib.sha256(name.encode()).hexdigest()[:16]
+            try:
+                return _through_cache(function, kinds, entry)
+            except Exception as error:  # a full disk, or another process; a fault in the kernel is raised again below
+                logger.debug("The kernel cache could not be used for {}: {!r}", function.__name__, error)
+                shutil.rmtree(entry, ignore_errors=True)
+        return numba.cfunc(types.none(*kinds), **_OPTIONS)(function)
+
+
+def _through_cache(function: Callable[..., None], kinds: tuple[types.Type, ...], entry: Path) -> Any:
+    """Numba would run damaged machine code, so an entry counts only if it matches its seal."""
+    seal, settings = entry / "sha256", cast(Any, numba.config)
+    if seal.exists() and seal.read_bytes() != _digest(entry):
+        logger.warning("The cached kernel in {} is damaged, and is compiled again", entry)
+        seal.unlink()
+    if not seal.exists():
+        shutil.rmtree(entry, ignore_errors=True)
+    shared, settings.CACHE_DIR = settings.CACHE_DIR, str(entry)
+    try:
+        code = numba.cfunc(types.none(*kinds), cache=True, **_OPTIONS)(function)
+    finally:
+        settings.CACHE_DIR = shared
+    if not code.cache_hits:
+        seal.write_bytes(_digest(entry))
+    return code
+
+
+def _digest(entry: Path) -> bytes:
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(entry.glob("*/*.nb[ic]")))).digest()
 
 
 @cache

@@ -45,6 +45,7 @@ class Setup:
     llama_server: Path | None = None
     gguf_dir: Path | None = None
     openvino_python: Path | None = None
+    encoding: str | None = None  # of the dataset
 
 
 class Arena:
@@ -224,7 +225,7 @@ class Arena:
 
     @cached_property
     def _problems(self) -> list[str]:
-        records = read_records(find_dataset(self.setup.dataset), ["question", "answer"])
+        records = read_records(find_dataset(self.setup.dataset), ["question", "answer"], self.setup.encoding)
         return [f"{record['question']}\n{record['answer']}" for record in records]
 
 

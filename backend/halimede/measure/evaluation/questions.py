@@ -6,8 +6,9 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from halimede.config.text import reading
-from halimede.measure.datasets import Row, pick, read_rows
+from halimede.config.hub import download
+from halimede.config.text import read_text, reading
+from halimede.measure.datasets import Row, parse_rows, pick
 from halimede.measure.evaluation.answers import read_number
 from halimede.measure.evaluation.benchmarks import LETTERS, Benchmark, Question
 from halimede.protocol.errors import LoadError
@@ -22,8 +23,10 @@ Files = dict[str, list[Path]]  # by subject
 class Source:
     """A benchmark's data. With neither folder it is the datasets library's usual cache, else the hub."""
 
-    def __init__(self, bench: Benchmark, data_dir: Path | None = None, cache_dir: Path | None = None) -> None:
-        self._bench = bench
+    def __init__(
+        self, bench: Benchmark, data_dir: Path | None = None, cache_dir: Path | None = None, encoding: str | None = None
+    ) -> None:
+        self._bench, self._encoding = bench, encoding
         if data_dir:
             self.folder = data_dir / bench.name if (data_dir / bench.name).is_dir() else data_dir
             self._files = self._plain_files
@@ -52,8 +55,11 @@ class Source:
         fields = _CHOICE_FIELDS if self._bench.multiple_choice else ("question", "answer")
         for path in paths:
             with reading(path):
-                binary = path.suffix in (".arrow", ".parquet")
-                for row in _binary_rows(path) if binary else read_rows(path, fields, self._bench.name == "mmlu"):
+                if path.suffix in (".arrow", ".parquet"):
+                    rows = _binary_rows(path)
+                else:
+                    rows = parse_rows(path, read_text(path, self._encoding), fields, self._bench.name == "mmlu")
+                for row in rows:
                     subject = pick(row, ["subject"])["subject"] if name == _EVERY_SUBJECT else name
                     questions = found.setdefault(subject, [])
                     read = _choice_question if self._bench.multiple_choice else _word_problem
@@ -99,12 +105,10 @@ def _usual_cache() -> Path:
 
 
 def _download(bench: Benchmark) -> Path:
-    from huggingface_hub import snapshot_download
-
     subset = {"mmlu": _EVERY_SUBJECT, "gsm8k": "main"}.get(bench.name, "*")
     patterns = [f"{subset}/{split}-*.parquet" for split in (bench.split, bench.example_split)]
     try:
-        return Path(snapshot_download(bench.repository, repo_type="dataset", allow_patterns=patterns))
+        return download(bench.repository, patterns, repo_type="dataset")
     except Exception as error:  # the hub's client raises many unrelated types
         cause = " ".join(str(error).split())[:300]
         raise LoadError(

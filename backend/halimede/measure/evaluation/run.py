@@ -1,10 +1,7 @@
 """Asks the questions, keeps each answer as it comes, and counts."""
 
-import csv
 import hashlib
 import json
-import math
-import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -12,6 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from prettytable import PrettyTable
 from tqdm import tqdm
 
@@ -109,26 +107,32 @@ class Evaluation:
                 if gone >= _GIVE_UP_AFTER + concurrency:
                     break
 
-    def rows(self) -> list[list[Any]]:
-        """A row for each subject, then `overall`, in which every question weighs the same."""
-        marks: dict[str, list[bool]] = {question.subject: [] for question, _ in self._tasks}
-        for each in self.answers:
-            if each.error is None:
-                marks[each.subject].append(each.answer == each.expected)
-        overall = [mark for subject in marks.values() for mark in subject]
-        return [_row(subject, each) for subject, each in (*marks.items(), ("overall", overall))]
+    def scores(self) -> pd.DataFrame:
+        """A row for each subject, then `overall`, in which every question weighs the same.
+
+        The standard error is the sample's, as in lm-evaluation-harness.
+        """
+        subjects = list(dict.fromkeys(question.subject for question, _ in self._tasks))
+        answered = [each for each in self.answers if each.error is None]
+        marks = pd.Series([each.answer == each.expected for each in answered], dtype=float)
+        figures = ["sum", "count", "mean", "sem"]
+        by_subject = marks.groupby([each.subject for each in answered]).agg(figures).reindex(subjects)
+        scores = pd.concat([by_subject, marks.agg(figures).to_frame("overall").T]).reset_index()
+        counts = dict.fromkeys(("correct", "total"), 0)
+        return scores.set_axis(COLUMNS, axis=1).fillna(counts).astype(dict.fromkeys(counts, int))
 
     def table(self) -> PrettyTable:
         table = PrettyTable(COLUMNS, align="r")
         table.align["subject"] = "l"
-        table.add_rows([[printable(subject), *figures] for subject, *figures in self.rows()])
+        for subject, correct, total, *shares in self.scores().itertuples(index=False):
+            table.add_row([printable(subject), correct, total, *("" if pd.isna(x) else f"{x:.4f}" for x in shares)])
         return table
 
     def write_csv(self, path: Path) -> None:
-        with path.open("w", newline="", encoding="utf-8") as file:
-            # A spreadsheet would run a name that starts like a formula.
-            rows = [[re.sub(r"^(?=[-=+@\s])", "'", subject), *figures] for subject, *figures in self.rows()]
-            csv.writer(file, lineterminator="\n").writerows([COLUMNS, *rows])
+        scores = self.scores()
+        # A spreadsheet would run a name that starts like a formula.
+        scores["subject"] = scores["subject"].str.replace(r"^(?=[-=+@\s])", "'", regex=True)
+        scores.to_csv(path, index=False, float_format="%.4f", lineterminator="\n")
 
     def problems(self) -> list[str]:
         """Why the table leaves questions out."""
@@ -156,14 +160,6 @@ class Evaluation:
         # After a blank line, a model that continues the prompt makes up the next question.
         own_part = reply if method.chat else reply.rpartition("</think>")[2].strip().partition("\n\n")[0]
         return {"answer": read_letter(own_part), "reply": reply}
-
-
-def _row(subject: str, marks: list[bool]) -> list[Any]:
-    """The standard error is the sample's, as in lm-evaluation-harness."""
-    correct, total = sum(marks), len(marks)
-    accuracy = f"{correct / total:.4f}" if total else ""
-    stderr = f"{math.sqrt(correct * (total - correct) / (total - 1)) / total:.4f}" if total > 1 else ""
-    return [subject, correct, total, accuracy, stderr]
 
 
 def _identity(endpoint: Endpoint) -> dict[str, Any]:

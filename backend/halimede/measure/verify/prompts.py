@@ -3,8 +3,8 @@
 import random
 from pathlib import Path
 
-from halimede.config.text import decode, reading
-from halimede.measure.datasets import pick, read_rows
+from halimede.config.text import read_text, reading
+from halimede.measure.datasets import parse_rows, pick
 
 _ENGLISH = [
     "Explain in plain words why the sky is blue by day and red at sunset.",
@@ -36,23 +36,24 @@ def built_in(lang: str | None) -> list[str]:
     return prompts[lang] if lang else [prompt for each in prompts.values() for prompt in each]
 
 
-def read_prompts(path: Path) -> list[str]:
+def read_prompts(path: Path, encoding: str | None = None) -> list[str]:
     """The lines of a .txt file, or each record's `prompt`, else its `question`."""
     with reading(path):
+        text = read_text(path, encoding)
         if path.suffix.lower() == ".txt":
-            prompts = [line for line in decode(path.read_bytes()).split("\n") if line.strip()]
+            prompts = [line for line in text.split("\n") if line.strip()]
         else:
-            field = "prompt" if _names(path, "prompt") or not _names(path, "question") else "question"
-            prompts = [pick(row, [field])[field] for row in read_rows(path, [field])]
+            field = "prompt" if _names(path, text, "prompt") or not _names(path, text, "question") else "question"
+            prompts = [pick(row, [field])[field] for row in parse_rows(path, text, [field])]
         if not prompts:
             raise ValueError("holds no prompts")
     return prompts
 
 
-def _names(path: Path, field: str) -> bool:
+def _names(path: Path, text: str, field: str) -> bool:
     """Whether the first record has this field."""
     try:
-        _, pairs = next(read_rows(path, [field]))
+        _, pairs = next(parse_rows(path, text, [field]))
     except (ValueError, StopIteration):
         return False
     return any(name.strip().lower() == field for name, _ in pairs)

@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from halimede.config.text import decode, reading
+from halimede.config.text import read_text, reading
 from halimede.measure.evaluation.endpoints import Score
 from halimede.protocol.errors import first_problem
 
@@ -86,7 +86,7 @@ class Recording(_Stored):
 def load_recording(path: Path) -> Recording:
     with reading(path):
         try:
-            values = json.loads(decode(path.read_bytes()))
+            values = json.loads(read_text(path))
         except json.JSONDecodeError as error:
             raise ValueError(f"line {error.lineno}: not valid JSON: {error.msg}") from None
         if not isinstance(values, dict) or values.get("format") != FORMAT:

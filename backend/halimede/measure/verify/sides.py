@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from halimede.config.cards import Launch
-from halimede.config.checkpoint import find_model, read_json
+from halimede.config.checkpoint import read_json
 from halimede.config.engine import EngineConfig
+from halimede.config.hub import find_model
 from halimede.measure.compare.processes import Failed, HalimedeServer
 from halimede.measure.evaluation.endpoints import Endpoint, connect
 from halimede.measure.machine import describe_machine

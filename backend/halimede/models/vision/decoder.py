@@ -29,7 +29,6 @@ class VisionDecoder(Decoder):
     def __init__(self, checkpoint: Checkpoint, weights: Weights, kernels: Kernels, place: Place) -> None:
         super().__init__(checkpoint, weights, kernels, place)
         self.shape.tie_word_embeddings = checkpoint.config.get("tie_word_embeddings", self.shape.tie_word_embeddings)
-        self.features: FeatureCache | None = None  # on the stages that add any
         self._written = 0  # the buffers are zero from this row on
 
     @abstractmethod
@@ -43,7 +42,8 @@ class VisionDecoder(Decoder):
             if level < self.levels:
                 self._add_after(block, self._buffers[level])
         if self.place.first or self.layers.start + 1 < self.levels:
-            self.features = FeatureCache(self.load_encoder(), self.place, _SPARE_BYTES // self._buffers[:, 0].nbytes)
+            self.features = FeatureCache(self.load_encoder())
+            self.image_tokens = max(_SPARE_BYTES // self._buffers[:, 0].nbytes, 1)
             self.weights.release()
 
     def embed(self, reduce: Reduce) -> Rows:
@@ -59,9 +59,8 @@ class VisionDecoder(Decoder):
             return
         if self._written:
             self._buffers[:, : self._written], self._written = 0, 0
-        self.features.trim(plan.released)
         for image in media["images"] if media else ():
-            features = self.features.get(image)
+            features = self.features.get(image["digest"])
             for _, row, first, count in image["places"]:
                 batch.token_ids[row : row + count] = self.shape.vocab_size  # which is embedded as zeros
                 if features is not None:

@@ -34,7 +34,8 @@ class GeneralRunner:
 
     place = Place()
 
-    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, device_index: int = 0) -> None:
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, device_index: int = 0, promised: int = 0) -> None:
+        self._promised = promised
         several = config.tensor_parallel_size * config.pipeline_parallel_size > 1
         indices = list(plan_layout(config).devices.values()) if several else [device_index]
         devices = [choose_device(config, index) for index in reversed(indices)][::-1]  # the first ends up current
@@ -44,7 +45,6 @@ class GeneralRunner:
         counts = spread(model, devices)
         if several:
             logger.info("Layers by device: {}", ", ".join(f"{n} on {d}" for n, d in zip(counts, devices, strict=True)))
-        self.weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
         self._config, self._checkpoint = config, checkpoint
         self._forward = Forward(model, devices[0], checkpoint.vocab_size)
         self._writers: list[BatchWriter] = []
@@ -58,6 +58,8 @@ class GeneralRunner:
             self.kernels = self._open_kernels(devices[0])
             self.model = self._choose()
             self._resources = self._resources.pop_all()
+        weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
+        self.footprint = self._backend.footprint(weight_bytes, self._block_bytes)
 
     @torch.no_grad()
     def submit(self, plan: StepPlan) -> None:
@@ -72,6 +74,12 @@ class GeneralRunner:
 
     def collect(self) -> list[ChunkResult]:
         return self._results.popleft()
+
+    def encode(self, key: bytes, image: object, done: object) -> None:
+        raise NotImplementedError("its capabilities say that it encodes no images")
+
+    def forget(self, keys: list[bytes]) -> None:
+        pass
 
     def close(self) -> None:
         self._resources.close()
@@ -136,13 +144,14 @@ class GeneralRunner:
         self._forward([0] * len(rows), rows, rows)
 
     def _count_blocks(self, device: torch.device, block_bytes: int) -> int:
-        return count_blocks(self._config, self._checkpoint.max_model_len, block_bytes, self._rooms.get(device))
+        self._block_bytes, length = block_bytes, self._checkpoint.max_model_len
+        return count_blocks(self._config, length, block_bytes, self._rooms.get(device), self._promised)
 
     def _open_kernels(self, device: torch.device) -> Kernels:
         # torch's threads do the products here, and a second pool of spinning threads would fight them for the cores.
         config = self._config.model_copy(update={"threads": 1, "enforce_eager": True})
         tokens, length = config.max_num_batched_tokens, self._checkpoint.max_model_len
-        backend = choose_backend(config, self._forward.model.dtype, device.index or 0)
+        self._backend = backend = choose_backend(config, self._forward.model.dtype, device.index or 0)
         choose_device(config, self._forward.device.index or 0)  # the first stays the current one
         writer = backend.writer(tokens, min(tokens, config.max_num_seqs), length, config.block_size, _SAMPLED_ROWS)
         self._writers.append(writer)

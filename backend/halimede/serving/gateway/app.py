@@ -16,9 +16,18 @@ from starlette.types import Receive, Scope, Send
 
 from halimede.protocol import form
 from halimede.protocol.errors import ErrorKind, InvalidRequest, RequestError
+from halimede.protocol.large_json import HEAVY_VALUES, dumps
 from halimede.serving import readings
 from halimede.serving.gateway import requests
-from halimede.serving.gateway.http import CatchFailures, RequireKey, UnknownModel, WhileConnected, failure, read_body
+from halimede.serving.gateway.http import (
+    CatchFailures,
+    RequireKey,
+    UnknownModel,
+    WhileConnected,
+    aside,
+    failure,
+    read_body,
+)
 from halimede.serving.gateway.replies import ChatWriter, CompletionWriter, Writer
 
 _ANSWER_SECONDS = 10.0  # for health and metrics
@@ -76,18 +85,20 @@ class _Routes:
 
     async def chat(self, request: Request) -> Response:
         body, model = await self._read(request)
-        return WhileConnected(partial(self._generate, ChatWriter(requests.read_chat(body), model)))
+        order = await aside(request.state.heavy, requests.read_chat, body)
+        return WhileConnected(partial(self._generate, ChatWriter(order, model)))
 
     async def completions(self, request: Request) -> Response:
         body, model = await self._read(request)
-        return WhileConnected(partial(self._generate, CompletionWriter(requests.read_completion(body), model)))
+        order = await aside(request.state.heavy, requests.read_completion, body)
+        return WhileConnected(partial(self._generate, CompletionWriter(order, model)))
 
     async def tokenize(self, request: Request) -> Response:
         body, _ = await self._read(request)
         reply = await self._ask(requests.read_tokenize(body))
         (ids,), pieces = reply["token_ids"], reply["pieces"][0] if "pieces" in reply else None
         answer = {"count": len(ids), "max_model_len": reply["max_model_len"], "tokens": ids, "token_strs": pieces}
-        return JSONResponse(answer)
+        return Response(await aside(len(ids) > HEAVY_VALUES, dumps, answer), media_type="application/json")
 
     async def detokenize(self, request: Request) -> Response:
         body, _ = await self._read(request)
@@ -120,13 +131,14 @@ class _Routes:
         try:
             async with aclosing(self._backend.call(order.call)) as replies:
                 async for reply in replies:
+                    write = writer.events if order.call.stream else writer.whole
+                    body = await aside(form.reply_values(reply) > HEAVY_VALUES, write, reply)
                     if not order.call.stream:
-                        return await Response(writer.whole(reply), media_type="application/json")(scope, receive, send)
+                        return await Response(body, media_type="application/json")(scope, receive, send)
                     if not begun:
                         begun = True
                         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-                    events = writer.events(reply)
-                    await send({"type": "http.response.body", "body": events, "more_body": not reply["final"]})
+                    await send({"type": "http.response.body", "body": body, "more_body": not reply["final"]})
         except RequestError as error:
             response = failure(requests.rename(error, order.renamed) if isinstance(error, InvalidRequest) else error)
             if not begun:

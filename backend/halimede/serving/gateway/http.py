@@ -5,7 +5,7 @@ import hashlib
 import hmac
 import traceback
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
@@ -15,6 +15,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from halimede.protocol import form
 from halimede.protocol.errors import ErrorKind, RequestError
+from halimede.protocol.large_json import HEAVY_BYTES
+
+T = TypeVar("T")
 
 MAX_BODY_BYTES = 32 * 2**20
 
@@ -61,7 +64,13 @@ async def read_body(request: Request) -> dict[str, Any]:
         body += chunk
         if len(body) > MAX_BODY_BYTES:
             raise too_large
-    return form.read_object(bytes(body), "body")
+    request.state.heavy = len(body) > HEAVY_BYTES
+    return await aside(request.state.heavy, form.read_object, bytes(body), "body")
+
+
+async def aside(heavy: bool, work: Callable[..., T], *arguments: Any) -> T:
+    """Heavy work goes to a thread, so that the loop keeps serving the other clients."""
+    return await asyncio.to_thread(work, *arguments) if heavy else work(*arguments)
 
 
 class RequireKey:

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator
 
 from halimede.engine.engine import Engine
 from halimede.protocol import form
+from halimede.protocol.large_json import HEAVY_VALUES
 from halimede.serving.service import Service
 
 
@@ -27,7 +28,11 @@ class LocalBackend:
             while True:
                 await woken.wait()
                 woken.clear()
-                if reply := exchange.read():
+                if (
+                    reply := await asyncio.to_thread(exchange.read)
+                    if exchange.backlog > HEAVY_VALUES
+                    else exchange.read()
+                ):
                     yield reply
                     if reply["final"]:
                         return

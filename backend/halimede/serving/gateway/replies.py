@@ -34,8 +34,9 @@ class Writer(ABC):
         self._begun: set[int] = set()
 
     def whole(self, reply: form.Reply) -> bytes:
+        """Long lists are generators here: they cost no memory, and other threads run between their items."""
         choices = [self._choice(choice) for choice in reply["choices"]]
-        return to_json({**self._head, "choices": choices, "usage": _usage(reply["usage"])})
+        return to_json({**self._head, "choices": (each for each in choices), "usage": _usage(reply["usage"])})
 
     def events(self, reply: form.Reply) -> bytes:
         """Server-sent events: one for each choice, and the stream's ending after the last reply."""
@@ -70,7 +71,9 @@ class Writer(ABC):
             if first:
                 result["prompt_token_ids"] = choice["prompt_token_ids"]
         if first and self.order.lists_prompt_logprobs:
-            result["prompt_logprobs"] = [None, *map(form.by_token_id, choice["prompt_logprobs"][1:])]
+            result["prompt_logprobs"] = (
+                form.by_token_id(each) if "top" in each else None for each in choice["prompt_logprobs"]
+            )
         return result
 
 
@@ -103,7 +106,7 @@ class CompletionWriter(Writer):
         logprobs = {
             "tokens": [self.token_name(token) for token in tokens],
             "token_logprobs": [token.get("logprob") for token in tokens],
-            "top_logprobs": [self._alternatives(token) if "top" in token else None for token in tokens],
+            "top_logprobs": (self._alternatives(token) if "top" in token else None for token in tokens),
             "text_offset": offsets,
         }
         return {"text": text, "logprobs": logprobs}
@@ -137,10 +140,10 @@ class ChatWriter(Writer):
             message["tool_calls"] = [_tool_call(call, streams) for call in choice["tool_calls"]]
         logprobs = None
         if "logprobs" in choice:
-            entries = [
+            entries = (
                 self._entry(token) | {"top_logprobs": [self._entry(each) for each in token["top"]]}
                 for token in choice["logprobs"]
-            ]
+            )
             logprobs = {"content": entries, "refusal": None}
         return {"delta" if streams else "message": message, "logprobs": logprobs}
 

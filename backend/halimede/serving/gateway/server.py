@@ -1,5 +1,6 @@
 """Runs the gateway on uvicorn."""
 
+import gc
 import os
 from collections.abc import Sequence
 
@@ -20,6 +21,7 @@ def api_keys(given: Sequence[str] | None) -> list[str]:
 
 def make_server(app: FastAPI, drain_seconds: float = 20) -> uvicorn.Server:
     """Call `run([socket])` on it, on any thread. Setting `should_exit` drains it, as SIGTERM does on the main one."""
+    gc.freeze()  # a full collection stalls every client, so it is kept short
     config = uvicorn.Config(
         app,
         access_log=False,

@@ -2,12 +2,11 @@
 
 import signal
 import socket
-import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from contextlib import ExitStack, closing, contextmanager, suppress
+from http.client import HTTPConnection, HTTPException
 from typing import NamedTuple
 
 import uvicorn
@@ -19,8 +18,10 @@ from halimede.serving.gateway.app import Backend, create_app
 from halimede.serving.gateway.server import make_server
 from halimede.serving.launcher.ports import address, claim
 from halimede.serving.launcher.repository import triton_model_name
+from halimede.serving.launcher.scratch import scratch_folder
 from halimede.serving.launcher.supervisor import TICK_SECONDS, Supervisor
 
+_LOOPBACK = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}
 _LAST_WORDS_SECONDS = 3  # the gateway outlasts the engine's drain, so that its clients hear why their requests failed
 
 
@@ -48,14 +49,14 @@ def serve_through_triton(front: Front, config: EngineConfig, ports: TritonPorts,
             for name in sorted(wanted, key=lambda name: wanted[name][0] is None)
         }
         flags = [*(f"--{n}-address={ports.host}" for n in port), *(f"--{n}-port={port[n]}" for n in port), *flags]
-        folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="halimede-")))
+        folder = held.enter_context(scratch_folder())
         supervisor = Supervisor(config, folder, flags, gateway.stopping)
 
-        local, name = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(ports.host, ports.host), triton_model_name(config)
+        local, name = _LOOPBACK.get(ports.host, ports.host), triton_model_name(config)
         grpc, http, metrics = (address(local, port[each]) for each in wanted)
         ready = f"Ready: OpenAI API at {gateway.url}; Triton model {name} at {grpc} (gRPC) and {http} (HTTP)"
         with gateway.running(AsyncClient(grpc, name), config.shutdown_timeout, f"http://{metrics}/metrics"):
-            supervisor.run((local, port["metrics"]), lambda: logger.info(ready))
+            supervisor.run((local, port["metrics"]), gateway.healthy, lambda: logger.info(ready))
 
 
 def serve_in_process(front: Front, config: EngineConfig) -> None:
@@ -67,7 +68,7 @@ def serve_in_process(front: Front, config: EngineConfig) -> None:
         engine = start_engine(config)
         held.callback(engine.close)
         with gateway.running(LocalBackend(engine), config.shutdown_timeout):
-            logger.info("Ready: OpenAI API at {}", gateway.url)
+            gateway.announce(f"Ready: OpenAI API at {gateway.url}")
             while not gateway.stopping():
                 if engine.dead:
                     raise LoadError("the engine is stuck, and without Triton only a new process can replace it")
@@ -81,7 +82,9 @@ def serve_gateway_alone(front: Front, url: str, model: str | None, drain_seconds
     with ExitStack() as held:
         gateway = _Gateway(held, front)
         with gateway.running(AsyncClient(url, model), drain_seconds):
-            logger.info("Ready: OpenAI API at {}, in front of Triton at {}", gateway.url, url)
+            if not gateway.healthy():
+                logger.info("Waiting for a model in the Triton at {}; until then, {} answers 503", url, gateway.url)
+            gateway.announce(f"Ready: OpenAI API at {gateway.url}, in front of Triton at {url}")
             while not gateway.stopping():
                 time.sleep(TICK_SECONDS)
 
@@ -94,6 +97,21 @@ class _Gateway:
         self._signalled = False
         self._ended = threading.Event()
         self.url = f"http://{address(front.host, self._socket.getsockname()[1])}"
+        self._own_address = _LOOPBACK.get(front.host, front.host), self._socket.getsockname()[1]
+
+    def healthy(self) -> bool:
+        """Whether a request would succeed now, as a client finds out."""
+        with suppress(OSError, HTTPException), closing(HTTPConnection(*self._own_address, timeout=2)) as connection:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
+        return False
+
+    def announce(self, line: str) -> None:
+        while not self.stopping():
+            if self.healthy():
+                logger.info("{}", line)
+                return
+            time.sleep(TICK_SECONDS)
 
     def stopping(self) -> bool:
         """Whether the end has been asked for, in which case the gateway takes no more connections."""

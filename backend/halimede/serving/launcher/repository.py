@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from halimede.config.engine import EngineConfig
+from halimede.serving.triton.instances import ONE_INSTANCE
 from halimede.serving.triton.programs import MODEL_PY
 
 
@@ -16,7 +17,7 @@ def triton_model_name(config: EngineConfig) -> str:
 def write_repository(config: EngineConfig, repository: Path) -> Path:
     version = repository / triton_model_name(config) / "1"
     version.mkdir(parents=True, exist_ok=True)
-    (version.parent / "config.pbtxt").write_text('backend: "python"\n')
+    (version.parent / "config.pbtxt").write_text(f'backend: "python"\n{ONE_INSTANCE}\n')
     (version / "model.py").write_text(MODEL_PY)
     (version / "model.json").write_text(config.model_dump_json(exclude_unset=True, indent=2) + "\n", encoding="utf-8")
     return repository

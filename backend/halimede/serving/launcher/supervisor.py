@@ -3,14 +3,18 @@
 import ctypes
 import json
 import os
+import re
 import select
 import socket
 import subprocess
+import sys
 import sysconfig
+import threading
 import time
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from io import BufferedReader
 from pathlib import Path
 
 import psutil
@@ -27,6 +31,7 @@ _CONNECT_SECONDS = 120.0  # for Triton to reach our code; it hangs if the stub d
 TICK_SECONDS = 0.25
 _FIRST_TRIES = 3
 _PR_SET_CHILD_SUBREAPER = 36
+_NO_DRIVER = re.compile(rb"E.*CudaDriverHelper has not been initialized.*\n")  # Triton's, on any host without CUDA
 
 
 class _Failure(Exception):
@@ -53,14 +58,14 @@ class Supervisor:
             *flags,
         ]
 
-    def run(self, port: tuple[str, int], on_ready: Callable[[], None]) -> None:
-        """Serve until told to stop. `on_ready` is called once, when `port`, the last that Triton opens, answers."""
+    def run(self, port: tuple[str, int], healthy: Callable[[], bool], on_ready: Callable[[], None]) -> None:
+        """Serve until told to stop. Ready means that `port`, the last that Triton opens, answers, and `healthy`."""
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphaned workers become ours to end
         served, failures = False, 0
         while not self._stopping():
             server = _Server(self._command, self._socket_path)
             try:
-                while not (self._stopping() or server.ready(port)):
+                while not (self._stopping() or (server.ready(port) and healthy())):
                     server.watch()
                 if not self._stopping():
                     logger.info("Triton is serving again") if served else on_ready()
@@ -96,7 +101,13 @@ class _Server:
         self._open: int | None = None  # requests, once the model has loaded
         path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])  # where the stub finds its Python
         environment = os.environ | {link.SOCKET_VARIABLE: socket_path, "PATH": path}
-        self._process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, start_new_session=True)
+        self._process = subprocess.Popen(
+            command, env=environment, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, start_new_session=True
+        )
+        self._relay = threading.Thread(
+            target=_relay_log, args=(self._process.stderr,), name="halimede-log", daemon=True
+        )
+        self._relay.start()
 
     def ready(self, port: tuple[str, int]) -> bool:
         with suppress(OSError):
@@ -154,6 +165,7 @@ class _Server:
             if ours or not environment:  # a process that is ending already has none
                 ending.append(process)
         psutil.wait_procs(ending, timeout=10)
+        self._relay.join(1)
         self._listener.close()
         if self._link:
             self._link.close()
@@ -169,3 +181,11 @@ class _Server:
             if "broken" in report:
                 raise _Failure(report["broken"])
             self._open = report["open"]
+
+
+def _relay_log(log: BufferedReader) -> None:
+    with log:
+        while data := log.read1():
+            with suppress(OSError, ValueError):
+                sys.stderr.buffer.write(_NO_DRIVER.sub(b"", data))
+                sys.stderr.flush()

@@ -39,7 +39,7 @@ def read_request(inputs: Tensors, parameters: str, timeout: float | None, config
         raise InvalidRequest("inputs", f"give exactly one of INPUT_IDS, text_input and {form.INPUT_NAME}")
     if form.INPUT_NAME in inputs:
         _allow_only(inputs, form.INPUT_NAME)
-        return OwnForm(inputs, timeout)
+        return OwnForm(inputs, timeout, form.PARTS_PARAMETER in parameters)
     options = {"timeout": timeout} | form.read_object(parameters or "{}", "parameters")
     if given := scalar(inputs, "sampling_parameters"):
         options |= form.read_object(given, "sampling_parameters")
@@ -55,13 +55,17 @@ def renamed(error: RequestError, request: Form) -> RequestError:
 
 
 class OwnForm:
-    def __init__(self, inputs: Tensors, timeout: float | None) -> None:
+    def __init__(self, inputs: Tensors, timeout: float | None, in_parts: bool) -> None:
+        self._in_parts = in_parts
         self.call = form.decode_call(scalar(inputs, form.INPUT_NAME))
         if isinstance(self.call, form.Generate) and self.call.timeout is None:
             self.call.timeout = timeout
 
     def responses(self, reply: form.Reply) -> Iterator[Tensors]:
-        yield {form.OUTPUT_NAME: strings([form.encode_reply(reply)])}
+        data = form.encode_reply(reply)
+        size = form.PART_BYTES if self._in_parts else len(data)
+        for start in range(0, len(data), size):
+            yield {form.OUTPUT_NAME: strings([form.MORE * (start + size < len(data)) + data[start : start + size]])}
 
     def field(self, name: str) -> str:
         return name
@@ -154,7 +158,10 @@ class TextForm:
             tensors["cumulative_logprob"] = self._sums.astype(np.float32)
         if self._on.get("return_logprobs"):
             tensors["logprobs"] = strings(
-                [json.dumps([*map(form.by_token_id, c.get("logprobs", ()))]) for c in choices]
+                [
+                    f"[{', '.join(json.dumps(form.by_token_id(each)) for each in c.get('logprobs', ()))}]"
+                    for c in choices
+                ]
             )
         if self._on.get("return_num_input_tokens"):
             tensors["num_input_tokens"] = np.array([reply["usage"]["prompt_tokens"]], np.uint32)

@@ -6,6 +6,7 @@ connection, or silence on it, means that the server must be restarted.
 
 import json
 import os
+import shutil
 import signal
 import socket
 from contextlib import suppress
@@ -27,6 +28,7 @@ class Link:
     def __init__(self) -> None:
         self._socket: socket.socket | None = None
         if path := os.environ.get(SOCKET_VARIABLE):
+            self._folder = os.path.dirname(path)
             self._socket = socket.socket(socket.AF_UNIX)
             self._socket.connect(path)
 
@@ -43,5 +45,6 @@ class Link:
             self._socket.sendall(json.dumps(report).encode() + b"\n", socket.MSG_DONTWAIT)
         except BlockingIOError:
             pass  # the launcher is suspended, and has plenty to read
-        except OSError:
-            os.killpg(0, signal.SIGKILL)  # the launcher was killed; it gave this server a process group of its own
+        except OSError:  # the launcher was killed; it gave this server a folder and a process group of its own
+            shutil.rmtree(self._folder, ignore_errors=True)
+            os.killpg(0, signal.SIGKILL)

@@ -19,6 +19,7 @@ from halimede.protocol.errors import InvalidRequest, LoadError, RequestError
 from halimede.serving.service import Service
 from halimede.serving.triton import tensors
 from halimede.serving.triton.forms import read_request
+from halimede.serving.triton.instances import for_instance, instance_gpus
 from halimede.serving.triton.link import Link
 from halimede.serving.triton.metrics import Metrics
 from halimede.serving.triton.sender import Sender, internal_error, send_error
@@ -37,14 +38,16 @@ class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         link = Link()
         name, version, model = args["model_name"], args["model_version"], json.loads(args["model_config"])
+        gpus, device = instance_gpus(model), int(args["model_instance_device_id"])
+        labels = {"model": name, "version": version} | ({"gpu": str(device)} if len(gpus) > 1 else {})
         try:
             _unlink_shared_memory()
             _check_numpy()
-            self._config = _read_settings(model, name)
+            self._config = for_instance(_read_settings(model, name), gpus, device)
             self._engine = start_engine(self._config)
             try:
                 self._service = Service(self._engine)
-                self._metrics = Metrics(self._engine, {"model": name, "version": version})
+                self._metrics = Metrics(self._engine, labels)
             except BaseException:
                 self._engine.close()
                 raise
@@ -95,11 +98,6 @@ def _inputs(request: Any) -> tensors.Tensors:
 def _read_settings(model: dict[str, Any], name: str) -> EngineConfig:
     if not pb.using_decoupled_model_transaction_policy(model):
         raise LoadError("config.pbtxt: model_transaction_policy: must be decoupled")
-    if sum(group["count"] * max(len(group.get("gpus", ())), 1) for group in model["instance_group"]) != 1:
-        raise LoadError(
-            "config.pbtxt: instance_group: must make exactly one instance, of KIND_CPU or KIND_MODEL; "
-            "for replicas, set model_instance_number or data_parallel_size"
-        )
     parameters = {key: value["string_value"] for key, value in model["parameters"].items()}
     config, idle = read_model(Path(pb.get_model_dir()), parameters)
     if config.node_rank:

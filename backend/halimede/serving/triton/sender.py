@@ -9,6 +9,7 @@ import math
 import threading
 import time
 from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,9 +19,12 @@ from loguru import logger
 
 from halimede.config.host import cpu_count
 from halimede.protocol.errors import ErrorKind, RequestError
+from halimede.protocol.form import Reply
+from halimede.protocol.large_json import HEAVY_VALUES
 from halimede.serving.service import Exchange, Service
 from halimede.serving.triton.forms import Form, renamed
 from halimede.serving.triton.metrics import Metrics
+from halimede.serving.triton.tensors import Tensors
 
 RESPONSES_PER_CORE = 60  # a second: about 3% of that core
 GAP_SECONDS = 0.025  # added between a stream's responses, unless response_rate is set: too short for a reader to see
@@ -40,6 +44,9 @@ _CODES = {
 }
 
 
+_Encoded = tuple[Reply, list[Tensors]] | None
+
+
 @dataclass(eq=False, slots=True)
 class _Stream:
     outlet: Any  # Triton's response sender; None once the request has ended
@@ -47,6 +54,7 @@ class _Stream:
     opened_at: float
     exchange: Exchange | None = None
     sent_at: float | None = None
+    encoding: "Future[_Encoded] | None" = None  # a large reply, on another thread
 
 
 def send_error(outlet: Any, error: RequestError) -> None:
@@ -57,6 +65,12 @@ def send_error(outlet: Any, error: RequestError) -> None:
 def internal_error(error: Exception) -> RequestError:
     logger.error("A request failed in the Triton backend: {}", type(error).__name__)  # its text may quote the prompt
     return RequestError(ErrorKind.INTERNAL, f"{type(error).__name__}: {error!s:.300}")
+
+
+def _encode(stream: _Stream) -> _Encoded:
+    assert stream.exchange is not None
+    reply = stream.exchange.read()
+    return None if reply is None else (reply, list(stream.form.responses(reply)))
 
 
 class Sender:
@@ -73,7 +87,8 @@ class Sender:
         self._open: dict[_Stream, None] = {}  # in the order of their next poll
         self._unread: set[_Stream] = set()
         self._flowing = 0  # open streams that have had a response
-        self._seen_at = time.monotonic()  # infinite while the thread computes, which a huge reply may keep it at
+        self._seen_at = time.monotonic()
+        self._encoders = ThreadPoolExecutor(4, thread_name_prefix="halimede-reply")
         self._thread = threading.Thread(target=self._run, name="halimede-sender", daemon=True)
 
     def __len__(self) -> int:
@@ -104,7 +119,7 @@ class Sender:
                 self._signal.set()
 
     def _due(self, stream: _Stream) -> float:
-        if stream.sent_at is None or stream.exchange is None or stream.exchange.urgent:
+        if stream.sent_at is None or stream.exchange is None or stream.exchange.urgent or stream.encoding:
             return 0
         return stream.sent_at + min(self._gap + self._flowing / self._rate, MAX_DELAY_SECONDS)
 
@@ -130,6 +145,7 @@ class Sender:
             self._sleeps_until = min(poll_at, publish_at, *map(self._due, self._unread))
             if not self._closing:
                 self._signal.wait(self._sleeps_until - time.monotonic())
+        self._encoders.shutdown()
         self._send_due(math.inf)
         self._fail_all()
 
@@ -153,17 +169,26 @@ class Sender:
 
     def _send(self, stream: _Stream, now: float) -> None:
         assert stream.exchange is not None
-        self._seen_at = math.inf
-        try:
-            if (reply := stream.exchange.read()) is None:
-                return
-            responses = list(stream.form.responses(reply))
-        finally:
-            self._seen_at = time.monotonic()
-        for count, tensors in enumerate(responses, 1):
-            response = pb.InferenceResponse([pb.Tensor(name, values) for name, values in tensors.items()])
-            stream.outlet.send(response, flags=_FINAL if reply["final"] and count == len(responses) else 0)
-        self._metrics.count("responses", len(responses))
+        self._seen_at = time.monotonic()
+        if stream.encoding is None and stream.exchange.backlog > HEAVY_VALUES and not self._closing:
+            stream.encoding = self._encoders.submit(_encode, stream)
+            stream.encoding.add_done_callback(lambda _: self._wake(stream))
+        if stream.encoding and not stream.encoding.done():
+            return
+        if (encoded := stream.encoding.result() if stream.encoding else _encode(stream)) is None:
+            stream.encoding = None
+            return self._wake(stream) if stream.exchange.unread else None
+        reply, responses = encoded
+        while responses:
+            response = pb.InferenceResponse([pb.Tensor(name, values) for name, values in responses.pop(0).items()])
+            stream.outlet.send(response, flags=_FINAL if reply["final"] and not responses else 0)
+            self._metrics.count("responses", 1)
+            if stream.encoding and responses and not self._closing:  # other streams go between a large reply's parts
+                return self._wake(stream)
+        if stream.encoding:
+            stream.encoding = None
+            if stream.exchange.unread:  # its waking came while it was being encoded
+                self._wake(stream)
         if reply["final"]:
             self._metrics.finished(stream.form.call, stream.exchange, reply, stream.opened_at)
             self._forget(stream)
