@@ -4,9 +4,13 @@ ARGS ?=
 
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile
+# The core, from the schema to the kernels, with no Triton and no rank processes.
+QUICK := $(addprefix tests/,config engine protocol processing llm fuzz models/test_weights.py models/test_loading.py \
+	runner/test_queued.py serving/gateway/test_faults.py measure/test_datasets.py packaging/test_names.py)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: gpu-check install serve lint test bench soak
+.PHONY: gpu-check install serve lint check test test-all bench soak
 
 install: $(INSTALLED)
 
@@ -23,8 +27,14 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+check: lint
+	$(PYTEST) -m "not long" $(QUICK) $(ARGS)
+
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) -m "not long" $(ARGS)
+
+test-all: lint
+	$(PYTEST) $(ARGS)
 
 bench: $(INSTALLED)
 	$(BIN)/halimede bench --compare $(ARGS)

@@ -6,9 +6,9 @@ from contextlib import closing
 from halimede.config.flags import Parser
 from halimede.measure.commands import add_server_flags, number, run_script
 from halimede.measure.content import content_part, stream_answer
+from halimede.measure.endpoints.triton import TritonEndpoint
 from halimede.measure.local_tokens import LocalTokens
-from halimede.measure.prompts import stream_text, text_jobs
-from halimede.measure.targets.triton import TritonTarget
+from halimede.measure.prompts import stream_text, text_requests
 from halimede.protocol.errors import InvalidRequest
 
 
@@ -31,7 +31,7 @@ def main() -> int:
 
     sampling = {"max_tokens": args.max_output_len, "temperature": args.temperature, "top_p": args.top_p}
     sampling["seed"] = args.seed
-    with closing(TritonTarget(args.url, args.name)) as server:
+    with closing(TritonEndpoint(args.url, args.name)) as server:
         if args.content:
             pieces = stream_answer(server.client, args.content, sampling)
         else:
@@ -39,8 +39,8 @@ def main() -> int:
             if args.chat is None:
                 args.chat = local.has_chat_template if local else server.client.describe()["chat"]
             tokens = local or server.client
-            (job,) = text_jobs([args.prompt], [sampling], tokens, args.chat)
-            pieces = stream_text(server.stream(job), tokens)
+            (request,) = text_requests([args.prompt], [sampling], tokens, args.chat)
+            pieces = stream_text(server.stream(request), tokens)
         for text in pieces:
             print(text, end="", flush=True)
     print()

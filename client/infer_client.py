@@ -5,9 +5,9 @@ from contextlib import closing
 
 from halimede.config.flags import Parser
 from halimede.measure.commands import add_server_flags, run_script
+from halimede.measure.endpoints.triton import TritonEndpoint
 from halimede.measure.local_tokens import LocalTokens
 from halimede.measure.model_client import InferRequest, ModelClient
-from halimede.measure.targets.triton import TritonTarget
 
 __all__ = ["InferRequest", "ModelClient"]
 
@@ -18,10 +18,10 @@ def main() -> int:
     add_server_flags(parser)
     args = parser.parse_args()
 
-    with closing(TritonTarget(args.url, args.name)) as server:
+    with closing(TritonEndpoint(args.url, args.name)) as server:
         tokens = LocalTokens(args.model_path) if args.model_path else server.client
         ids = tokens.tokenize([args.question])[0]
-    request = InferRequest(0, [ids], len(ids), args.question, {"max_tokens": 32}, model_name=server.model)
+    request = InferRequest(0, [ids], len(ids), args.question, {"max_tokens": 32}, model_name=server.triton_model)
     with closing(ModelClient(0, server.url)) as client:
         success, metrics = client.infer(request)
     print(json.dumps(metrics.format(), indent=2))

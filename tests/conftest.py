@@ -3,6 +3,7 @@ import os
 import pytest
 
 from tests.checkpoints import make_checkpoint
+from tests.servers import halimede_serve
 
 # Tests run more processes than there are cores, and a spinning OpenMP pool then slows them all many times over.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -12,6 +13,13 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 def tiny_model(tmp_path_factory):
     """A random Llama: 5 layers, 4 heads, 2 KV heads, 1,003 tokens, 1,024 positions; token 2 ends."""
     return make_checkpoint(tmp_path_factory.mktemp("tiny"), dtype="bfloat16")
+
+
+@pytest.fixture(scope="session")
+def tiny_server(tiny_model):
+    """`halimede serve` with its defaults, for any test that leaves it running."""
+    with halimede_serve(tiny_model) as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

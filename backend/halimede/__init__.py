@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from halimede.config.extras import naming_extras
+from halimede.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from halimede.llm.llm import LLM
@@ -15,8 +16,6 @@ if TYPE_CHECKING:
     from halimede.protocol.errors import ErrorKind, InvalidRequest, LoadError, RequestError
     from halimede.protocol.params import SamplingParams
     from halimede.serving.handler import EndpointHandler
-
-__version__ = "0.1.0"
 
 __all__ = [
     "LLM",

@@ -8,7 +8,7 @@ from halimede.cli import main
 from halimede.config.devices import VENDORS, collectives, find_devices
 from halimede.config.engine import EngineConfig
 from halimede.protocol.errors import LoadError
-from halimede.runner.backend import choose_device
+from halimede.runner.platform import choose_device
 
 PLUGINS = {
     "ascend": ("torch_npu", "npu", "hccl"),
@@ -92,7 +92,7 @@ def test_doctor_reports_a_card_whose_kernels_fail(monkeypatch, capsys):
     card = {"is_available": True, "device_count": 1, "mem_get_info": (1 << 30, 2 << 30), "get_device_name": "Card"}
     for attribute, value in card.items():
         monkeypatch.setattr(torch.cuda, attribute, lambda *_, value=value: value)
-    monkeypatch.setattr("halimede.runner.trials.find_fault", lambda kernels, *_: "wrong sums" * (kernels == "gpu"))
+    monkeypatch.setattr("halimede.runner.selftest.find_fault", lambda kernels, *_: "wrong sums" * (kernels == "gpu"))
     assert main(["doctor"]) == 1
     out = capsys.readouterr().out
     assert "Card, 1.0 of 2.0 GiB free" in out and "PROBLEM: wrong sums" in out and "reference kernels match" in out

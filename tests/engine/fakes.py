@@ -8,13 +8,13 @@ from pathlib import Path
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
-from halimede.engine.admission import make_job
+from halimede.engine.admission import make_sequence
 from halimede.engine.engine import Engine
-from halimede.engine.queue import JobQueue
+from halimede.engine.queue import RequestQueue
 from halimede.engine.scheduler import Scheduler
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.params import SamplingParams
-from halimede.protocol.request import EngineStats, Request, Scored
+from halimede.protocol.request import EngineRequest, EngineStats, PositionLogprobs
 from halimede.protocol.step import PENDING, Capabilities, ChunkResult, Footprint, needs_history
 
 BLOCK, VOCAB, EOS, POISON = 16, 100, 99, 98
@@ -41,7 +41,7 @@ def pick(context, params, seed, history, banned, mask):
 
 
 def score(context, token):
-    return Scored(token, -float(context[-1][0] % 1000), 1, [])
+    return PositionLogprobs(token, -float(context[-1][0] % 1000), 1, [])
 
 
 def alone(request):
@@ -98,12 +98,12 @@ class FakeExecutor:
         self.closed = True
 
     def _run(self, chunk):
-        can, tokens, draw = self.capabilities, list(chunk.tokens), chunk.draw
+        can, tokens, sampling = self.capabilities, list(chunk.tokens), chunk.sampling
         assert all(0 <= block < can.num_blocks for block in chunk.blocks)
         assert can.speculation or not chunk.drafts
         assert can.chunking or chunk.start % BLOCK == 0 or len(tokens) == 1 + chunk.drafts
         if tokens == [PENDING]:
-            assert can.pending_tokens and not draw.history and draw.mask is None
+            assert can.pending_tokens and not sampling.history and sampling.mask is None
             tokens = list(self.drawn[chunk.request_id])
             self.pending += 1
             assert len(tokens) == 1
@@ -115,11 +115,11 @@ class FakeExecutor:
         if POISON in tokens:
             return ChunkResult(error="the logits overflowed float16")
 
-        result = ChunkResult(logprobs=[] if draw and draw.params.logprobs is not None else None)
+        result = ChunkResult(logprobs=[] if sampling and sampling.params.logprobs is not None else None)
         result.targets = [score(context[: chunk.start + 1 + i], token) for i, token in enumerate(chunk.targets)]
-        for end in range(len(context) - chunk.drafts, len(context) + 1) if draw else ():
-            banned = draw.banned if end - draw.prompt_length < draw.params.min_tokens else ()
-            token = pick(context[:end], draw.params, draw.seed, draw.history[:end], banned, draw.mask)
+        for end in range(len(context) - chunk.drafts, len(context) + 1) if sampling else ():
+            banned = sampling.banned if end - sampling.prompt_length < sampling.params.min_tokens else ()
+            token = pick(context[:end], sampling.params, sampling.seed, sampling.history[:end], banned, sampling.mask)
             result.tokens.append(token)
             if result.logprobs is not None:
                 result.logprobs.append(score(context[:end], token))
@@ -165,7 +165,7 @@ class Stream:
 
 def request(prompt, max_tokens=8, priority=0, timeout=None, cache_salt=None, constraint=None, media=(), **params):
     params = SamplingParams(**{"seed": 1, "max_tokens": max_tokens, **params})
-    return Request(list(prompt), params, priority, timeout, cache_salt, constraint, media)
+    return EngineRequest(list(prompt), params, priority, timeout, cache_salt, constraint, media)
 
 
 def prompt(length, salt=0):
@@ -184,7 +184,7 @@ class Bench:
     def __init__(self, executor=None, checkpoint=CHECKPOINT, **settings):
         self.executor, self.checkpoint = executor or FakeExecutor(), checkpoint
         self.config = EngineConfig(model="fake", **settings)
-        self.queue, self.totals = JobQueue(self.config.max_queue_size), EngineStats()
+        self.queue, self.totals = RequestQueue(self.config.max_queue_size), EngineStats()
         self.scheduler = Scheduler(self.config, self.executor, self.queue, self.totals)
         self.queue.enlist(self.scheduler)
         self.pool, self._flying, self._count = self.scheduler.pool, deque(), 0
@@ -192,12 +192,12 @@ class Bench:
     def submit(self, request, sink):
         self._count += 1
         capacity = self.pool.size * self.pool.block_size
-        self.queue.put(make_job(self._count, request, sink, self.config, self.checkpoint, capacity))
+        self.queue.put(make_sequence(self._count, request, sink, self.config, self.checkpoint, capacity))
         return self._count
 
     def cancel(self, request_id):
-        if job := self.queue.open.get(request_id):
-            job.abort = RequestError(ErrorKind.CANCELLED, "cancelled")
+        if seq := self.queue.open.get(request_id):
+            seq.abort = RequestError(ErrorKind.CANCELLED, "cancelled")
 
     def step(self, count=1):
         for _ in range(count):
@@ -218,9 +218,9 @@ class Bench:
         return streams
 
 
-def assert_clean(scheduler, jobs):
+def assert_clean(scheduler, seqs):
     pool, host = scheduler.pool, scheduler.pool.host
-    assert not (jobs.open or len(jobs) or scheduler.running or scheduler.waiting or scheduler._drafter._guessers)
+    assert not (seqs.open or len(seqs) or scheduler.running or scheduler.waiting or scheduler._drafter._proposers)
     assert not any(pool._users)
     assert sorted([*pool._free, *pool._evictable]) == list(range(len(pool._users)))
     assert set(pool._evictable) == set(pool._by_block) == {hit.block for hit in pool._by_key.values()}

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from halimede.protocol.errors import ErrorKind, InvalidRequest, LoadError, RequestError
-from halimede.protocol.request import Finish, Media
+from halimede.protocol.request import FinishReason, Media
 from tests.engine.fakes import (
     BLOCK,
     VOCAB,
@@ -96,12 +96,12 @@ def test_truncation(start, truncation, kept):
 @pytest.mark.parametrize(
     ("length", "max_tokens", "made", "finish"),
     [
-        (4, 100, 5, Finish.OUTPUT_LIMIT),
-        (4, None, 5, Finish.OUTPUT_LIMIT),
-        (509, None, 3, Finish.SEQUENCE_LIMIT),
-        (509, 4, 3, Finish.SEQUENCE_LIMIT),
-        (509, 3, 3, Finish.OUTPUT_LIMIT),
-        (512, 0, 0, Finish.OUTPUT_LIMIT),
+        (4, 100, 5, FinishReason.OUTPUT_LIMIT),
+        (4, None, 5, FinishReason.OUTPUT_LIMIT),
+        (509, None, 3, FinishReason.SEQUENCE_LIMIT),
+        (509, 4, 3, FinishReason.SEQUENCE_LIMIT),
+        (509, 3, 3, FinishReason.OUTPUT_LIMIT),
+        (512, 0, 0, FinishReason.OUTPUT_LIMIT),
     ],
 )
 def test_limits(start, length, max_tokens, made, finish):

@@ -11,12 +11,12 @@ from safetensors.torch import load_file, save_file
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.protocol.errors import ErrorKind
-from halimede.runner.runner import Runner
+from halimede.runner.runner import ModelRunner
 from tests.engine.fakes import Bench, request, submit
 
 CONTROLS = [
     {"temperature": 0},
-    {"temperature": 0, "logit_bias": {5: 6, 6: 6, 7: 6}},  # it repeats itself, so guesses hit
+    {"temperature": 0, "logit_bias": {5: 6, 6: 6, 7: 6}},  # it repeats itself, so draft tokens hit
     {"temperature": 0.7, "logit_bias": {5: 9, 6: 8}, "frequency_penalty": 0.01},
     {"temperature": 1.2, "top_k": 40, "top_p": 0.9},
     {"typical_p": 0.8, "repetition_penalty": 1.3, "presence_penalty": 0.5},
@@ -43,7 +43,7 @@ def model(request, tiny_model):
     settings = {"num_blocks": 64, "swap_space": 0.01, "kv_cache_dtype": request.param, "kernels": "cpu"}
     config = EngineConfig(model=str(tiny_model), **settings)
     checkpoint = open_checkpoint(config)
-    with contextlib.closing(Runner(config, checkpoint)) as runner:
+    with contextlib.closing(ModelRunner(config, checkpoint)) as runner:
         yield runner, checkpoint
 
 
@@ -107,7 +107,7 @@ def test_a_row_that_overflows_half_precision_fails_alone_and_is_not_cached(tiny_
     save_file(weights, folder / "model.safetensors")
     config = EngineConfig(model=str(folder), num_blocks=16, kv_cache_dtype="float16")
     checkpoint = open_checkpoint(config)
-    with contextlib.closing(Runner(config, checkpoint)) as runner:
+    with contextlib.closing(ModelRunner(config, checkpoint)) as runner:
         healthy, poisoned = request(range(10, 20), logprobs=0), request([*range(30, 50), 900, *range(50, 90)])
         expected = Bench(runner, checkpoint).run(healthy)[0].result
         for budget in (512, 32):

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from halimede.protocol.errors import ErrorKind, InvalidRequest, RequestError
-from halimede.protocol.request import Finish, Media
+from halimede.protocol.request import FinishReason, Media
 from tests.engine.fakes import BLOCK, EOS, POISON, Bench, FakeExecutor, alone, prompt, request, submit
 
 EXECUTORS = {
@@ -121,12 +121,12 @@ def test_colliding_hashes_give_no_false_hit():
         def __hash__(self):
             return 0
 
-    bench, jobs = Bench(), []
+    bench, seqs = Bench(), []
     for salt in (1, 2, 1):
         stream = submit(bench, request(prompt(BLOCK + 1, salt)))
-        jobs.append(bench.queue.open[stream.id])
-        jobs[-1].tokens = [Colliding(token) for token in jobs[-1].tokens]
-    first, other, same = jobs
+        seqs.append(bench.queue.open[stream.id])
+        seqs[-1].tokens = [Colliding(token) for token in seqs[-1].tokens]
+    first, other, same = seqs
     bench.pool.assign(first, [])
     first.computed = BLOCK
     bench.pool.publish(first)
@@ -153,7 +153,7 @@ def test_a_request_larger_than_the_pool_is_refused_and_the_next_runs():
         submit(bench, request(prompt(20), 14))
     exact, unlimited = bench.run(request(prompt(20), 13), request(prompt(20), None))
     assert exact.tokens == unlimited.tokens == alone(exact.request)[0]
-    assert unlimited.outputs[-1].finish is Finish.SEQUENCE_LIMIT
+    assert unlimited.outputs[-1].finish is FinishReason.SEQUENCE_LIMIT
 
 
 def test_a_pool_that_fits_three_of_thirty_two_preempts_and_changes_nothing():
@@ -191,7 +191,7 @@ def test_prompt_logprobs_are_whole_when_the_prompt_is_cached(max_tokens):
     streams = bench.run(scoring) + bench.run(scoring)
     assert_as_alone(streams)
     assert [scored.token for scored in streams[1].outputs[0].prompt_logprobs] == scoring.prompt[1:]
-    assert streams[1].outputs[-1].finish is Finish.OUTPUT_LIMIT
+    assert streams[1].outputs[-1].finish is FinishReason.OUTPUT_LIMIT
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -263,10 +263,10 @@ def test_end_tokens_and_min_tokens():
         (stream,) = Bench().run(request(prompt(4), 6, logit_bias={EOS: 100}, **params))
         return len(stream.tokens), stream.tokens[-1], stream.outputs[-1].finish
 
-    assert run() == (1, EOS, Finish.STOP)
-    assert run(min_tokens=3) == (4, EOS, Finish.STOP)
-    assert run(ignore_eos=True) == (6, EOS, Finish.OUTPUT_LIMIT)
-    assert run(ignore_eos=True, stop_token_ids=[EOS]) == (1, EOS, Finish.STOP)
+    assert run() == (1, EOS, FinishReason.STOP)
+    assert run(min_tokens=3) == (4, EOS, FinishReason.STOP)
+    assert run(ignore_eos=True) == (6, EOS, FinishReason.OUTPUT_LIMIT)
+    assert run(ignore_eos=True, stop_token_ids=[EOS]) == (1, EOS, FinishReason.STOP)
 
 
 class CountUp:
@@ -321,9 +321,9 @@ def test_speculation_backs_off_when_guesses_miss():
     bench = Bench(speculative_tokens=4)
     noise = request([0] * 9, 500, min_tokens=500, stop_token_ids=[token for token in range(100) if token % 9])
     assert_as_alone(bench.run(noise))
-    guesses = [sum(step.values()) - 1 for step in bench.executor.steps[1:]]
-    assert sum(guesses) > 0
-    assert sum(guesses[-200:]) < 100
+    draft_tokens = [sum(step.values()) - 1 for step in bench.executor.steps[1:]]
+    assert sum(draft_tokens) > 0
+    assert sum(draft_tokens[-200:]) < 100
 
 
 @pytest.mark.parametrize("after", ["first", "claim"])

@@ -2,7 +2,7 @@ import pytest
 from starlette.testclient import TestClient
 
 from halimede.serving.gateway.app import create_app
-from halimede.serving.gateway.local import LocalBackend
+from halimede.serving.gateway.local import LocalClient
 from tests.llm.scripted import scripted_engine, write_folder
 
 
@@ -18,5 +18,5 @@ def engine(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def gateway(engine):
-    with TestClient(create_app(LocalBackend(engine))) as client:
+    with TestClient(create_app(LocalClient(engine))) as client:
         yield client

@@ -8,11 +8,11 @@ import json
 import pytest
 from pydantic import ValidationError
 
-from halimede.llm.pipeline import MAX_PROMPT_CHARACTERS
 from halimede.processing.grammar import MAX_SCHEMA_CHARACTERS, MAX_SCHEMA_DEPTH, MAX_TOOL_SCHEMA_CHARACTERS
+from halimede.processing.input_processor import MAX_PROMPT_CHARACTERS
 from halimede.processing.tokenizer import Tokenizer
 from halimede.processing.tools import MAX_TOOLS
-from halimede.protocol import form, params
+from halimede.protocol import params, schema
 from halimede.protocol.errors import InvalidRequest
 from tests.servers import ROOT
 
@@ -37,8 +37,8 @@ def padded(length):
 
 LIMITS = {  # name: the limit, the field in the refusal, the route, and the fields of a request of a given size
     "n": (params.MAX_CHOICES, "n", COMPLETE, lambda size: {"n": size}),
-    "prompts": (form.MAX_PROMPTS, "prompt", COMPLETE, lambda size: {"prompt": [[5]] * size}),
-    "choices": (form.MAX_PROMPTS, "n", COMPLETE, lambda size: {"prompt": [[5]] * -(-size // 128), "n": 128}),
+    "prompts": (schema.MAX_PROMPTS, "prompt", COMPLETE, lambda size: {"prompt": [[5]] * size}),
+    "choices": (schema.MAX_PROMPTS, "n", COMPLETE, lambda size: {"prompt": [[5]] * -(-size // 128), "n": 128}),
     "context": (1024, "prompt", COMPLETE, lambda size: {"prompt": [5] * size}),
     "stops": (params.MAX_STOPS, "stop", COMPLETE, lambda size: {"stop": ["x"] * size}),
     "stop length": (params.MAX_STOP_LENGTH, "stop.0", COMPLETE, lambda size: {"stop": "x" * size}),
@@ -54,8 +54,8 @@ LIMITS = {  # name: the limit, the field in the refusal, the route, and the fiel
     "depth": (MAX_SCHEMA_DEPTH, "guided_json", COMPLETE, lambda size: {"guided_json": nested(size)}),
     "guided": (params.MAX_GUIDED_CHOICES, "guided_choice", COMPLETE, lambda size: {"guided_choice": ["a"] * size}),
     "tools": (MAX_TOOLS, "tools", "/tokenize", lambda size: {"messages": [USER], "tools": tools(size)}),
-    "messages": (form.MAX_MESSAGES, "messages", CHAT, lambda size: {"messages": [USER] * size}),
-    "parts": (form.MAX_MESSAGES, "messages", CHAT, lambda size: {"messages": [USER | {"content": [""] * size}]}),
+    "messages": (schema.MAX_MESSAGES, "messages", CHAT, lambda size: {"messages": [USER] * size}),
+    "parts": (schema.MAX_MESSAGES, "messages", CHAT, lambda size: {"messages": [USER | {"content": [""] * size}]}),
 }
 
 
@@ -86,12 +86,12 @@ def test_a_hopeless_text_is_not_tokenized(gateway, monkeypatch, length, words):
 
 
 def test_the_totals_of_a_request(gateway):
-    half = [5] * (form.MAX_TOKEN_IDS // 2)
-    assert str(form.MAX_TOKEN_IDS) in refusal(post(gateway, COMPLETE, {"prompt": [half, half, [5]]}))[1]
+    half = [5] * (schema.MAX_TOKEN_IDS // 2)
+    assert str(schema.MAX_TOKEN_IDS) in refusal(post(gateway, COMPLETE, {"prompt": [half, half, [5]]}))[1]
     large = tools(6, strict=True, parameters={"type": "object", "description": "x" * 90_000})
     assert str(MAX_TOOL_SCHEMA_CHARACTERS) in refusal(post(gateway, CHAT, {"messages": [USER], "tools": large}))[1]
-    with pytest.raises(InvalidRequest, match=str(form.MAX_JSON_BYTES)):
-        form.decode_call(b" " * (form.MAX_JSON_BYTES + 1))
+    with pytest.raises(InvalidRequest, match=str(schema.MAX_JSON_BYTES)):
+        schema.decode_request(b" " * (schema.MAX_JSON_BYTES + 1))
 
 
 MANY = dict.fromkeys(map(str, range(5000)), "bad")
@@ -112,8 +112,8 @@ MANY = dict.fromkeys(map(str, range(5000)), "bad")
 def test_a_flood_of_mistakes_is_not_examined_to_its_end(monkeypatch, fields):
     """Describing millions of them would hold the GIL, and so every stream, for many seconds."""
     counts, errors = [], ValidationError.errors
-    monkeypatch.setattr(form, "first_problem", lambda error: (counts.append(len(errors(error))), ("field", "bad"))[1])
-    monkeypatch.setattr(params, "first_problem", form.first_problem)
+    monkeypatch.setattr(schema, "first_problem", lambda error: (counts.append(len(errors(error))), ("field", "bad"))[1])
+    monkeypatch.setattr(params, "first_problem", schema.first_problem)
     with pytest.raises(InvalidRequest):
-        form.validate(form.Generate, {"prompts": ["hi"]} | fields)
+        schema.validate(schema.GenerateRequest, {"prompts": ["hi"]} | fields)
     assert max(counts, default=0) <= 2

@@ -5,9 +5,9 @@ import logging
 import pytest
 from loguru import logger
 
-from halimede.llm.generation import Generation
-from halimede.llm.pipeline import Pipeline
-from halimede.serving.gateway import replies, requests
+from halimede.llm.stream import RequestStream
+from halimede.processing.input_processor import InputProcessor
+from halimede.serving.dialects.openai.completions import Completions
 
 SECRET = "my-secret-prompt"
 
@@ -15,7 +15,7 @@ SECRET = "my-secret-prompt"
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(requests, "read_completion"), (Pipeline, "jobs"), (Generation, "read"), (replies.CompletionWriter, "content")],
+    [(Completions, "read"), (InputProcessor, "process"), (RequestStream, "read"), (Completions, "content")],
 )
 def test_an_exception_that_quotes_the_prompt_is_logged_without_it(gateway, monkeypatch, caplog, owner, name, stream):
     def fail(*_):

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from halimede.protocol import form
+from halimede.llm.frontend import Frontend
+from halimede.protocol import schema
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.params import SamplingParams
-from halimede.serving.service import Service
-from halimede.serving.triton.forms import read_request
+from halimede.serving.dialects.triton import read_request
 from halimede.serving.triton.tensors import SAMPLING_INPUTS, TEXT_SWITCHES, strings
 from tests.fuzz.values import damaged, fuzz, mutants
 
@@ -80,17 +80,17 @@ def some(choices):
 @pytest.fixture(scope="module")
 def ask(engine):
     """The responses to a Triton request, or None if it is refused."""
-    service = Service(engine)
+    service = Frontend(engine)
 
     def ask(inputs, parameters=""):
         woken, responses = threading.Semaphore(0), []
         try:
             request = read_request(inputs, parameters, None, engine.config)
-            exchange = service.open(request.call, woken.release)
+            exchange = service.open(request.request, woken.release)
             while True:
                 assert woken.acquire(timeout=60)
                 if reply := exchange.read():
-                    responses += request.responses(reply)
+                    responses += request.write(reply)
                     if reply["final"]:
                         assert responses, "without a response there is no final flag, and the client hangs"
                         return responses
@@ -105,7 +105,7 @@ def ask(engine):
 
 def test_the_requests_that_are_mutated_are_valid(ask, gateway):
     for call in CALLS:
-        assert ask({form.INPUT_NAME: strings([encoded(call)])}), call
+        assert ask({schema.INPUT_NAME: strings([encoded(call)])}), call
     assert ask({"INPUT_IDS": np.array([[5]]), "sampling_parameters": strings([encoded(SAMPLING)])})
     for path, bodies in BODIES.items():
         for body in bodies:
@@ -136,10 +136,10 @@ def test_text_form(ask, prompt, tensors, options, parameters):
 
 
 @fuzz(250)
-@given(texts(CALLS, form.Generate.model_fields))
+@given(texts(CALLS, schema.GenerateRequest.model_fields))
 def test_own_form(ask, data):
-    for response in ask({form.INPUT_NAME: strings([data])}) or ():
-        assert "final" in form.decode_reply(response[form.OUTPUT_NAME].item())
+    for response in ask({schema.INPUT_NAME: strings([data])}) or ():
+        assert "final" in schema.decode_response(response[schema.OUTPUT_NAME].item())
 
 
 _KEYS = [*OPTIONS, "model", "max_completion_tokens", "response_format", "guided_json", "continue_final_message"]

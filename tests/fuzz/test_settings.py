@@ -15,8 +15,8 @@ from halimede.config.engine import EngineConfig
 from halimede.config.flags import add_engine_flags, engine_config
 from halimede.config.layout import plan_layout
 from halimede.config.repository import read_model
-from halimede.llm.pipeline import sampling_defaults
 from halimede.models.registry import FAMILIES, check_layout
+from halimede.processing.input_processor import sampling_defaults
 from halimede.protocol.errors import LoadError
 from tests.fuzz.values import EDGES, damaged, fuzz, mutants
 from tests.servers import ROOT

@@ -10,7 +10,7 @@ import torch
 
 from halimede.kernels.cpu.backend import CpuKernels
 from halimede.kernels.cpu.target import HOST, TARGET, TARGETS
-from halimede.kernels.interface import Attention, Dense, Experts, Norm, Precision, Rope
+from halimede.kernels.interface import Attention, Experts, Linear, Norm, Precision, Rope
 from halimede.kernels.reference import ReferenceKernels
 from halimede.protocol.step import Chunk
 from halimede.runner.batch import BatchWriter
@@ -58,7 +58,7 @@ def rows_of(count):
 @pytest.mark.parametrize(("activation", "gated"), [(None, False), ("silu", True), ("gelu_tanh", False), ("relu", True)])
 @pytest.mark.parametrize("rows", [1, 7, 130])
 def test_dense_layers(precision, activation, gated, rows):
-    dense = Dense(randn(2 * 45, 77).bfloat16(), randn(2 * 45), activation, gated, scale=0.3)
+    dense = Linear(randn(2 * 45, 77).bfloat16(), randn(2 * 45), activation, gated, scale=0.3)
 
     def build(k):
         matrix = k.prepare(dense)
@@ -76,7 +76,7 @@ def test_int8_activations_pass_on_what_is_not_finite_in_its_row_alone(value):
     x[1, 40], x[2] = value, 0
 
     def build(k):
-        matrix = k.prepare(Dense(randn(45, 77).bfloat16()))
+        matrix = k.prepare(Linear(randn(45, 77).bfloat16()))
         return lambda x: k.linear(x, matrix)
 
     ours, _ = on_both(INT8, build, rows_of(3), x)
@@ -86,7 +86,7 @@ def test_int8_activations_pass_on_what_is_not_finite_in_its_row_alone(value):
 @pytest.mark.parametrize("precision", [BF16, INT8], ids=["bf16", "int8"])
 def test_embedding_reads_the_packed_table_and_gives_zeros_outside_it(precision):
     def build(k):
-        table = k.prepare(Dense(randn(37, 70).bfloat16()))
+        table = k.prepare(Linear(randn(37, 70).bfloat16()))
         return lambda _: k.embed(table, k.batch.token_ids, first=5, scale=3.0)
 
     ours, expected = on_both(precision, build, [[Chunk(0, range(50), 0, range(4))]], randn(50, 1))
@@ -111,7 +111,7 @@ def test_compact_weights_lose_nothing(kind, bits):
     weight = awkward_weights(kind)
 
     def build(k):
-        table = k.prepare(Dense(weight))
+        table = k.prepare(Linear(weight))
         assert not isinstance(k, CpuKernels) or k.weight_bytes == 96 * 400 * bits // 8
         return lambda _: k.embed(table, k.batch.token_ids)
 
@@ -124,7 +124,7 @@ def test_compact_products_count_the_smallest_weights_and_are_the_same_bits_for_a
     x[0], x[0, 201], x[1], x[1, 5] = 0, 1, 0, 1
 
     def build(k):
-        matrix = k.prepare(Dense(weight))
+        matrix = k.prepare(Linear(weight))
         return lambda x: k.linear(x, matrix)
 
     results = [on_both(BF16, build, rows_of(rows), x)[0] for rows in (130, 33, 7, 1)]
@@ -146,8 +146,8 @@ def test_norms(centred):
 @pytest.mark.parametrize("precision", [BF16, INT8], ids=["bf16", "int8"])
 @pytest.mark.parametrize("rows", [1, 300])
 def test_experts(precision, rows):
-    ups = [Dense(randn(e + 1, 48, 40)[0].bfloat16(), None, "silu", True) for e in range(3)]
-    downs = [Dense(randn(e + 1, 40, 24)[0].bfloat16()) for e in range(3)]
+    ups = [Linear(randn(e + 1, 48, 40)[0].bfloat16(), None, "silu", True) for e in range(3)]
+    downs = [Linear(randn(e + 1, 40, 24)[0].bfloat16()) for e in range(3)]
     for e, up in enumerate(ups):
         up.weight[e, e] = up.weight[40, 2 * e] = 0  # strays of the compact format
     x, logits = randn(300, 40), randn(300, 3)

@@ -11,7 +11,7 @@ from halimede import LLM, SamplingParams
 from halimede.kernels import sampling
 from halimede.kernels.cpu.pool import Pool
 from halimede.kernels.cpu.sampler import Sampler
-from halimede.kernels.sampling import NONE_ALLOWED, NOT_FINITE, Choice
+from halimede.kernels.sampling import NONE_ALLOWED, NOT_FINITE, SamplingRow
 
 VOCAB, PROMPT = 1003, 12
 
@@ -62,7 +62,7 @@ def test_each_control_gives_the_distribution_of_transformers(sample, names):
         probabilities = scores[0].double().softmax(dim=0)
         tokens = torch.where(probabilities > 1e-4)[0]
         points = (probabilities.cumsum(dim=0) - probabilities / 2)[tokens].tolist()
-        choices = [Choice(params, point, history, PROMPT) for point in [*points, 0.0, 1 - 2**-53]]
+        choices = [SamplingRow(params, point, history, PROMPT) for point in [*points, 0.0, 1 - 2**-53]]
         *chosen, first, last = (one.token for one in sample(logits.repeat(len(choices), 1), choices))
         assert chosen == tokens.tolist()
         assert probabilities[first] > 0 and probabilities[last] > 0
@@ -73,14 +73,14 @@ def test_greedy_takes_penalties_and_the_watermark_but_no_cut(sample):
     processors = hf.LogitsProcessorList([hf.RepetitionPenaltyLogitsProcessor(1.5), CONTROLS["watermark"][1](True)])
     logits = torch.cat([random_logits(seed) for seed in range(20)])
     history = logits.topk(3).indices
-    chosen = sample(logits.clone(), [Choice(params, 0.5, row, 2) for row in history.tolist()])
+    chosen = sample(logits.clone(), [SamplingRow(params, 0.5, row, 2) for row in history.tolist()])
     assert [one.token for one in chosen] == processors(history, logits).argmax(dim=1).tolist()
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_banned_and_masked_tokens_are_never_chosen(sample, temperature):
     params, mask = SamplingParams(temperature=temperature), (1 << 9 | 1 << 1002).to_bytes(126, "little")
-    choices = [Choice(params, 0.3, banned=banned, mask=mask) for banned in ([9], [1002], [9, 1002])]
+    choices = [SamplingRow(params, 0.3, banned=banned, mask=mask) for banned in ([9], [1002], [9, 1002])]
     assert [one.token for one in sample(random_logits().repeat(3, 1), choices)] == [1002, 9, NONE_ALLOWED]
 
 
@@ -88,7 +88,9 @@ def test_logprobs_are_the_models_own(sample):
     logits = random_logits() - 30
     expected = logits[0].log_softmax(dim=0)
     params = SamplingParams(temperature=0.5, logit_bias={11: 100})
-    drawn, forced = sample(logits.repeat(2, 1), [Choice(params, 0.5, top=20), Choice(params, forced=1002, top=0)])
+    drawn, forced = sample(
+        logits.repeat(2, 1), [SamplingRow(params, 0.5, top=20), SamplingRow(params, forced=1002, top=0)]
+    )
     for one, token in ((drawn, 11), (forced, 1002)):
         assert one.scored[:3] == (
             token,
@@ -104,7 +106,7 @@ def test_logprobs_are_the_models_own(sample):
 def test_a_row_that_is_not_finite_fails_alone(sample, bad):
     logits = random_logits().repeat(2, 1)
     logits[0, 1001] = bad
-    choices = [Choice(SamplingParams(top_p=0.5), 0.5, top=2), Choice(SamplingParams(temperature=0))]
+    choices = [SamplingRow(SamplingParams(top_p=0.5), 0.5, top=2), SamplingRow(SamplingParams(temperature=0))]
     assert [one.token for one in sample(logits.clone(), choices)] == [NOT_FINITE, logits[1].argmax()]
 
 
@@ -114,13 +116,13 @@ def test_a_row_that_is_not_finite_fails_alone(sample, bad):
 def test_extreme_values_leave_the_best_token(sample, values):
     logits = random_logits()
     best = int(logits.argmax())
-    choices = [Choice(SamplingParams(**values), point, [best]) for point in (0.0, 0.5, 0.999)]
+    choices = [SamplingRow(SamplingParams(**values), point, [best]) for point in (0.0, 0.5, 0.999)]
     assert [one.token for one in sample(logits.repeat(3, 1), choices)] == [best] * 3
 
 
 def test_equal_logits_and_huge_values_still_spread(sample):
     params = SamplingParams(temperature=1e300, top_k=2**70, top_p=0.5, typical_p=0.5)
-    choices = [Choice(params, (token + 0.5) / VOCAB) for token in (0, 500, 1002)]
+    choices = [SamplingRow(params, (token + 0.5) / VOCAB) for token in (0, 500, 1002)]
     assert [one.token for one in sample(torch.zeros(3, VOCAB), choices)] == [0, 500, 1002]
 
 

@@ -7,7 +7,7 @@ from collections import deque
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.engine.engine import Engine
-from halimede.protocol.request import Scored
+from halimede.protocol.request import PositionLogprobs
 from halimede.protocol.step import Capabilities, ChunkResult, Footprint
 from tests.checkpoints import write_tokenizer
 
@@ -37,7 +37,7 @@ class Scripted:
         self._plans = deque()
 
     def submit(self, plan):
-        self._plans.append([(c.start + len(c.tokens), c.draw, list(c.targets)) for c in plan.chunks])
+        self._plans.append([(c.start + len(c.tokens), c.sampling, list(c.targets)) for c in plan.chunks])
 
     def collect(self):
         return [self._result(*chunk) for chunk in self._plans.popleft()]
@@ -45,11 +45,11 @@ class Scripted:
     def close(self):
         pass
 
-    def _result(self, end, draw, targets):
-        result = ChunkResult(targets=[Scored(token, -2.0, 3, []) for token in targets])
-        if draw:
-            self.draws.append(draw)
-            position = end - draw.prompt_length
+    def _result(self, end, sampling, targets):
+        result = ChunkResult(targets=[PositionLogprobs(token, -2.0, 3, []) for token in targets])
+        if sampling:
+            self.draws.append(sampling)
+            position = end - sampling.prompt_length
             if position == self.pause_at:
                 self.paused.set()
                 assert self.resume.wait(60)
@@ -57,8 +57,10 @@ class Scripted:
             if token == FAIL:
                 return ChunkResult(error="the logits overflowed float16")
             result.tokens = [token]
-            if draw.params.logprobs is not None:
-                result.logprobs = [Scored(token, -1.0, 2, [(5, -0.5), (6, float("-inf"))][: draw.params.logprobs])]
+            if sampling.params.logprobs is not None:
+                result.logprobs = [
+                    PositionLogprobs(token, -1.0, 2, [(5, -0.5), (6, float("-inf"))][: sampling.params.logprobs])
+                ]
         return result
 
 

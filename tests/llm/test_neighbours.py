@@ -10,11 +10,11 @@ import pytest
 from loguru import logger
 
 from halimede import LLM, ErrorKind, InvalidRequest, Processor, RequestError, SamplingParams
+from halimede.llm.frontend import Frontend
 from halimede.models.vision.encoder import Encoder
 from halimede.processing import grammar
-from halimede.protocol import form
+from halimede.protocol import schema
 from halimede.runner import cache
-from halimede.serving.service import Service
 from halimede.workers import group
 from tests.pictures import conversation, make_image_checkpoint, noise
 from tests.servers import wait_until
@@ -58,7 +58,9 @@ class Stall:
 
 def begin(service, **fields):
     woken = queue.SimpleQueue()
-    stream = service.open(form.validate(form.Generate, {"prompts": ["hi"], **fields}), lambda: woken.put(None))
+    stream = service.open(
+        schema.validate(schema.GenerateRequest, {"prompts": ["hi"], **fields}), lambda: woken.put(None)
+    )
 
     def answer(seconds=20):
         while not (reply := stream.read()):
@@ -71,7 +73,7 @@ def begin(service, **fields):
 @pytest.mark.parametrize("caching", [True, False])
 def test_a_prompt_is_computed_once_for_all_its_choices(tiny_model, caching):
     params = {"max_tokens": 2, "prompt_logprobs": 2, "logprobs": 0}
-    with LLM(tiny_model, enable_prefix_caching=caching) as llm, closing(Service(llm.engine)) as service:
+    with LLM(tiny_model, enable_prefix_caching=caching) as llm, closing(Frontend(llm.engine)) as service:
         choices = begin(service, prompts=[PROMPT], sampling={"n": 6, "seed": 0, **params})()["choices"]
         stats = llm.engine.stats()
         assert stats.prompt_tokens - stats.cached_tokens == len(PROMPT) + 5 * 16
@@ -101,7 +103,7 @@ def test_many_choices_make_way_for_another_request_and_keep_their_tokens(llm):
 
 
 def test_a_timeout_runs_while_the_request_is_tokenized_or_waits_for_that(llm, monkeypatch):
-    with closing(Service(llm.engine)) as service, Stall(monkeypatch, Processor, "process"):
+    with closing(Frontend(llm.engine)) as service, Stall(monkeypatch, Processor, "process"):
         for answer in [begin(service, timeout=0.2) for _ in range(4)]:
             with pytest.raises(RequestError) as caught:
                 answer()
@@ -113,7 +115,7 @@ def test_slow_grammars_hold_up_neither_text_nor_other_grammars(llm, monkeypatch)
         return {"max_tokens": 4, "structured_outputs": {"regex": pattern}}
 
     stall = Stall(monkeypatch, grammar.Grammars, "_compile", lambda _, lark, field: "slow" in lark)
-    with closing(Service(llm.engine)) as service, stall:
+    with closing(Frontend(llm.engine)) as service, stall:
         slow = [begin(service, sampling=shaped(f"slow{index}")) for index in range(2)]
         assert stall.reached.acquire(timeout=20)
         assert begin(service, sampling=shaped("ab"))()["choices"][0]["text"] == "ab"
@@ -182,7 +184,7 @@ def test_one_line_says_what_was_loaded(tiny_model):
 def test_a_refused_prompt_of_a_batch_is_named_by_its_index(llm, long):
     with pytest.raises(InvalidRequest, match=r"^invalid_argument: prompt: .*\(the prompt at index 2\)$"):
         llm.generate(["a", "b", long], SHORT)
-    with closing(Service(llm.engine)) as service, pytest.raises(InvalidRequest, match=r"at index 1\)$"):
+    with closing(Frontend(llm.engine)) as service, pytest.raises(InvalidRequest, match=r"at index 1\)$"):
         begin(service, prompts=["a", long], sampling={"max_tokens": 1})()
 
 

@@ -9,23 +9,23 @@ import numpy as np
 import pytest
 
 from halimede.cli import main
-from halimede.measure.load import Job, run_job
+from halimede.measure.endpoints import triton
+from halimede.measure.load import run_request
 from halimede.measure.model_client import InferRequest, ModelClient
 from halimede.measure.submit import make_parser, submit
-from halimede.measure.targets import triton
-from halimede.protocol import form
+from halimede.measure.trace import LoadRequest
+from halimede.protocol import schema
 from halimede.protocol.errors import RequestError
 from halimede.protocol.params import SamplingParams
 from halimede.serving.client import Client
-from tests.servers import ROOT, free_ports, halimede_serve
+from tests.servers import ROOT, free_ports
 
 SAMPLE = ROOT / "client/sample_questions.jsonl"
 
 
 @pytest.fixture(scope="module")
-def server(tiny_model):
-    with halimede_serve(tiny_model) as server:
-        yield server
+def server(tiny_server):
+    return tiny_server
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def script(name, *flags, cwd=None):
 
 def test_client_stream_prints_the_models_reply(server, client):
     sampling = SamplingParams(temperature=0, max_tokens=24)
-    reply = client.ask(form.Generate(messages=[{"role": "user", "content": "Hello"}], sampling=sampling))
+    reply = client.ask(schema.GenerateRequest(messages=[{"role": "user", "content": "Hello"}], sampling=sampling))
     printed = script("client_stream.py", "Hello", "--url", server.grpc, "--max_output_len", 24)
     assert printed == reply["choices"][0]["text"] + "\n"
     assert printed.strip()
@@ -119,8 +119,8 @@ def test_a_refused_request_fails_alone_and_sets_the_status(server, load, tmp_pat
 
 
 def test_a_request_that_outlasts_its_timeout_fails(server):
-    target = triton.TritonTarget(server.grpc)
-    trace = run_job(target, Job([5, 6], {"max_tokens": 1000, "ignore_eos": True}), 0, timeout=0.005)
+    target = triton.TritonEndpoint(server.grpc)
+    trace = run_request(target, LoadRequest([5, 6], {"max_tokens": 1000, "ignore_eos": True}), 0, timeout=0.005)
     target.close()
     assert trace.error == "deadline_exceeded: no end after 0.005 s"
 
@@ -141,7 +141,7 @@ def test_model_client_sends_its_sampling_tensors(server, client):
     sampled = {"DO_SAMPLE": np.array([[True]]), "SEED": 2**64 - 1, "TEMPERATURE": 2.0, "TOP_K": np.int32(50)}
     for tensors, sampling in (({}, {"temperature": 0}), (sampled, {"temperature": 2, "seed": 2**64 - 1, "top_k": 50})):
         success, metrics = model.infer(offered["InferRequest"]("a", [[5, 6, 7, 0]], 3, "text", tensors | limits))
-        reply = client.ask(form.Generate(prompts=[[5, 6, 7]], sampling=SamplingParams(**sampling, **limits)))
+        reply = client.ask(schema.GenerateRequest(prompts=[[5, 6, 7]], sampling=SamplingParams(**sampling, **limits)))
         assert success
         assert model.output_ids == reply["choices"][0]["token_ids"]
         record = metrics.format()

@@ -36,3 +36,16 @@ def test_without_a_gpu_it_says_so_and_fails():
     root, hidden = Path(__file__).parents[2], os.environ | {"CUDA_VISIBLE_DEVICES": "", "MAKEFLAGS": "", "ARGS": ""}
     ended = subprocess.run(["make", "gpu-check"], cwd=root, env=hidden, capture_output=True, text=True)
     assert ended.returncode and "there is no GPU" in ended.stderr
+
+
+def crowded_verdict(folder, **settings):
+    toy = engines.Toy(folder, "cpu", small=True, crowded=True)
+    return toy.against_reference(**{"speculative_tokens": 3, "swap_space": 0.1, "num_blocks": 2} | settings)
+
+
+def test_the_check_of_drafts_and_preemption_fails_if_either_never_happened(tmp_path):
+    passed, detail = interpreted(verdict, "engine, speculation, swapping", tmp_path)
+    assert passed, detail
+    for idle in ({"speculative_tokens": 0}, {"num_blocks": 16}):
+        assert not crowded_verdict(tmp_path, kernels="reference", **idle)[0]
+    assert crowded_verdict(tmp_path, kernels="reference")[0]

@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 
 from halimede.measure import report
-from halimede.measure.load import Job, Run, Trace, run_job, run_load
+from halimede.measure.endpoints.openai import OpenAIEndpoint
+from halimede.measure.load import Run, run_load, run_request
 from halimede.measure.prompts import stream_text
 from halimede.measure.submit import make_parser, submit
-from halimede.measure.targets.openai import OpenAITarget
+from halimede.measure.trace import LoadRequest, Trace
 from halimede.protocol.errors import RequestError
 
 
@@ -114,7 +115,7 @@ def test_failures_stay_out_of_latencies_and_throughput():
     ("prompt", "counts"), [("plain", [0, 4, 4, 4]), ("strict", [0, 4, 4, 4]), ("running", [0, 1, 7, 4])]
 )
 def test_tokens_are_counted_from_usage_and_not_from_chunks(server, prompt, counts, chat):
-    trace = run_job(OpenAITarget(server.url, chat=chat), Job(prompt, {}), 0, timeout=60)
+    trace = run_request(OpenAIEndpoint(server.url, chat=chat), LoadRequest(prompt, {}), 0, timeout=60)
     assert (trace.error, trace.counts, trace.prompt_tokens, trace.cached_tokens) == (None, counts, 10, 4)
     assert trace.metrics()["FirstTokenTime"] == trace.times[1] - trace.sent
 
@@ -129,7 +130,7 @@ def test_tokens_are_counted_from_usage_and_not_from_chunks(server, prompt, count
     ],
 )
 def test_a_url_may_be_the_root_the_base_or_a_route(server, given, route):
-    run_job(OpenAITarget(server.url + given, api_key="k"), Job("plain", {}), 0, timeout=60)
+    run_request(OpenAIEndpoint(server.url + given, api_key="k"), LoadRequest("plain", {}), 0, timeout=60)
     path, authorization, body = server.seen[0]
     assert (path, authorization, body["model"]) == (route, "Bearer k", "scripted")
 
@@ -183,13 +184,13 @@ def test_bad_sampling_is_refused_before_anything_is_sent(server, tmp_path):
 
 
 class Calling:
-    """A target that calls a function with each job."""
+    """A target that calls a function with each request."""
 
     def __init__(self, function):
         self.function = function
 
-    def send(self, job, trace, timeout):
-        self.function(job)
+    def send(self, request, trace, timeout):
+        self.function(request)
         trace.add(1)
 
     def cache_counts(self):
@@ -198,27 +199,27 @@ class Calling:
 
 def test_as_many_requests_are_open_as_there_are_clients():
     together = threading.Barrier(5, timeout=60)
-    run = run_load(Calling(lambda _: together.wait()), [Job([1], {})] * 20, 5)
+    run = run_load(Calling(lambda _: together.wait()), [LoadRequest([1], {})] * 20, 5)
     assert len(run.returned) == 20
     assert {trace.client_id for trace in run.traces} == set(range(5))
 
 
 def test_no_request_goes_before_its_poisson_arrival(monkeypatch):
     monkeypatch.setattr("random.expovariate", lambda rate: 1 / rate)
-    run = run_load(Calling(lambda _: None), [Job([1], {})] * 10, 10, rate=50)
+    run = run_load(Calling(lambda _: None), [LoadRequest([1], {})] * 10, 10, rate=50)
     assert np.all([trace.sent - run.started for trace in run.traces] >= np.arange(10) / 50 - 1e-4)
 
 
 def test_an_interrupted_run_keeps_what_had_ended():
     release = threading.Event()
 
-    def interrupt_at_third(job):
-        if job.prompt == [2]:
+    def interrupt_at_third(request):
+        if request.prompt == [2]:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             release.wait(60)
 
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-    run = run_load(Calling(interrupt_at_third), [Job([token], {}) for token in range(5)], 1)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background request starts with it ignored
+    run = run_load(Calling(interrupt_at_third), [LoadRequest([token], {}) for token in range(5)], 1)
     signal.signal(signal.SIGINT, previous)
     release.set()
     assert len(run.returned) == 2

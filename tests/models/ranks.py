@@ -9,8 +9,8 @@ import torch
 
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
-from halimede.parallel.group import Place
-from halimede.runner.runner import Runner
+from halimede.parallel.state import ParallelState
+from halimede.runner.runner import ModelRunner
 
 PATIENCE = 600  # seconds; a rank may be compiling kernels
 
@@ -29,23 +29,23 @@ class Meeting:
         return values
 
 
-class ThreadPeers:
+class ThreadCommunicator:
     summing = None
 
-    def __init__(self, place, everyone, stage, pipes):
-        self.place, self.everyone, self.stage, self.pipes = place, everyone, stage, pipes
-        self.rank = place.stage * place.tp_size + place.tp_rank
+    def __init__(self, parallel, everyone, stage, pipes):
+        self.parallel, self.everyone, self.stage, self.pipes = parallel, everyone, stage, pipes
+        self.rank = parallel.pp_rank * parallel.tp_size + parallel.tp_rank
 
     def all_reduce(self, rows):
-        rows.copy_(sum(self.stage(self.place.tp_rank, rows.clone())))
+        rows.copy_(sum(self.stage(self.parallel.tp_rank, rows.clone())))
 
     def gather(self, part, whole):
-        parts = self.stage(self.place.tp_rank, part.clone())
+        parts = self.stage(self.parallel.tp_rank, part.clone())
         if whole is not None:
             whole.copy_(torch.cat(parts, dim=1))
 
     def send(self, rows):
-        self.pipes[self.rank + self.place.tp_size].put(rows.clone())
+        self.pipes[self.rank + self.parallel.tp_size].put(rows.clone())
 
     def receive(self, rows):
         rows.copy_(self.pipes[self.rank].get(timeout=PATIENCE))
@@ -60,10 +60,12 @@ class Ranks:
     def __init__(self, config, tp, pp, executor):
         checkpoint, pipes = open_checkpoint(config), [queue.SimpleQueue() for _ in range(tp * pp)]
         self.meetings = everyone, *stages = [Meeting(tp * pp)] + [Meeting(tp) for _ in range(pp)]
-        places = [Place(rank, tp, stage, pp) for stage in range(pp) for rank in range(tp)]
+        places = [ParallelState(rank, tp, stage, pp) for stage in range(pp) for rank in range(tp)]
         self.threads = ThreadPoolExecutor(tp * pp)
         self.runners = self.each(
-            lambda place: executor(config, checkpoint, place, ThreadPeers(place, everyone, stages[place.stage], pipes)),
+            lambda parallel: executor(
+                config, checkpoint, parallel, ThreadCommunicator(parallel, everyone, stages[parallel.pp_rank], pipes)
+            ),
             places,
         )
         self.sampler = self.runners[-tp]
@@ -96,6 +98,6 @@ class Ranks:
             runner.close()
 
 
-def open_ranks(model, tp=1, pp=1, executor=Runner, **settings):
+def open_ranks(model, tp=1, pp=1, executor=ModelRunner, **settings):
     settings = {"kv_cache_dtype": "float32", "num_blocks": 64, "threads": 1} | settings
     return contextlib.closing(Ranks(EngineConfig(model=str(model), **settings), tp, pp, executor))

@@ -9,7 +9,6 @@ import torch
 from safetensors.torch import load_file
 
 from halimede.protocol.errors import LoadError
-from halimede.runner.select import open_runner
 from tests.models.ranks import open_ranks
 from tests.runner.driver import all_logits, random_tokens
 
@@ -35,7 +34,7 @@ def bare(tiny_model, tmp_path):
 
 
 def logits(model, **settings):
-    with open_ranks(model, executor=open_runner, **settings) as ranks:
+    with open_ranks(model, **settings) as ranks:
         return all_logits(ranks, [random_tokens(20)])[0]
 
 

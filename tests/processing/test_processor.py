@@ -6,7 +6,7 @@ from halimede import InvalidRequest, LoadError, Processor, Prompt, register_proc
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.processing.processor import load_processor
-from halimede.protocol.form import Tokenize
+from halimede.protocol.schema import TokenizeRequest
 from tests.checkpoints import edit_json
 
 USER = {"role": "user", "content": "hi"}
@@ -21,7 +21,7 @@ def processor(model, **settings):
 
 
 def render(processor, *messages, **options):
-    return processor.apply_chat_template(Tokenize(messages=list(messages), **options))[0]
+    return processor.apply_chat_template(TokenizeRequest(messages=list(messages), **options))[0]
 
 
 @pytest.mark.parametrize("options", [{}, {"add_generation_prompt": False, "continue_final_message": True}])
@@ -129,5 +129,5 @@ def test_a_registered_processor_is_chosen_by_model_type_and_given_the_images(fol
     edit_json(folder / "config.json", model_type="painter")
     painter = processor(folder, chat_template="{% for part in messages[0].content %}{{ part.type }} {% endfor %}")
     content = [{"type": "image_url", "image_url": {"url": "data:a"}}, {"type": "text", "text": "what?"}]
-    text, images = painter.apply_chat_template(Tokenize(messages=[{"role": "user", "content": content}]))
+    text, images = painter.apply_chat_template(TokenizeRequest(messages=[{"role": "user", "content": content}]))
     assert (text, images, painter.process(text, images, False).token_ids) == ("image text ", ["data:a"], [1])

@@ -8,13 +8,13 @@ import torch
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.protocol.step import Chunk, StepPlan
-from halimede.runner.runner import Runner
+from halimede.runner.runner import ModelRunner
 
 
 @contextlib.contextmanager
 def open_runner(model, **settings):
     config = EngineConfig(model=str(model), **{"kv_cache_dtype": "float32", "num_blocks": 256} | settings)
-    with contextlib.closing(Runner(config, open_checkpoint(config))) as runner:
+    with contextlib.closing(ModelRunner(config, open_checkpoint(config))) as runner:
         yield runner
 
 

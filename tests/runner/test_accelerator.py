@@ -9,7 +9,7 @@ from loguru import logger
 
 from halimede.kernels.gpu.backend import GpuKernels
 from halimede.kernels.reference import ReferenceKernels
-from halimede.kernels.sampling import Choice, Draws
+from halimede.kernels.sampling import SamplingRow, TorchSampler
 from halimede.protocol.errors import LoadError
 from halimede.protocol.params import SamplingParams
 from halimede.protocol.step import Chunk, StepPlan
@@ -76,7 +76,10 @@ def test_sampling_reads_nothing_back_before_its_results():
         **{"top_k": 5, "top_p": 0.9, "min_p": 0.1, "typical_p": 0.9, "logit_bias": {3: 1}, "watermark": True},
         **{"repetition_penalty": 1.2, "presence_penalty": 1},
     )
-    choices = [Choice(params, 0.5, [1, 2, 3], 1, [2], b"\xff" * 13, top=2), Choice(params, history=[4], forced=3)]
+    choices = [
+        SamplingRow(params, 0.5, [1, 2, 3], 1, [2], b"\xff" * 13, top=2),
+        SamplingRow(params, history=[4], forced=3),
+    ]
 
     def upload(values, device, dtype="int64"):
         host = np.array(values, dtype)
@@ -87,7 +90,7 @@ def test_sampling_reads_nothing_back_before_its_results():
         mock.patch("halimede.kernels.sampling.green_list", lambda *_: [7]),
         NoHost(),
     ):
-        assert Draws(torch.empty(2, 100, device="meta"), choices).tokens.shape == (2,)
+        assert TorchSampler(torch.empty(2, 100, device="meta"), choices).tokens.shape == (2,)
 
 
 @pytest.mark.parametrize(

@@ -15,10 +15,10 @@ from torch.utils._pytree import tree_leaves
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.measure.gpu_check.engines import write_toy_model
-from halimede.parallel.group import Place
+from halimede.parallel.state import ParallelState
 from halimede.protocol.params import SamplingParams
-from halimede.protocol.step import Chunk, Draw, StepPlan
-from halimede.runner.runner import Runner
+from halimede.protocol.step import Chunk, SamplingMetadata, StepPlan
+from halimede.runner.runner import ModelRunner
 from tests.elsewhere import interpreted
 
 
@@ -63,7 +63,7 @@ def two_stages(kernels):
     """What a pipeline of two stages draws over steps of several shapes, and the number of graphs replayed."""
     from triton.runtime import KernelInterface
 
-    draw, pipe = Draw(SamplingParams(temperature=0, logprobs=0), 0, 0), deque()
+    draw, pipe = SamplingMetadata(SamplingParams(temperature=0, logprobs=0), 0, 0), deque()
     steps = [
         [Chunk(0, list(range(15)), 0, [3, 0], draw), Chunk(1, [9, 8], 0, [2], draw)],  # too large for a graph
         [Chunk(0, [4], 15, [3, 0], draw), Chunk(1, [5], 2, [2], draw), Chunk(2, [6], 0, [1], draw)],  # 3, padded to 4
@@ -85,7 +85,9 @@ def two_stages(kernels):
         config = EngineConfig(
             model=folder, device="cpu", kernels=kernels, kv_cache_dtype="float32", num_blocks=4, max_num_seqs=4
         )
-        runners = [Runner(config, open_checkpoint(config), Place(0, 1, stage, 2), peers) for stage in range(2)]
+        runners = [
+            ModelRunner(config, open_checkpoint(config), ParallelState(0, 1, stage, 2), peers) for stage in range(2)
+        ]
         for chunks in steps:
             for runner in runners:
                 runner.submit(StepPlan(chunks))

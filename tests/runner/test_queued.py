@@ -11,21 +11,21 @@ from halimede.llm.assemble import start_engine
 from halimede.measure.gpu_check.engines import generate
 from halimede.protocol.errors import LoadError
 from halimede.protocol.params import SamplingParams
-from halimede.protocol.request import Request
-from halimede.protocol.step import PENDING, Chunk, Draw, StepPlan
+from halimede.protocol.request import EngineRequest
+from halimede.protocol.step import PENDING, Chunk, SamplingMetadata, StepPlan
 from halimede.runner import swap
-from halimede.runner.backend import Backend
-from halimede.runner.runner import Runner
+from halimede.runner.platform import Platform
+from halimede.runner.runner import ModelRunner
 from tests.runner.driver import open_runner, random_tokens
 
 CONTROLS = [{"temperature": 0}, {"top_p": 0.9}, {"repetition_penalty": 1.3}, {"temperature": 0, "min_tokens": 5}]
 CRAMPED = {"num_blocks": 8, "swap_space": 0.01}
-queued = mock.patch.object(Backend, "queued", True)
+queued = mock.patch.object(Platform, "queued", True)
 
 
 def run(model, **settings):
     """Each request's scored tokens, and counts of what the plans held."""
-    seen, submit = Counter(), Runner.submit
+    seen, submit = Counter(), ModelRunner.submit
 
     def spy(runner, plan):
         pending = sum(PENDING in chunk.tokens for chunk in plan.chunks)
@@ -33,11 +33,13 @@ def run(model, **settings):
         submit(runner, plan)
 
     requests = [
-        Request(random_tokens(10 + 7 * i, i), SamplingParams(max_tokens=40 - i, seed=i, logprobs=1, **CONTROLS[i % 4]))
+        EngineRequest(
+            random_tokens(10 + 7 * i, i), SamplingParams(max_tokens=40 - i, seed=i, logprobs=1, **CONTROLS[i % 4])
+        )
         for i in range(6)
     ]
     config = EngineConfig(model=str(model), device="cpu", threads=1, kv_cache_dtype="float32", **settings)
-    with mock.patch.object(Runner, "submit", spy), contextlib.closing(start_engine(config)) as engine:
+    with mock.patch.object(ModelRunner, "submit", spy), contextlib.closing(start_engine(config)) as engine:
         return [[one for output in outputs for one in output.logprobs] for outputs in generate(engine, requests)], seen
 
 
@@ -57,7 +59,7 @@ def test_overlapped_steps_give_the_same_tokens(tiny_model):
 
 
 def test_a_plan_may_change_once_it_is_submitted(tiny_model):
-    draw = Draw(SamplingParams(temperature=0), 0, 3)
+    draw = SamplingMetadata(SamplingParams(temperature=0), 0, 3)
     with queued, open_runner(tiny_model, kernels="reference") as runner:
         runner.submit(StepPlan([Chunk(0, [5, 6, 7], 0, [0], draw)]))
         runner.submit(StepPlan([Chunk(0, [PENDING], 3, [0], draw)]))

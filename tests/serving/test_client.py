@@ -7,7 +7,7 @@ import pytest
 from tritonclient.grpc import service_pb2 as messages
 from tritonclient.grpc import service_pb2_grpc as services
 
-from halimede.protocol import form
+from halimede.protocol import schema
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.serving import client as module
 from halimede.serving.client import AsyncClient
@@ -23,7 +23,7 @@ class Triton(services.GRPCInferenceServiceServicer):
         return messages.RepositoryIndexResponse(models=[{"name": "m"}])
 
     async def ModelMetadata(self, *_):
-        return messages.ModelMetadataResponse(inputs=[{"name": form.INPUT_NAME, "shape": [1]}])
+        return messages.ModelMetadataResponse(inputs=[{"name": schema.INPUT_NAME, "shape": [1]}])
 
     async def ServerLive(self, *_):
         self.asked.release()
@@ -32,7 +32,7 @@ class Triton(services.GRPCInferenceServiceServicer):
     async def ModelStreamInfer(self, *_):
         for _ in range(3):
             await self.asked.acquire()
-        reply = b"size" + form.encode_reply({"final": True})
+        reply = b"size" + schema.encode_response({"final": True})
         yield messages.ModelStreamInferResponse(infer_response={"raw_output_contents": [reply]})
 
 
@@ -67,14 +67,14 @@ def test_a_silent_stream_is_kept_and_one_to_a_vanished_host_ends(monkeypatch):
         relay = await asyncio.start_server(cable.relay, "127.0.0.1")
         client = AsyncClient(f"127.0.0.1:{relay.sockets[0].getsockname()[1]}")
         try:
-            assert await client.ask(form.Describe()) == {"final": True}
+            assert await client.ask(schema.DescribeRequest()) == {"final": True}
             with monkeypatch.context() as impatient:
                 impatient.setattr(module, "LOST_SECONDS", 0.2)
                 cable.cut()
                 with pytest.raises(RequestError) as lost:
-                    await client.ask(form.Describe())
+                    await client.ask(schema.DescribeRequest())
             assert lost.value.kind is ErrorKind.UNAVAILABLE
-            assert await client.ask(form.Describe()) == {"final": True}
+            assert await client.ask(schema.DescribeRequest()) == {"final": True}
         finally:
             await client.close()
             relay.close()

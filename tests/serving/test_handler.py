@@ -8,7 +8,7 @@ import pytest
 
 from halimede import EndpointHandler, InvalidRequest, SamplingParams
 from halimede.config.engine import EngineConfig
-from halimede.runner.runner import Runner
+from halimede.runner.runner import ModelRunner
 from halimede.serving import handler as module
 from tests.checkpoints import edit_json
 from tests.servers import ROOT, wait_until
@@ -51,9 +51,9 @@ def test_eight_threads_share_batches_and_get_their_own_text(handler, monkeypatch
     def call(number):
         return ask(handler, f"ferry {number}", seed=number, max_new_tokens=24, min_new_tokens=24)
 
-    alone, sizes, submit, gate = [call(number) for number in range(8)], [], Runner.submit, threading.Event()
+    alone, sizes, submit, gate = [call(number) for number in range(8)], [], ModelRunner.submit, threading.Event()
     monkeypatch.setattr(
-        Runner, "submit", lambda r, plan: (gate.wait(60), sizes.append(len(plan.chunks)), submit(r, plan))
+        ModelRunner, "submit", lambda r, plan: (gate.wait(60), sizes.append(len(plan.chunks)), submit(r, plan))
     )
     with ThreadPoolExecutor(8) as pool:
         together = pool.map(call, range(8))

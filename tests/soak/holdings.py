@@ -7,9 +7,6 @@ from pathlib import Path
 
 import psutil
 
-# gRPC adds a thread to these pools whenever all of theirs are busy at once, and keeps it.
-GRPC_POOLS = ("thread grpc_global_tim", "thread event_engine")
-
 
 def holdings(processes):
     held = Counter()
@@ -29,10 +26,3 @@ def holdings(processes):
 def grown(before, after):
     """Memory is left to the caller, since it never comes back exactly."""
     return {name: (before[name], after[name]) for name in after - before if name != "memory_mb"}
-
-
-def pool_growth(before, after):
-    """What to add to `before` for a fresh try, if nothing but gRPC's pools grew. Otherwise it is empty."""
-    pools = Counter({name: count for name, count in (after - before).items() if name.endswith(GRPC_POOLS)})
-    pools += Counter(threads=pools.total())
-    return Counter() if grown(before + pools, after) else pools

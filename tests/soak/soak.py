@@ -8,12 +8,14 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import grpc
 import psutil
+from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
 from halimede.serving.client import Client
 from tests.servers import halimede_serve, wait_until
 from tests.soak.callers import Callers
-from tests.soak.holdings import grown, holdings, pool_growth
+from tests.soak.holdings import grown, holdings
 
 # The cache holds about five long requests and the queue is short, so preemption and refusal are everyday events.
 FLAGS = ["-tp=2", "--served-model-name=soak", "--max-model-len=512", "--block-size=16", "--num-blocks=96"]
@@ -69,6 +71,27 @@ class Soak:
                 stop.set()
             for user in users:
                 user.result()
+
+    def warm_grpc_pools(self):
+        """gRPC adds a thread to its pools whenever all of theirs are busy at once, and keeps it.
+
+        So they are first made busier than the run will: by connections that open together, and deadlines that pass
+        together. These streams carry no request, so no response can race with their end.
+        """
+
+        def expire(_):
+            quiet = threading.Event()
+            with grpc.insecure_channel(self.server.grpc, [("grpc.use_local_subchannel_pool", 1)]) as channel:
+                infer = GRPCInferenceServiceStub(channel).ModelStreamInfer
+                for stream in [infer(iter(quiet.wait, True), 0.5 + at / 500) for at in range(40)]:
+                    stream.exception()
+                quiet.set()
+
+        with ThreadPoolExecutor(17) as pool:
+            for _ in range(3):
+                burst = pool.submit(self._overload)
+                list(pool.map(expire, range(16)))
+                burst.result()
 
     def stats(self):
         return self.client.describe()["stats"]
@@ -129,20 +152,16 @@ class Soak:
 def soak(model, warm_up_seconds, seconds, seed=0):
     """What happened, and what the server held after the warm-up and at the end. `faults` should be empty."""
     with halimede_serve(model, *FLAGS) as server:
-        run, repeats = Soak(server, seed), []
+        run = Soak(server, seed)
+        run.warm_grpc_pools()
         run.run(warm_up_seconds)
         before = run.holdings()
-        for last in (False, False, True):
-            run.run(seconds)
-            with suppress(AssertionError):  # gRPC ends some idle threads, after 20 s
-                wait_until(lambda: not grown(before, run.holdings()), 30)
-            after = run.holdings()
-            if last or not (pools := pool_growth(before, after)):
-                break
-            before.update(pools)  # they were still warming up: a whole run must pass in which they do not grow
-            repeats.append(pools)
+        run.run(seconds)
+        with suppress(AssertionError):  # gRPC ends some idle threads, after 20 s
+            wait_until(lambda: not grown(before, run.holdings()), 30)
+        after = run.holdings()
         run.faults += [f"{name} did not come back: {a}, then {b}" for name, (a, b) in grown(before, after).items()]
-        report = {"before": before, "after": after, "repeated_for": repeats, "kills": len(run.outages)}
+        report = {"before": before, "after": after, "kills": len(run.outages)}
         report |= {"outcomes": run.outcomes, "engine": run.stats(), "faults": run.faults}
         run.client.close()
         run.callers.channel.close()

@@ -4,8 +4,9 @@ import sys
 import psutil
 import pytest
 
-from tests.soak.holdings import grown, holdings, pool_growth
-from tests.soak.soak import soak
+from tests.servers import halimede_serve
+from tests.soak.holdings import grown, holdings
+from tests.soak.soak import FLAGS, Soak, soak
 
 # Each line is the name of a thread to start, or "file" for one to open.
 LEAKY = """
@@ -22,16 +23,25 @@ for name in map(str.strip, sys.stdin):
 """
 
 
+def test_ten_seconds_of_trouble_lose_no_request_and_change_no_token(tiny_model):
+    with halimede_serve(tiny_model, *FLAGS) as server:
+        run = Soak(server, seed=1)
+        run.run(10)
+        run.holdings()  # it waits for every block to come back
+    assert run.faults == [] and run.outcomes["success"] and run.outcomes["overloaded"]
+
+
+@pytest.mark.long
 def test_a_minute_of_trouble_loses_no_request_and_changes_no_token(tiny_model):
     report = soak(tiny_model, warm_up_seconds=20, seconds=40)
     assert report["faults"] == []
     assert all(report["outcomes"][ending] for ending in ("success", "left", "invalid_argument", "overloaded"))
-    assert report["engine"]["restarts"] == report["kills"] == 2 + len(report["repeated_for"])
+    assert report["engine"]["restarts"] == report["kills"] == 2
     assert report["engine"]["preemptions"] and report["engine"]["cached_tokens"]
 
 
 @pytest.mark.parametrize("leaks", [["own"], ["file"], ["event_engine"], ["grpc_global_tim", "own"]])
-def test_one_leak_is_seen_and_only_grpcs_pools_earn_another_run(leaks):
+def test_one_leak_is_seen(leaks):
     with subprocess.Popen([sys.executable, "-c", LEAKY], stdin=-1, stdout=-1, text=True) as child:
         child.stdout.readline()
         before = holdings([psutil.Process(child.pid)])
@@ -40,4 +50,3 @@ def test_one_leak_is_seen_and_only_grpcs_pools_earn_another_run(leaks):
             child.stdout.readline()
         after = holdings([psutil.Process(child.pid)])
     assert all(any(leak in name for name in grown(before, after)) for leak in leaks)
-    assert bool(pool_growth(before, after)) == (leaks == ["event_engine"])

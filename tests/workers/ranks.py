@@ -1,7 +1,6 @@
 """What the tests of rank processes share."""
 
 import contextlib
-import os
 import random
 
 import psutil
@@ -12,8 +11,7 @@ from halimede.llm.assemble import start_engine
 from tests.engine.fakes import request, submit
 from tests.servers import START_SECONDS, alive
 
-LONG = os.environ.get("HALIMEDE_LONG_TESTS") == "1"
-long = pytest.mark.skipif(not LONG, reason="set HALIMEDE_LONG_TESTS=1")
+long = pytest.mark.long
 
 
 def ranks_of(pid=None):

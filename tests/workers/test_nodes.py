@@ -15,10 +15,10 @@ from halimede.config.engine import EngineConfig
 from halimede.config.layout import plan_layout
 from halimede.engine.replica import Fuse
 from halimede.protocol.errors import LoadError
+from halimede.workers.connection import pack
 from halimede.workers.identity import identity
-from halimede.workers.link import pack
-from halimede.workers.lobby import Lobby
 from halimede.workers.node import Node
+from halimede.workers.rendezvous import Rendezvous
 from tests.checkpoints import edit_json
 from tests.servers import free_ports
 from tests.workers.ranks import assert_close, open_engine, ranks_of, results, settings
@@ -35,13 +35,13 @@ def parts(model, **changes):
 
 
 @pytest.fixture
-def lobby(tiny_model, cluster):
+def rendezvous(tiny_model, cluster):
     config, checkpoint, layout = parts(tiny_model, **cluster)
-    with contextlib.closing(Lobby(config, layout, identity(config, checkpoint, layout))) as lobby:
-        yield lobby
+    with contextlib.closing(Rendezvous(config, layout, identity(config, checkpoint, layout))) as rendezvous:
+        yield rendezvous
 
 
-def test_a_node_that_differs_is_refused_with_the_difference(tiny_model, tmp_path, cluster, lobby):
+def test_a_node_that_differs_is_refused_with_the_difference(tiny_model, tmp_path, cluster, rendezvous):
     def refusal(**changes):
         with pytest.raises(LoadError) as error:
             Node(*parts(folder, **cluster, node_rank=1, **changes)).run(0)
@@ -57,7 +57,7 @@ def test_a_node_that_differs_is_refused_with_the_difference(tiny_model, tmp_path
     assert "rms_norm_eps in config.json is 0.5 on node 1" in refusal()
 
 
-def test_stray_connections_and_a_second_node_of_one_rank_are_turned_away(tiny_model, tmp_path, cluster, lobby):
+def test_stray_connections_and_a_second_node_of_one_rank_are_turned_away(tiny_model, tmp_path, cluster, rendezvous):
     for data in (b"GET / HTTP/1.1\r\n\r\n", pickle.dumps({"node": 1}), pack(["hello", 1, 0, 1, "", 7]), b"\xc1"):
         with socket.create_connection(("127.0.0.1", cluster["master_port"]), 30) as stray:
             stray.sendall(data)
@@ -67,16 +67,16 @@ def test_stray_connections_and_a_second_node_of_one_rank_are_turned_away(tiny_mo
         node._offer(0, 1, "first", undo)
         with pytest.raises(ConnectionError, match="already has a node 1"):
             node._offer(0, 1, "second", undo)
-        lobby.take(0, Fuse()).pop(1).close()
+        rendezvous.take(0, Fuse()).pop(1).close()
 
 
-def test_a_busy_master_port_is_named_and_a_wait_for_nodes_can_be_ended(tiny_model, cluster, lobby):
+def test_a_busy_master_port_is_named_and_a_wait_for_nodes_can_be_ended(tiny_model, cluster, rendezvous):
     with pytest.raises(LoadError, match=f"master_port: .*{cluster['master_port']}"):
         open_engine(tiny_model, **cluster)
     fuse = Fuse()
     threading.Timer(0.05, fuse.blow, ["shutting down"]).start()
     with pytest.raises(LoadError, match="shutting down"):
-        lobby.take(0, fuse)
+        rendezvous.take(0, fuse)
 
 
 def test_a_stage_that_spans_nodes_matches_one_rank_and_is_batch_invariant(tiny_model, cluster, one_rank):

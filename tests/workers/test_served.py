@@ -14,8 +14,8 @@ import pytest
 
 from halimede.config.engine import EngineConfig
 from halimede.config.hub import find_model
-from halimede.protocol.form import Generate
 from halimede.protocol.params import SamplingParams
+from halimede.protocol.schema import GenerateRequest
 from halimede.serving.client import Client
 from tests.servers import (
     START_SECONDS,
@@ -25,7 +25,7 @@ from tests.servers import (
     halimede_serve,
     wait_until,
 )
-from tests.workers.ranks import LONG, long, ranks_of
+from tests.workers.ranks import long, ranks_of
 
 PROMPTS = [
     "The capital of France is",
@@ -38,7 +38,7 @@ PROMPTS = [
 def generate(client, prompts, salt):
     """(tokens, logprobs of prompt and output) of each prompt."""
     sampling = SamplingParams(temperature=0, max_tokens=16, logprobs=0, prompt_logprobs=0)
-    choices = client.ask(Generate(prompts=prompts, sampling=sampling, cache_salt=salt))["choices"]
+    choices = client.ask(GenerateRequest(prompts=prompts, sampling=sampling, cache_salt=salt))["choices"]
     return [(c["token_ids"], [t["logprob"] for t in c["prompt_logprobs"][1:] + c["logprobs"]]) for c in choices]
 
 
@@ -93,13 +93,14 @@ def enter(namespace):
         assert ctypes.CDLL(None).setns(file.fileno(), 0) == 0
 
 
+@long
 def test_a_pipeline_across_two_machines_survives_a_cut_link(smollm2):
     model, url = find_model(EngineConfig(model=smollm2)), "http://127.0.0.1:8000"
 
     def node(namespace, rank):
         command = ["ip", "netns", "exec", namespace, sys.executable, "-m", "halimede.cli", "serve", model, "-pp", 2]
         command += ["--node-rank", rank, "--master-addr", "192.0.2.1", "--threads", 1]
-        command += [] if LONG else ["--rank-timeout", 5]
+        command += ["--rank-timeout", 5]
         return Server(command, (8000, 8001, 8003, 8002), f"{url}/health", wait=False)
 
     def complete(tokens):

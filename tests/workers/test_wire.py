@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from halimede.protocol.params import SamplingParams
-from halimede.protocol.request import Scored
-from halimede.protocol.step import Chunk, ChunkResult, Draw, StepPlan
-from halimede.workers.link import Link
+from halimede.protocol.request import PositionLogprobs
+from halimede.protocol.step import Chunk, ChunkResult, SamplingMetadata, StepPlan
+from halimede.workers.connection import Connection
 from halimede.workers.wire import PlanReader, PlanWriter, read_results, write_results
 
 
@@ -18,14 +18,14 @@ from halimede.workers.wire import PlanReader, PlanWriter, read_results, write_re
 def ends():
     near, far = socket.socketpair()
     with near, far:
-        yield Link(near), Link(far, max_bytes=1 << 16)
+        yield Connection(near), Connection(far, max_bytes=1 << 16)
 
 
 def test_plans_arrive_whole_and_settings_travel_once(ends):
     writer, reader = PlanWriter(), PlanReader()
     params = SamplingParams(top_k=10**30, logit_bias={7: -1.5}, temperature=1e-30, seed=2**64 - 1, watermark=True)
-    draw = Draw(params, 2**64 - 1, 3, [1, 2, 3], [2], b"\x00\xff")
-    chunks = [Chunk(5, [3, 9], 2, [8], draw, 1, []), Chunk(6, [1], 0, [0], None, 0, [4], 2)]
+    sampling = SamplingMetadata(params, 2**64 - 1, 3, [1, 2, 3], [2], b"\x00\xff")
+    chunks = [Chunk(5, [3, 9], 2, [8], sampling, 1, []), Chunk(6, [1], 0, [0], None, 0, [4], 2)]
     carried = []
     for released in ([], [], [5]):
         plan = StepPlan(chunks, released, [(1, 2)], [(3, 4)], {"images": [{"digest": b"d"}], "positions": None})
@@ -37,7 +37,7 @@ def test_plans_arrive_whole_and_settings_travel_once(ends):
 
 
 def test_results_and_arrays_arrive_bit_equal(ends):
-    scored = Scored(4, float(np.float32(-0.1)), 2, [(9, -1e-9), (4, float("-inf"))])
+    scored = PositionLogprobs(4, float(np.float32(-0.1)), 2, [(9, -1e-9), (4, float("-inf"))])
     results = [ChunkResult([4], [scored], []), ChunkResult(error="overflow")]
     pixels = np.random.default_rng(0).random((3, 4, 5), np.float32).T
     ends[0].send(write_results(results), pixels)

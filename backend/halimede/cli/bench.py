@@ -12,15 +12,15 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from halimede.benchmarks.arena import Arena, Setup
+from halimede.benchmarks.plan import COMPARISONS
+from halimede.benchmarks.results import Results
+from halimede.benchmarks.rounds import run_rounds, select
 from halimede.cli.guards import interrupt_on_termination, refuse
 from halimede.config.engine import EngineConfig
 from halimede.config.flags import add_engine_flags, engine_config, model_name
 from halimede.measure import sweep
 from halimede.measure.commands import add_encoding_flag, number, output_file
-from halimede.measure.compare.arena import Arena, Setup
-from halimede.measure.compare.plan import COMPARISONS
-from halimede.measure.compare.results import Results
-from halimede.measure.compare.rounds import run_rounds, select
 from halimede.measure.datasets import GSM8K_NAME
 from halimede.measure.machine import describe_machine
 
@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         refuse(args, ("name", "api_key"), "needs --url")
         subject = sweep.start_subject(engine_config(args))
-    with interrupt_on_termination(), closing(subject.target):
+    with interrupt_on_termination(), closing(subject.endpoint):
         return _sweep(args, subject)
 
 

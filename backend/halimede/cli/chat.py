@@ -8,7 +8,7 @@ from typing import Any
 
 from halimede.cli.terminal import show
 from halimede.config.flags import add_engine_flags, engine_config, model_name
-from halimede.protocol import form
+from halimede.protocol import schema
 from halimede.protocol.errors import InvalidRequest, LoadError
 from halimede.protocol.params import SamplingParams
 
@@ -55,7 +55,7 @@ def _remote(args: argparse.Namespace, resources: contextlib.ExitStack) -> tuple[
     client = resources.enter_context(Client(args.url, model_name(args)))
 
     def answer(messages: Messages) -> Generator[str, None, None]:
-        for reply in client.call(form.Generate(messages=messages, sampling=params, stream=True)):
+        for reply in client.call(schema.GenerateRequest(messages=messages, sampling=params, stream=True)):
             yield reply["choices"][0]["text"]
 
     return answer, client.describe()["chat"]

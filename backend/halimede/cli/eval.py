@@ -12,7 +12,8 @@ from halimede.cli.terminal import show
 from halimede.config.engine import EngineConfig
 from halimede.config.flags import add_engine_flags, engine_config
 from halimede.measure.commands import add_encoding_flag, number, output_file
-from halimede.measure.evaluation import endpoints
+from halimede.measure.endpoints import connect
+from halimede.measure.endpoints.local import LocalEndpoint
 from halimede.measure.evaluation.benchmarks import BENCHMARKS
 from halimede.measure.evaluation.questions import Source
 from halimede.measure.evaluation.run import Evaluation, Method, make_tasks
@@ -75,11 +76,7 @@ def run(args: argparse.Namespace) -> int:
 
     key = args.api_key or os.environ.get("HALIMEDE_API_KEY")
     with interrupt_on_termination():
-        endpoint = (
-            endpoints.start_local(config)
-            if config
-            else endpoints.connect(args.url, args.name, key, args.timeout or 1800)
-        )
+        endpoint = LocalEndpoint(config) if config else connect(args.url, args.name, key, args.timeout or 1800)
         with closing(endpoint):
             try:
                 evaluation.run(endpoint, args.concurrency, args.output_jsonl, args.resume)

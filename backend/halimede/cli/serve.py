@@ -78,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
 
     if args.no_triton or args.triton_url:
         refuse(args, _TRITON_FLAGS, "this command starts no Triton")
-    front = launch.Front(args.host, args.port, api_keys(args.api_key))
+    front = launch.GatewaySettings(args.host, args.port, api_keys(args.api_key))
     if args.triton_url:
         engine_flags = [name for name in EngineConfig.model_fields if name not in ("model", "shutdown_timeout")]
         refuse(args, engine_flags, "with --triton-url, the engine's settings are those of that server")

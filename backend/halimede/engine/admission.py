@@ -6,16 +6,16 @@ from dataclasses import replace
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
-from halimede.engine.job import Job
+from halimede.engine.sequence import Sequence
 from halimede.protocol.errors import InvalidRequest
-from halimede.protocol.request import Finish, Media, Request, Sink
-from halimede.protocol.step import Draw, needs_history
+from halimede.protocol.request import EngineRequest, FinishReason, Media, Sink
+from halimede.protocol.step import SamplingMetadata, needs_history
 
 
-def make_job(
-    job_id: int, request: Request, sink: Sink, config: EngineConfig, checkpoint: Checkpoint, capacity: int
-) -> Job:
-    """The job for a valid request. `capacity` is the number of tokens that the whole KV cache holds."""
+def make_sequence(
+    seq_id: int, request: EngineRequest, sink: Sink, config: EngineConfig, checkpoint: Checkpoint, capacity: int
+) -> Sequence:
+    """The sequence for a valid request. `capacity` is the number of tokens that the whole KV cache holds."""
     params = request.params.model_copy(deep=bool(request.params.logit_bias or request.params.stop_token_ids))
     _check_options(request, checkpoint.vocab_size)
     room = checkpoint.max_model_len - (params.max_tokens != 0)
@@ -36,9 +36,9 @@ def make_job(
 
     ends = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else checkpoint.eos_token_ids)
     seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
-    ticket = job_id if request.ticket is None else request.ticket
-    return Job(
-        id=job_id,
+    ticket = seq_id if request.ticket is None else request.ticket
+    return Sequence(
+        id=seq_id,
         priority=request.priority,
         turn=ticket + request.choice,
         ticket=ticket,
@@ -46,9 +46,9 @@ def make_job(
         tokens=tokens,
         prompt_length=length,
         limit=min(length + asked, longest),
-        limit_reason=Finish.OUTPUT_LIMIT if length + asked <= longest else Finish.SEQUENCE_LIMIT,
+        limit_reason=FinishReason.OUTPUT_LIMIT if length + asked <= longest else FinishReason.SEQUENCE_LIMIT,
         ends=ends,
-        draw=Draw(params, seed, length, banned=sorted(ends) if params.min_tokens else ()),
+        sampling=SamplingMetadata(params, seed, length, banned=sorted(ends) if params.min_tokens else ()),
         uses_history=needs_history(params),
         constraint=request.constraint,
         media=media,
@@ -59,7 +59,7 @@ def make_job(
     )
 
 
-def _check_options(request: Request, vocab_size: int) -> None:
+def _check_options(request: EngineRequest, vocab_size: int) -> None:
     params = request.params
     _check_ids("stop_token_ids", params.stop_token_ids, vocab_size)
     _check_ids("logit_bias", list(params.logit_bias or ()), vocab_size)
@@ -79,7 +79,7 @@ def _check_ids(field: str, tokens: list[int], vocab_size: int) -> None:
         raise InvalidRequest(field, f"token id {bad} is outside the vocabulary (0 to {vocab_size - 1})")
 
 
-def _fit_prompt(request: Request, limit: int, truncation: str) -> tuple[list[int], tuple[Media, ...]]:
+def _fit_prompt(request: EngineRequest, limit: int, truncation: str) -> tuple[list[int], tuple[Media, ...]]:
     length = len(request.prompt)
     if length == 0:
         raise InvalidRequest("prompt", "is empty")

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from halimede.engine.job import Job
+from halimede.engine.sequence import Sequence
 from halimede.engine.swap import HostSpace
 
 
@@ -43,10 +43,10 @@ class BlockPool:
     def untouched(self) -> int:
         return self.size - len(self._users)
 
-    def lookup(self, job: Job) -> list[Hit]:
-        """The job's leading blocks that need not be computed. Other threads may ask too."""
+    def lookup(self, seq: Sequence) -> list[Hit]:
+        """The sequence's leading blocks that need not be computed. Other threads may ask too."""
         hits: list[Hit] = []
-        while (key := self.key_after(job, hits)) is not None:
+        while (key := self.key_after(seq, hits)) is not None:
             hit = self._by_key.get(key)
             if hit is None:
                 if (name := self.host.name(key)) is None:
@@ -55,24 +55,24 @@ class BlockPool:
             hits.append(hit)
         return hits
 
-    def key_after(self, job: Job, hits: list[Hit]) -> Hashable:
-        """The key of the block after `hits`, or None if the job must run it anyway for its logits."""
-        scores = job.prompt_scores
-        reusable = len(job.tokens) - 1 if scores is None else len(scores)
+    def key_after(self, seq: Sequence, hits: list[Hit]) -> Hashable:
+        """The key of the block after `hits`, or None if the sequence must run it anyway for its logits."""
+        scores = seq.prompt_scores
+        reusable = len(seq.tokens) - 1 if scores is None else len(scores)
         if (len(hits) + 1) * self.block_size > reusable:
             return None
-        return self._key(job, len(hits), hits[-1].name if hits else job.salt)
+        return self._key(seq, len(hits), hits[-1].name if hits else seq.salt)
 
-    def next_key(self, job: Job) -> Hashable:
-        """The key of the next block that a running job will add to the cache."""
-        return self._key(job, len(job.prefixes), job.prefixes[-1] if job.prefixes else job.salt)
+    def next_key(self, seq: Sequence) -> Hashable:
+        """The key of the next block that a running sequence will add to the cache."""
+        return self._key(seq, len(seq.prefixes), seq.prefixes[-1] if seq.prefixes else seq.salt)
 
-    def fits(self, job: Job, hits: list[Hit]) -> bool:
+    def fits(self, seq: Sequence, hits: list[Hit]) -> bool:
         shared = sum(hit.block is not None and self._users[hit.block] > 0 for hit in hits)
-        return -(-len(job.tokens) // self.block_size) - shared <= self.size - self.used
+        return -(-len(seq.tokens) // self.block_size) - shared <= self.size - self.used
 
-    def assign(self, job: Job, hits: list[Hit]) -> None:
-        """Give a job that `fits` its hits, and fresh blocks for the rest of its tokens."""
+    def assign(self, seq: Sequence, hits: list[Hit]) -> None:
+        """Give a sequence that `fits` its hits, and fresh blocks for the rest of its tokens."""
         slots = {}
         for hit in hits:  # all are pinned first, because taking a block may evict another
             if hit.block is None:
@@ -85,23 +85,23 @@ class BlockPool:
                 block = self._take()
                 self.host.restore(slots[name], block)
                 self._by_key[key] = self._by_block[block] = Hit(key, name, block)
-            job.blocks.append(block)
-            job.prefixes.append(name)
-        job.computed = job.scheduled = len(hits) * self.block_size
-        self.grow(job, len(job.tokens))
+            seq.blocks.append(block)
+            seq.prefixes.append(name)
+        seq.computed = seq.scheduled = len(hits) * self.block_size
+        self.grow(seq, len(seq.tokens))
 
-    def grow(self, job: Job, tokens: int) -> bool:
-        """Extend the job's block table to cover this many tokens, if the pool can."""
-        missing = -(-tokens // self.block_size) - len(job.blocks)
+    def grow(self, seq: Sequence, tokens: int) -> bool:
+        """Extend the sequence's block table to cover this many tokens, if the pool can."""
+        missing = -(-tokens // self.block_size) - len(seq.blocks)
         if missing > self.size - self.used:
             return False
-        job.blocks.extend(self._take() for _ in range(missing))
+        seq.blocks.extend(self._take() for _ in range(missing))
         return True
 
-    def publish(self, job: Job) -> None:
-        """Add the job's full, computed blocks to the cache."""
-        for index in range(len(job.prefixes), job.computed // self.block_size):
-            key = self.next_key(job)
+    def publish(self, seq: Sequence) -> None:
+        """Add the sequence's full, computed blocks to the cache."""
+        for index in range(len(seq.prefixes), seq.computed // self.block_size):
+            key = self.next_key(seq)
             hit = self._by_key.get(key)
             if hit is None:
                 name = self.host.name(key)
@@ -109,20 +109,20 @@ class BlockPool:
                     name = next(self._names)
                 else:
                     self.host.discard(key)
-                hit = self._by_key[key] = self._by_block[job.blocks[index]] = Hit(key, name, job.blocks[index])
-            job.prefixes.append(hit.name)
+                hit = self._by_key[key] = self._by_block[seq.blocks[index]] = Hit(key, name, seq.blocks[index])
+            seq.prefixes.append(hit.name)
 
-    def release(self, job: Job, swap: bool = True) -> None:
-        """Take back a job's blocks. Steps run in order, so this is safe while one that uses them is in flight."""
-        for block in reversed(job.blocks):  # the end of a prefix is evicted before its start
+    def release(self, seq: Sequence, swap: bool = True) -> None:
+        """Take back a sequence's blocks. Steps run in order, so this is safe while one that uses them is in flight."""
+        for block in reversed(seq.blocks):  # the end of a prefix is evicted before its start
             self._users[block] -= 1
             if self._users[block] == 0:
                 if block in self._by_block:
                     self._evictable[block] = swap
                 else:
                     self._free.append(block)
-        job.blocks, job.prefixes = [], []
-        job.computed = job.scheduled = 0
+        seq.blocks, seq.prefixes = [], []
+        seq.computed = seq.scheduled = 0
 
     def _take(self) -> int:
         if self._free:
@@ -139,7 +139,7 @@ class BlockPool:
         self._users[block] = 1
         return block
 
-    def _key(self, job: Job, index: int, parent: Hashable) -> Hashable:
+    def _key(self, seq: Sequence, index: int, parent: Hashable) -> Hashable:
         start, end = index * self.block_size, (index + 1) * self.block_size
-        images = [(item.start, item.end, item.digest) for item in job.media if item.start < end and item.end > start]
-        return parent, *job.tokens[start:end], *images
+        images = [(item.start, item.end, item.digest) for item in seq.media if item.start < end and item.end > start]
+        return parent, *seq.tokens[start:end], *images

@@ -1,10 +1,10 @@
-"""Speculation: guesses a job's next tokens from what followed the same n-gram earlier in its context.
+"""Speculation: proposes a sequence's next tokens from what followed the same n-gram earlier in its context.
 
-The runner draws each position as it would have anyway, and keeps a guess only if the two agree. So guesses change the
-speed and never the tokens.
+The runner draws each position as it would have anyway, and keeps a draft token only if the two agree. So drafts
+change the speed and never the output.
 """
 
-from halimede.engine.job import Job
+from halimede.engine.sequence import Sequence
 
 NGRAMS = (4, 3, 2)
 PRIORS = (0.0, 0.0, 0.3, 0.45, 0.55, 0.65, 0.75, 0.8, 0.9)  # that a match goes on, by its length so far
@@ -12,26 +12,26 @@ LEARNING_RATE = 0.1
 FREE_ROW_COST = 0.5  # of any other row: it still pays for its attention, its draw and its bookkeeping
 
 
-class Guesser:
-    """Follows one job's tokens, and learns how often its matches go on, whether or not they were tried."""
+class NgramProposer:
+    """Follows one sequence's tokens, and learns how often its matches go on, whether or not they were tried."""
 
     def __init__(self) -> None:
         self._follows: dict[tuple[int, ...], int] = {}  # n-gram: the position after its latest occurrence
         self._seen = 0
-        self._source = 0  # the position that the next token is guessed from
+        self._source = 0  # the position that the next token is copied from
         self._length = 0  # tokens before `_source` that equal the last tokens
         self._chances = list(PRIORS)
 
-    def guess(self, tokens: list[int], count: int) -> list[tuple[int, float]]:
+    def propose(self, tokens: list[int], count: int) -> list[tuple[int, float]]:
         """Up to `count` tokens, each with the chance that it is right along with all before it."""
         self._catch_up(tokens)
         if not self._length:
             return []
-        guesses, chance, period = [], 1.0, len(tokens) - self._source
+        draft_tokens, chance, period = [], 1.0, len(tokens) - self._source
         for offset in range(count):
             chance *= self._chances[min(self._length + offset, len(PRIORS) - 1)]
-            guesses.append((tokens[self._source + offset % period], chance))
-        return guesses
+            draft_tokens.append((tokens[self._source + offset % period], chance))
+        return draft_tokens
 
     def _catch_up(self, tokens: list[int]) -> None:
         end = len(tokens)
@@ -55,38 +55,38 @@ class Guesser:
 
 
 class Drafter:
-    """Spends a step's spare rows on the likeliest guesses, while each promises more tokens than it costs time."""
+    """Spends a step's spare rows on the likeliest draft tokens, while each promises more tokens than it costs time."""
 
     def __init__(self, max_tokens: int, free_rows: int) -> None:
         self._max_tokens = max_tokens
         self._free_rows = free_rows
-        self._guessers: dict[int, Guesser] = {}
+        self._proposers: dict[int, NgramProposer] = {}
 
     def pays(self, rows: int) -> bool:
-        """Past the free rows, a guess costs as much as a token that is certain."""
+        """Past the free rows, a draft token costs as much as a token that is certain."""
         return self._max_tokens > 0 and rows < self._free_rows
 
-    def draft(self, jobs: list[Job], spare: int) -> dict[Job, list[int]]:
-        """At most `spare` tokens in all, for a step in which each of `jobs` runs one token."""
+    def draft(self, seqs: list[Sequence], spare: int) -> dict[Sequence, list[int]]:
+        """At most `spare` tokens in all, for a step in which each of `seqs` runs one token."""
         offers = []
-        for job in jobs:
-            if job.constraint is None:
-                guesser = self._guessers.get(job.id) or self._guessers.setdefault(job.id, Guesser())
-                count = min(self._max_tokens, job.limit - len(job.tokens) - 1)
-                offers += [(chance, token, job) for token, chance in guesser.guess(job.tokens, count)]
-        offers.sort(key=lambda offer: -offer[0])  # stable, so each job's guesses stay in order
+        for seq in seqs:
+            if seq.constraint is None:
+                proposer = self._proposers.get(seq.id) or self._proposers.setdefault(seq.id, NgramProposer())
+                count = min(self._max_tokens, seq.limit - len(seq.tokens) - 1)
+                offers += [(chance, token, seq) for token, chance in proposer.propose(seq.tokens, count)]
+        offers.sort(key=lambda offer: -offer[0])  # stable, so each sequence's draft tokens stay in order
 
-        drafts: dict[Job, list[int]] = {}
-        rows, expected = len(jobs), float(len(jobs))
-        for chance, token, job in offers[:spare]:
+        drafts: dict[Sequence, list[int]] = {}
+        rows, expected = len(seqs), float(len(seqs))
+        for chance, token, seq in offers[:spare]:
             if (expected + chance) / self._cost(rows + 1) <= expected / self._cost(rows):
                 break
-            drafts.setdefault(job, []).append(token)
+            drafts.setdefault(seq, []).append(token)
             rows, expected = rows + 1, expected + chance
         return drafts
 
-    def forget(self, job: Job) -> None:
-        self._guessers.pop(job.id, None)
+    def forget(self, seq: Sequence) -> None:
+        self._proposers.pop(seq.id, None)
 
     def _cost(self, rows: int) -> float:
         """The time of a step, in steps of one row."""

@@ -12,11 +12,11 @@ from loguru import logger
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
-from halimede.engine.admission import make_job
-from halimede.engine.queue import JobQueue
+from halimede.engine.admission import make_sequence
+from halimede.engine.queue import RequestQueue
 from halimede.engine.replica import Replica, StartExecutor
 from halimede.protocol.errors import ErrorKind, RequestError, timed_out
-from halimede.protocol.request import EngineStats, Output, Request, Sink
+from halimede.protocol.request import EngineOutput, EngineRequest, EngineStats, Sink
 from halimede.protocol.step import Footprint
 
 
@@ -37,7 +37,7 @@ class Engine:
         self._stop = stop
         self.config = config
         self.checkpoint = checkpoint
-        self._queue = JobQueue(config.max_queue_size)
+        self._queue = RequestQueue(config.max_queue_size)
         self._ids = itertools.count()
         self._tickets = itertools.count()
         self._alarms: list[_Alarm] = []  # a heap of deadlines, and of cancellations at time 0
@@ -83,21 +83,21 @@ class Engine:
         """A call's place in the order of arrival."""
         return next(self._tickets)
 
-    def submit(self, request: Request, sink: Sink) -> int:
+    def submit(self, request: EngineRequest, sink: Sink) -> int:
         """Queue a request and return its id. If this raises RequestError, `sink` is never called."""
         request = replace(request, ticket=self.ticket()) if request.ticket is None else request
-        job = make_job(next(self._ids), request, sink, self.config, self.checkpoint, self._capacity)
-        self._queue.put(job)
+        seq = make_sequence(next(self._ids), request, sink, self.config, self.checkpoint, self._capacity)
+        self._queue.put(seq)
         if request.timeout is not None:
-            self._expire_at(time.monotonic() + min(request.timeout, threading.TIMEOUT_MAX), job.id)
-        return job.id
+            self._expire_at(time.monotonic() + min(request.timeout, threading.TIMEOUT_MAX), seq.id)
+        return seq.id
 
     def cancel(self, request_id: int) -> None:
         """End a request within a step, with ErrorKind.CANCELLED. Nothing happens if it has ended."""
-        if job := self._queue.open.get(request_id):
-            job.abort = job.abort or RequestError(ErrorKind.CANCELLED, "the request was cancelled")
-            if not job.started:
-                self._expire_at(0, job.id)
+        if seq := self._queue.open.get(request_id):
+            seq.abort = seq.abort or RequestError(ErrorKind.CANCELLED, "the request was cancelled")
+            if not seq.started:
+                self._expire_at(0, seq.id)
 
     def set_alarm(self, when: float, ring: Callable[[], None], wanted: Callable[[], bool]) -> None:
         """Call `ring` at this time.monotonic(), if it is still `wanted`. Neither may block."""
@@ -142,8 +142,8 @@ class Engine:
         with self._clock:
             self._clock.notify()
 
-    def _expire_at(self, when: float, job_id: int) -> None:
-        self.set_alarm(when, lambda: self._expire(job_id), lambda: job_id in self._queue.open)
+    def _expire_at(self, when: float, seq_id: int) -> None:
+        self.set_alarm(when, lambda: self._expire(seq_id), lambda: seq_id in self._queue.open)
 
     def _keep_time(self) -> None:
         """Ends waiting requests on time, also during a long step or while no replica serves."""
@@ -173,11 +173,11 @@ class Engine:
             if lapsed and outage:
                 self._queue.fail_waiting(outage)
 
-    def _expire(self, job_id: int) -> None:
-        if job := self._queue.open.get(job_id):
-            job.abort = job.abort or timed_out()
-            if self._queue.claim(job):
-                self._queue.end(job, Output(error=job.abort))
+    def _expire(self, seq_id: int) -> None:
+        if seq := self._queue.open.get(seq_id):
+            seq.abort = seq.abort or timed_out()
+            if self._queue.claim(seq):
+                self._queue.end(seq, EngineOutput(error=seq.abort))
 
 
 def _summary(config: EngineConfig, loaded: Footprint, capacity: int) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from halimede.engine.chunks import batch_media
-from halimede.engine.job import Job
+from halimede.engine.sequence import Sequence
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.media import StepMedia
 from halimede.protocol.request import Media
@@ -19,13 +19,13 @@ from halimede.protocol.step import Chunk, Executor
 class _Entry:
     key: bytes  # never used again, so that a late answer cannot be taken for another image's
     tokens: int
-    holders: set[Job] = field(default_factory=set)
+    holders: set[Sequence] = field(default_factory=set)
     done: bool = False
     error: str | None = None
 
 
 class EncoderCache:
-    """Accounts for the features that the executor keeps. Images that no job holds stay while there is room."""
+    """Accounts for the features that the executor keeps. Images that no sequence holds stay while there is room."""
 
     def __init__(self, executor: Executor, timeout: float, clock: Callable[[], float] = time.monotonic) -> None:
         self.changed = threading.Event()  # an encoding has ended
@@ -35,14 +35,14 @@ class EncoderCache:
         self._keys = itertools.count()
         self._heard_at = clock()
 
-    def runnable(self, job: Job, count: int) -> int:
-        """How many of the job's next `count` tokens come before its first image that is not encoded yet."""
-        start, horizon = job.scheduled, job.scheduled + 2 * count  # a step ahead
-        for item in job.media if self._room else ():
+    def runnable(self, seq: Sequence, count: int) -> int:
+        """How many of the sequence's next `count` tokens come before its first image that is not encoded yet."""
+        start, horizon = seq.scheduled, seq.scheduled + 2 * count  # a step ahead
+        for item in seq.media if self._room else ():
             if item.end > start and item.start < horizon:
-                entry = self._hold(job, item)
+                entry = self._hold(seq, item)
                 if entry and entry.error:
-                    job.abort = RequestError(ErrorKind.INTERNAL, f"an image could not be encoded: {entry.error}")
+                    seq.abort = RequestError(ErrorKind.INTERNAL, f"an image could not be encoded: {entry.error}")
                 if not entry or not entry.done or entry.error:
                     count = min(count, max(item.start - start, 0))
                     if not entry:
@@ -61,7 +61,7 @@ class EncoderCache:
             return
         dropped, total = [], sum(entry.tokens for entry in self._entries.values())
         for digest, entry in list(self._entries.items()):
-            entry.holders = {job for job in entry.holders if _needs(job, digest)}
+            entry.holders = {seq for seq in entry.holders if _needs(seq, digest)}
             if not entry.holders and (total > self._room or entry.error or not entry.done):
                 dropped.append(self._entries.pop(digest).key)
                 total -= entry.tokens
@@ -72,22 +72,22 @@ class EncoderCache:
         elif self._clock() - self._heard_at > self._timeout:
             raise TimeoutError(f"an image was not encoded within step_timeout ({self._timeout:g} s)")
 
-    def _hold(self, job: Job, item: Media) -> _Entry | None:
-        """None while the images of more urgent jobs fill the room."""
+    def _hold(self, seq: Sequence, item: Media) -> _Entry | None:
+        """None while the images of more urgent sequences fill the room."""
         entry = self._entries.pop(item.digest, None)
         if entry is None:
-            ahead = (other for other in self._entries.values() if any(holder < job for holder in other.holders))
+            ahead = (other for other in self._entries.values() if any(holder < seq for holder in other.holders))
             if sum(other.tokens for other in ahead) > self._room:
                 return None
-            whole = Chunk(job.id, job.tokens[item.start : item.end], item.start, (), media=job.media)
-            if (media := batch_media([job], [whole])) is None:
+            whole = Chunk(seq.id, seq.tokens[item.start : item.end], item.start, (), media=seq.media)
+            if (media := batch_media([seq], [whole])) is None:
                 return None
             if all(other.done for other in self._entries.values()):
                 self._heard_at = self._clock()
             entry = _Entry(b"%d" % next(self._keys), item.end - item.start)
             self._executor.encode(entry.key, media["images"][0], partial(self._finish, entry))
         self._entries[item.digest] = entry
-        entry.holders.add(job)
+        entry.holders.add(seq)
         return entry
 
     def _finish(self, entry: _Entry, error: str | None) -> None:
@@ -95,5 +95,5 @@ class EncoderCache:
         self.changed.set()
 
 
-def _needs(job: Job, digest: bytes) -> bool:
-    return bool(job.blocks) and any(item.digest == digest and item.end > job.scheduled for item in job.media)
+def _needs(seq: Sequence, digest: bytes) -> bool:
+    return bool(seq.blocks) and any(item.digest == digest and item.end > seq.scheduled for item in seq.media)

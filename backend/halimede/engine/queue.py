@@ -1,32 +1,32 @@
-"""The one queue that all replicas draw on, and the register of open jobs. Every method is thread-safe."""
+"""The one queue that all replicas draw on, and the register of open sequences. Every method is thread-safe."""
 
 import bisect
 import threading
 from typing import Protocol
 
-from halimede.engine.job import Job
+from halimede.engine.sequence import Sequence
 from halimede.protocol.errors import ErrorKind, RequestError
-from halimede.protocol.request import Output
+from halimede.protocol.request import EngineOutput
 
 
-class Taker(Protocol):
+class Consumer(Protocol):
     """A replica's scheduler, as the queue sees it."""
 
-    def bid(self, job: Job, ahead: int) -> tuple[bool, int]:
-        """How badly it is placed to run `job` after `ahead` others. The lowest bid gets the job."""
+    def bid(self, seq: Sequence, ahead: int) -> tuple[bool, int]:
+        """How badly it is placed to run `seq` after `ahead` others. The lowest bid gets the sequence."""
 
 
 class Dismissed(Exception):
     """A scheduler asked for work after its replica had been given up."""
 
 
-class JobQueue:
+class RequestQueue:
     def __init__(self, capacity: int) -> None:
-        self.open: dict[int, Job] = {}
+        self.open: dict[int, Sequence] = {}
         self._capacity = capacity
         self._changed = threading.Condition()
-        self._shared: list[Job] = []  # sorted, the most urgent first
-        self._routed: dict[Taker, list[Job]] = {}  # per serving replica: jobs left for its next step
+        self._shared: list[Sequence] = []  # sorted, the most urgent first
+        self._routed: dict[Consumer, list[Sequence]] = {}  # per serving replica: sequences left for its next step
         self._refusal: RequestError | None = None
 
     def __len__(self) -> int:
@@ -37,106 +37,106 @@ class JobQueue:
     def served(self) -> bool:
         return bool(self._routed) and self._refusal is None
 
-    def put(self, job: Job) -> None:
+    def put(self, seq: Sequence) -> None:
         with self._changed:
             if self._refusal:
                 raise RequestError(self._refusal.kind, self._refusal.message)
             if len(self) >= self._capacity:
                 raise RequestError(ErrorKind.OVERLOADED, f"{self._capacity} requests are already waiting")
-            self.open[job.id] = job
-            bisect.insort(self._shared, job)
+            self.open[seq.id] = seq
+            bisect.insort(self._shared, seq)
             self._changed.notify_all()
 
-    def first(self, taker: Taker) -> Job | None:
-        """The most urgent job that is for `taker`. Those ahead of it that suit another replica better go there."""
-        if not self._shared and not self._routed.get(taker):  # the usual case in a step, and it needs no lock
+    def first(self, consumer: Consumer) -> Sequence | None:
+        """The most urgent sequence that is for `consumer`. Those ahead that suit another replica go there."""
+        if not self._shared and not self._routed.get(consumer):  # the usual case in a step, and it needs no lock
             return None
         with self._changed:
-            if taker not in self._routed:
+            if consumer not in self._routed:
                 return None
             while self._shared and len(self._routed) > 1:
-                job = self._shared[0]
-                bids = {other: other.bid(job, len(ahead)) for other, ahead in self._routed.items()}
+                seq = self._shared[0]
+                bids = {other: other.bid(seq, len(ahead)) for other, ahead in self._routed.items()}
                 best = min(bids, key=bids.__getitem__)
-                if bids[best] == bids[taker] or bids[best][0]:
+                if bids[best] == bids[consumer] or bids[best][0]:
                     break
                 bisect.insort(self._routed[best], self._shared.pop(0))
                 self._changed.notify_all()
-            return min(self._shared[:1] + self._routed[taker][:1], default=None)
+            return min(self._shared[:1] + self._routed[consumer][:1], default=None)
 
-    def claim(self, job: Job, owner: Taker | None = None) -> bool:
-        """Take a job out of the queue, to run it or, with no owner, to end it. False if someone else was first."""
+    def claim(self, seq: Sequence, owner: Consumer | None = None) -> bool:
+        """Take a sequence out of the queue, to run it or, with no owner, to end it. False if someone else was first."""
         with self._changed:
             if owner is not None and owner not in self._routed:
                 raise Dismissed
-            for jobs in (self._shared, *self._routed.values()):
-                index = bisect.bisect_left(jobs, job)
-                if index < len(jobs) and jobs[index] is job:
-                    del jobs[index]
-                    job.owner = owner
+            for seqs in (self._shared, *self._routed.values()):
+                index = bisect.bisect_left(seqs, seq)
+                if index < len(seqs) and seqs[index] is seq:
+                    del seqs[index]
+                    seq.owner = owner
                     return True
             return False
 
-    def start(self, job: Job, owner: Taker) -> None:
-        """From now on a claimed job is lost with its replica. Until now it would have gone back to the queue."""
+    def start(self, seq: Sequence, owner: Consumer) -> None:
+        """From now on a claimed sequence is lost with its replica. Until now it would have gone back to the queue."""
         with self._changed:
             if owner not in self._routed:
                 raise Dismissed
-            job.started = True
+            seq.started = True
 
-    def give_back(self, taker: Taker) -> None:
-        """Offer the jobs that were left for a replica to all again."""
+    def give_back(self, consumer: Consumer) -> None:
+        """Offer the sequences that were left for a replica to all again."""
         with self._changed:
-            if jobs := self._routed.get(taker):
-                self._shared = sorted(self._shared + jobs)
-                jobs.clear()
+            if seqs := self._routed.get(consumer):
+                self._shared = sorted(self._shared + seqs)
+                seqs.clear()
                 self._changed.notify_all()
 
-    def wait(self, taker: Taker) -> None:
-        """Sleep until there may be a job for `taker`, or it is dismissed."""
+    def wait(self, consumer: Consumer) -> None:
+        """Sleep until there may be a sequence for `consumer`, or it is dismissed."""
         with self._changed:
-            self._changed.wait_for(lambda: self._shared or taker not in self._routed or self._routed[taker])
+            self._changed.wait_for(lambda: self._shared or consumer not in self._routed or self._routed[consumer])
 
-    def end(self, job: Job, output: Output) -> None:
-        """Send a job's final output, unless it has had one."""
+    def end(self, seq: Sequence, output: EngineOutput) -> None:
+        """Send a sequence's final output, unless it has had one."""
         with self._changed:
-            if self.open.pop(job.id, None) is None:
+            if self.open.pop(seq.id, None) is None:
                 return
-            job.ended = True
+            seq.ended = True
             if not self.open:
                 self._changed.notify_all()
-        job.send(output)
+        seq.send(output)
 
-    def enlist(self, taker: Taker) -> None:
+    def enlist(self, consumer: Consumer) -> None:
         with self._changed:
-            self._routed[taker] = []
+            self._routed[consumer] = []
 
-    def dismiss(self, taker: Taker, error: RequestError) -> None:
-        """A replica is gone: fail the jobs that it had started, and keep the others."""
+    def dismiss(self, consumer: Consumer, error: RequestError) -> None:
+        """A replica is gone: fail the sequences that it had started, and keep the others."""
         with self._changed:
-            self.give_back(taker)
-            self._routed.pop(taker, None)
+            self.give_back(consumer)
+            self._routed.pop(consumer, None)
             lost = []
-            for job in (job for job in self.open.values() if job.owner is taker):
-                if job.started or job.abort:
-                    lost.append(job)
+            for seq in (seq for seq in self.open.values() if seq.owner is consumer):
+                if seq.started or seq.abort:
+                    lost.append(seq)
                 else:
-                    job.owner = None
-                    bisect.insort(self._shared, job)
+                    seq.owner = None
+                    bisect.insort(self._shared, seq)
             self._changed.notify_all()
-        for job in lost:
-            self.end(job, Output(error=job.abort or error))
+        for seq in lost:
+            self.end(seq, EngineOutput(error=seq.abort or error))
 
     def refuse(self, error: RequestError | None) -> None:
-        """Answer new jobs with `error`, or take them again."""
+        """Answer new sequences with `error`, or take them again."""
         with self._changed:
             self._refusal = error
 
     def fail_waiting(self, error: RequestError) -> None:
         with self._changed:
-            jobs, self._shared = self._shared, []
-        for job in jobs:
-            self.end(job, Output(error=error))
+            seqs, self._shared = self._shared, []
+        for seq in seqs:
+            self.end(seq, EngineOutput(error=error))
 
     def drain(self, seconds: float) -> None:
         with self._changed:

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from loguru import logger
 
 from halimede.config.engine import EngineConfig
-from halimede.engine.queue import JobQueue
+from halimede.engine.queue import RequestQueue
 from halimede.engine.scheduler import Scheduler, Step
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.request import EngineStats
@@ -56,7 +56,7 @@ StartExecutor = Callable[[int, Fuse], Executor]
 
 class Replica:
     def __init__(
-        self, index: int, config: EngineConfig, queue: JobQueue, start: StartExecutor, changed: Callable[[], None]
+        self, index: int, config: EngineConfig, queue: RequestQueue, start: StartExecutor, changed: Callable[[], None]
     ) -> None:
         self.loaded: Future[tuple[Capabilities, Footprint]] = Future()  # the outcome of the first start
         self.scheduler: Scheduler | None = None  # while it serves

@@ -11,13 +11,13 @@ from typing import Any, Literal, Protocol
 
 import torch
 
-from halimede.kernels.sampling import Choice, Chosen
+from halimede.kernels.sampling import SamplerOutput, SamplingRow
 
 Rows = Any
 """A back end's activations: a row per token. Only that back end's operations take them."""
 
 Matrix = Any
-"""A `Dense` in a back end's own layout."""
+"""A `Linear` in a back end's own layout."""
 
 Activation = Literal["silu", "gelu_tanh", "relu"]
 
@@ -36,15 +36,15 @@ class Batch:
     starts: torch.Tensor  # [sequences + 1]: each sequence's first row
     lengths: torch.Tensor  # [sequences]: its length, this step's tokens included
     block_tables: torch.Tensor  # [sequences, blocks]
-    picks: torch.Tensor  # [logit rows]: the rows whose logits are wanted
+    logits_indices: torch.Tensor  # [logit rows]: the rows whose logits are wanted
     block_size: int
     num_tokens: int = 0
     num_sequences: int = 0
-    num_picks: int = 0
+    num_logits: int = 0
 
 
 @dataclass
-class Dense:
+class Linear:
     """activation(x @ weight.T + bias) * scale. If gated, the first half of the outputs is activated and multiplies
     the second half."""
 
@@ -135,10 +135,10 @@ class Kernels(ABC):
         """The size of one layer's keys and values in a block."""
 
     @abstractmethod
-    def prepare(self, dense: Dense) -> Matrix: ...
+    def prepare(self, dense: Linear) -> Matrix: ...
 
     @abstractmethod
-    def prepare_experts(self, experts: Sequence[Dense]) -> Matrix:
+    def prepare_experts(self, experts: Sequence[Linear]) -> Matrix:
         """Like `prepare`, for matrices of one shape with no bias."""
 
     # Operations of a step
@@ -173,7 +173,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def pick(self, x: Rows) -> Rows:
-        """The rows that Batch.picks names."""
+        """The rows that Batch.logits_indices names."""
 
     @abstractmethod
     def wrap(self, buffer: torch.Tensor, picked: bool = False) -> Rows:
@@ -183,9 +183,9 @@ class Kernels(ABC):
     def call(self, function: Callable[..., object], *rows: Rows) -> None:
         """At this point of every step, call `function` with the live rows as tensors. It may change them in place."""
 
-    def all_reduce(self, rows: Rows, peers: Summing) -> None:
+    def all_reduce(self, rows: Rows, communicator: Summing) -> None:
         """Replace `rows` by their sum over the ranks of a stage."""
-        self.call(peers.all_reduce, rows)
+        self.call(communicator.all_reduce, rows)
 
     # Running
 
@@ -194,7 +194,7 @@ class Kernels(ABC):
         """A function that runs `step`'s operations on the current batch and returns its live rows."""
 
     @abstractmethod
-    def sample(self, logits: torch.Tensor, choices: Sequence[Choice]) -> list[Chosen]:
+    def sample(self, logits: torch.Tensor, choices: Sequence[SamplingRow]) -> list[SamplerOutput]:
         """A token for each row of `logits`, which may be overwritten."""
 
     def close(self) -> None:  # noqa: B027

@@ -15,7 +15,7 @@ import torch
 
 from halimede.kernels.transfer import download, upload
 from halimede.protocol.params import SamplingParams
-from halimede.protocol.request import Scored
+from halimede.protocol.request import PositionLogprobs
 
 NOT_FINITE = -1
 NONE_ALLOWED = -2
@@ -25,7 +25,7 @@ _UNCUT = SamplingParams()
 
 
 @dataclass(slots=True)
-class Choice:
+class SamplingRow:
     """How to pick a token from one row of logits."""
 
     params: SamplingParams
@@ -38,9 +38,9 @@ class Choice:
     top: int | None = None  # give logprobs, with this many alternatives
 
 
-class Chosen(NamedTuple):
+class SamplerOutput(NamedTuple):
     token: int  # or NOT_FINITE, or NONE_ALLOWED
-    scored: Scored | None = None
+    scored: PositionLogprobs | None = None
 
 
 def uniform(seed: int, position: int) -> float:
@@ -62,14 +62,14 @@ def green_list(previous_token: int, vocab_size: int) -> np.ndarray:
     return torch.randperm(vocab_size, generator=generator)[: vocab_size // 4].numpy().astype(np.int32)
 
 
-def sample(logits: torch.Tensor, choices: Sequence[Choice]) -> list[Chosen]:
-    return list(Draws(logits, choices))
+def sample(logits: torch.Tensor, choices: Sequence[SamplingRow]) -> list[SamplerOutput]:
+    return list(TorchSampler(logits, choices))
 
 
-class Draws:
+class TorchSampler:
     """Queues the sampling on the logits' device. `tokens` can feed the next step at once; iterating waits for them."""
 
-    def __init__(self, logits: torch.Tensor, choices: Sequence[Choice]) -> None:
+    def __init__(self, logits: torch.Tensor, choices: Sequence[SamplingRow]) -> None:
         logits = logits.float()
         scores = final_scores(logits, choices)
         best, tokens = scores.max(dim=-1)
@@ -90,16 +90,18 @@ class Draws:
             columns += [own[:, 0], (logprobs > own).sum(dim=-1) + 1, top.indices, top.values]
         self._wait = download(*columns)
 
-    def __iter__(self) -> Iterator[Chosen]:
+    def __iter__(self) -> Iterator[SamplerOutput]:
         for top, token, *scored in zip(self._tops, *self._wait(), strict=True):
             if top is None:
-                yield Chosen(token)
+                yield SamplerOutput(token)
             else:
                 logprob, rank, ids, values = scored
-                yield Chosen(token, Scored(token, logprob, rank, list(zip(ids, values, strict=True))[:top]))
+                yield SamplerOutput(
+                    token, PositionLogprobs(token, logprob, rank, list(zip(ids, values, strict=True))[:top])
+                )
 
 
-def _draw(scores: torch.Tensor, greedy: torch.Tensor, choices: Sequence[Choice]) -> torch.Tensor:
+def _draw(scores: torch.Tensor, greedy: torch.Tensor, choices: Sequence[SamplingRow]) -> torch.Tensor:
     odds = scores.softmax(dim=-1)
     cumulative = odds.cumsum(dim=-1)
     points = _column([min(c.uniform, 1 - 2**-23) if c.params.temperature else 2 for c in choices], scores)
@@ -108,7 +110,7 @@ def _draw(scores: torch.Tensor, greedy: torch.Tensor, choices: Sequence[Choice])
     return torch.where(found > 0, drawn, greedy)
 
 
-def final_scores(logits: torch.Tensor, choices: Sequence[Choice]) -> torch.Tensor:
+def final_scores(logits: torch.Tensor, choices: Sequence[SamplingRow]) -> torch.Tensor:
     """The logits after every control. A token that is ruled out has -inf."""
     scores = logits.clone(memory_format=torch.contiguous_format)
     _edit(scores, choices, _biased, torch.add)
@@ -122,7 +124,7 @@ def final_scores(logits: torch.Tensor, choices: Sequence[Choice]) -> torch.Tenso
         scores = (scores - scores.amax(dim=-1, keepdim=True)) * inverse
         scores = _truncate(scores, [p if p.temperature else _UNCUT for p in params])
 
-    def green(choice: Choice) -> _Edit:
+    def green(choice: SamplingRow) -> _Edit:
         return green_list(choice.history[-1], logits.shape[1]) if choice.params.watermark else (), WATERMARK_BIAS
 
     _edit(scores, choices, green, torch.add)
@@ -134,8 +136,8 @@ _Edit = tuple[Sequence[int] | np.ndarray, float | list[float] | np.ndarray]  # t
 
 def _edit(
     scores: torch.Tensor,
-    choices: Sequence[Choice],
-    which: Callable[[Choice], _Edit],
+    choices: Sequence[SamplingRow],
+    which: Callable[[SamplingRow], _Edit],
     change: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
 ) -> None:
     """Replace the score of each row's named tokens by change(score, value)."""
@@ -147,17 +149,17 @@ def _edit(
         flat[index] = change(flat[index], upload(values, scores.device, np.float32))
 
 
-def _biased(choice: Choice) -> _Edit:
+def _biased(choice: SamplingRow) -> _Edit:
     bias = choice.params.logit_bias or {}
     return list(bias), list(bias.values())
 
 
-def _repeated(choice: Choice) -> _Edit:
+def _repeated(choice: SamplingRow) -> _Edit:
     penalty = choice.params.repetition_penalty
     return ((), 1) if penalty == 1 else (choice.history, min(max(penalty, 1 / HUGE), HUGE))
 
 
-def _frequent(choice: Choice) -> _Edit:
+def _frequent(choice: SamplingRow) -> _Edit:
     params = choice.params
     if not params.frequency_penalty and not params.presence_penalty:
         return (), 0
@@ -165,7 +167,7 @@ def _frequent(choice: Choice) -> _Edit:
     return ids, counts * params.frequency_penalty + params.presence_penalty
 
 
-def _mask(scores: torch.Tensor, choices: Sequence[Choice]) -> None:
+def _mask(scores: torch.Tensor, choices: Sequence[SamplingRow]) -> None:
     """Masks cross to the device as bits, and are unpacked there."""
     masks = {row: choice.mask for row, choice in enumerate(choices) if choice.mask is not None}
     if masks:

@@ -15,7 +15,7 @@ from halimede.protocol.errors import LoadError
 from halimede.protocol.step import Executor
 from halimede.workers.group import RankGroup
 from halimede.workers.identity import identity
-from halimede.workers.lobby import Lobby
+from halimede.workers.rendezvous import Rendezvous
 
 _engines: WeakSet[Engine] = WeakSet()  # of this process, which share its memory
 _loading = threading.Lock()
@@ -36,18 +36,19 @@ def start_engine(config: EngineConfig) -> Engine:
 
 
 def _start(config: EngineConfig, checkpoint: Checkpoint, layout: Layout) -> Engine:
-    from halimede.runner.select import needs_ranks, open_runner  # it brings in torch
+    from halimede.runner.runner import ModelRunner  # these bring in torch
+    from halimede.runner.select import needs_ranks
 
     def promised() -> int:
         return sum(engine.promised_bytes for engine in _engines.copy() if engine.config is not config)
 
     def start_runner(replica: int, fuse: Fuse) -> Executor:
-        return open_runner(config, checkpoint, device_index=layout.devices[0, 0], promised=promised())
+        return ModelRunner(config, checkpoint, device_index=layout.devices[0, 0], promised=promised())
 
     if not needs_ranks(config, checkpoint, layout):
         return Engine(config, checkpoint, start_runner)
     if sys.platform != "linux":
         raise LoadError("tensor, pipeline and data parallel sizes: more than one rank needs Linux")
-    lobby = Lobby(config, layout, identity(config, checkpoint, layout)) if layout.nnodes > 1 else None
-    start_ranks = partial(RankGroup, config, checkpoint, layout, lobby, promised)
-    return Engine(config, checkpoint, start_ranks, lobby.close if lobby else None)
+    rendezvous = Rendezvous(config, layout, identity(config, checkpoint, layout)) if layout.nnodes > 1 else None
+    start_ranks = partial(RankGroup, config, checkpoint, layout, rendezvous, promised)
+    return Engine(config, checkpoint, start_ranks, rendezvous.close if rendezvous else None)

@@ -14,10 +14,10 @@ from tqdm import tqdm
 from halimede.config.engine import EngineConfig
 from halimede.engine.engine import Engine
 from halimede.llm.assemble import start_engine
-from halimede.llm.generation import Generation
+from halimede.llm.frontend import Frontend
 from halimede.llm.outputs import RequestOutput, request_output
-from halimede.llm.pipeline import Pipeline
-from halimede.protocol import form
+from halimede.llm.stream import RequestStream
+from halimede.protocol import schema
 from halimede.protocol.errors import InvalidRequest, numbered
 from halimede.protocol.params import SamplingParams
 
@@ -29,7 +29,7 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 class LLM:
     """A model, loaded and ready. Any number of threads may call it, and their requests share batches.
 
-    `settings` are the engine's flags, with underscores. A method's `options` are the other fields of a generate call:
+    `settings` are the engine's flags, with underscores. A method's `options` are the other fields of a request:
     priority, timeout, cache_salt and add_special_tokens, and for chat also tools, tool_choice, parallel_tool_calls,
     chat_template_kwargs, add_generation_prompt and continue_final_message.
     """
@@ -42,7 +42,7 @@ class LLM:
         self.engine: Engine = start_engine(config)
         self._close = weakref.finalize(self, self.engine.close)
         try:
-            self._pipeline = Pipeline(self.engine)
+            self._frontend = Frontend(self.engine)
         except BaseException:
             self.close()
             raise
@@ -50,7 +50,7 @@ class LLM:
 
     @property
     def has_chat_template(self) -> bool:
-        return self._pipeline.processor.chat_template is not None
+        return self._frontend.inputs.processor.chat_template is not None
 
     def generate(
         self,
@@ -83,20 +83,20 @@ class LLM:
         self, prompt: PromptInput, sampling_params: SamplingParams | None = None, **options: Any
     ) -> Generator[RequestOutput, None, None]:
         """One prompt's output in pieces. Closing the generator cancels the request."""
-        return self._stream(_call(_prompt_fields(prompt) | options, sampling_params, stream=True))
+        return self._stream(_request(_prompt_fields(prompt) | options, sampling_params, stream=True))
 
     def stream_chat(
         self, messages: Conversation, sampling_params: SamplingParams | None = None, **options: Any
     ) -> Generator[RequestOutput, None, None]:
-        return self._stream(_call({"messages": messages} | options, sampling_params, stream=True))
+        return self._stream(_request({"messages": messages} | options, sampling_params, stream=True))
 
     def tokenize(self, prompt: str | Conversation, **options: Any) -> list[int]:
         """The ids that `generate` would use for a text, or `chat` for a conversation."""
         fields = {"prompts": [prompt]} if isinstance(prompt, str) else {"messages": prompt}
-        return self._pipeline.prompts(form.validate(form.Tokenize, fields | options))[0][1].token_ids
+        return self._frontend.inputs.prompts(schema.validate(schema.TokenizeRequest, fields | options))[0][1].token_ids
 
     def detokenize(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
-        return self._pipeline.detokenize(list(token_ids), skip_special_tokens)
+        return self._frontend.inputs.detokenize(list(token_ids), skip_special_tokens)
 
     def close(self) -> None:
         """Stop the engine and free its memory. Open requests fail."""
@@ -112,47 +112,46 @@ class LLM:
         each = params if isinstance(params, Sequence) else [params] * len(batch)
         if len(each) != len(batch):
             raise InvalidRequest("sampling_params", f"has {len(each)} entries for {len(batch)} prompts")
-        calls = [_call(fields, sampling, stream=False) for fields, sampling in zip(batch, each, strict=True)]
-        names = [str(next(self._numbers)) for _ in calls]
-        with closing(self._run(calls)) as running:
-            done: Iterator[tuple[int, form.Reply]] = tqdm(running, total=len(calls)) if use_tqdm else running
-            replies = dict(done)
-        return [request_output(name, replies[i], replies[i]["choices"][0]) for i, name in enumerate(names)]
+        requests = [_request(fields, sampling, stream=False) for fields, sampling in zip(batch, each, strict=True)]
+        names = [str(next(self._numbers)) for _ in requests]
+        with closing(self._run(requests)) as running:
+            done: Iterator[tuple[int, schema.Response]] = tqdm(running, total=len(requests)) if use_tqdm else running
+            responses = dict(done)
+        return [request_output(name, responses[i], responses[i]["choices"][0]) for i, name in enumerate(names)]
 
-    def _stream(self, call: form.Generate) -> Generator[RequestOutput, None, None]:
+    def _stream(self, request: schema.GenerateRequest) -> Generator[RequestOutput, None, None]:
         name, first = str(next(self._numbers)), None
-        with closing(self._run([call])) as running:
-            for _, reply in running:
-                first = first or reply["choices"][0]
-                yield request_output(name, reply, first)
+        with closing(self._run([request])) as running:
+            for _, response in running:
+                first = first or response["choices"][0]
+                yield request_output(name, response, first)
 
-    def _run(self, calls: list[form.Generate]) -> Generator[tuple[int, form.Reply], None, None]:
-        """Each reply with its call's index. Calls enter as others end, so a batch of any size fits the queue."""
-        config, processor = self.engine.config, self._pipeline.processor
+    def _run(self, requests: list[schema.GenerateRequest]) -> Generator[tuple[int, schema.Response], None, None]:
+        """Each response with its request's index. They enter as others end, so any batch fits the queue."""
+        config, processor = self.engine.config, self._frontend.inputs.processor
         room = min(config.max_queue_size, 2 * config.max_num_seqs * config.data_parallel_size)
         woken: queue.SimpleQueue[int] = queue.SimpleQueue()
-        running: dict[int, Generation] = {}
+        running: dict[int, RequestStream] = {}
         begun = 0
         try:
-            while running or begun < len(calls):
-                while begun < len(calls):
-                    if running and (calls[begun].sampling.n > room or not woken.empty() or processor.crowded):
+            while running or begun < len(requests):
+                while begun < len(requests):
+                    if running and (requests[begun].sampling.n > room or not woken.empty() or processor.crowded):
                         break
-                    running[begun] = Generation(self._pipeline, calls[begun], partial(woken.put, begun))
-                    running[begun].start()
-                    room -= calls[begun].sampling.n
+                    running[begun] = self._frontend.open_here(requests[begun], partial(woken.put, begun))
+                    room -= requests[begun].sampling.n
                     begun += 1
                 index = woken.get()
-                with numbered(index, len(calls)):
-                    reply = running[index].read() if index in running else None
-                if reply:
-                    if reply["final"]:
+                with numbered(index, len(requests)):
+                    response = running[index].read() if index in running else None
+                if response:
+                    if response["final"]:
                         del running[index]
-                        room += calls[index].sampling.n
-                    yield index, reply
+                        room += requests[index].sampling.n
+                    yield index, response
         finally:
-            for generation in running.values():
-                generation.cancel()
+            for stream in running.values():
+                stream.cancel()
 
 
 def _prompt_fields(prompt: Any) -> dict[str, Any]:
@@ -169,6 +168,6 @@ def _prompt_fields(prompt: Any) -> dict[str, Any]:
     return {"prompts": [source.tolist() if hasattr(source, "tolist") else source], **fields}
 
 
-def _call(fields: dict[str, Any], params: SamplingParams | None, stream: bool) -> form.Generate:
+def _request(fields: dict[str, Any], params: SamplingParams | None, stream: bool) -> schema.GenerateRequest:
     own = {"sampling": params or SamplingParams(), "stream": stream, "return_prompt": True}
-    return form.validate(form.Generate, fields | own)
+    return schema.validate(schema.GenerateRequest, fields | own)

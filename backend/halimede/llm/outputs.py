@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from halimede.protocol import form
+from halimede.protocol import schema
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +23,7 @@ class CompletionOutput:
     cumulative_logprob: float | None = None  # the sum over `token_ids`
     finish_reason: str | None = None  # stop, length or tool_calls
     stop_reason: str | int | None = None
-    tool_calls: list[form.ToolCallDelta] = field(default_factory=list)  # index, id, name, arguments
+    tool_calls: list[schema.ToolCallDelta] = field(default_factory=list)  # index, id, name, arguments
 
 
 @dataclass(slots=True)
@@ -37,21 +37,21 @@ class RequestOutput:
     num_cached_tokens: int
 
 
-def request_output(request_id: str, reply: form.Reply, first: form.Choice) -> RequestOutput:
-    """`first` is the call's first choice, which describes the prompt."""
+def request_output(request_id: str, response: schema.Response, first: schema.ChoiceDelta) -> RequestOutput:
+    """`first` is the request's first choice, which describes the prompt."""
     scores = first.get("prompt_logprobs")
     return RequestOutput(
         request_id,
         first["prompt_text"],
         first["prompt_token_ids"],
         None if scores is None else [None, *map(_by_token, scores[1:])],
-        [_completion(choice) for choice in reply["choices"]],
-        reply["final"],
-        reply["usage"]["cached_tokens"],
+        [_completion(choice) for choice in response["choices"]],
+        response["final"],
+        response["usage"]["cached_tokens"],
     )
 
 
-def _completion(choice: form.Choice) -> CompletionOutput:
+def _completion(choice: schema.ChoiceDelta) -> CompletionOutput:
     scores = choice.get("logprobs")
     return CompletionOutput(
         choice["index"],
@@ -65,5 +65,5 @@ def _completion(choice: form.Choice) -> CompletionOutput:
     )
 
 
-def _by_token(score: form.TokenLogprob) -> dict[int, Logprob]:
-    return {token: Logprob(**values) for token, values in form.by_token_id(score).items()}
+def _by_token(score: schema.TokenLogprob) -> dict[int, Logprob]:
+    return {token: Logprob(**values) for token, values in schema.by_token_id(score).items()}

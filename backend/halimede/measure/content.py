@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from halimede.protocol import form
+from halimede.protocol import schema
 from halimede.serving.client import Client
 
 
@@ -29,5 +29,5 @@ def content_part(argument: str) -> dict[str, Any]:
 
 def stream_answer(client: Client, parts: list[dict[str, Any]], sampling: dict[str, Any]) -> Iterator[str]:
     fields = {"messages": [{"role": "user", "content": parts}], "sampling": sampling, "stream": True}
-    for reply in client.call(form.validate(form.Generate, fields)):
+    for reply in client.call(schema.validate(schema.GenerateRequest, fields)):
         yield "".join(choice["text"] for choice in reply["choices"])

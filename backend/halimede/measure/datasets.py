@@ -4,12 +4,11 @@ import csv
 import io
 import json
 import re
-import urllib.request
 from collections.abc import Iterator, Sequence
-from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
+import httpx
 from loguru import logger
 
 from halimede.config.text import read_text, reading
@@ -31,11 +30,10 @@ def find_dataset(path: Path) -> Path:
     if path.name == GSM8K_NAME and not path.exists():
         partial = path.with_suffix(".part")
         try:
-            with urllib.request.urlopen(GSM8K_URL, timeout=20) as response:
-                partial.write_bytes(response.read())
+            partial.write_bytes(httpx.get(GSM8K_URL, timeout=20, follow_redirects=True).raise_for_status().content)
             read_records(partial, ["question", "answer"])
             partial.replace(path)
-        except (OSError, HTTPException, LoadError) as error:
+        except (OSError, httpx.HTTPError, LoadError) as error:
             partial.unlink(missing_ok=True)
             raise LoadError(
                 f"{path} is missing and could not be downloaded from {GSM8K_URL} ({error}). "

@@ -1,4 +1,4 @@
-"""The load generator: clients that send jobs to a target and note when each response comes.
+"""The load generator: clients that send requests to an endpoint and note when each response comes.
 
 A client is a thread that sleeps in its own read. On a response it only appends two numbers, because the generator
 often shares its cores with the server.
@@ -7,90 +7,23 @@ often shares its cores with the server.
 import itertools
 import random
 import threading
-import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
+from typing import TypeVar
 
-from halimede.protocol.errors import RequestError
+from halimede.measure.endpoints.base import Endpoint
+from halimede.measure.trace import LoadRequest, Trace, now
+from halimede.protocol.errors import ErrorKind, RequestError
 
-_EPOCH = time.time() - time.perf_counter()
-
-
-def now() -> float:
-    """Epoch time that never jumps."""
-    return _EPOCH + time.perf_counter()
-
-
-@dataclass(frozen=True, slots=True)
-class Job:
-    prompt: Sequence[int] | str  # text only for an OpenAI target
-    sampling: Mapping[str, Any]  # SamplingParams' names
-    characters: int = 0
-
-
-@dataclass(slots=True)
-class Trace:
-    """What one request saw. Times are in seconds."""
-
-    client_id: int | str = 0
-    characters: int = 0
-    prompt_tokens: int = 0
-    cached_tokens: int | None = None  # None where the target does not say
-    sent: float = field(default_factory=now)
-    times: list[float] = field(default_factory=list)  # of each response
-    counts: list[int] = field(default_factory=list)  # the tokens in each response, which may be none
-    error: str | None = None
-
-    def add(self, tokens: int) -> None:
-        self.times.append(now())
-        self.counts.append(tokens)
-
-    @property
-    def tokens(self) -> int:
-        return sum(self.counts)
-
-    def metrics(self) -> dict[str, float | None]:
-        """The measures of a request, with None for any that it had too few tokens to show."""
-        arrivals = [(at, count) for at, count in zip(self.times, self.counts, strict=True) if count]
-        gaps = [(at - before) / count for (before, _), (at, count) in itertools.pairwise(arrivals)]
-        duration = self.times[-1] - self.sent if self.times else None
-        return {
-            "FirstTokenTime": arrivals[0][0] - self.sent if arrivals else None,
-            "DecodeTime": (arrivals[-1][0] - arrivals[0][0]) / (self.tokens - 1) if self.tokens > 1 else None,
-            "MaxDecodeTime": max(gaps, default=0.0) if self.tokens > 1 else None,
-            "GenerateTime": duration,
-            "InputCharacters": self.characters,
-            "InputTokens": self.prompt_tokens,
-            "GeneratedTokens": self.tokens,
-            "GenerateTokenSpeed": self.tokens / duration if duration else None,
-        }
-
-    def format(self) -> dict[str, Any]:
-        """The request's record in a trace file."""
-        return {name: value or 0 for name, value in self.metrics().items()} | {
-            "NotEmpty": self.error is None and self.tokens > 0,
-            "CostTimestampList": [self.sent, *self.times],
-            "ClientID": self.client_id,
-            "Error": self.error,
-        }
-
-
-class Target(Protocol):
-    """Something that generates. Many threads use it at once."""
-
-    def send(self, job: Job, trace: Trace, timeout: float) -> None:
-        """Run a job to its end, adding each response to the trace, or raise RequestError."""
-
-    def cache_counts(self) -> tuple[int, int] | None:
-        """The server's totals of (cached, all) prompt tokens, where its responses do not carry them."""
-
-    def close(self) -> None: ...
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 @dataclass(slots=True)
 class Run:
-    traces: list[Trace]  # of the requests that ended, in the order of the jobs
+    traces: list[Trace]  # of the requests that ended, in the order of the requests
     total: int
     concurrency: int
     started: float
@@ -110,10 +43,10 @@ class Run:
         return [value for trace in self.returned if (value := trace.metrics()[metric]) is not None]
 
 
-def run_job(target: Target, job: Job, client_id: int | str, timeout: float) -> Trace:
-    trace = Trace(client_id, job.characters, 0 if isinstance(job.prompt, str) else len(job.prompt))
+def run_request(endpoint: Endpoint, request: LoadRequest, client_id: int | str, timeout: float) -> Trace:
+    trace = Trace(client_id, request.characters, 0 if isinstance(request.prompt, str) else len(request.prompt))
     try:
-        target.send(job, trace, timeout)
+        endpoint.send(request, trace, timeout)
     except RequestError as error:
         trace.error = str(error)
     except Exception as error:  # a client that died here would drop its request from the report
@@ -122,37 +55,37 @@ def run_job(target: Target, job: Job, client_id: int | str, timeout: float) -> T
 
 
 def run_load(
-    target: Target,
-    jobs: Sequence[Job],
+    endpoint: Endpoint,
+    requests: Sequence[LoadRequest],
     concurrency: int,
     *,
     rate: float | None = None,
     timeout: float = 600.0,
     on_end: Callable[[Trace], object] = lambda trace: None,
 ) -> Run:
-    """Run the jobs on `concurrency` clients, as Poisson arrivals of `rate` a second if that is given.
+    """Run the requests on `concurrency` clients, as Poisson arrivals of `rate` a second if that is given.
 
-    After Ctrl-C the run holds fewer traces than jobs: those that had ended.
+    After Ctrl-C the run holds fewer traces than requests: those that had ended.
     """
-    arrivals = itertools.accumulate((random.expovariate(rate) if rate else 0.0 for _ in jobs), initial=0.0)
-    queue = iter(list(enumerate(zip(arrivals, jobs, strict=False))))
+    arrivals = itertools.accumulate((random.expovariate(rate) if rate else 0.0 for _ in requests), initial=0.0)
+    queue = iter(list(enumerate(zip(arrivals, requests, strict=False))))
     ended: dict[int, Trace] = {}
     go, stop, lock = threading.Event(), threading.Event(), threading.Lock()
 
     def client(client_id: int) -> None:
         go.wait()
-        for index, (arrival, job) in queue:
+        for index, (arrival, request) in queue:
             if stop.wait(max(0.0, started + arrival - now())):
                 return
-            trace = run_job(target, job, client_id, timeout)
+            trace = run_request(endpoint, request, client_id, timeout)
             with lock:
                 ended[index] = trace
                 on_end(trace)
 
-    clients = [threading.Thread(target=client, args=[i], daemon=True) for i in range(min(concurrency, len(jobs)))]
+    clients = [threading.Thread(target=client, args=[i], daemon=True) for i in range(min(concurrency, len(requests)))]
     for thread in clients:
         thread.start()
-    before = target.cache_counts()
+    before = endpoint.cache_counts()
     started = now()
     try:
         go.set()
@@ -163,7 +96,9 @@ def run_load(
     elapsed = now() - started
     with lock:
         traces = [ended[index] for index in sorted(ended)]
-    return Run(traces, len(jobs), len(clients), started, elapsed, _cached_share(traces, before, target.cache_counts()))
+    return Run(
+        traces, len(requests), len(clients), started, elapsed, _cached_share(traces, before, endpoint.cache_counts())
+    )
 
 
 def _cached_share(traces: list[Trace], before: tuple[int, int] | None, after: tuple[int, int] | None) -> float | None:
@@ -173,3 +108,23 @@ def _cached_share(traces: list[Trace], before: tuple[int, int] | None, after: tu
         told = [trace for trace in traces if trace.error is None and trace.cached_tokens is not None]
         cached, total = sum(trace.cached_tokens or 0 for trace in told), sum(trace.prompt_tokens for trace in told)
     return cached / total if total > 0 else None
+
+
+def ask_all(
+    ask: Callable[[T], R], items: Sequence[T], concurrency: int
+) -> Generator[tuple[int, R | RequestError], None, None]:
+    """Each item's index with its result or its error, as they end. Leaving early starts no more."""
+
+    def attempt(index: int) -> tuple[int, R | RequestError]:
+        try:
+            return index, ask(items[index])
+        except RequestError as error:
+            return index, error
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            return index, RequestError(ErrorKind.INTERNAL, f"the reply has an unexpected form: {error!r:.200}")
+
+    with closing(ThreadPool(max(1, min(concurrency, len(items))))) as pool:  # its threads do not delay an exit
+        try:
+            yield from pool.imap_unordered(attempt, range(len(items)))
+        finally:
+            pool.terminate()

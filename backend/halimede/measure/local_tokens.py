@@ -7,7 +7,7 @@ from halimede.config.hub import find_tokenizer
 from halimede.processing.chat import load_chat_template
 from halimede.processing.tokenizer import load_tokenizer
 from halimede.protocol.errors import LoadError
-from halimede.protocol.form import Prompted
+from halimede.protocol.schema import PromptRequest
 
 
 class LocalTokens:
@@ -26,7 +26,7 @@ class LocalTokens:
     def tokenize_chat(self, conversation: list[dict[str, Any]]) -> list[int]:
         if self._template is None:
             raise LoadError(f"--chat: {self._folder} has no chat template")
-        text = self._template.render(conversation, Prompted(messages=conversation))
+        text = self._template.render(conversation, PromptRequest(messages=conversation))
         return self._tokenizer.encode(text, add_special_tokens=False)
 
     def detokenize(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from halimede.measure.load import Job, Trace
-from halimede.measure.targets.triton import TENSORS, TritonTarget
+from halimede.measure.endpoints.triton import TENSORS, TritonEndpoint
+from halimede.measure.trace import LoadRequest, Trace
 from halimede.protocol.errors import InvalidRequest, RequestError
 
 
@@ -20,7 +20,7 @@ class InferRequest:
     sampling_param: Mapping[str, Any] | None = None  # by tensor name; also max_tokens and other request parameters
     model_name: str | None = None  # default: the server's only model
 
-    def job(self) -> Job:
+    def load(self) -> LoadRequest:
         ids = np.asarray(self.input_tensor)
         if ids.dtype.kind not in "iu" or ids.shape not in ((ids.size,), (1, ids.size)):
             raise InvalidRequest("input_tensor", f"must be integers shaped [L] or [1, L] (got {ids.dtype} {ids.shape})")
@@ -32,7 +32,7 @@ class InferRequest:
             if name != name.lower() and name.lower() not in TENSORS:
                 raise InvalidRequest(name, f"is not one of {', '.join(TENSORS).upper()}")
             sampling[name.lower()] = _one(name, value)
-        return Job(ids.ravel()[:length].tolist(), sampling, len(self.question))
+        return LoadRequest(ids.ravel()[:length].tolist(), sampling, len(self.question))
 
 
 class ModelClient:
@@ -41,17 +41,17 @@ class ModelClient:
         self.server_url = server_url
         self.timeout = timeout
         self.output_ids: list[int] = []  # of the last request
-        self._targets: dict[str | None, TritonTarget] = {}
+        self._endpoints: dict[str | None, TritonEndpoint] = {}
 
     def infer(self, request: InferRequest) -> tuple[bool, Trace]:
         """Whether the request succeeded, and its measurements, whose `error` says why not."""
         trace, self.output_ids = Trace(self.client_id, len(request.question)), []
         try:
-            job = request.job()
-            if request.model_name not in self._targets:
-                self._targets[request.model_name] = TritonTarget(self.server_url, request.model_name)
-            trace = Trace(self.client_id, job.characters, len(job.prompt))
-            for tokens in self._targets[request.model_name].stream(job, self.timeout, str(request.request_id)):
+            load = request.load()
+            if request.model_name not in self._endpoints:
+                self._endpoints[request.model_name] = TritonEndpoint(self.server_url, request.model_name)
+            trace = Trace(self.client_id, load.characters, len(load.prompt))
+            for tokens in self._endpoints[request.model_name].stream(load, self.timeout, str(request.request_id)):
                 trace.add(len(tokens))
                 self.output_ids += tokens
         except RequestError as error:
@@ -59,8 +59,8 @@ class ModelClient:
         return trace.error is None, trace
 
     def close(self) -> None:
-        while self._targets:
-            self._targets.popitem()[1].close()
+        while self._endpoints:
+            self._endpoints.popitem()[1].close()
 
 
 def _one(name: str, value: Any) -> Any:

@@ -1,15 +1,15 @@
-"""Makes prompts, and goes between text and jobs."""
+"""Makes prompts, and goes between text and requests."""
 
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
-from halimede.measure.load import Job
+from halimede.measure.trace import LoadRequest
 
 # Common enough to be one token each in the usual vocabularies.
 _WORDS = """the of and to in is that for it as with on be at by this from or an they one all their there can when we
 more about up out time people year way day man world life hand part child eye place work week case point number group
-fact water room mother area money story month book job word side kind head house friend father power hour game line end
+fact water room mother area money story month book request word side kind head house friend father power hour game line end
 law car city name team idea body back face level door health art war party result change reason girl food air force"""
 
 
@@ -27,17 +27,19 @@ def random_text(words: int, rng: random.Random) -> str:
     return " ".join(rng.choices(_WORDS.split(), k=words))
 
 
-def random_jobs(count: int, input_len: int, output_len: int, vocab_size: int | None, **sampling: Any) -> list[Job]:
-    """Greedy jobs of exact lengths, or of that many words if the vocabulary is not known.
+def random_requests(
+    count: int, input_len: int, output_len: int, vocab_size: int | None, **sampling: Any
+) -> list[LoadRequest]:
+    """Greedy requests of exact lengths, or of that many words if the vocabulary is not known.
 
     The prompts are new at every call, so no cache holds them.
     """
     rng = random.Random()
     sampling = {"temperature": 0, "max_tokens": output_len, "ignore_eos": True, **sampling}
     if vocab_size is None:
-        return [Job(random_text(input_len, rng), sampling) for _ in range(count)]
+        return [LoadRequest(random_text(input_len, rng), sampling) for _ in range(count)]
     ordinary = range(vocab_size // 100, vocab_size - vocab_size // 100)  # special tokens sit at either end
-    return [Job(rng.choices(ordinary, k=input_len), sampling) for _ in range(count)]
+    return [LoadRequest(rng.choices(ordinary, k=input_len), sampling) for _ in range(count)]
 
 
 def cut(texts: Sequence[str], limits: Sequence[int], tokens: Tokens) -> list[str]:
@@ -49,16 +51,19 @@ def cut(texts: Sequence[str], limits: Sequence[int], tokens: Tokens) -> list[str
     ]
 
 
-def text_jobs(
+def text_requests(
     texts: Sequence[str], samplings: Sequence[Mapping[str, Any]], tokens: Tokens | None, chat: bool = False
-) -> list[Job]:
-    """Jobs of token ids, or of the texts themselves where there is no tokenizer."""
+) -> list[LoadRequest]:
+    """Requests of token ids, or of the texts themselves where there is no tokenizer."""
     prompts: Sequence[str | list[int]] = texts
     if tokens and chat:
         prompts = [tokens.tokenize_chat([{"role": "user", "content": text}]) for text in texts]
     elif tokens:
         prompts = tokens.tokenize(texts)
-    return [Job(prompt, sampling, len(text)) for prompt, sampling, text in zip(prompts, samplings, texts, strict=True)]
+    return [
+        LoadRequest(prompt, sampling, len(text))
+        for prompt, sampling, text in zip(prompts, samplings, texts, strict=True)
+    ]
 
 
 def stream_text(pieces: Iterable[Sequence[int]], tokens: Tokens) -> Iterator[str]:

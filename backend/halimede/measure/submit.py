@@ -15,11 +15,12 @@ from halimede.config.flags import Parser
 from halimede.measure import report
 from halimede.measure.commands import add_encoding_flag, add_server_flags, number, output_file
 from halimede.measure.datasets import find_dataset, read_records
-from halimede.measure.load import Job, run_load
+from halimede.measure.endpoints.openai import OpenAIEndpoint, is_http
+from halimede.measure.endpoints.triton import TritonEndpoint
+from halimede.measure.load import run_load
 from halimede.measure.local_tokens import LocalTokens
-from halimede.measure.prompts import Tokens, cut, random_text, text_jobs
-from halimede.measure.targets.openai import OpenAITarget, is_http
-from halimede.measure.targets.triton import TritonTarget
+from halimede.measure.prompts import Tokens, cut, random_text, text_requests
+from halimede.measure.trace import LoadRequest
 from halimede.protocol.errors import InvalidRequest, LoadError
 from halimede.protocol.params import SamplingParams
 
@@ -78,23 +79,23 @@ def submit(args: argparse.Namespace) -> int:
     SamplingParams(**sampling)  # one refusal here, instead of one for every request
     questions = _questions(args)
     tokens: Tokens | None = LocalTokens(args.model_path) if args.model_path else None
-    target: OpenAITarget | TritonTarget
+    endpoint: OpenAIEndpoint | TritonEndpoint
     if is_http(args.url):
-        target = OpenAITarget(args.url, args.name, args.api_key, args.chat)
+        endpoint = OpenAIEndpoint(args.url, args.name, args.api_key, chat=args.chat)
         sampling["max_tokens"] = _TOKEN_FORM_OUTPUT_LIMIT
         sender = None
     else:
-        target = TritonTarget(args.url, args.name)
-        tokens = sender = tokens or target.client
+        endpoint = TritonEndpoint(args.url, args.name)
+        tokens = sender = tokens or endpoint.client
 
-    with closing(target):
-        jobs = text_jobs(*_prompts(args, questions, sampling, tokens), sender, args.chat)
+    with closing(endpoint):
+        requests = text_requests(*_prompts(args, questions, sampling, tokens), sender, args.chat)
         if args.warmup:
-            _warm_up(target, args, sampling, sender)
-        with tqdm(total=len(jobs), unit="req", mininterval=0.5) as bar:
+            _warm_up(endpoint, args, sampling, sender)
+        with tqdm(total=len(requests), unit="req", mininterval=0.5) as bar:
             run = run_load(
-                target,
-                jobs,
+                endpoint,
+                requests,
                 args.concurrency,
                 rate=args.request_rate,
                 timeout=args.timeout,
@@ -141,12 +142,12 @@ def _prompts(
 
 
 def _warm_up(
-    target: OpenAITarget | TritonTarget, args: argparse.Namespace, sampling: dict[str, Any], tokens: Tokens | None
+    endpoint: OpenAIEndpoint | TritonEndpoint, args: argparse.Namespace, sampling: dict[str, Any], tokens: Tokens | None
 ) -> None:
     """Short prompts of its own, so that the run finds none of its prompts cached."""
     texts = [random_text(3, random.Random()) for _ in range(args.warmup)]
-    jobs: list[Job] = text_jobs(texts, [sampling | {"max_tokens": 2}] * len(texts), tokens, args.chat)
-    run = run_load(target, jobs, args.concurrency, timeout=args.timeout)
+    requests: list[LoadRequest] = text_requests(texts, [sampling | {"max_tokens": 2}] * len(texts), tokens, args.chat)
+    run = run_load(endpoint, requests, args.concurrency, timeout=args.timeout)
     if len(run.traces) < run.total:
         raise KeyboardInterrupt
     if not run.returned:

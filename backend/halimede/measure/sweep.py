@@ -13,13 +13,15 @@ from prettytable import PrettyTable
 
 from halimede.config.engine import EngineConfig
 from halimede.config.host import cpu_count
-from halimede.measure.load import Target, run_load
+from halimede.measure.endpoints import connect
+from halimede.measure.endpoints.base import Endpoint
+from halimede.measure.endpoints.local import LocalEndpoint
+from halimede.measure.endpoints.openai import is_http
+from halimede.measure.load import run_load
 from halimede.measure.machine import PeakMemory, family, listener
-from halimede.measure.prompts import random_jobs
+from halimede.measure.prompts import random_requests
 from halimede.measure.report import problems
 from halimede.measure.roofline import ModelCost, shares
-from halimede.measure.targets.openai import OpenAITarget, is_http
-from halimede.measure.targets.triton import TritonTarget
 
 Row = dict[str, Any]
 
@@ -45,7 +47,7 @@ _COLUMNS = [
 class Subject:
     """What is measured. All but the first two fields are None where they cannot be known."""
 
-    target: Target
+    endpoint: Endpoint
     model: str
     vocab_size: int | None = None
     settings: Mapping[str, Any] | None = None
@@ -54,25 +56,20 @@ class Subject:
 
 
 def start_subject(config: EngineConfig) -> Subject:
-    from halimede.measure.targets.local import LocalTarget  # imports torch
-
-    target = LocalTarget(config)
-    checkpoint, settings = target.engine.checkpoint, target.engine.config.model_dump(mode="json")
-    cost = ModelCost.of(checkpoint.text_config, settings, on_cpu=True) if _on_cpu(settings) else None
-    return Subject(target, config.model, checkpoint.vocab_size, settings, cost, os.getpid())
+    return _described(LocalEndpoint(config), os.getpid())
 
 
 def connect_subject(url: str, name: str | None, api_key: str | None) -> Subject:
-    if is_http(url):
-        server = OpenAITarget(url, name, api_key)
-        return Subject(server, server.model, pid=_local_server(url))
-    triton = TritonTarget(url, name)
-    told = triton.client.describe()
-    settings, config, pid = told["settings"], told["config"], _local_server(f"//{triton.url}")
-    cost = (
-        ModelCost.of(config.get("text_config") or config, settings, on_cpu=True) if pid and _on_cpu(settings) else None
-    )
-    return Subject(triton, told["model"], told["vocab_size"], settings, cost, pid)
+    pid = _local_server(url if is_http(url) else "//" + url.removeprefix("grpc://"))
+    return _described(connect(url, name, api_key, 1800), pid)
+
+
+def _described(endpoint: Endpoint, pid: int | None) -> Subject:
+    if (told := endpoint.description) is None:
+        return Subject(endpoint, endpoint.model, pid=pid)
+    settings, config = told["settings"], told["config"].get("text_config") or told["config"]
+    cost = ModelCost.of(config, settings, on_cpu=True) if pid and _on_cpu(settings) else None
+    return Subject(endpoint, told["model"], told["vocab_size"], settings, cost, pid)
 
 
 def sweep(
@@ -82,12 +79,12 @@ def sweep(
     concurrencies, input_lens, output_lens = grid
     for input_len, output_len, streams in itertools.product(input_lens, output_lens, concurrencies):
         if warmup:
-            jobs = random_jobs(streams, min(input_len, 16), min(output_len, 4), subject.vocab_size)
-            if len(run_load(subject.target, jobs, streams, timeout=timeout).traces) < streams:
+            requests = random_requests(streams, min(input_len, 16), min(output_len, 4), subject.vocab_size)
+            if len(run_load(subject.endpoint, requests, streams, timeout=timeout).traces) < streams:
                 raise KeyboardInterrupt
-        jobs = random_jobs(streams * requests_per_stream, input_len, output_len, subject.vocab_size)
+        requests = random_requests(streams * requests_per_stream, input_len, output_len, subject.vocab_size)
         with PeakMemory(family(subject.pid) if subject.pid else []) as peak:
-            run = run_load(subject.target, jobs, streams, timeout=timeout)
+            run = run_load(subject.endpoint, requests, streams, timeout=timeout)
         if len(run.traces) < run.total:
             raise KeyboardInterrupt
         row: Row = {"concurrency": streams, "input_len": input_len, "output_len": output_len}

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from halimede.config.checkpoint import Checkpoint
-from halimede.kernels.interface import Dense, Kernels, Matrix, Norm, Rope, Rows
+from halimede.kernels.interface import Kernels, Linear, Matrix, Norm, Rope, Rows
+from halimede.models.config import ModelConfig
 from halimede.models.layers import Block
-from halimede.models.shape import Shape
 from halimede.models.sharding import head_shares, stage_layers
 from halimede.models.vision.features import FeatureCache
 from halimede.models.weights import Weights
-from halimede.parallel.group import Place
+from halimede.parallel.state import ParallelState
 from halimede.protocol.errors import LoadError
 from halimede.protocol.step import StepPlan
 
@@ -22,7 +22,7 @@ _HEAD_SHARE = 0.75  # of a serving load's tokens need logits; prompt tokens skip
 
 
 class Decoder(ABC):
-    shape_type: ClassVar[type[Shape]] = Shape
+    config_class: ClassVar[type[ModelConfig]] = ModelConfig
     embedding_name = "model.embed_tokens.weight"
     head_name = "lm_head.weight"
     layer_prefix = "model.layers"
@@ -34,25 +34,25 @@ class Decoder(ABC):
     features: FeatureCache | None = None  # on the stages of an image model that add any
     image_tokens = 0  # of features that there is room for
 
-    def __init__(self, checkpoint: Checkpoint, weights: Weights, kernels: Kernels, place: Place) -> None:
-        self.checkpoint, self.weights, self.kernels, self.place = checkpoint, weights, kernels, place
-        self.shape = shape = self.shape_type.read(checkpoint.text_config)
-        self.heads, self.kv_heads = head_shares(place, shape.num_attention_heads, shape.num_key_value_heads)
-        self.vocabulary = place.share(shape.vocab_size)
-        head_cost = _HEAD_SHARE * shape.vocab_size * shape.hidden_size / shape.layer_cost
-        self.layers = stage_layers(place, shape.num_hidden_layers, head_cost)
+    def __init__(self, checkpoint: Checkpoint, weights: Weights, kernels: Kernels, parallel: ParallelState) -> None:
+        self.checkpoint, self.weights, self.kernels, self.parallel = checkpoint, weights, kernels, parallel
+        self.config = config = self.config_class.read(checkpoint.text_config)
+        self.heads, self.kv_heads = head_shares(parallel, config.num_attention_heads, config.num_key_value_heads)
+        self.vocabulary = parallel.share(config.vocab_size)
+        head_cost = _HEAD_SHARE * config.vocab_size * config.hidden_size / config.layer_cost
+        self.layers = stage_layers(parallel, config.num_hidden_layers, head_cost)
 
     def load(self) -> None:
         """Weights are prepared in the order of their use, which is then their order in memory."""
         self.rope = self.load_rope()
         self.blocks = [self._load_whole_block(index) for index in self.layers]
-        tied = self.shape.tie_word_embeddings
-        if self.place.last:
-            self._refuse_unread(f"{self.layer_prefix}.{self.shape.num_hidden_layers}.")
+        tied = self.config.tie_word_embeddings
+        if self.parallel.last:
+            self._refuse_unread(f"{self.layer_prefix}.{self.config.num_hidden_layers}.")
             self.final_norm = self.load_final_norm()
             self.head = self._load_table(self.embedding_name if tied else self.head_name)
-        if self.place.first:
-            self.embedding = self.head if tied and self.place.last else self._load_table(self.embedding_name)
+        if self.parallel.first:
+            self.embedding = self.head if tied and self.parallel.last else self._load_table(self.embedding_name)
         self.weights.release()
 
     @abstractmethod
@@ -88,13 +88,13 @@ class Decoder(ABC):
         return k.linear(k.add_norm(k.pick(hidden), None, self.final_norm)[0], self.head)
 
     def head_columns(self, heads: range) -> range:
-        return range(heads.start * self.shape.head_dim, heads.stop * self.shape.head_dim)
+        return range(heads.start * self.config.head_dim, heads.stop * self.config.head_dim)
 
     def _load_table(self, name: str) -> Matrix:
-        if self.shape.tie_word_embeddings and name not in self.weights and self.head_name in self.weights:
+        if self.config.tie_word_embeddings and name not in self.weights and self.head_name in self.weights:
             name = self.head_name  # a tied table may be stored under either name
-        table = self.weights.read(name, (self.shape.vocab_size, self.shape.hidden_size), self.vocabulary)
-        return self.kernels.prepare(Dense(table, scale=self.logit_scale))
+        table = self.weights.read(name, (self.config.vocab_size, self.config.hidden_size), self.vocabulary)
+        return self.kernels.prepare(Linear(table, scale=self.logit_scale))
 
     def _load_whole_block(self, index: int) -> Block:
         prefix = f"{self.layer_prefix}.{index}."

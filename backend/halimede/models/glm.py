@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from pydantic import PositiveFloat, PositiveInt
 
-from halimede.kernels.interface import Dense, Kernels, Norm, Rows
+from halimede.kernels.interface import Kernels, Linear, Norm, Rows
+from halimede.models.config import ModelConfig
 from halimede.models.layers import Block
 from halimede.models.llama import Llama
-from halimede.models.shape import Shape
 
 
-class GlmShape(Shape):
+class GlmConfig(ModelConfig):
     num_key_value_heads: PositiveInt = 2
     head_dim: PositiveInt = 128
     rms_norm_eps: PositiveFloat = 1.5625e-7
@@ -21,18 +21,18 @@ class GlmShape(Shape):
 
 
 class Glm(Llama):
-    shape_type = GlmShape
+    config_class = GlmConfig
 
     def attention_biases(self, prefix: str) -> tuple[bool, bool]:
-        return self.shape.attention_bias, False
+        return self.config.attention_bias, False
 
-    def read_qkv(self, prefix: str, biased: bool) -> Dense:
+    def read_qkv(self, prefix: str, biased: bool) -> Linear:
         """The kernels pair dimension i with i + half. Reordering Q and K alike leaves their products as they were."""
         qkv, dims = super().read_qkv(prefix, biased), self.rotated_dims
-        rows = torch.arange(len(qkv.weight)).view(-1, self.shape.head_dim)
+        rows = torch.arange(len(qkv.weight)).view(-1, self.config.head_dim)
         rotated = rows[: len(self.heads) + len(self.kv_heads), :dims]
         rotated.copy_(torch.cat([rotated[:, 0::2], rotated[:, 1::2]], dim=1))
-        return Dense(qkv.weight[rows.flatten()], None if qkv.bias is None else qkv.bias[rows.flatten()])
+        return Linear(qkv.weight[rows.flatten()], None if qkv.bias is None else qkv.bias[rows.flatten()])
 
     def gate_and_up(self, prefix: str, size: int, part: range) -> list[tuple[str, int, range]]:
         return [(prefix + "gate_up_proj", 2 * size, range(at + part.start, at + part.stop)) for at in (0, size)]

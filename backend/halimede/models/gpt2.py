@@ -5,15 +5,15 @@ from typing import Literal
 import torch
 from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_validator
 
-from halimede.kernels.interface import Attention, Dense, Matrix, Norm, Rows
+from halimede.kernels.interface import Attention, Linear, Matrix, Norm, Rows
+from halimede.models.config import ModelConfig
 from halimede.models.decoder import Decoder, Reduce
 from halimede.models.layers import MLP, Block, SelfAttention
-from halimede.models.shape import Shape
 from halimede.models.sharding import column_share
 from halimede.protocol.errors import LoadError
 
 
-class Gpt2Shape(Shape):
+class Gpt2Config(ModelConfig):
     hidden_size: PositiveInt = Field(validation_alias=AliasChoices("n_embd", "hidden_size"))
     num_hidden_layers: PositiveInt = Field(validation_alias=AliasChoices("n_layer", "num_hidden_layers"))
     num_attention_heads: PositiveInt = Field(validation_alias=AliasChoices("n_head", "num_attention_heads"))
@@ -29,25 +29,25 @@ class Gpt2Shape(Shape):
     tie_word_embeddings: bool = True
 
     @model_validator(mode="after")
-    def _complete_gpt2(self) -> "Gpt2Shape":
+    def _complete_gpt2(self) -> "Gpt2Config":
         self.num_key_value_heads = self.num_attention_heads
         self.intermediate_size = self.intermediate_size or 4 * self.hidden_size
         return self
 
 
 class Gpt2(Decoder):
-    shape_type = Gpt2Shape
-    shape: Gpt2Shape
+    config_class = Gpt2Config
+    config: Gpt2Config
     derived = (".attn.bias", ".attn.masked_bias")  # the causal mask
 
     def load(self) -> None:
-        s, root = self.shape, "" if "wpe.weight" in self.weights else "transformer."
+        s, root = self.config, "" if "wpe.weight" in self.weights else "transformer."
         if self.checkpoint.max_model_len > s.max_position_embeddings:
             raise LoadError(f"max_model_len: this GPT-2 has embeddings for {s.max_position_embeddings} positions only")
         self.embedding_name, self.layer_prefix, self.final_norm_name = root + "wte.weight", root + "h", root + "ln_f"
-        if self.place.first:
+        if self.parallel.first:
             table = self.weights.read(root + "wpe.weight", (s.max_position_embeddings, s.hidden_size))
-            self.positions = self.kernels.prepare(Dense(table))
+            self.positions = self.kernels.prepare(Linear(table))
         super().load()
 
     def embed(self, reduce: Reduce) -> Rows:
@@ -58,32 +58,32 @@ class Gpt2(Decoder):
         return None
 
     def load_block(self, prefix: str, index: int) -> Block:
-        s, k = self.shape, self.kernels
+        s, k = self.config, self.kernels
         hidden, size = s.hidden_size, s.intermediate_size
-        own, part = self.head_columns(self.heads), column_share(self.place, size)
+        own, part = self.head_columns(self.heads), column_share(self.parallel, size)
         thirds = [range(at + own.start, at + own.stop) for at in (0, hidden, 2 * hidden)]
         scale = s.head_dim**-0.5 if s.scale_attn_weights else 1.0
         scale /= index + 1 if s.scale_attn_by_inverse_layer_idx else 1
         attention = SelfAttention(
-            k.prepare(self._read_outputs(prefix + "attn.c_attn", 3 * hidden, thirds)),
+            k.prepare(self._read_column_parallel(prefix + "attn.c_attn", 3 * hidden, thirds)),
             k.reserve(Attention(len(self.heads), len(self.heads), s.head_dim, scale)),
-            self._load_inputs(prefix + "attn.c_proj", hidden, own),
+            self._load_row_parallel(prefix + "attn.c_proj", hidden, own),
         )
-        up = self._read_outputs(prefix + "mlp.c_fc", size, [part])
+        up = self._read_column_parallel(prefix + "mlp.c_fc", size, [part])
         up.activation = s.activation
-        mlp = MLP(k.prepare(up), self._load_inputs(prefix + "mlp.c_proj", size, part))
+        mlp = MLP(k.prepare(up), self._load_row_parallel(prefix + "mlp.c_proj", size, part))
         return Block(self.load_norm(prefix + "ln_1"), attention, self.load_norm(prefix + "ln_2"), mlp)
 
     def load_norm(self, name: str) -> Norm:
-        weight, bias = (self.weights.read(name + end, (self.shape.hidden_size,)) for end in (".weight", ".bias"))
-        return Norm(self.kernels.constant(weight), self.shape.layer_norm_epsilon, self.kernels.constant(bias))
+        weight, bias = (self.weights.read(name + end, (self.config.hidden_size,)) for end in (".weight", ".bias"))
+        return Norm(self.kernels.constant(weight), self.config.layer_norm_epsilon, self.kernels.constant(bias))
 
-    def _read_outputs(self, name: str, size: int, parts: list[range]) -> Dense:
-        read, hidden = self.weights.read, self.shape.hidden_size
+    def _read_column_parallel(self, name: str, size: int, parts: list[range]) -> Linear:
+        read, hidden = self.weights.read, self.config.hidden_size
         weight = torch.cat([read(name + ".weight", (hidden, size), range(hidden), part).T for part in parts])
-        return Dense(weight, torch.cat([read(name + ".bias", (size,), part) for part in parts]))
+        return Linear(weight, torch.cat([read(name + ".bias", (size,), part) for part in parts]))
 
-    def _load_inputs(self, name: str, size: int, part: range) -> Matrix:
-        read, hidden = self.weights.read, self.shape.hidden_size
+    def _load_row_parallel(self, name: str, size: int, part: range) -> Matrix:
+        read, hidden = self.weights.read, self.config.hidden_size
         weight, bias = read(name + ".weight", (size, hidden), part).T.contiguous(), read(name + ".bias", (hidden,))
-        return self.kernels.prepare(Dense(weight, bias if self.place.tp_rank == 0 else None))
+        return self.kernels.prepare(Linear(weight, bias if self.parallel.tp_rank == 0 else None))

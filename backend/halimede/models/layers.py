@@ -26,7 +26,7 @@ class MLP:
 
 
 @dataclass
-class Mixture:
+class MoE:
     """A rank holds the whole router, and the same columns of every expert."""
 
     router: Matrix

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from halimede.config.checkpoint import rope_settings
-from halimede.kernels.interface import Attention, Dense, Kernels, Matrix, Norm, Rope, Rows
+from halimede.kernels.interface import Attention, Kernels, Linear, Matrix, Norm, Rope, Rows
 from halimede.models.decoder import Decoder
 from halimede.models.layers import MLP, Block, SelfAttention
 from halimede.models.rope import rope_table
@@ -26,71 +26,73 @@ class Llama(Decoder):
         )
 
     def load_attention(self, prefix: str, index: int) -> SelfAttention:
-        s, (qkv_bias, out_bias) = self.shape, self.attention_biases(prefix)
+        s, (qkv_bias, out_bias) = self.config, self.attention_biases(prefix)
         return SelfAttention(
             self.kernels.prepare(self.read_qkv(prefix, qkv_bias)),
             self.kernels.reserve(self.describe_attention(prefix, index)),
-            self.load_inputs(
+            self.load_row_parallel(
                 prefix + "o_proj", s.num_attention_heads * s.head_dim, self.head_columns(self.heads), out_bias
             ),
         )
 
     def attention_biases(self, prefix: str) -> tuple[bool, bool]:
         """Whether Q, K and V have a bias, and whether the output has."""
-        return self.shape.attention_bias, self.shape.attention_bias
+        return self.config.attention_bias, self.config.attention_bias
 
     def describe_attention(self, prefix: str, index: int) -> Attention:
-        dim = self.shape.head_dim
-        return Attention(len(self.heads), len(self.kv_heads), dim, dim**-0.5, self.shape.window(index))
+        dim = self.config.head_dim
+        return Attention(len(self.heads), len(self.kv_heads), dim, dim**-0.5, self.config.window(index))
 
-    def read_qkv(self, prefix: str, biased: bool) -> Dense:
-        s = self.shape
+    def read_qkv(self, prefix: str, biased: bool) -> Linear:
+        s = self.config
         q = s.num_attention_heads * s.head_dim, self.head_columns(self.heads)
         kv = s.num_key_value_heads * s.head_dim, self.head_columns(self.kv_heads)
         parts = [(prefix + "q_proj", *q), (prefix + "k_proj", *kv), (prefix + "v_proj", *kv)]
-        return self.read_outputs(parts, biased)
+        return self.read_column_parallel(parts, biased)
 
     def load_mlp(self, block: str, index: int) -> Callable[[Kernels, Rows], Rows]:
-        s, size = self.shape, self.shape.intermediate_size
-        part = column_share(self.place, size)
-        up = self.read_outputs(self.gate_and_up(block + "mlp.", size, part), s.mlp_bias)
+        s, size = self.config, self.config.intermediate_size
+        part = column_share(self.parallel, size)
+        up = self.read_column_parallel(self.gate_and_up(block + "mlp.", size, part), s.mlp_bias)
         up.activation, up.gated = s.activation, True
-        return MLP(self.kernels.prepare(up), self.load_inputs(block + "mlp.down_proj", size, part, s.mlp_bias))
+        return MLP(self.kernels.prepare(up), self.load_row_parallel(block + "mlp.down_proj", size, part, s.mlp_bias))
 
     def gate_and_up(self, prefix: str, size: int, part: range) -> list[tuple[str, int, range]]:
         return [(prefix + "gate_proj", size, part), (prefix + "up_proj", size, part)]
 
     def load_norm(self, name: str, size: int | None = None) -> Norm:
-        weight = self.weights.read(name + ".weight", (size or self.shape.hidden_size,))
-        return Norm(self.kernels.constant(weight), self.shape.rms_norm_eps)
+        weight = self.weights.read(name + ".weight", (size or self.config.hidden_size,))
+        return Norm(self.kernels.constant(weight), self.config.rms_norm_eps)
 
     def load_rope(self) -> Rope:
-        dims, trained = self.rotated_dims, self.shape.max_position_embeddings
+        dims, trained = self.rotated_dims, self.config.max_position_embeddings
         table = rope_table(self.rope_settings, dims, trained, self.checkpoint.max_model_len)
         return Rope(self.kernels.constant(table), self.kernels.constant(torch.zeros(dims), torch.int32))
 
     @property
     def rope_settings(self) -> dict[str, Any]:
-        defaults = {"rope_theta": self.shape.rope_theta, "partial_rotary_factor": self.shape.partial_rotary_factor}
+        defaults = {"rope_theta": self.config.rope_theta, "partial_rotary_factor": self.config.partial_rotary_factor}
         return defaults | rope_settings(self.checkpoint.text_config)
 
     @property
     def rotated_dims(self) -> int:
-        share, dim = self.rope_settings["partial_rotary_factor"], self.shape.head_dim
+        share, dim = self.rope_settings["partial_rotary_factor"], self.config.head_dim
         if not isinstance(share, int | float) or not 0 < share <= 1 or int(dim * share) not in range(2, dim + 1, 2):
             raise LoadError(f"config.json: partial_rotary_factor {share!r} must leave an even part of head_dim {dim}")
         return int(dim * share)
 
-    def read_outputs(self, parts: list[tuple[str, int, range]], biased: bool) -> Dense:
+    def read_column_parallel(self, parts: list[tuple[str, int, range]], biased: bool) -> Linear:
         """Projections of the hidden state, each a (name, outputs, this rank's outputs), as one matrix."""
-        read, hidden = self.weights.read, self.shape.hidden_size
+        read, hidden = self.weights.read, self.config.hidden_size
         weight = torch.cat([read(name + ".weight", (size, hidden), part) for name, size, part in parts])
         bias = torch.cat([read(name + ".bias", (size,), part) for name, size, part in parts]) if biased else None
-        return Dense(weight, bias)
+        return Linear(weight, bias)
 
-    def load_inputs(self, name: str, size: int, part: range, biased: bool) -> Matrix:
+    def load_row_parallel(self, name: str, size: int, part: range, biased: bool) -> Matrix:
         """A projection back to the hidden state, from this rank's inputs. One rank adds the bias."""
-        read, hidden = self.weights.read, self.shape.hidden_size
+        read, hidden = self.weights.read, self.config.hidden_size
         weight = read(name + ".weight", (hidden, size), range(hidden), part)
         bias = read(name + ".bias", (hidden,)) if biased else None
-        return self.kernels.prepare(Dense(weight, bias if self.place.tp_rank == 0 else None, scale=self.branch_scale))
+        return self.kernels.prepare(
+            Linear(weight, bias if self.parallel.tp_rank == 0 else None, scale=self.branch_scale)
+        )

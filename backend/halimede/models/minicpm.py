@@ -4,23 +4,23 @@ import math
 
 from pydantic import PositiveFloat
 
+from halimede.models.config import ModelConfig
 from halimede.models.llama import Llama
-from halimede.models.shape import Shape
 
 
-class MiniCpmShape(Shape):
+class MiniCpmConfig(ModelConfig):
     scale_emb: PositiveFloat = 1.0
     scale_depth: PositiveFloat | None = None
     dim_model_base: PositiveFloat | None = None
 
 
 class MiniCpm(Llama):
-    shape_type = MiniCpmShape
-    shape: MiniCpmShape
+    config_class = MiniCpmConfig
+    config: MiniCpmConfig
     scales_embeddings = True
 
     def load(self) -> None:
-        s = self.shape
+        s = self.config
         self.embedding_scale = s.scale_emb if self.scales_embeddings else 1.0
         self.branch_scale = s.scale_depth / math.sqrt(s.num_hidden_layers) if s.scale_depth else 1.0
         self.logit_scale = s.dim_model_base / s.hidden_size if s.dim_model_base else 1.0
@@ -30,7 +30,7 @@ class MiniCpm(Llama):
 
     def attention_biases(self, prefix: str) -> tuple[bool, bool]:
         """Some of these models have biases that their config does not mention."""
-        qkv = self.shape.attention_bias or prefix + "q_proj.bias" in self.weights
+        qkv = self.config.attention_bias or prefix + "q_proj.bias" in self.weights
         return qkv, prefix + "o_proj.bias" in self.weights
 
 

@@ -2,22 +2,22 @@
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from halimede.models.experts import ExpertShape, load_mixture
-from halimede.models.layers import Mixture
+from halimede.models.config import WindowConfig
+from halimede.models.layers import MoE
 from halimede.models.llama import Llama
-from halimede.models.shape import WindowShape
+from halimede.models.moe import MoEConfig, load_moe
 
 
-class MistralShape(WindowShape):
+class MistralConfig(WindowConfig):
     num_key_value_heads: PositiveInt = 8
     sliding_window: int | None = 4096
 
 
 class Mistral(Llama):
-    shape_type = MistralShape
+    config_class = MistralConfig
 
 
-class MixtralShape(ExpertShape, WindowShape):
+class MixtralConfig(MoEConfig, WindowConfig):
     num_key_value_heads: PositiveInt = 8
     rms_norm_eps: PositiveFloat = 1e-5
     rope_theta: PositiveFloat = 1e6
@@ -26,10 +26,10 @@ class MixtralShape(ExpertShape, WindowShape):
 
 
 class Mixtral(Llama):
-    shape_type = MixtralShape
-    shape: MixtralShape
+    config_class = MixtralConfig
+    config: MixtralConfig
 
-    def load_mlp(self, block: str, index: int) -> Mixture:
+    def load_mlp(self, block: str, index: int) -> MoE:
         if block + "mlp.gate.weight" in self.weights:
-            return load_mixture(self, self.shape, block + "mlp.")
-        return load_mixture(self, self.shape, block + "block_sparse_moe.", ("w1", "w3", "w2"))
+            return load_moe(self, self.config, block + "mlp.")
+        return load_moe(self, self.config, block + "block_sparse_moe.", ("w1", "w3", "w2"))

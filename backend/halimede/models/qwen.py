@@ -6,12 +6,12 @@ from typing import ClassVar
 from pydantic import PositiveInt
 
 from halimede.kernels.interface import Attention, Kernels, Rows
-from halimede.models.experts import ExpertShape, load_mixture
+from halimede.models.config import ModelConfig, WindowConfig
 from halimede.models.llama import Llama
-from halimede.models.shape import Shape, WindowShape
+from halimede.models.moe import MoEConfig, load_moe
 
 
-class QwenShape(WindowShape):
+class QwenConfig(WindowConfig):
     use_sliding_window: bool = False
     sliding_window: int | None = 4096  # checkpoints that use none often hold 0
     max_window_layers: int = 28  # despite the name, the layers before this one have no window
@@ -23,18 +23,18 @@ class QwenShape(WindowShape):
 
 
 class Qwen2(Llama):
-    shape_type = QwenShape
+    config_class = QwenConfig
 
     def attention_biases(self, prefix: str) -> tuple[bool, bool]:
         return True, False
 
 
-class Qwen3Shape(QwenShape):
+class Qwen3Config(QwenConfig):
     head_dim: PositiveInt = 128
 
 
 class Qwen3(Llama):
-    shape_type: ClassVar[type[Shape]] = Qwen3Shape
+    config_class: ClassVar[type[ModelConfig]] = Qwen3Config
 
     def describe_attention(self, prefix: str, index: int) -> Attention:
         core = super().describe_attention(prefix, index)
@@ -42,7 +42,7 @@ class Qwen3(Llama):
         return core
 
 
-class Qwen3MoeShape(ExpertShape, QwenShape):
+class Qwen3MoeConfig(MoEConfig, QwenConfig):
     num_key_value_heads: PositiveInt = 4
     num_experts_per_tok: PositiveInt = 8
     decoder_sparse_step: PositiveInt = 1
@@ -53,10 +53,10 @@ class Qwen3MoeShape(ExpertShape, QwenShape):
 
 
 class Qwen3Moe(Qwen3):
-    shape_type = Qwen3MoeShape
-    shape: Qwen3MoeShape
+    config_class = Qwen3MoeConfig
+    config: Qwen3MoeConfig
 
     def load_mlp(self, block: str, index: int) -> Callable[[Kernels, Rows], Rows]:
-        if index in self.shape.mlp_only_layers or (index + 1) % self.shape.decoder_sparse_step:
+        if index in self.config.mlp_only_layers or (index + 1) % self.config.decoder_sparse_step:
             return super().load_mlp(block, index)
-        return load_mixture(self, self.shape, block + "mlp.")
+        return load_moe(self, self.config, block + "mlp.")

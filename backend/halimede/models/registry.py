@@ -76,8 +76,8 @@ def family(checkpoint: Checkpoint) -> type[Decoder]:
 
 def check_layout(checkpoint: Checkpoint, tp: int, pp: int) -> None:
     """Refuse a layout that would leave a rank with nothing. No weights are read."""
-    shape = family(checkpoint).shape_type.read(checkpoint.text_config)
-    heads, layers = shape.num_attention_heads, shape.num_hidden_layers
+    config = family(checkpoint).config_class.read(checkpoint.text_config)
+    heads, layers = config.num_attention_heads, config.num_hidden_layers
     if tp > heads:
         raise LoadError(f"tensor_parallel_size: {tp} is too many for {heads} heads; the choices are 1 to {heads}")
     if pp > layers:

@@ -12,7 +12,7 @@ from halimede.config.text import read_text
 from halimede.processing.tokenizer import Tokenizer
 from halimede.processing.tools import HERMES, describe_tools
 from halimede.protocol.errors import InvalidRequest, LoadError
-from halimede.protocol.form import Prompted, read_object
+from halimede.protocol.schema import PromptRequest, read_object
 
 Message = dict[str, Any]
 
@@ -36,7 +36,7 @@ class ChatTemplate:
         self.tool_source = tool_source or source  # some checkpoints keep a second template for requests with tools
         self._tokens = tokens
 
-    def render(self, messages: list[Message], call: Prompted) -> str:
+    def render(self, messages: list[Message], call: PromptRequest) -> str:
         """`messages` come from `read_messages`; `call` has the tools and options."""
         from transformers.utils.chat_template_utils import render_jinja_template  # a second to import
 

@@ -10,8 +10,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from halimede.processing.tokenizer import Tokenizer
 from halimede.protocol.errors import InvalidRequest
-from halimede.protocol.form import read_object
 from halimede.protocol.params import StructuredOutputs
+from halimede.protocol.schema import read_object
 
 MAX_SCHEMA_CHARACTERS = 100_000  # also of a pattern, and of all choices together
 MAX_SCHEMA_DEPTH = 64  # levels of JSON nesting

@@ -11,15 +11,15 @@ from halimede.config.hub import find_tokenizer
 from halimede.processing.chat import load_chat_template, read_messages
 from halimede.processing.tokenizer import Tokenizer, load_tokenizer
 from halimede.protocol.errors import InvalidRequest, LoadError
-from halimede.protocol.form import Prompted
 from halimede.protocol.media import StepImage, StepMedia
 from halimede.protocol.request import Media
+from halimede.protocol.schema import PromptRequest
 from halimede.protocol.step import Chunk
 
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    """What becomes `Request.prompt` and `Request.media`."""
+    """What becomes `EngineRequest.prompt` and `EngineRequest.media`."""
 
     token_ids: list[int]
     media: Sequence[Media] = ()
@@ -49,7 +49,7 @@ class Processor:
         """Whether open requests hold so much media that a caller with more should let some of them end first."""
         return False
 
-    def apply_chat_template(self, call: Prompted) -> tuple[str, list[Any]]:
+    def apply_chat_template(self, call: PromptRequest) -> tuple[str, list[Any]]:
         """The text of `call.messages`, and the source of each image that it has a placeholder for."""
         messages, images = read_messages(call.messages or [], self.takes_images)
         if self.chat_template is None:

@@ -10,7 +10,9 @@ from typing import Any
 from halimede.processing.grammar import check_tool_schemas, literal, schema_rule
 from halimede.processing.tokenizer import Tokenizer
 from halimede.protocol.errors import InvalidRequest
-from halimede.protocol.form import ToolCallDelta
+from halimede.protocol.schema import GenerateRequest, ToolCallDelta
+
+Functions = dict[str, dict[str, Any]]  # by name
 
 MAX_TOOLS = 128
 
@@ -40,11 +42,11 @@ def choose_format(setting: str, template: str) -> ToolFormat:
     return LLAMA3 if setting == "llama3_json" else HERMES
 
 
-def read_tools(tools: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+def read_tools(tools: list[dict[str, Any]]) -> Functions:
     """Each of OpenAI's tool definitions, checked, as its `function` by name."""
     if len(tools) > MAX_TOOLS:
         raise InvalidRequest("tools", f"has {len(tools)} entries, and the limit is {MAX_TOOLS}")
-    functions: dict[str, dict[str, Any]] = {}
+    functions: Functions = {}
     for place, tool in enumerate(tools):
         function = tool.get("function")
         if tool.get("type", "function") != "function" or not isinstance(function, dict):
@@ -58,6 +60,19 @@ def read_tools(tools: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
     return functions
 
 
+def offered_functions(request: GenerateRequest) -> Functions:
+    """Those that the model may call, under the request's tool_choice."""
+    functions, choice = read_tools(request.tools or []), request.tool_choice or "auto"
+    if isinstance(choice, dict):
+        name = choice["function"].get("name") if isinstance(choice.get("function"), dict) else None
+        if not isinstance(name, str) or name not in functions:
+            raise InvalidRequest("tool_choice", f"must name a function in tools (got {name!r:.80})")
+        return {name: functions[name]}
+    if choice == "required" and not functions:
+        raise InvalidRequest("tool_choice", "needs tools")
+    return {} if choice == "none" else functions
+
+
 def describe_tools(tools: list[dict[str, Any]]) -> str:
     """Instructions for a model whose template has none."""
     listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
@@ -69,7 +84,7 @@ def describe_tools(tools: list[dict[str, Any]]) -> str:
 
 
 def tool_grammar(
-    functions: Collection[dict[str, Any]], form: ToolFormat, tokenizer: Tokenizer, several: bool, otherwise: str | None
+    functions: Collection[dict[str, Any]], style: ToolFormat, tokenizer: Tokenizer, several: bool, otherwise: str | None
 ) -> str:
     """A Lark grammar of calls to these functions.
 
@@ -83,22 +98,22 @@ def tool_grammar(
     rules = []
     for place, function in enumerate(functions):
         schema = {"type": "object"} | (function.get("parameters") or _NO_PARAMETERS)
-        head = literal(f'{{"name": "{function["name"]}", "{form.arguments_key}": ')
+        head = literal(f'{{"name": "{function["name"]}", "{style.arguments_key}": ')
         rules += [f'f{place}: {head} a{place} "}}"', f"a{place}: {schema_rule(schema, 'tools')}"]
     check_tool_schemas(function.get("parameters") or {} for function in functions)
     body = " | ".join(f"f{place}" for place in range(len(functions)))
-    more = f"({literal(form.separator)} call)*" if several else ""
-    if form.opening:
-        rules += [f'body: "\\n" ({body}) "\\n" {marker(form.closing)}', f"call: {marker(form.opening)} body"]
+    more = f"({literal(style.separator)} call)*" if several else ""
+    if style.opening:
+        rules += [f'body: "\\n" ({body}) "\\n" {marker(style.closing)}', f"call: {marker(style.opening)} body"]
     else:
         rules += [f"call: {body}"]
-    prefix = f"{marker(form.prefix)}? " if tokenizer.token_id(form.prefix) is not None else ""
+    prefix = f"{marker(style.prefix)}? " if tokenizer.token_id(style.prefix) is not None else ""
     start = f"{prefix}call {more}"
 
-    if otherwise == "TEXT" and form.opening:
+    if otherwise == "TEXT" and style.opening:
         # A lazy rule ends at the first opening, so no text can hold one that is not followed by a valid call.
-        lazy = "[lazy]" if tokenizer.token_id(form.opening) is None else ""
-        rules += [r"TEXT: /(.|\n)*/", "text: TEXT", f"lead{lazy}: TEXT {marker(form.opening)}"]
+        lazy = "[lazy]" if tokenizer.token_id(style.opening) is None else ""
+        rules += [r"TEXT: /(.|\n)*/", "text: TEXT", f"lead{lazy}: TEXT {marker(style.opening)}"]
         start = f"text | lead body {more}"
     elif otherwise is not None:
         rules += ["other: " + (r"/\s*[^{\s](.|\n)*/" if otherwise == "TEXT" else otherwise)]
@@ -112,10 +127,10 @@ class ToolParser:
     Whatever does not turn out to be a call to one of `names` is content. Arguments stream once the name is known.
     """
 
-    def __init__(self, form: ToolFormat, names: Collection[str]) -> None:
+    def __init__(self, style: ToolFormat, names: Collection[str]) -> None:
         self.calls = 0  # begun
         self.complete = 0
-        self._form = form
+        self._style = style
         self._names = names
         self._content = ""  # not yet taken
         self._deltas: list[ToolCallDelta] = []
@@ -144,21 +159,21 @@ class ToolParser:
         return taken
 
     def _read_text(self, character: str) -> None:
-        form = self._form
+        style = self._style
         self._held += character
         while self._held:
             rest = self._held.lstrip(" \t\r\n;" if self.calls else None)
-            noise = form.closing if self.calls and form.closing else "" if self._spoke else form.prefix
+            noise = style.closing if self.calls and style.closing else "" if self._spoke else style.prefix
             if noise and rest == noise:
                 self._held = ""
                 return
-            if rest.startswith(form.opening) and (form.opening or not self._spoke):
-                rest = rest[len(form.opening) :].lstrip()
+            if rest.startswith(style.opening) and (style.opening or not self._spoke):
+                rest = rest[len(style.opening) :].lstrip()
                 if rest == "{":
                     self._held, self._object, self._depth = self._held[:-1], "{", 1
                 if rest in ("", "{"):
                     return
-            elif form.opening.startswith(rest):
+            elif style.opening.startswith(rest):
                 return
             if noise.startswith(rest):
                 return

@@ -1,7 +1,7 @@
 """The errors that reach users."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from enum import Enum
 
@@ -25,6 +25,11 @@ class RequestError(Exception):
         self.kind = kind
         self.message = message
         self.field = field
+
+    def renamed(self, names: Mapping[str, str]) -> "RequestError":
+        """The same error, under the caller's own name for its field."""
+        name = names.get((self.field or "").partition(".")[0])
+        return self if name is None else InvalidRequest(name, self.message)
 
 
 class InvalidRequest(RequestError, ValueError):

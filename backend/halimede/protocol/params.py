@@ -44,7 +44,7 @@ TokenId = Annotated[int, Field(ge=0)]
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 
 
-class Closed(BaseModel):
+class StrictModel(BaseModel):
     """An object from outside, whose unknown keys are refused."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
@@ -55,7 +55,7 @@ class Closed(BaseModel):
         return _at_most(MAX_KEYS, values)
 
 
-class StructuredOutputs(Closed):
+class StructuredOutputs(StrictModel):
     """The shape that the output must have. Exactly one field is set."""
 
     model_config = ConfigDict(populate_by_name=True)

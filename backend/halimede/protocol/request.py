@@ -31,7 +31,7 @@ class Media:
 
 
 @dataclass(slots=True)
-class Request:
+class EngineRequest:
     prompt: Sequence[int]
     params: SamplingParams  # defaults already applied; max_tokens=None runs to the end of the context
     priority: int = 0  # lower goes first
@@ -40,18 +40,19 @@ class Request:
     constraint: Constraint | None = None
     media: Sequence[Media] = ()
     batch_media: Callable[[Sequence[Any]], StepMedia] | None = None  # given a step's chunks, on the engine thread
+    text: str | None = None  # that the prompt was made from, for its echo
     ticket: int | None = None  # from Engine.ticket, shared by the choices of one call
     choice: int = 0  # its place among them
     samples: int = 1  # choices of each prompt, which compute that prompt once
 
 
-class Finish(Enum):
+class FinishReason(Enum):
     STOP = "stop"  # an end or stop token, which is the last of the output
     OUTPUT_LIMIT = "output_limit"  # wins when both limits are reached at once
     SEQUENCE_LIMIT = "sequence_limit"
 
 
-class Scored(NamedTuple):
+class PositionLogprobs(NamedTuple):
     """The model's own log-probabilities at one position, before any sampling control."""
 
     token: int
@@ -61,15 +62,15 @@ class Scored(NamedTuple):
 
 
 @dataclass(slots=True)
-class Output:
+class EngineOutput:
     """What one step added to a request. Exactly one output of a request is `final`."""
 
     tokens: list[int] = field(default_factory=list)
-    logprobs: list[Scored] | None = None  # one per token
-    prompt_logprobs: list[Scored] | None = None  # in the first output only: every prompt token but the first
+    logprobs: list[PositionLogprobs] | None = None  # one per token
+    prompt_logprobs: list[PositionLogprobs] | None = None  # in the first output only: every prompt token but the first
     prompt_tokens: int = 0  # the prompt's length after truncation
     cached_tokens: int = 0  # prompt tokens that came from the prefix cache
-    finish: Finish | None = None
+    finish: FinishReason | None = None
     error: RequestError | None = None  # a cancelled request ends with ErrorKind.CANCELLED
 
     @property
@@ -77,7 +78,7 @@ class Output:
         return self.finish is not None or self.error is not None
 
 
-Sink = Callable[[Output], None]
+Sink = Callable[[EngineOutput], None]
 """Receives a request's outputs, in order, on an engine thread. It must only hand them on, never block."""
 
 

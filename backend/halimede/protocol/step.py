@@ -9,14 +9,14 @@ from typing import Protocol
 
 from halimede.protocol.media import StepImage, StepMedia
 from halimede.protocol.params import SamplingParams
-from halimede.protocol.request import Media, Scored
+from halimede.protocol.request import Media, PositionLogprobs
 
 PENDING = -1
 """In `Chunk.tokens`: the token that the previous step samples for this request, not yet known to the scheduler."""
 
 
 @dataclass(slots=True)
-class Draw:
+class SamplingMetadata:
     """Asks for the token that follows a chunk."""
 
     params: SamplingParams
@@ -44,11 +44,11 @@ class Chunk:
     tokens: Sequence[int]
     start: int  # the position of tokens[0]; the cache holds all before it
     blocks: Sequence[int]  # the request's block table, covering at least start + len(tokens)
-    draw: Draw | None = None  # None while the chunk ends inside known tokens
+    sampling: SamplingMetadata | None = None  # None while the chunk ends inside known tokens
     drafts: int = 0  # this many of the last tokens are guesses to check
     targets: Sequence[int] = ()  # for prompt logprobs: the token that follows each of the first len(targets)
     top_targets: int = 0  # alternatives to list beside each target
-    media: Sequence[Media] = ()  # all of the request's, for Request.batch_media; a runner reads StepPlan.media
+    media: Sequence[Media] = ()  # all of the request's, for EngineRequest.batch_media; a runner reads StepPlan.media
 
 
 @dataclass(slots=True)
@@ -63,8 +63,8 @@ class StepPlan:
 @dataclass(slots=True)
 class ChunkResult:
     tokens: list[int] = field(default_factory=list)  # with a draw: the drafts that were right, then one more token
-    logprobs: list[Scored] | None = None  # one per token, if params.logprobs is set
-    targets: list[Scored] | None = None  # one per Chunk.targets
+    logprobs: list[PositionLogprobs] | None = None  # one per token, if params.logprobs is set
+    targets: list[PositionLogprobs] | None = None  # one per Chunk.targets
     error: str | None = None  # this request alone failed; its blocks must not be cached
 
 

@@ -14,13 +14,13 @@ class BatchWriter:
     """For kernels that read the host's memory, and end a step before the next is written."""
 
     def __init__(
-        self, tokens: int, sequences: int, max_model_len: int, block_size: int, picks: int, axes: int = 1
+        self, tokens: int, sequences: int, max_model_len: int, block_size: int, logit_rows: int, axes: int = 1
     ) -> None:
-        self._limits = tokens, sequences, -(-max_model_len // block_size), block_size, picks, axes
+        self._limits = tokens, sequences, -(-max_model_len // block_size), block_size, logit_rows, axes
         self.batch, columns = _allocate(*self._limits, torch.device("cpu"))
         # Small writes through numpy cost a tenth of torch's.
         self._columns, self._tables = columns.numpy(), self.batch.block_tables.numpy()
-        self._picks = self.batch.picks.numpy()
+        self._logits_indices = self.batch.logits_indices.numpy()
 
     def write(self, chunks: Sequence[Chunk]) -> None:
         size, tables = self.batch.block_size, self._tables
@@ -41,9 +41,9 @@ class BatchWriter:
             self._columns[index, : len(values)] = values
         self.batch.num_tokens, self.batch.num_sequences = len(tokens), len(chunks)
 
-    def pick(self, rows: list[int]) -> None:
-        self._picks[: len(rows)] = rows
-        self.batch.num_picks = len(rows)
+    def pick(self, rows: Sequence[int]) -> None:
+        self._logits_indices[: len(rows)] = rows
+        self.batch.num_logits = len(rows)
 
 
 class StagedWriter(BatchWriter):
@@ -82,13 +82,13 @@ class StagedWriter(BatchWriter):
             rows, sources = upload(np.transpose(pending), device)
             batch.token_ids[rows] = drawn[sources].int()
 
-    def pick(self, rows: list[int]) -> None:
-        self.batch.picks[: len(rows)] = upload(rows, self._device, np.int32)
-        self.batch.num_picks = len(rows)
+    def pick(self, rows: Sequence[int]) -> None:
+        self.batch.logits_indices[: len(rows)] = upload(rows, self._device, np.int32)
+        self.batch.num_logits = len(rows)
 
 
 def _allocate(
-    tokens: int, sequences: int, blocks: int, block_size: int, picks: int, axes: int, device: torch.device
+    tokens: int, sequences: int, blocks: int, block_size: int, logit_rows: int, axes: int, device: torch.device
 ) -> tuple[Batch, torch.Tensor]:
     """A batch, and the one tensor that holds its five small columns, each aligned to 64 bytes."""
 
@@ -99,4 +99,4 @@ def _allocate(
     token_ids, positions, slots = columns[:3, :tokens]
     rope_positions = positions[None] if axes == 1 else buffer(axes, tokens)
     per_sequence = columns[3, : sequences + 1], columns[4, :sequences], buffer(sequences, blocks)
-    return Batch(token_ids, positions, rope_positions, slots, *per_sequence, buffer(picks), block_size), columns
+    return Batch(token_ids, positions, rope_positions, slots, *per_sequence, buffer(logit_rows), block_size), columns

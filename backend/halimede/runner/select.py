@@ -1,20 +1,14 @@
 """Chooses what runs a checkpoint: a native family on our kernels, or transformers' code."""
 
-from typing import Protocol
-
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.layout import Layout
 from halimede.models.registry import check_layout, check_supported, is_native
 from halimede.models.weights import weight_files
-from halimede.parallel.group import Peers, Place
+from halimede.parallel.state import Communicator, ParallelState
 from halimede.protocol.errors import LoadError
-from halimede.protocol.step import Executor
-from halimede.runner.runner import Runner
-
-
-class Rank(Executor, Protocol):
-    place: Place
+from halimede.runner.model import Model
+from halimede.runner.native import NativeModel
 
 
 def needs_ranks(config: EngineConfig, checkpoint: Checkpoint, layout: Layout) -> bool:
@@ -34,20 +28,19 @@ def needs_ranks(config: EngineConfig, checkpoint: Checkpoint, layout: Layout) ->
     return tp * pp == 1
 
 
-def open_runner(
+def load_model(
     config: EngineConfig,
     checkpoint: Checkpoint,
-    place: Place = Place(),  # noqa: B008 (it is frozen)
-    peers: Peers | None = None,
-    device_index: int = 0,
-    promised: int = 0,
-) -> Rank:
+    parallel: ParallelState,
+    communicator: Communicator | None,
+    device_index: int,
+) -> Model:
     check_supported(checkpoint)
     if config.load_format == "safetensors" and any(file.suffix == ".bin" for file in weight_files(checkpoint.path)):
         raise LoadError(f"load_format: safetensors was asked for, but {checkpoint.path} has .bin files")
     if is_native(config, checkpoint):
-        return Runner(config, checkpoint, place, peers, device_index, promised)
+        return NativeModel(config, checkpoint, parallel, communicator, device_index)
 
-    from halimede.runner.general.runner import GeneralRunner  # transformers takes seconds to import
+    from halimede.runner.transformers_backend.model import TransformersModel  # transformers takes seconds to import
 
-    return GeneralRunner(config, checkpoint, device_index, promised)
+    return TransformersModel(config, checkpoint, device_index)

@@ -15,7 +15,7 @@ import grpc
 from tritonclient.grpc import service_pb2 as messages
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
-from halimede.protocol import form
+from halimede.protocol import schema
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.large_json import HEAVY_BYTES, HEAVY_VALUES
 
@@ -40,7 +40,7 @@ _KINDS = {
 }
 
 
-class _Target(NamedTuple):
+class _Model(NamedTuple):
     name: str
     shape: list[int]  # a model with MindIE's configuration has a batch axis as well
 
@@ -60,16 +60,16 @@ class Client:
         return self._target.name
 
     @cached_property
-    def _target(self) -> _Target:
+    def _target(self) -> _Model:
         return _find_model(self._stub, self.url, self._wanted)
 
-    def call(self, call: form.Call, timeout: float | None = None) -> Generator[form.Reply, None, None]:
+    def call(self, call: schema.AnyRequest, timeout: float | None = None) -> Generator[schema.Response, None, None]:
         stream = self._stub.ModelStreamInfer(iter([_request(self._target, call)]), timeout)
         try:
             with _grpc_errors(self.url):
                 for response in stream:
                     if data := _content(response):
-                        reply = form.decode_reply(data)
+                        reply = schema.decode_response(data)
                         if reply["final"]:
                             next(stream, None)  # let the stream end, so that nothing is left to cancel
                         yield reply
@@ -79,26 +79,30 @@ class Client:
             stream.cancel()
         raise _cut_short(self.url)
 
-    def ask(self, call: form.Call, timeout: float | None = None) -> form.Reply:
+    def ask(self, call: schema.AnyRequest, timeout: float | None = None) -> schema.Response:
         """The only reply to a call that does not stream."""
         (reply,) = self.call(call, timeout)
         return reply
 
-    def describe(self) -> form.Description:
-        return self.ask(form.Describe(), _LOOKUP_SECONDS)["description"]
+    def describe(self) -> schema.Description:
+        return self.ask(schema.DescribeRequest(), _LOOKUP_SECONDS)["description"]
 
     def tokenize(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
         ids: list[list[int]] = []
-        for start in range(0, len(texts), form.MAX_PROMPTS):
-            batch = texts[start : start + form.MAX_PROMPTS]
-            ids += self.ask(form.Tokenize(prompts=[*batch], add_special_tokens=add_special_tokens))["token_ids"]
+        for start in range(0, len(texts), schema.MAX_PROMPTS):
+            batch = texts[start : start + schema.MAX_PROMPTS]
+            ids += self.ask(schema.TokenizeRequest(prompts=[*batch], add_special_tokens=add_special_tokens))[
+                "token_ids"
+            ]
         return ids
 
     def tokenize_chat(self, conversation: list[dict[str, Any]]) -> list[int]:
-        return self.ask(form.Tokenize(messages=conversation))["token_ids"][0]
+        return self.ask(schema.TokenizeRequest(messages=conversation))["token_ids"][0]
 
     def detokenize(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
-        call = form.Detokenize(token_ids=[int(token) for token in token_ids], skip_special_tokens=skip_special_tokens)
+        call = schema.DetokenizeRequest(
+            token_ids=[int(token) for token in token_ids], skip_special_tokens=skip_special_tokens
+        )
         return self.ask(call)["text"]
 
     def close(self) -> None:
@@ -117,7 +121,7 @@ class AsyncClient:
     def __init__(self, url: str, model: str | None = None) -> None:
         self.url = url
         self._wanted = model
-        self._target: _Target | None = None
+        self._target: _Model | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._watcher: asyncio.Task[None] | None = None
         self._heard = 0  # responses so far
@@ -133,21 +137,21 @@ class AsyncClient:
     async def model(self) -> str:
         return (await self._find()).name
 
-    async def _find(self) -> _Target:
+    async def _find(self) -> _Model:
         if self._target is None:
             with Client(self.url, self._wanted) as client:
                 self._target = await asyncio.to_thread(lambda: client._target)
         return self._target
 
-    async def call(self, call: form.Call) -> AsyncGenerator[form.Reply, None]:
+    async def call(self, call: schema.AnyRequest) -> AsyncGenerator[schema.Response, None]:
         """A call that is left is cancelled by a call of its own, and its stream is read to the end all the same.
 
         Triton 2.51 can deadlock when gRPC cancels a stream at the instant in which a response is written to it.
         """
-        call_id = secrets.token_hex(16) if isinstance(call, form.Generate) else None
+        call_id = secrets.token_hex(16) if isinstance(call, schema.GenerateRequest) else None
         sent, target = call.model_copy(update={"call_id": call_id}) if call_id else call, await self._find()
         request = await asyncio.to_thread(_request, target, sent) if _is_heavy(call) else _request(target, sent)
-        request.parameters[form.PARTS_PARAMETER].bool_param = True
+        request.parameters[schema.PARTS_PARAMETER].bool_param = True
         parts: list[bytes] = []
         inbox: asyncio.Queue[Any] = asyncio.Queue()
         reader = self._spawn(self._read(request, inbox))
@@ -157,11 +161,13 @@ class AsyncClient:
             while not isinstance(response := await inbox.get(), RequestError):
                 if not inbox.empty():
                     await asyncio.sleep(0)  # a backlog must not keep the loop to itself
-                if (data := _content(response)).startswith(form.MORE):
+                if (data := _content(response)).startswith(schema.MORE):
                     parts.append(data[1:])
                 elif data:
                     heavy, data, parts = parts or len(data) > HEAVY_BYTES, b"".join([*parts, data]), []
-                    reply = await asyncio.to_thread(form.decode_reply, data) if heavy else form.decode_reply(data)
+                    reply = (
+                        await asyncio.to_thread(schema.decode_response, data) if heavy else schema.decode_response(data)
+                    )
                     call_id = None if reply["final"] else call_id
                     yield reply
                     if reply["final"]:
@@ -209,7 +215,7 @@ class AsyncClient:
         for seconds in (0.5, 2, 10):  # more than once, since a cancel may overtake a large call
             with suppress(RequestError):
                 for _ in range(_CANCEL_TRIES):
-                    if reader.done() or (await self.ask(form.Cancel(call_id=call_id))).get("found", True):
+                    if reader.done() or (await self.ask(schema.CancelRequest(call_id=call_id))).get("found", True):
                         break
             if (await asyncio.wait([reader], timeout=seconds))[0]:
                 return
@@ -221,7 +227,7 @@ class AsyncClient:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def ask(self, call: form.Call) -> form.Reply:
+    async def ask(self, call: schema.AnyRequest) -> schema.Response:
         async with aclosing(self.call(call)) as replies:
             return await anext(replies)
 
@@ -234,38 +240,38 @@ class AsyncClient:
         await self._channel.close()
 
 
-def _is_heavy(call: form.Call) -> bool:
-    if isinstance(call, form.Prompted):
+def _is_heavy(call: schema.AnyRequest) -> bool:
+    if isinstance(call, schema.PromptRequest):
         return sum(len(each) for each in call.prompts or () if isinstance(each, list)) > HEAVY_VALUES
-    return isinstance(call, form.Detokenize) and len(call.token_ids) > HEAVY_VALUES
+    return isinstance(call, schema.DetokenizeRequest) and len(call.token_ids) > HEAVY_VALUES
 
 
-def _request(target: _Target, call: form.Call) -> Any:
-    data = form.encode_call(call)
+def _request(target: _Model, call: schema.AnyRequest) -> Any:
+    data = schema.encode_request(call)
     request = messages.ModelInferRequest(model_name=target.name)
-    request.inputs.add(name=form.INPUT_NAME, datatype="BYTES", shape=target.shape)
-    request.outputs.add(name=form.OUTPUT_NAME)
+    request.inputs.add(name=schema.INPUT_NAME, datatype="BYTES", shape=target.shape)
+    request.outputs.add(name=schema.OUTPUT_NAME)
     request.raw_input_contents.append(struct.pack("<I", len(data)) + data)
     return request
 
 
 def _content(response: Any) -> bytes:
     if response.error_message:
-        raise form.decode_error(response.error_message)
+        raise schema.decode_error(response.error_message)
     contents = response.infer_response.raw_output_contents
     return contents[0][4:] if contents else b""  # a string tensor starts with its length
 
 
-def _find_model(stub: Any, url: str, wanted: str | None) -> _Target:
+def _find_model(stub: Any, url: str, wanted: str | None) -> _Model:
     with _grpc_errors(url):
         index = stub.RepositoryIndex(messages.RepositoryIndexRequest(ready=True), _LOOKUP_SECONDS)
         ready = sorted({entry.name for entry in index.models})
         found = [
-            _Target(name, [1] * len(tensor.shape))
+            _Model(name, [1] * len(tensor.shape))
             for name in ready
             if wanted in (None, name)
             for tensor in stub.ModelMetadata(messages.ModelMetadataRequest(name=name), _LOOKUP_SECONDS).inputs
-            if tensor.name == form.INPUT_NAME
+            if tensor.name == schema.INPUT_NAME
         ]
     if len(found) == 1:
         return found[0]

@@ -8,7 +8,7 @@ from halimede.config.checkpoint import open_checkpoint
 from halimede.config.devices import find_devices
 from halimede.config.engine import EngineConfig
 from halimede.llm.llm import LLM
-from halimede.llm.pipeline import sampling_defaults
+from halimede.processing.input_processor import sampling_defaults
 from halimede.protocol.errors import InvalidRequest
 from halimede.protocol.params import SamplingParams
 
@@ -67,7 +67,7 @@ class EndpointHandler:
             outputs = self.llm.generate(prompts, params)
         except InvalidRequest as error:  # under the caller's name for the field
             names = {"prompt": "inputs"} | {_NAMES[name]: name for name in values if name in _NAMES}
-            raise InvalidRequest(names.get(str(error.field), str(error.field)), error.message) from None
+            raise error.renamed(names) from None
         replies = [
             {"generated_text": (prompt if full else "") + output.outputs[0].text}
             for prompt, output in zip(prompts, outputs, strict=True)

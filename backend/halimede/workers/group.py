@@ -18,9 +18,9 @@ from halimede.engine.replica import Fuse
 from halimede.protocol.errors import LoadError
 from halimede.protocol.media import StepImage
 from halimede.protocol.step import Capabilities, ChunkResult, Footprint, StepPlan
-from halimede.workers.link import Link, pack
-from halimede.workers.lobby import Lobby
+from halimede.workers.connection import Connection, pack
 from halimede.workers.process import RankProcesses
+from halimede.workers.rendezvous import Rendezvous
 from halimede.workers.wire import PlanWriter, read_results
 
 LOAD_SILENCE = 30.0  # seconds; importing libraries can hold a loading rank's heartbeat back
@@ -34,14 +34,14 @@ class RankGroup:
         config: EngineConfig,
         checkpoint: Checkpoint,
         layout: Layout,
-        lobby: Lobby | None,
+        rendezvous: Rendezvous | None,
         promised: Callable[[], int],
         replica: int,
         fuse: Fuse,
     ) -> None:
         self._config, self._layout, self._replica, self._fuse = config, layout, replica, fuse
         self._processes = RankProcesses(config, checkpoint, layout)
-        self._links: dict[int, Link] = {}
+        self._links: dict[int, Connection] = {}
         self._inbox: queue.SimpleQueue[tuple[int, list[Any]] | None] = queue.SimpleQueue()
         self._writer = PlanWriter()
         self._turns = itertools.cycle(range(config.tensor_parallel_size))
@@ -49,7 +49,7 @@ class RankGroup:
         self._patience = max(config.rank_timeout, LOAD_SILENCE)
         self._watcher = threading.Thread(target=self._watch, name=f"halimede-ranks-{replica}", daemon=True)
         try:
-            self._connect(lobby, promised())
+            self._connect(rendezvous, promised())
             self._load()
         except BaseException:
             self.close()
@@ -101,16 +101,16 @@ class RankGroup:
         for link in self._links.values():
             link.cut()
 
-    def _connect(self, lobby: Lobby | None, promised: int) -> None:
+    def _connect(self, rendezvous: Rendezvous | None, promised: int) -> None:
         nodes = self._layout.nodes[self._replica]
         with contextlib.ExitStack() as far_ends:
             ends = {}
             for rank in self._layout.ranks(self._replica, 0):
                 near, ends[rank] = socket.socketpair()
                 far_ends.enter_context(ends[rank])
-                self._links[rank] = Link(near)
+                self._links[rank] = Connection(near)
             self._processes.start(self._replica, ends, promised)
-        remote = lobby.take(self._replica, self._fuse) if lobby and any(nodes) else {}
+        remote = rendezvous.take(self._replica, self._fuse) if rendezvous and any(nodes) else {}
         self._links = dict(sorted((self._links | remote).items()))
         self._fuse.on_blow(self._end)
         self._watcher.start()

@@ -15,10 +15,10 @@ from halimede.config.engine import EngineConfig
 from halimede.config.layout import Layout, plan_layout
 from halimede.protocol.errors import LoadError
 from halimede.runner.select import needs_ranks
+from halimede.workers.connection import Connection, keep_alive
 from halimede.workers.identity import identity
-from halimede.workers.link import Link, keep_alive
-from halimede.workers.lobby import HELLO, HELLO_BYTES, HELLO_SECONDS
 from halimede.workers.process import RankProcesses
+from halimede.workers.rendezvous import HELLO, HELLO_BYTES, HELLO_SECONDS
 
 CONNECT_SECONDS = 3.0
 POLL_SECONDS = 0.5
@@ -69,10 +69,12 @@ class Node:
                     reminder = 0.0
             self.stopping.wait(POLL_SECONDS)
 
-    def _offer(self, replica: int, rank: int, attempt: str, undo: contextlib.ExitStack) -> Link:
+    def _offer(self, replica: int, rank: int, attempt: str, undo: contextlib.ExitStack) -> Connection:
         config = self._config
         connection = socket.create_connection((config.master_addr, config.master_port), CONNECT_SECONDS)
-        link = undo.enter_context(contextlib.closing(Link(keep_alive(connection, config.rank_timeout), HELLO_BYTES)))
+        link = undo.enter_context(
+            contextlib.closing(Connection(keep_alive(connection, config.rank_timeout), HELLO_BYTES))
+        )
         # Heartbeats keep this end from ever being idle, so it is their time-out that finds a cut link.
         milliseconds = min(int(1000 * config.rank_timeout) + 1, 2**31 - 1)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
@@ -89,7 +91,7 @@ class Node:
                 raise ConnectionError(reason)
         raise ConnectionError("what answers there is not Halimede")
 
-    def _watch(self, processes: RankProcesses, links: dict[int, Link]) -> None:
+    def _watch(self, processes: RankProcesses, links: dict[int, Connection]) -> None:
         while not self.stopping.wait(POLL_SECONDS):
             for rank, link in links.items():
                 if fate := "lost its link to node 0" if link.hung_up() else processes.fate(rank):

@@ -25,11 +25,11 @@ from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.layout import plan_layout
 from halimede.protocol.errors import LoadError
-from halimede.workers.link import Link
+from halimede.workers.connection import Connection
 from halimede.workers.wire import PlanReader, write_results
 
 if TYPE_CHECKING:
-    from halimede.runner.select import Rank
+    from halimede.runner.runner import ModelRunner
 
 _PR_SET_PDEATHSIG = 1
 
@@ -40,7 +40,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     brief = json.load(sys.stdin)
-    config, link = EngineConfig(**brief["config"]), Link(socket.socket(fileno=brief["link"]))
+    config, link = EngineConfig(**brief["config"]), Connection(socket.socket(fileno=brief["link"]))
     threading.Thread(target=_beat, args=(link, min(config.rank_timeout / 5, 60)), daemon=True).start()
     try:
         _serve(_load(config, brief, link), link)
@@ -53,27 +53,27 @@ def main() -> None:
     os._exit(1)  # at once: a clean exit would wait for peers that may be gone
 
 
-def _beat(link: Link, interval: float) -> None:
+def _beat(link: Connection, interval: float) -> None:
     with contextlib.suppress(OSError):
         while not link.hung_up(interval):
             link.send("alive")
     os._exit(0)
 
 
-def _load(config: EngineConfig, brief: dict[str, Any], link: Link) -> "Rank":
+def _load(config: EngineConfig, brief: dict[str, Any], link: Connection) -> "ModelRunner":
     # These take seconds to import, so the heartbeat starts first.
     import torch.distributed as dist
 
     from halimede.kernels.cpu.target import HOST
-    from halimede.parallel.group import Place
-    from halimede.parallel.peers import NO_TIMEOUT, DistributedPeers
-    from halimede.runner.backend import choose_device
-    from halimede.runner.select import open_runner
+    from halimede.parallel.distributed import NO_TIMEOUT, DistributedCommunicator
+    from halimede.parallel.state import ParallelState
+    from halimede.runner.platform import choose_device
+    from halimede.runner.runner import ModelRunner
 
     layout, replica, rank = plan_layout(config), brief["replica"], brief["rank"]
     tp, index = config.tensor_parallel_size, layout.devices[replica, rank]
-    place = Place(rank % tp, tp, rank // tp, config.pipeline_parallel_size)
-    device, peers = choose_device(config, index), None
+    parallel = ParallelState(rank % tp, tp, rank // tp, config.pipeline_parallel_size)
+    device, communicator = choose_device(config, index), None
 
     _, address = link.receive()
     if len(layout.nodes[replica]) > 1:
@@ -92,8 +92,8 @@ def _load(config: EngineConfig, brief: dict[str, Any], link: Link) -> "Rank":
             from halimede.kernels.cpu.collective import Region
 
             region = Region(brief["memory"], near)
-        peers = DistributedPeers(place, store, device, region)
-    runner = open_runner(config, open_checkpoint(config), place, peers, index, brief["promised"])
+        communicator = DistributedCommunicator(parallel, store, device, region)
+    runner = ModelRunner(config, open_checkpoint(config), parallel, communicator, index, brief["promised"])
     link.send("ready", asdict(runner.capabilities), asdict(runner.footprint))
     return runner
 
@@ -107,7 +107,7 @@ def _use_interface(address: str) -> None:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
 
 
-def _serve(runner: "Rank", link: Link) -> None:
+def _serve(runner: "ModelRunner", link: Connection) -> None:
     gc.freeze()  # or a full collection would walk all of torch in the middle of a step
     reader = PlanReader()
     while True:
@@ -115,7 +115,7 @@ def _serve(runner: "Rank", link: Link) -> None:
             case ["plan", plan]:
                 runner.submit(reader.read(plan))
                 results = runner.collect()
-                if runner.place.samples:
+                if runner.parallel.samples:
                     link.send("results", write_results(results))
             case ["encode", key, image]:
                 runner.encode(key, image, partial(link.send, "encoded", key))

@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from halimede.protocol.params import TEXT_FIELDS, SamplingParams
-from halimede.protocol.request import Scored
-from halimede.protocol.step import Chunk, ChunkResult, Draw, StepPlan
+from halimede.protocol.request import PositionLogprobs
+from halimede.protocol.step import Chunk, ChunkResult, SamplingMetadata, StepPlan
 
 
 class PlanWriter:
@@ -19,14 +19,14 @@ class PlanWriter:
         return [[self._chunk(chunk) for chunk in plan.chunks], plan.released, plan.swap_out, plan.swap_in, plan.media]
 
     def _chunk(self, c: Chunk) -> tuple[Any, ...]:
-        draw = None
-        if d := c.draw:
+        sampling = None
+        if d := c.sampling:
             params = None
             if c.request_id not in self._sent:
                 self._sent.add(c.request_id)
                 params = d.params.model_dump_json(exclude_defaults=True, exclude=set(TEXT_FIELDS))
-            draw = params, d.seed, d.prompt_length, d.history, d.banned, d.mask
-        return c.request_id, c.tokens, c.start, c.blocks, draw, c.drafts, c.targets, c.top_targets
+            sampling = params, d.seed, d.prompt_length, d.history, d.banned, d.mask
+        return c.request_id, c.tokens, c.start, c.blocks, sampling, c.drafts, c.targets, c.top_targets
 
 
 class PlanReader:
@@ -41,12 +41,12 @@ class PlanReader:
         return StepPlan([self._chunk(chunk) for chunk in chunks], released, out, back, media)
 
     def _chunk(self, values: list[Any]) -> Chunk:
-        request_id, tokens, start, blocks, draw, drafts, targets, top_targets = values
-        if draw:
-            if draw[0] is not None:
-                self._params[request_id] = SamplingParams(**json.loads(draw[0]))
-            draw = Draw(self._params[request_id], *draw[1:])
-        return Chunk(request_id, tokens, start, blocks, draw, drafts, targets, top_targets)
+        request_id, tokens, start, blocks, sampling, drafts, targets, top_targets = values
+        if sampling:
+            if sampling[0] is not None:
+                self._params[request_id] = SamplingParams(**json.loads(sampling[0]))
+            sampling = SamplingMetadata(self._params[request_id], *sampling[1:])
+        return Chunk(request_id, tokens, start, blocks, sampling, drafts, targets, top_targets)
 
 
 def write_results(results: list[ChunkResult]) -> list[Any]:
@@ -60,5 +60,7 @@ def read_results(values: list[Any]) -> list[ChunkResult]:
     ]
 
 
-def _scores(values: list[Any]) -> list[Scored]:
-    return [Scored(token, logprob, rank, [(one, its) for one, its in top]) for token, logprob, rank, top in values]
+def _scores(values: list[Any]) -> list[PositionLogprobs]:
+    return [
+        PositionLogprobs(token, logprob, rank, [(one, its) for one, its in top]) for token, logprob, rank, top in values
+    ]

@@ -10,7 +10,7 @@ import torch
 
 from halimede.kernels import gpu
 from halimede.kernels.interface import Precision
-from halimede.runner.trials import TRIALS, Bench
+from halimede.runner.selftest import SELF_TESTS, Harness
 from tests.elsewhere import compiled
 
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
@@ -44,11 +44,11 @@ def build(target, dtype, names, every_variant=False):
         mock.patch.object(JITFunction, "run", compile_only),
         mock.patch.object(torch.version, "hip", "6" if target == "gfx942" else None),
     ):
-        for trial in (trial for trial in TRIALS if trial.name in names):
-            precision = Precision(dtype, trial.cache or dtype, trial.int8_weights)
-            bench = Bench(GpuKernels, torch.device("cpu"), precision, trial.block_size)
-            bench.kernels.dtype = dtype
-            list(trial.run(bench))
+        for test in (test for test in SELF_TESTS if test.name in names):
+            precision = Precision(dtype, test.cache or dtype, test.int8_weights)
+            harness = Harness(GpuKernels, torch.device("cpu"), precision, test.block_size)
+            harness.kernels.dtype = dtype
+            list(test.run(harness))
     modules = [importlib.import_module(f"{gpu.__name__}.{found.name}") for found in pkgutil.iter_modules(gpu.__path__)]
     return built, {name for each in modules for name, value in vars(each).items() if isinstance(value, JITFunction)}
 

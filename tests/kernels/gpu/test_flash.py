@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import torch
 
 from halimede.kernels.interface import Precision
-from halimede.runner.trials import TRIALS
+from halimede.runner.selftest import SELF_TESTS
 from tests.elsewhere import interpreted
 
 
@@ -30,10 +30,10 @@ def errors():
     from halimede.kernels.gpu.backend import GpuKernels
 
     make, half = partial(GpuKernels, attn="flash-attn"), Precision(torch.float16, torch.float16)
-    trials = [replace(trial, block_size=256) for trial in TRIALS if trial.name.endswith(("window", "long context"))]
+    trials = [replace(test, block_size=256) for test in SELF_TESTS if test.name.endswith(("window", "long context"))]
     sys.modules["flash_attn"] = SimpleNamespace(__spec__=ModuleSpec("flash_attn", None), flash_attn_varlen_func=varlen)
     try:
-        return [trial.error(make, torch.device("cpu"), half) for trial in trials]
+        return [test.error(make, torch.device("cpu"), half) for test in trials]
     finally:
         del sys.modules["flash_attn"]
 

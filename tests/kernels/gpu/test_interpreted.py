@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from halimede.kernels.interface import Experts, Precision
-from halimede.runner.trials import TRIALS, Bench, find_fault
+from halimede.runner.selftest import SELF_TESTS, Harness, find_fault
 from tests.elsewhere import interpreted
 
 CPU = torch.device("cpu")
 HALF = Precision(torch.float16, torch.float16)
-BY_NAME = {trial.name: trial for trial in TRIALS}
+BY_NAME = {test.name: test for test in SELF_TESTS}
 
 
 def error_of(name, precision):
@@ -61,9 +61,9 @@ def test_the_start_up_trial_names_what_failed():
 def mixtures_with_and_without_nan():
     from halimede.kernels.gpu.backend import GpuKernels
 
-    bench = Bench(GpuKernels, CPU, HALF, 16)
-    k, x, logits = bench.kernels, bench.rows(3, 32), bench.rows(3, 4)
-    layer = Experts(*(k.prepare_experts([bench.dense(32, 32) for _ in range(4)]) for _ in range(2)), 3, True)
+    harness = Harness(GpuKernels, CPU, HALF, 16)
+    k, x, logits = harness.kernels, harness.rows(3, 32), harness.rows(3, 4)
+    layer = Experts(*(k.prepare_experts([harness.dense(32, 32) for _ in range(4)]) for _ in range(2)), 3, True)
     clean = k.experts(x, logits, layer)
     logits[1] = torch.nan
     return clean.numpy(), k.experts(x, logits, layer).numpy()
@@ -72,3 +72,26 @@ def mixtures_with_and_without_nan():
 def test_a_row_of_nan_is_routed_without_harming_its_neighbours():
     clean, spoiled = map(torch.from_numpy, interpreted(mixtures_with_and_without_nan))
     assert torch.equal(clean[::2], spoiled[::2]) and spoiled[1].isnan().all()
+
+
+def errors_with_a_fault_in(operation):
+    """Half a percent too large: far less than a wrong kernel gives, and just over twice what float16 is allowed."""
+    from halimede.kernels.gpu.backend import GpuKernels
+    from halimede.kernels.reference import ReferenceKernels
+
+    real = getattr(GpuKernels, operation)
+    assert real is not getattr(ReferenceKernels, operation)
+
+    def faulty(*arguments, **options):
+        result = real(*arguments, **options)
+        return tuple(each * 1.005 for each in result) if isinstance(result, tuple) else result * 1.005
+
+    with mock.patch.object(GpuKernels, operation, faulty):
+        return find_fault("gpu", CPU, HALF)
+
+
+@pytest.mark.parametrize(
+    "operation", ["embed", "linear", "add", "add_norm", "rotary", "attention", "experts", "pick", "wrap"]
+)
+def test_a_small_fault_in_any_operation_stops_the_start(operation):
+    assert "are wrong" in interpreted(errors_with_a_fault_in, operation)

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 
-from halimede.measure.evaluation.endpoints import LOWEST_LOGPROB, Completion, Endpoint, Score
+from halimede.measure.endpoints.base import LOWEST_LOGPROB, Completion, Endpoint, Score
 from halimede.measure.verify import prompts, report
 from halimede.measure.verify.probe import Probe
 from halimede.measure.verify.recording import Plan, System, load_recording

@@ -13,7 +13,7 @@ from halimede.models.vision import decoder
 from halimede.models.vision.encoder import Encoder
 from halimede.processing import processor as processors
 from halimede.processing.processor import load_processor
-from halimede.protocol.form import Tokenize
+from halimede.protocol.schema import TokenizeRequest
 from tests.models.ranks import open_ranks
 from tests.pictures import conversation, load_image_oracle, make_image_checkpoint, noise, oracle_inputs
 from tests.runner.driver import all_logits
@@ -46,7 +46,7 @@ def open_llm(model, **settings):
 def chunked_logits(model, chunk, **settings):
     config = EngineConfig(model=str(model))
     processor = load_processor(config, open_checkpoint(config))
-    texts = [processor.apply_chat_template(Tokenize(messages=conversation(*parts))) for parts in CHATS]
+    texts = [processor.apply_chat_template(TokenizeRequest(messages=conversation(*parts))) for parts in CHATS]
     prompts = [processor.process(*text, False) for text in texts]
     with open_ranks(model, num_blocks=128, max_num_batched_tokens=2048, **settings) as ranks:
         submit, sent = ranks.submit, set()
@@ -57,7 +57,7 @@ def chunked_logits(model, chunk, **settings):
             for image in (image for image in media["images"] if image["digest"] not in sent):
                 sent.add(image["digest"])
                 for runner in ranks.runners:
-                    if runner.model.features and runner.place.tp_rank == len(sent) % runner.place.tp_size:
+                    if runner.model.features and runner.parallel.tp_rank == len(sent) % runner.parallel.tp_size:
                         runner.encode(image["digest"], image, lambda error: None)
             submit(replace(plan, media=media))
 

@@ -8,7 +8,7 @@ from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.processing.processor import load_processor
 from halimede.protocol.errors import InvalidRequest, LoadError, RequestError
-from halimede.protocol.form import Tokenize
+from halimede.protocol.schema import TokenizeRequest
 from halimede.protocol.step import Chunk
 from tests.pictures import SMOLVLM, conversation, data_uri, file_of, noise, oracle_inputs, write_small_files
 
@@ -19,7 +19,7 @@ def open_processor(model, **settings):
 
 
 def prompt_of(processor, *parts):
-    return processor.process(*processor.apply_chat_template(Tokenize(messages=conversation(*parts))), False)
+    return processor.process(*processor.apply_chat_template(TokenizeRequest(messages=conversation(*parts))), False)
 
 
 def values(item):
@@ -130,7 +130,9 @@ def test_open_requests_hold_a_bounded_number_of_pixels(qwen3_vl, monkeypatch):
 @pytest.mark.parametrize("kind", ["video_url", "video", "input_audio", "audio_url"])
 def test_video_and_audio_parts_are_refused(qwen3_vl, kind):
     with pytest.raises(InvalidRequest, match=f"messages.0.content.0: .*{kind}"):
-        open_processor(qwen3_vl).apply_chat_template(Tokenize(messages=[{"role": "user", "content": [{"type": kind}]}]))
+        open_processor(qwen3_vl).apply_chat_template(
+            TokenizeRequest(messages=[{"role": "user", "content": [{"type": kind}]}])
+        )
 
 
 @pytest.mark.parametrize(

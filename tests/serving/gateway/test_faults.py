@@ -15,7 +15,7 @@ from halimede.protocol.errors import LoadError
 from halimede.serving.client import AsyncClient
 from halimede.serving.gateway.app import create_app
 from halimede.serving.gateway.http import MAX_BODY_BYTES
-from halimede.serving.gateway.local import LocalBackend
+from halimede.serving.gateway.local import LocalClient
 from halimede.serving.gateway.server import api_keys, make_server
 from tests.llm.scripted import FAIL, scripted_engine, write_folder
 from tests.servers import fetch, wait_until
@@ -44,7 +44,7 @@ def serve(backend):
 def scripted_gateway(folder, **settings):
     engine, model = scripted_engine(write_folder(folder), **settings)
     tokenizer = load_tokenizer(folder)
-    with serve(LocalBackend(engine)) as gateway:
+    with serve(LocalClient(engine)) as gateway:
         gateway.engine, gateway.model, gateway.encode = engine, model, tokenizer.encode
         gateway.complete = lambda **fields: gateway.client.completions.create(**{"model": "m", "prompt": "hi"} | fields)
         gateway.chat = lambda **f: gateway.client.chat.completions.create(**{"model": "m", "messages": USER} | f)
@@ -139,7 +139,7 @@ def test_a_full_queue_is_429_and_a_deadline_is_504(gateway):
     with pytest.raises(openai.RateLimitError) as caught:
         gateway.complete(stream=True)
     assert caught.value.response.headers["retry-after"] == "1"
-    assert "halimede_requests_waiting 1\n" in fetch(f"{gateway.url}/metrics")[1]
+    assert "halimede_requests_waiting 1.0\n" in fetch(f"{gateway.url}/metrics")[1]
     gateway.model.resume.set()
     assert running.getresponse().status == waiting.getresponse().status == 200
 

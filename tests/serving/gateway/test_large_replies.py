@@ -7,10 +7,10 @@ import threading
 import httpx
 import pytest
 
-from halimede.protocol import form
-from halimede.serving.gateway import replies
+from halimede.protocol import schema
+from halimede.serving.dialects.openai.chat import ChatCompletions
 from halimede.serving.gateway.app import create_app
-from halimede.serving.gateway.local import LocalBackend
+from halimede.serving.gateway.local import LocalClient
 from tests.llm.scripted import scripted_engine, write_folder
 
 CHAT = {"messages": [{"role": "user", "content": "hi"}], "logprobs": True, "top_logprobs": 20, "ignore_eos": True}
@@ -22,7 +22,7 @@ def gateway(tmp_path):
     engine, _ = scripted_engine(write_folder(tmp_path))
 
     async def run(use):
-        transport = httpx.ASGITransport(create_app(LocalBackend(engine)))
+        transport = httpx.ASGITransport(create_app(LocalClient(engine)))
         async with httpx.AsyncClient(transport=transport, base_url="http://gateway") as client:
             return await use(client)
 
@@ -52,7 +52,7 @@ def test_without_max_tokens_the_output_ends_where_the_reply_is_full(gateway, mon
 
 
 def test_health_is_answered_while_a_large_reply_is_written(gateway, monkeypatch):
-    writing, answered, entry = threading.Event(), threading.Event(), replies.ChatWriter._entry
+    writing, answered, entry = threading.Event(), threading.Event(), ChatCompletions._entry
 
     def slow_entry(writer, token):
         writing.set()
@@ -66,7 +66,7 @@ def test_health_is_answered_while_a_large_reply_is_written(gateway, monkeypatch)
         answered.set()
         return await large
 
-    monkeypatch.setattr(replies.ChatWriter, "_entry", slow_entry)
+    monkeypatch.setattr(ChatCompletions, "_entry", slow_entry)
     assert [len(each["logprobs"]["content"]) for each in gateway(use).json()["choices"]] == [500] * 8
 
 
@@ -74,5 +74,13 @@ def test_a_large_reply_crosses_the_wire_unchanged():
     score = {"id": 1, "text": "é", "logprob": -0.1, "rank": 1}
     choice = {"index": 0, "text": "", "token_ids": list(range(9000)), "logprobs": [score | {"top": [score]}] * 9000}
     reply = {"choices": [choice] * 2, "usage": {"prompt_tokens": 1}, "final": True}
-    data = form.encode_reply(reply)
-    assert json.loads(data) == {"version": 1, **reply} and form.decode_reply(data) == reply
+    data = schema.encode_response(reply)
+    assert json.loads(data) == {"version": 1, **reply} and schema.decode_response(data) == reply
+
+
+def test_a_large_reply_comes_through_triton_in_parts(tiny_server):
+    large = {"prompt": [5] * 900, "n": 4, "max_tokens": 40, "echo": True, "logprobs": 20, "ignore_eos": True}
+    before = tiny_server.settled_metric("halimede_responses_total")
+    choices = httpx.post(f"{tiny_server.url}/v1/completions", json=large, timeout=120).json()["choices"]
+    assert [len(choice["logprobs"]["tokens"]) for choice in choices] == [940] * 4
+    assert tiny_server.settled_metric("halimede_responses_total") - before >= 3 + 2  # parts, and the metric's own calls

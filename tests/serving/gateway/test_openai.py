@@ -15,7 +15,7 @@ from halimede import cli
 from halimede.config.engine import EngineConfig
 from halimede.config.hub import find_model
 from halimede.processing.tokenizer import load_tokenizer
-from halimede.protocol import form
+from halimede.protocol import schema
 from halimede.protocol.errors import InvalidRequest, RequestError
 from halimede.protocol.params import SamplingParams
 from halimede.serving.client import Client
@@ -255,10 +255,12 @@ def test_the_grpc_client(server, client, tokenizer):
         assert (triton.model, triton.describe()["max_model_len"]) == ("llm", 512)
         assert triton.tokenize(["a b", "猫"]) == [tokenizer.encode("a b"), tokenizer.encode("猫")]
         assert triton.detokenize(triton.tokenize_chat(USER)).endswith("<|im_start|>assistant\n")
-        call = form.Generate(prompts=["Once upon"], sampling=SamplingParams(seed=1, max_tokens=12), stream=True)
+        call = schema.GenerateRequest(
+            prompts=["Once upon"], sampling=SamplingParams(seed=1, max_tokens=12), stream=True
+        )
         assert "".join(reply["choices"][0]["text"] for reply in triton.call(call)) == complete(client).choices[0].text
         with pytest.raises(InvalidRequest, match="prompt: is empty"):
-            triton.ask(form.Generate(prompts=[[]]))
+            triton.ask(schema.GenerateRequest(prompts=[[]]))
     with Client(server.grpc, "other") as triton, pytest.raises(RequestError, match=r"other \(ready: llm\)"):
         triton.describe()
 

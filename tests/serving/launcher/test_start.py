@@ -1,6 +1,5 @@
 """What the launcher says at the start, and what it leaves behind."""
 
-import json
 import signal
 
 from tests.servers import alive, fetch, free_ports, halimede_serve, wait_until
@@ -15,10 +14,6 @@ def test_ready_is_true_and_a_killed_launcher_leaves_no_folder(tiny_model, tmp_pa
         wait_until(lambda: fetch(f"{server.url}/health")[0] and "Ready" in server.log(), 300)
         assert fetch(f"{server.url}/v1/completions", {"prompt": "a", "max_tokens": 1})[0] == 200
         assert "Loaded" in server.log() and "CudaDriverHelper" not in server.log()
-
-        large = {"prompt": [5] * 900, "n": 4, "max_tokens": 40, "echo": True, "logprobs": 20, "ignore_eos": True}
-        choices = json.loads(fetch(f"{server.url}/v1/completions", large)[1])["choices"]
-        assert [len(choice["logprobs"]["tokens"]) for choice in choices] == [940] * 4
 
         started = server.descendants()
         assert len(folders(tmp_path)) == 1

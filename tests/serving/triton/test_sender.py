@@ -7,7 +7,7 @@ from http.client import HTTPConnection
 
 import pytest
 
-from halimede.protocol import form
+from halimede.protocol import schema
 from halimede.protocol.errors import RequestError
 from halimede.protocol.params import SamplingParams
 from halimede.serving.client import AsyncClient, Client
@@ -81,7 +81,7 @@ def test_a_client_that_stops_reading_holds_nobody_up(triton):
     sampling = SamplingParams(**ENDLESS, logprobs=20, n=8)
     with Client(triton.grpc) as client:
         before = stats(triton)["generated_tokens"]
-        stalled = client.call(form.Generate(prompts=[[7]], sampling=sampling, stream=True))
+        stalled = client.call(schema.GenerateRequest(prompts=[[7]], sampling=sampling, stream=True))
         next(stalled)
         wait_until(lambda: stats(triton)["generated_tokens"] - before > 6000, 120)  # more than gRPC's window holds
         assert len(joined(ask(triton, SHORT, INPUT_IDS=[8]))) == 24
@@ -96,7 +96,9 @@ def test_cancellation_racing_completion(triton):
         for seed in seeds:
             chance = random.Random(seed)
             sampling = SamplingParams(max_tokens=chance.randint(1, 3), ignore_eos=True)
-            async with aclosing(client.call(form.Generate(prompts=[[7]], sampling=sampling, stream=True))) as replies:
+            async with aclosing(
+                client.call(schema.GenerateRequest(prompts=[[7]], sampling=sampling, stream=True))
+            ) as replies:
                 with suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(anext(replies), 60 if seed % 2 else 0.001 + chance.random() * 0.02)
 
@@ -117,12 +119,14 @@ def test_cancellation_racing_completion(triton):
 def test_a_call_is_cancelled_by_its_id(triton):
     with Client(triton.grpc) as client:
         calls = [
-            client.call(form.Generate(prompts=[[7]], sampling=SamplingParams(**ENDLESS), stream=True, call_id=x * 16))
+            client.call(
+                schema.GenerateRequest(prompts=[[7]], sampling=SamplingParams(**ENDLESS), stream=True, call_id=x * 16)
+            )
             for x in "ab"
         ]
         assert not any(next(call)["final"] for call in calls)
         for call, x, left in zip(calls, "ab", (1, 0), strict=True):
-            client.ask(form.Cancel(call_id=x * 16))
+            client.ask(schema.CancelRequest(call_id=x * 16))
             with pytest.raises(RequestError, match=r"^cancelled"):
                 list(call)
             wait_until(lambda left=left: stats(triton)["running"] == left)

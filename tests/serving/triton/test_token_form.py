@@ -3,7 +3,7 @@ import re
 import numpy as np
 import pytest
 
-from halimede.protocol import form
+from halimede.protocol import schema
 from halimede.protocol.params import SamplingParams
 from halimede.serving.client import Client
 from tests.checkpoints import load_oracle, oracle_logits
@@ -69,7 +69,7 @@ def test_each_sampling_tensor_is_applied(triton, name, value):
     assert changed != tokens(triton, **base)
     values = {"seed": 0, "top_k": 0, "repetition_penalty": 1, **FORTY, name.lower(): value}
     with Client(triton.grpc) as client:
-        reply = client.ask(form.Generate(prompts=[PROMPT], sampling=SamplingParams(**values)))
+        reply = client.ask(schema.GenerateRequest(prompts=[PROMPT], sampling=SamplingParams(**values)))
     assert changed == reply["choices"][0]["token_ids"]
 
 

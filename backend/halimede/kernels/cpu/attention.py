@@ -34,7 +34,7 @@ from halimede.kernels.cpu.simd import (
     store_first,
     total,
 )
-from halimede.kernels.cpu.tiles import product
+from halimede.kernels.cpu.tiles import matmul
 
 PAGE = LANES
 SEGMENT = 256
@@ -164,12 +164,12 @@ def attend(
                 for at in range(0, dim * PAGE, 2 * PAGE):
                     prefetch(cache + (keys[page] + at))
 
-        product(scores, SEGMENT, queries, padded, rows, cache, keys, values, pages, dim, dim)
+        matmul(scores, SEGMENT, queries, padded, rows, cache, keys, values, pages, dim, dim)
         for row in range(rows):
             seen = position + row // group + 1 - base
             scales = cache + (dim + padded) * PAGE
             _soften(scores + row * SEGMENT, pages, seen - window, seen, fresh + (row * size + padded), scales, keys)
-        product(fresh, size, scores, SEGMENT, rows, cache, value_panels, next_keys, panels, length, PAGE)
+        matmul(fresh, size, scores, SEGMENT, rows, cache, value_panels, next_keys, panels, length, PAGE)
         for row in range(rows):
             _merge(merged + row * size, fresh + row * size, padded)
 

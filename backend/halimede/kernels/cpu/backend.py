@@ -15,9 +15,9 @@ from halimede.kernels.cpu.pool import Kernel, Pool, Program
 from halimede.kernels.cpu.sampler import Sampler
 from halimede.kernels.cpu.simd import LANES
 from halimede.kernels.cpu.tiles import SINGLE_ROWS
-from halimede.kernels.interface import GROUP, Attention, Batch, Dense, Experts, Kernels, Norm, Precision, Rope, Summing
+from halimede.kernels.interface import GROUP, Attention, Batch, Experts, Kernels, Linear, Norm, Precision, Rope, Summing
 from halimede.kernels.memory import lazy_bytes
-from halimede.kernels.sampling import Choice, Chosen
+from halimede.kernels.sampling import SamplerOutput, SamplingRow
 
 _ROWS = 16  # of a task that treats each row alone
 _ALL = 1 << 30  # a block size that makes one task; also the window of a layer that has none
@@ -47,10 +47,10 @@ class CpuKernels(Kernels):
     def __init__(self, batch: Batch, precision: Precision, threads: int) -> None:
         super().__init__(batch, precision)
         self._packer, self._pool = Packer(precision), Pool(threads)
-        self._sampler = Sampler(self._pool, len(batch.picks))
+        self._sampler = Sampler(self._pool, len(batch.logits_indices))
         counts = _integers(3)
         self._counts = counts.numpy()
-        self._tokens, self._sequences, self._picks = counts.split(1)
+        self._tokens, self._sequences, self._logits_indices = counts.split(1)
         self._free: dict[tuple[int, int, torch.dtype], list[Tensor]] = defaultdict(list)
         self._plans: dict[tuple[int, ...], tuple[Tensor, Tensor, Tensor]] = {}
         self._program = Program()
@@ -64,10 +64,10 @@ class CpuKernels(Kernels):
         scales = 8 if self.precision.cache == torch.int8 else 0
         return attention.PAGE * (layer.head_dim + _padded(layer.head_dim) + scales)
 
-    def prepare(self, dense: Dense) -> Packed:
+    def prepare(self, dense: Linear) -> Packed:
         return self.prepare_experts([dense])
 
-    def prepare_experts(self, experts: Sequence[Dense]) -> Packed:
+    def prepare_experts(self, experts: Sequence[Linear]) -> Packed:
         packed = self._packer.pack(experts)
         self.weight_bytes = self._packer.bytes
         return packed
@@ -173,23 +173,25 @@ class CpuKernels(Kernels):
         return out
 
     def pick(self, x: Buffer) -> Buffer:
-        out = self._new(self.wrap(self.batch.picks[:, None], picked=True), x.width)
-        self._each(rowwise.gather, out, x.tensor, self.batch.picks, x.width)
+        out = self._new(self.wrap(self.batch.logits_indices[:, None], picked=True), x.width)
+        self._each(rowwise.gather, out, x.tensor, self.batch.logits_indices, x.width)
         return out
 
     def wrap(self, buffer: Tensor, picked: bool = False) -> Buffer:
-        return Buffer(buffer, self._picks if picked else self._tokens)
+        return Buffer(buffer, self._logits_indices if picked else self._tokens)
 
     def call(self, function: Callable[..., object], *rows: Buffer) -> None:
         views = [_live(each) for each in rows]
         self._cut()
         self._steps.append(lambda: function(*(view() for view in views)))
 
-    def all_reduce(self, rows: Buffer, peers: Summing) -> None:
-        if peers.summing:
-            self._program.add(collective.all_reduce, rows.count, _ALL, 1, rows.tensor, rows.width, *peers.summing)
+    def all_reduce(self, rows: Buffer, communicator: Summing) -> None:
+        if communicator.summing:
+            self._program.add(
+                collective.all_reduce, rows.count, _ALL, 1, rows.tensor, rows.width, *communicator.summing
+            )
         else:
-            super().all_reduce(rows, peers)
+            super().all_reduce(rows, communicator)
 
     def record(self, step: Callable[[], Buffer]) -> Callable[[], Tensor]:
         result = step()
@@ -199,14 +201,14 @@ class CpuKernels(Kernels):
         _return_freed_memory()
 
         def replay(_: Buffer = result) -> Tensor:  # holding the result keeps later recordings out of its memory
-            counts[:] = batch.num_tokens, batch.num_sequences, batch.num_picks
+            counts[:] = batch.num_tokens, batch.num_sequences, batch.num_logits
             for run in steps:
                 run()
             return live()
 
         return replay
 
-    def sample(self, logits: Tensor, choices: Sequence[Choice]) -> list[Chosen]:
+    def sample(self, logits: Tensor, choices: Sequence[SamplingRow]) -> list[SamplerOutput]:
         return self._sampler(logits, choices)
 
     def close(self) -> None:

@@ -24,7 +24,7 @@ from halimede.kernels.cpu.simd import (
     splat,
     store_first,
 )
-from halimede.kernels.cpu.tiles import COMPACT_ROWS, extend, product
+from halimede.kernels.cpu.tiles import COMPACT_ROWS, extend, matmul
 
 _PIECE = 768  # inputs of a strip that are decoded at a time: 96 KB
 ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "relu": 3}
@@ -48,9 +48,9 @@ def linear(
     if is_int32(panels):
         prefetch(strays + 2 * firsts[stored])
     if is_int32(panels) and stop - start > 4 * COMPACT_ROWS:
-        _widened_product(sums, x + start * depth, stop - start, depth, panels + places[0], panel_size, places)
+        _widened_matmul(sums, x + start * depth, stop - start, depth, panels + places[0], panel_size, places)
     else:
-        product(sums, 2 * LANES, x + start * stride, stride, stop - start, panels, places, places + 2, 2, depth, depth)
+        matmul(sums, 2 * LANES, x + start * stride, stride, stop - start, panels, places, places + 2, 2, depth, depth)
 
     first_scale = second_scale = splat(1)
     if is_int32(panels):
@@ -75,7 +75,7 @@ def linear(
 
 
 @native
-def _widened_product(sums: Ptr, x: Ptr, rows: int, depth: int, strip: Ptr, panel_size: int, places: Ptr) -> None:
+def _widened_matmul(sums: Ptr, x: Ptr, rows: int, depth: int, strip: Ptr, panel_size: int, places: Ptr) -> None:
     """For many rows, compact weights are decoded once: a piece at a time, into the level 2 cache."""
     wide, floats = sums + rows * 2 * LANES, as_floats(x)  # the cast is for int8's variant, which never comes here
     for first in range(0, depth, _PIECE):

@@ -10,14 +10,14 @@ import torch.nn.functional as F
 from halimede.kernels.cpu import compact, integers
 from halimede.kernels.cpu.integers import GROUP_BYTES
 from halimede.kernels.cpu.simd import LANES
-from halimede.kernels.interface import GROUP, Activation, Dense, Precision
+from halimede.kernels.interface import GROUP, Activation, Linear, Precision
 from halimede.kernels.memory import lazy_bytes
 
 _ARENA_BYTES = 1 << 30
 _SLAB = 1 << 20  # weights converted at a time, to bound the memory that loading needs
 
 
-class Weights(NamedTuple):
+class Panels(NamedTuple):
     """The last three fields are for the compact format."""
 
     panels: torch.Tensor
@@ -31,7 +31,7 @@ class Weights(NamedTuple):
 class Packed:
     """Strips of two panels. In a gated matrix they hold the same 16 outputs' gate and value."""
 
-    weights: Weights
+    weights: Panels
     bias: torch.Tensor  # in the panels' order
     inputs: int
     outputs: int
@@ -48,7 +48,7 @@ class Packer:
         self._arena = torch.empty(0, dtype=torch.uint8)
         self.bytes = 0
 
-    def pack(self, matrices: Sequence[Dense]) -> Packed:
+    def pack(self, matrices: Sequence[Linear]) -> Packed:
         """One matrix, or several of one shape, one after another."""
         first, int8, dtype = matrices[0], self._precision.int8, self._precision.weights
         outputs, inputs = len(first.weight) // (1 + first.gated), first.weight.shape[1]
@@ -65,7 +65,7 @@ class Packer:
         weights = self._compact(slabs(), panels, inputs) if dtype == torch.bfloat16 and not int8 else None
         if weights is None:
             size = groups * GROUP_BYTES if int8 else inputs * LANES
-            weights = Weights(self._room(panels, size, torch.int8 if int8 else dtype), size)
+            weights = Panels(self._room(panels, size, torch.int8 if int8 else dtype), size)
             for place, rows in slabs():
                 if int8:
                     integers.fill(weights.panels[place].view(-1, groups, GROUP_BYTES), rows)
@@ -81,7 +81,7 @@ class Packer:
             *(first.activation, first.gated, float(first.scale)),
         )
 
-    def _compact(self, slabs: Iterator[tuple[slice, torch.Tensor]], panels: int, inputs: int) -> Weights | None:
+    def _compact(self, slabs: Iterator[tuple[slice, torch.Tensor]], panels: int, inputs: int) -> Panels | None:
         size = inputs // compact.UNIT * compact.UNIT_WORDS
         words, scales = self._room(panels, size, torch.int32), torch.empty(panels, LANES)
         strips, strays = [], []
@@ -94,7 +94,7 @@ class Packer:
             spots = (depths * 2 * LANES + outputs % (2 * LANES)).int()
             strays.append(torch.stack([spots, coded.strays.view(torch.int32)], dim=1))
         firsts = torch.searchsorted(torch.cat(strips), torch.arange(panels // 2 + 1), out_int32=True)
-        return Weights(words, size, scales, firsts, torch.cat(strays))
+        return Panels(words, size, scales, firsts, torch.cat(strays))
 
     def _room(self, panels: int, size: int, dtype: torch.dtype) -> torch.Tensor:
         """The start of the arena, which `pack` takes once it has filled it."""

@@ -28,9 +28,17 @@ from halimede.kernels.cpu.simd import (
     store,
     total,
 )
-from halimede.kernels.sampling import HUGE, NONE_ALLOWED, NOT_FINITE, WATERMARK_BIAS, Choice, Chosen, green_list
+from halimede.kernels.sampling import (
+    HUGE,
+    NONE_ALLOWED,
+    NOT_FINITE,
+    WATERMARK_BIAS,
+    SamplerOutput,
+    SamplingRow,
+    green_list,
+)
 from halimede.protocol.params import MAX_LOGPROBS
-from halimede.protocol.request import Scored
+from halimede.protocol.request import PositionLogprobs
 
 # A row's int64s. Each list is an address followed by a length.
 _LOGITS, _VOCAB, _TOP_K, _FORCED, _TOP, _PROMPT = range(6)
@@ -55,7 +63,7 @@ class Sampler:
         self._count, self._integers, self._floats = count.numpy(), integers.numpy(), floats.numpy()
         self._tokens, self._logprobs = tokens.numpy(), logprobs.numpy()
 
-    def __call__(self, logits: torch.Tensor, choices: Sequence[Choice]) -> list[Chosen]:
+    def __call__(self, logits: torch.Tensor, choices: Sequence[SamplingRow]) -> list[SamplerOutput]:
         vocab, address, alive = logits.shape[1], logits.data_ptr(), []
         for row, c in enumerate(choices):
             p, forced, top = c.params, -1 if c.forced is None else c.forced, -1 if c.top is None else min(c.top, vocab)
@@ -73,20 +81,22 @@ class Sampler:
         self._pool.run(self._program)
         tokens = self._tokens[: len(choices), 0].tolist()
         return [
-            Chosen(token, None if c.top is None or token < 0 else self._scored(row, min(c.top, vocab)))
+            SamplerOutput(token, None if c.top is None or token < 0 else self._scored(row, min(c.top, vocab)))
             for row, (c, token) in enumerate(zip(choices, tokens, strict=True))
         ]
 
-    def _scored(self, row: int, top: int) -> Scored:
+    def _scored(self, row: int, top: int) -> PositionLogprobs:
         tokens, logprobs = self._tokens[row].tolist(), self._logprobs[row].tolist()
-        return Scored(tokens[0], logprobs[0], tokens[-1], list(zip(tokens, logprobs, strict=True))[1 : top + 1])
+        return PositionLogprobs(
+            tokens[0], logprobs[0], tokens[-1], list(zip(tokens, logprobs, strict=True))[1 : top + 1]
+        )
 
 
 def _bounded(factor: float) -> float:
     return min(max(factor, 1 / HUGE), HUGE)
 
 
-def _lists(choice: Choice, vocab: int) -> dict[int, np.ndarray]:
+def _lists(choice: SamplingRow, vocab: int) -> dict[int, np.ndarray]:
     lists, params = {}, choice.params
     if len(choice.history):
         lists[_HISTORY] = np.array(choice.history, np.int32)

@@ -11,7 +11,7 @@ from halimede.protocol.errors import LoadError
 
 
 @dataclass(frozen=True)
-class Target:
+class CpuTarget:
     """Kernels compute on 16 floats at a time on every host, so only the tiles follow its registers, not the sums."""
 
     name: str
@@ -21,9 +21,9 @@ class Target:
 
 
 TARGETS = {
-    "avx2": Target("avx2", 6, 2, 4),
-    "avx512": Target("avx512", 8, 8, 8),
-    "neon": Target("neon", 6, 3, 4),
+    "avx2": CpuTarget("avx2", 6, 2, 4),
+    "avx512": CpuTarget("avx512", 8, 8, 8),
+    "neon": CpuTarget("neon", 6, 3, 4),
 }
 
 

@@ -29,7 +29,7 @@ Fetch = Callable[[ir.Value, int], None]  # prefetches one of a turn's so many pa
 
 
 @native
-def product(
+def matmul(
     out: Ptr, out_stride: int, left: Ptr, left_stride: int, rows: int,
     right: Ptr, places: Ptr, ahead: Ptr, panels: int, depth: int, run: int,
 ) -> None:  # fmt: skip

@@ -1,4 +1,7 @@
-"""The torch kernels, with Triton's wherever torch would take several passes or read something back from the device."""
+"""Triton's kernels wherever torch would take several passes or read something back from the device, and else torch's.
+
+It shares no operation with the reference kernels, which are its oracle.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,34 +10,67 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halimede.kernels.gpu import attention, products, rowwise
+from halimede.kernels import sampling
+from halimede.kernels.gpu import attention, matmul, rowwise
 from halimede.kernels.gpu.flash import FlashAttention
 from halimede.kernels.gpu.store import store_kv
-from halimede.kernels.interface import Attention, Batch, Dense, Experts, Norm, Precision, Summing
-from halimede.kernels.reference import ReferenceKernels, TorchMatrix
+from halimede.kernels.interface import Attention, Batch, Experts, Linear, Norm, Precision, Rope, Summing
+from halimede.kernels.paged import PagedKernels, TorchAttention
+from halimede.kernels.quantize import quantize
+from halimede.kernels.reference import TorchMatrix
 
 
-class GpuKernels(ReferenceKernels):
+class GpuKernels(PagedKernels):
     """Unless `attn` is torch, a step takes padding rows, and its launches depend only on the batch's two counts."""
 
     def __init__(self, batch: Batch, precision: Precision, attn: str = "default") -> None:
         super().__init__(batch, precision)
-        if precision.weights == torch.float16:  # also on the interpreter, which only cannot multiply bfloat16
-            self.dtype = torch.float16
-        self._attn = attn
-        self._paged = FlashAttention(batch.block_size, precision) if attn == "flash-attn" else attention.attend
+        self.device = batch.token_ids.device
+        interpreted = self.device.type == "cpu" and precision.weights == torch.bfloat16  # which it cannot multiply
+        self.dtype = torch.float32 if interpreted else precision.weights
+        self._sdpa = TorchAttention()
+        self._attend: Callable[..., Tensor] = self._sdpa if attn == "torch" else attention.attend
+        if attn == "flash-attn":
+            self._attend = FlashAttention(batch.block_size, precision)
         self.interrupt: Callable[[Callable[..., object], Sequence[Tensor]], None] | None = None  # takes over `call`
 
-    def prepare_experts(self, experts: Sequence[Dense]) -> TorchMatrix:
+    def prepare(self, dense: Linear) -> TorchMatrix:
+        weight = dense.weight.to(self.device, self.precision.weights)
+        weight, scales = quantize(weight) if self.precision.int8 else (self.constant(weight, self.dtype), None)
+        self.weight_bytes += weight.nbytes + (0 if scales is None else scales.nbytes)
+        bias = None if dense.bias is None else self.constant(dense.bias, self.dtype)
+        return TorchMatrix(weight, bias, dense.activation, dense.gated, dense.scale, dense.weight.shape[1], scales)
+
+    def prepare_experts(self, experts: Sequence[Linear]) -> TorchMatrix:
         parts = [self.prepare(expert) for expert in experts]
         scales = [part.scales for part in parts if part.scales is not None]
         weight = torch.cat([part.weight for part in parts])
         return replace(parts[0], weight=weight, scales=torch.cat(scales) if scales else None)
 
+    def embed(self, table: TorchMatrix, ids: Tensor, first: int = 0, scale: float = 1.0) -> Tensor:
+        rows = ids[: self.batch.num_tokens] - first
+        held = (rows >= 0) & (rows < len(table.weight))
+        return table.rows(rows * held, self.dtype).mul_(scale).masked_fill_(~held[:, None], 0)
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return torch.add(x, y)
+
+    def rotary(self, rope: Rope) -> Tensor:
+        positions = self.batch.rope_positions[:, : self.batch.num_tokens]
+        if len(positions) == 1:
+            return rope.table.index_select(0, positions[0])
+        return torch.take_along_dim(rope.table, positions.T.index_select(1, rope.axes).long(), dim=0)
+
+    def pick(self, x: Tensor) -> Tensor:
+        return x.index_select(0, self.batch.logits_indices[: self.batch.num_logits])
+
+    def wrap(self, buffer: Tensor, picked: bool = False) -> Tensor:
+        return buffer.narrow(0, 0, min(self.batch.num_logits if picked else self.batch.num_tokens, len(buffer)))
+
     def linear(self, x: Tensor, matrix: TorchMatrix) -> Tensor:
         if matrix.scales is None:
             return rowwise.activate(F.linear(x, matrix.weight, matrix.bias), matrix)
-        return products.product(x, matrix)
+        return matmul.matmul(x, matrix)
 
     def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         return rowwise.add_norm(x, residual, norm)
@@ -42,11 +78,11 @@ class GpuKernels(ReferenceKernels):
     def attention(self, qkv: Tensor, layer: Attention, angles: Tensor | None) -> Tensor:
         cache = self.cache_views(layer)
         q = store_kv(qkv, layer, None if angles is None else angles.contiguous(), self.batch, *cache)
-        out = self.attend(q, layer) if self._attn == "torch" else self._paged(q, layer, self.batch, *cache)
+        out = self._attend(q, layer, self.batch, *cache)
         return out.flatten(1).contiguous()
 
     def experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
-        return products.mixture(x, router_logits, experts)
+        return matmul.moe(x, router_logits, experts)
 
     def call(self, function: Callable[..., object], *rows: Tensor) -> None:
         if self.interrupt:
@@ -54,5 +90,15 @@ class GpuKernels(ReferenceKernels):
         else:
             function(*rows)
 
-    def all_reduce(self, rows: Tensor, peers: Summing) -> None:
-        peers.all_reduce(rows)  # not through `call`: a graph holds NCCL's kernels like any others
+    def all_reduce(self, rows: Tensor, communicator: Summing) -> None:
+        communicator.all_reduce(rows)  # not through `call`: a graph holds NCCL's kernels like any others
+
+    def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        def replay() -> Tensor:
+            self._sdpa.new_step()
+            return step()
+
+        return replay
+
+    def sample(self, logits: Tensor, choices: Sequence[sampling.SamplingRow]) -> list[sampling.SamplerOutput]:
+        return list(sampling.TorchSampler(logits, choices))

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halimede.kernels.interface import Dense, Norm
+from halimede.kernels.interface import Linear, Norm
 
 _COLUMNS = 1024
 
@@ -22,7 +22,7 @@ def add_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Te
     return out, total
 
 
-def activate(y: Tensor, matrix: Dense) -> Tensor:
+def activate(y: Tensor, matrix: Linear) -> Tensor:
     """All that follows a matrix's product and bias."""
     if not matrix.activation and not matrix.gated:
         return y if matrix.scale == 1 else y * matrix.scale

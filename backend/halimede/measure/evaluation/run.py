@@ -14,10 +14,11 @@ from prettytable import PrettyTable
 from tqdm import tqdm
 
 from halimede.config.text import reading
+from halimede.measure.endpoints.base import GREEDY, Endpoint
 from halimede.measure.evaluation.answers import read_letter, read_number
 from halimede.measure.evaluation.benchmarks import LETTERS, Benchmark, Question
-from halimede.measure.evaluation.endpoints import GREEDY, Endpoint, ask_all
 from halimede.measure.evaluation.questions import Source
+from halimede.measure.load import ask_all
 from halimede.measure.report import printable
 from halimede.protocol.errors import ErrorKind, LoadError, RequestError
 

@@ -17,8 +17,8 @@ from halimede.kernels.interface import Precision
 from halimede.measure.gpu_check import engines, speed
 from halimede.measure.gpu_check.engines import Verdict
 from halimede.protocol.errors import LoadError
-from halimede.runner.backend import has_bfloat16
-from halimede.runner.trials import TRIALS, Trial
+from halimede.runner.platform import has_bfloat16
+from halimede.runner.selftest import SELF_TESTS, SelfTest
 
 _SECONDS = 8 * 60
 
@@ -59,16 +59,16 @@ def _checks(name: str, device: torch.device, count: int, folder: Path) -> Iterat
     # The interpreter cannot multiply bfloat16.
     halves = ["float16", "bfloat16"] if device.type != "cpu" and has_bfloat16(device) else ["float16"]
     for dtype in halves:
-        for trial in TRIALS:
-            yield f"{trial.name}, {dtype}", partial(_kernel, trial, device, getattr(torch, dtype))
+        for test in SELF_TESTS:
+            yield f"{test.name}, {dtype}", partial(_kernel, test, device, getattr(torch, dtype))
     yield from engines.checks(name, device, count, halves, folder / "toy")
     yield from speed.Race(name, device, halves[-1], folder / "race").checks()
 
 
-def _kernel(trial: Trial, device: torch.device, dtype: torch.dtype) -> Verdict:
+def _kernel(test: SelfTest, device: torch.device, dtype: torch.dtype) -> Verdict:
     from halimede.kernels.gpu.backend import GpuKernels
 
-    error = trial.error(GpuKernels, device, Precision(dtype, dtype))
+    error = test.error(GpuKernels, device, Precision(dtype, dtype))
     return error <= 1, f"{error:.2f} of the error allowed"
 
 

@@ -18,7 +18,7 @@ from halimede.kernels.interface import Precision
 from halimede.llm.assemble import start_engine
 from halimede.protocol.errors import LoadError
 from halimede.protocol.params import SamplingParams
-from halimede.protocol.request import Output, Request, Scored
+from halimede.protocol.request import EngineOutput, EngineRequest, PositionLogprobs
 
 Verdict = tuple[bool | None, str]  # None: it does not apply on this machine
 
@@ -48,9 +48,9 @@ def checks(
     cases["int8 weights and cache"] = {"dtype": "float16", "quantization": "int8", "kv_cache_dtype": "int8"}
     cases["--attn torch"] = {"attn": "torch"}
     cases["torch kernels"] = {"kernels": "reference"}
-    cases["speculation, swapping"] = {"speculative_tokens": 3, "swap_space": 0.1, "num_blocks": toy.fewest_blocks}
     for label, settings in cases.items():
         yield f"engine, {label}", partial(toy.against_reference, **settings)
+    yield "engine, speculation, swapping", Toy(folder, name, small=device.type == "cpu", crowded=True).crowded
     yield "engine, --attn flash-attn", partial(_flash, toy, device)
     for label, setting in (("-tp 2", "tensor_parallel_size"), ("-pp 2", "pipeline_parallel_size")):
         able = count > 1 or device.type == "cpu"
@@ -60,16 +60,16 @@ def checks(
     yield "no hidden wait in a step", toy.never_waits if device.type == "cuda" else lambda: (None, "needs CUDA")
 
 
-def generate(engine: Engine, requests: Sequence[Request]) -> list[list[Output]]:
+def generate(engine: Engine, requests: Sequence[EngineRequest]) -> list[list[EngineOutput]]:
     """Submit all at once, and give each one's outputs."""
-    inbox: queue.SimpleQueue[tuple[int, Output]] = queue.SimpleQueue()
+    inbox: queue.SimpleQueue[tuple[int, EngineOutput]] = queue.SimpleQueue()
 
-    def receive(index: int, output: Output) -> None:
+    def receive(index: int, output: EngineOutput) -> None:
         inbox.put((index, output))
 
     for index, request in enumerate(requests):
         engine.submit(request, partial(receive, index))
-    outputs: list[list[Output]] = [[] for _ in requests]
+    outputs: list[list[EngineOutput]] = [[] for _ in requests]
     running = len(requests)
     while running:
         index, output = inbox.get()
@@ -81,30 +81,46 @@ def generate(engine: Engine, requests: Sequence[Request]) -> list[list[Output]]:
 
 
 class Toy:
-    def __init__(self, folder: Path, device: str, small: bool) -> None:
+    def __init__(self, folder: Path, device: str, small: bool, crowded: bool = False) -> None:
         write_toy_model(folder)
         self._settings: dict[str, Any] = {"model": str(folder), "device": device, "kernels": "gpu", "dtype": "float32"}
         self._settings |= {"num_blocks": 128, "max_num_seqs": 8, "max_num_batched_tokens": 24 if small else 96}
+        lengths: tuple[int, ...]
         lengths, self._new = ((14, 3, 30), 4) if small else ((14, 3, 300, 64, 1, 33, 17), 40)
-        self.fewest_blocks = -(-(max(lengths) + self._new) // 16)
+        self._bias: dict[int, float] | None = None
+        if crowded:  # both start in one block each, and outgrow it. The output repeats, so there is something to draft
+            lengths, self._new, self._bias = (14, 13), 8 if small else 18, {5: 100}
         generator = random.Random(0)
         self._prompts = [[generator.randrange(12) for _ in range(length)] for length in lengths]  # n-grams repeat
 
     def against_reference(self, **settings: Any) -> Verdict:
         """The reference scores the engine's own tokens, so a near tie that falls the other way spoils nothing."""
         with self._engine(**settings) as engine:
-            runs, config, stats = self._run(engine, _CONTROLS[:1]), engine.config, engine.stats()
+            runs, config, stats = (
+                self._run(engine, [{"temperature": 0, "logit_bias": self._bias}]),
+                engine.config,
+                engine.stats(),
+            )
         scoring = SamplingParams(max_tokens=0, prompt_logprobs=1)
         texts = [prompt + [one.token for one in run] for prompt, run in zip(self._prompts, runs, strict=True)]
         with self._engine(device="cpu", kernels="reference", quantization=config.quantization) as reference:
-            outputs = generate(reference, [Request(text, scoring) for text in texts])
+            outputs = generate(reference, [EngineRequest(text, scoring) for text in texts])
         wanted = [one for output in outputs for one in (output[0].prompt_logprobs or [])[-self._new :]]
         pairs = list(zip((one for run in runs for one in run), wanted, strict=True))
-        error = max(max(abs(own.logprob - its.logprob), (its.top[0][1] - its.logprob) / 2) for own, its in pairs)
+        error = max(
+            max(abs(own.logprob - its.logprob), (its.top[0][1] - its.logprob) / 2 * (not self._bias))
+            for own, its in pairs
+        )
         best = f"{sum(its.rank == 1 for _, its in pairs)} of {len(pairs)} tokens are the reference's"
         if config.swap_space:
             best += f", with {stats.drafted_tokens} drafts and {stats.preemptions} preemptions"
-        return error <= max(_LIMITS[config.dtype], _LIMITS[config.kv_cache_dtype]), f"{best}; off by {error:.1e}"
+        limit = max(_LIMITS[config.dtype], _LIMITS[config.kv_cache_dtype])
+        tried = not config.swap_space or min(stats.drafted_tokens, stats.preemptions) > 0
+        return tried and error <= limit, f"{best}; off by {error:.1e}"
+
+    def crowded(self) -> Verdict:
+        """It fails unless drafts were checked and a request was preempted."""
+        return self.against_reference(speculative_tokens=3, swap_space=0.1, num_blocks=2)
 
     def graphs_against_eager(self) -> Verdict:
         runs = []
@@ -128,9 +144,11 @@ class Toy:
         values = self._settings | settings
         return contextlib.closing(start_engine(EngineConfig(**{"kv_cache_dtype": values["dtype"]} | values)))
 
-    def _run(self, engine: Engine, controls: list[dict[str, Any]]) -> list[list[Scored]]:
+    def _run(self, engine: Engine, controls: list[dict[str, Any]]) -> list[list[PositionLogprobs]]:
         requests = [
-            Request(prompt, SamplingParams(max_tokens=self._new, logprobs=0, seed=i, **controls[i % len(controls)]))
+            EngineRequest(
+                prompt, SamplingParams(max_tokens=self._new, logprobs=0, seed=i, **controls[i % len(controls)])
+            )
             for i, prompt in enumerate(self._prompts)
         ]
         return [[one for output in outputs for one in output.logprobs or ()] for outputs in generate(engine, requests)]

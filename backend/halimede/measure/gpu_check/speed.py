@@ -16,7 +16,7 @@ from halimede.llm.assemble import start_engine
 from halimede.measure.gpu_check.engines import TOY, Verdict, generate
 from halimede.measure.roofline import ModelCost, shares
 from halimede.protocol.params import SamplingParams
-from halimede.protocol.request import Request
+from halimede.protocol.request import EngineRequest
 
 LLAMA_3_8B = {
     "model_type": "llama",
@@ -70,7 +70,7 @@ class Race:
 
             def run(prompts: torch.Tensor, count: int) -> int:
                 params = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
-                results = generate(engine, [Request(prompt, params) for prompt in prompts.tolist()])
+                results = generate(engine, [EngineRequest(prompt, params) for prompt in prompts.tolist()])
                 return sum(len(output.tokens) for outputs in results for output in outputs)
 
             return self._time("halimede", run)

@@ -10,7 +10,7 @@ import transformers
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.devices import find_devices
 from halimede.config.engine import EngineConfig
-from halimede.measure.evaluation.endpoints import Completion, Endpoint, Prompt, Score, finite
+from halimede.measure.endpoints.base import Completion, Endpoint, Prompt, Score, finite
 from halimede.protocol.errors import ErrorKind, InvalidRequest, LoadError, RequestError
 
 
@@ -21,7 +21,7 @@ class TransformersEndpoint(Endpoint):
 
     def __init__(self, config: EngineConfig) -> None:
         checkpoint = open_checkpoint(config)
-        self.model, self.max_model_len = config.model, checkpoint.max_model_len
+        self._name, self._length = config.model, checkpoint.max_model_len
         device = torch.device(find_devices(config.device)[0], config.device_ids[0][0] if config.device_ids else 0)
         trust = config.trust_remote_code
         try:
@@ -36,6 +36,14 @@ class TransformersEndpoint(Endpoint):
         self._network.generation_config = transformers.GenerationConfig(  # not the checkpoint's, which may sample
             eos_token_id=ends or None, pad_token_id=0, output_logits=True, return_dict_in_generate=True
         )
+
+    @property
+    def model(self) -> str:
+        return self._name
+
+    @property
+    def max_model_len(self) -> int:
+        return self._length
 
     def tokenize(self, text: str, chat: bool = False) -> list[int]:
         if not chat:

@@ -10,7 +10,8 @@ from typing import Any
 from tqdm import tqdm
 
 import halimede
-from halimede.measure.evaluation.endpoints import GREEDY, Endpoint, ask_all
+from halimede.measure.endpoints.base import GREEDY, Endpoint
+from halimede.measure.load import ask_all
 from halimede.measure.verify.recording import Case, Plan, Recording, Reply, System
 from halimede.protocol.errors import ErrorKind, InvalidRequest, RequestError
 

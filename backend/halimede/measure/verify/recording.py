@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from halimede.config.text import read_text, reading
-from halimede.measure.evaluation.endpoints import Score
+from halimede.measure.endpoints.base import Score
 from halimede.protocol.errors import first_problem
 
 FORMAT = "halimede-verify-recording"

@@ -12,9 +12,10 @@ from halimede.config.cards import Launch
 from halimede.config.checkpoint import read_json
 from halimede.config.engine import EngineConfig
 from halimede.config.hub import find_model
-from halimede.measure.compare.processes import Failed, HalimedeServer
-from halimede.measure.evaluation.endpoints import Endpoint, connect
+from halimede.measure.endpoints import connect
+from halimede.measure.endpoints.base import Endpoint
 from halimede.measure.machine import describe_machine
+from halimede.measure.processes import Failed, HalimedeServer
 from halimede.measure.verify.recording import Precision, System, coarsest
 from halimede.protocol.errors import LoadError
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from halimede.measure.evaluation.endpoints import LOWEST_LOGPROB, Score
+from halimede.measure.endpoints.base import LOWEST_LOGPROB, Score
 from halimede.measure.verify.recording import Case, Precision, Recording, Reply, coarsest
 
 FORMAT = "halimede-verify-result"

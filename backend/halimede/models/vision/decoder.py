@@ -11,7 +11,7 @@ from halimede.models.layers import Block
 from halimede.models.vision.encoder import Encoder
 from halimede.models.vision.features import FeatureCache
 from halimede.models.weights import Weights
-from halimede.parallel.group import Place
+from halimede.parallel.state import ParallelState
 from halimede.protocol.step import StepPlan
 
 _SPARE_BYTES = 128 << 20  # of features, kept for later prompts with the same image
@@ -26,22 +26,22 @@ class VisionDecoder(Decoder):
 
     levels = 1
 
-    def __init__(self, checkpoint: Checkpoint, weights: Weights, kernels: Kernels, place: Place) -> None:
-        super().__init__(checkpoint, weights, kernels, place)
-        self.shape.tie_word_embeddings = checkpoint.config.get("tie_word_embeddings", self.shape.tie_word_embeddings)
+    def __init__(self, checkpoint: Checkpoint, weights: Weights, kernels: Kernels, parallel: ParallelState) -> None:
+        super().__init__(checkpoint, weights, kernels, parallel)
+        self.config.tie_word_embeddings = checkpoint.config.get("tie_word_embeddings", self.config.tie_word_embeddings)
         self._written = 0  # the buffers are zero from this row on
 
     @abstractmethod
     def load_encoder(self) -> Encoder: ...
 
     def load(self) -> None:
-        k, width = self.kernels, self.shape.hidden_size
+        k, width = self.kernels, self.config.hidden_size
         self._buffers = torch.zeros(self.levels, len(k.batch.token_ids), width, dtype=k.dtype, device=k.device)
         super().load()
         for level, block in enumerate(self.blocks, self.layers.start + 1):
             if level < self.levels:
                 self._add_after(block, self._buffers[level])
-        if self.place.first or self.layers.start + 1 < self.levels:
+        if self.parallel.first or self.layers.start + 1 < self.levels:
             self.features = FeatureCache(self.load_encoder())
             self.image_tokens = max(_SPARE_BYTES // self._buffers[:, 0].nbytes, 1)
             self.weights.release()
@@ -62,7 +62,7 @@ class VisionDecoder(Decoder):
         for image in media["images"] if media else ():
             features = self.features.get(image["digest"])
             for _, row, first, count in image["places"]:
-                batch.token_ids[row : row + count] = self.shape.vocab_size  # which is embedded as zeros
+                batch.token_ids[row : row + count] = self.config.vocab_size  # which is embedded as zeros
                 if features is not None:
                     self._buffers[:, row : row + count] = features[:, first : first + count]
                     self._written = max(self._written, row + count)

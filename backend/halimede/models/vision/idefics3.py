@@ -5,15 +5,15 @@ from torch import Tensor
 
 from halimede.config.vision import Idefics3Vision, read_vision
 from halimede.kernels.interface import Kernels
+from halimede.models.config import ModelConfig
 from halimede.models.llama import Llama
-from halimede.models.shape import Shape
 from halimede.models.vision.decoder import VisionDecoder
 from halimede.models.vision.encoder import Block, Encoder, block
 from halimede.models.weights import Weights
 from halimede.protocol.errors import LoadError
 
 
-class Idefics3Shape(Shape):
+class Idefics3Config(ModelConfig):
     """These checkpoints leave out of text_config whatever equals Llama's default."""
 
     hidden_size: PositiveInt = 4096
@@ -23,7 +23,7 @@ class Idefics3Shape(Shape):
 
 
 class Idefics3(VisionDecoder, Llama):
-    shape_type = Idefics3Shape
+    config_class = Idefics3Config
     embedding_name = "model.text_model.embed_tokens.weight"
     layer_prefix = "model.text_model.layers"
     final_norm_name = "model.text_model.norm"
@@ -34,7 +34,7 @@ class Idefics3(VisionDecoder, Llama):
         super().load()
 
     def load_encoder(self) -> Encoder:
-        return Siglip(read_vision(Idefics3Vision, self.checkpoint), self.weights, self.kernels, self.shape.hidden_size)
+        return Siglip(read_vision(Idefics3Vision, self.checkpoint), self.weights, self.kernels, self.config.hidden_size)
 
 
 class Siglip(Encoder):

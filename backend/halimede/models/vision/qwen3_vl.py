@@ -9,19 +9,19 @@ from torch import Tensor
 
 from halimede.config.vision import Qwen3Vision, read_vision
 from halimede.kernels.interface import Kernels, Rope
-from halimede.models.qwen import Qwen3, Qwen3Shape
+from halimede.models.qwen import Qwen3, Qwen3Config
 from halimede.models.vision.decoder import VisionDecoder
 from halimede.models.vision.encoder import Block, Encoder, Layer, block
 from halimede.models.weights import Weights
 from halimede.protocol.errors import LoadError
 
 
-class Qwen3VLShape(Qwen3Shape):
+class Qwen3VLConfig(Qwen3Config):
     rope_theta: PositiveFloat = 500000.0
 
 
 class Qwen3VL(VisionDecoder, Qwen3):
-    shape_type = Qwen3VLShape
+    config_class = Qwen3VLConfig
     embedding_name = "model.language_model.embed_tokens.weight"
     layer_prefix = "model.language_model.layers"
     final_norm_name = "model.language_model.norm"
@@ -41,7 +41,7 @@ class Qwen3VL(VisionDecoder, Qwen3):
         return Rope(super().load_rope().table, self.kernels.constant(torch.tensor(axes * 2), torch.int32))
 
     def load_encoder(self) -> Encoder:
-        return Qwen3Encoder(self.vision, self.weights, self.kernels, self.shape.hidden_size)
+        return Qwen3Encoder(self.vision, self.weights, self.kernels, self.config.hidden_size)
 
 
 class Qwen3Encoder(Encoder):

@@ -1,24 +1,22 @@
 """Gets an image's bytes from what a request names: base64, a data URI, or an allowed URL or file."""
 
 import base64
-import contextlib
-import http.client
 import os
 import re
-import socket
-import threading
 import time
 from pathlib import Path
-from urllib.parse import quote, unquote, unquote_to_bytes, urljoin, urlsplit
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
+
+import httpx
 
 from halimede.config.engine import EngineConfig
 from halimede.protocol.errors import LoadError
+from halimede.protocol.http import request_within
 
 MAX_REDIRECTS = 5
 
 _BASE64 = re.compile(r"[A-Za-z0-9+/_\-\s]*(=\s*){0,2}", re.ASCII)
 _SCHEME = re.compile(r"\s*([A-Za-z][A-Za-z0-9+.-]{1,20}):")
-_URL_MARKS = "%/:=&?~+!$,;'@()*[]"
 
 
 class BadImage(Exception):
@@ -63,7 +61,7 @@ class Sources:
             if scheme:
                 raise BadImage(f"the scheme {scheme}: is not one of data:, http:, https: and file:")
             return _from_base64(source) if _BASE64.fullmatch(source) else self._read_allowed_file(source)
-        except (ValueError, http.client.InvalidURL):
+        except (ValueError, httpx.InvalidURL):
             raise BadImage("is not a well-formed URL, path or base64") from None
 
     def _read_allowed_file(self, name: str) -> bytes:
@@ -84,61 +82,38 @@ class Sources:
         except OSError as error:
             raise BadImage(f"cannot be read: {error.strerror}") from None
 
-    def _fetch(self, url: str, deadline: float) -> bytes:
+    def _fetch(self, address: str, deadline: float) -> bytes:
+        url, headers = (
+            httpx.URL(address),
+            {"Accept": "image/*", "Accept-Encoding": "identity", "User-Agent": "halimede"},
+        )
+        if "%" in url.host:
+            raise httpx.InvalidURL("its host has characters that no name has")
         for hop in range(MAX_REDIRECTS + 1):
-            connection, target = self._connection(url, "is redirected to" if hop else "is on")
+            self._check_host(url, "is redirected to" if hop else "is on")
             try:
-                with contextlib.closing(connection):
-                    location, data = _get(connection, target, deadline, self._config.max_image_bytes)
-            except TimeoutError:
+                with request_within(deadline - time.monotonic(), "GET", url, headers=headers) as response:
+                    if response.has_redirect_location:
+                        url = url.join(response.headers["Location"])
+                    elif response.status_code == 200:  # raw, since a compressed body could unpack to any size
+                        return next(response.iter_raw(self._config.max_image_bytes + 1), b"")
+                    else:
+                        raise BadImage(f"could not be fetched from {url.host}: HTTP status {response.status_code}")
+            except (TimeoutError, httpx.TimeoutException):
                 raise BadImage(f"was not fetched within media_timeout, {self._config.media_timeout:g} s") from None
-            except (OSError, http.client.HTTPException) as error:
-                cause = getattr(error, "strerror", None) or type(error).__name__
-                raise BadImage(f"could not be fetched from {connection.host}: {cause}") from None
-            if location is None:
-                return data
-            url = urljoin(url, location)
+            except httpx.HTTPError as error:
+                cause = error if isinstance(error, httpx.ConnectError) else type(error).__name__
+                raise BadImage(f"could not be fetched from {url.host}: {cause}") from None
         raise BadImage(f"is redirected more than {MAX_REDIRECTS} times")
 
-    def _connection(self, url: str, verb: str) -> tuple[http.client.HTTPConnection, str]:
-        """An unopened connection to the very host that was checked, and the path to ask for."""
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or "@" in parts.netloc or not parts.hostname:
+    def _check_host(self, url: httpx.URL, verb: str) -> None:
+        """This very object is then fetched, so no second parser can find another host in it."""
+        if url.scheme not in ("http", "https") or url.userinfo or not url.raw_host:
             raise BadImage(f"{verb} a URL that is not http or https, has no host, or has a user name")
-        kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-        host, port = parts.hostname, kind.default_port if parts.port is None else parts.port
+        host, port = url.raw_host.decode(), {"http": 80, "https": 443}[url.scheme] if url.port is None else url.port
         name = f"[{host}]" if ":" in host else host
         if {name, f"{name}:{port}"}.isdisjoint(self._config.allowed_media_domains):
-            raise BadImage(f"{verb} {parts.netloc!r:.80}, which is not in --allowed-media-domains")
-        return kind(host, port), quote((parts.path or "/") + ("?" + parts.query if parts.query else ""), _URL_MARKS)
-
-
-def _get(connection: http.client.HTTPConnection, target: str, deadline: float, limit: int) -> tuple[str | None, bytes]:
-    """Where the answer redirects to, or else its body, cut just past `limit`."""
-    connection.timeout = deadline - time.monotonic()
-    if connection.timeout <= 0:
-        raise TimeoutError
-    connection.connect()
-    # A socket's time-out starts again with every byte, so it does not stop a server that drips.
-    timer = threading.Timer(deadline - time.monotonic(), _cut, [connection.sock])
-    timer.start()
-    try:
-        connection.request("GET", target, headers={"Accept": "image/*", "User-Agent": "halimede"})
-        with connection.getresponse() as response:
-            if response.status in (301, 302, 303, 307, 308) and (location := response.getheader("Location")):
-                return location, b""
-            if response.status != 200:
-                raise BadImage(f"could not be fetched from {connection.host}: HTTP status {response.status}")
-            return None, response.read(limit + 1)
-    finally:
-        timer.cancel()
-        if time.monotonic() >= deadline:  # whatever came of a cut connection is incomplete
-            raise TimeoutError
-
-
-def _cut(connection: socket.socket) -> None:
-    with contextlib.suppress(OSError):
-        socket.socket.shutdown(connection, socket.SHUT_RDWR)  # beneath TLS, whose state another thread is using
+            raise BadImage(f"{verb} {url.netloc.decode()!r:.80}, which is not in --allowed-media-domains")
 
 
 def _from_data_uri(uri: str) -> bytes:

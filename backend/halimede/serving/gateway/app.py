@@ -2,23 +2,25 @@
 
 import asyncio
 import time
-import urllib.request
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
 from typing import Any, Protocol
 
+import httpx
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from halimede.protocol import form
+from halimede.protocol import schema
 from halimede.protocol.errors import ErrorKind, InvalidRequest, RequestError
-from halimede.protocol.large_json import HEAVY_VALUES, dumps
-from halimede.serving import readings
-from halimede.serving.gateway import requests
+from halimede.protocol.large_json import HEAVY_VALUES
+from halimede.serving.dialects.http import HttpDialect
+from halimede.serving.dialects.openai.chat import ChatCompletions
+from halimede.serving.dialects.openai.completions import Completions
+from halimede.serving.dialects.openai.tokenize import Detokenize, Tokenize
 from halimede.serving.gateway.http import (
     CatchFailures,
     RequireKey,
@@ -28,7 +30,9 @@ from halimede.serving.gateway.http import (
     failure,
     read_body,
 )
-from halimede.serving.gateway.replies import ChatWriter, CompletionWriter, Writer
+from halimede.serving.metrics import exposition
+
+DIALECTS: list[type[HttpDialect[Any]]] = [ChatCompletions, Completions, Tokenize, Detokenize]
 
 _ANSWER_SECONDS = 10.0  # for health and metrics
 _STREAM_HEADERS = [
@@ -38,34 +42,33 @@ _STREAM_HEADERS = [
 ]
 
 
-class Backend(Protocol):
+class EngineClient(Protocol):
     """`AsyncClient` for Triton, or `LocalBackend`. Closing a call's generator cancels its work."""
 
-    def call(self, call: form.Call) -> AsyncGenerator[form.Reply, None]: ...
+    def call(self, call: schema.AnyRequest) -> AsyncGenerator[schema.Response, None]: ...
 
     async def close(self) -> None: ...
 
 
-def create_app(backend: Backend, api_keys: Sequence[str] = (), metrics_url: str | None = None) -> FastAPI:
-    """The back end need not be up yet, and may restart. /metrics relays `metrics_url`, if there is one."""
+def create_app(client: EngineClient, api_keys: Sequence[str] = (), metrics_url: str | None = None) -> FastAPI:
+    """The engine need not be up yet, and may restart. /metrics relays `metrics_url`, if there is one."""
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         yield
-        await backend.close()
+        await client.close()
 
     async def on_error(_: Request, error: Exception) -> Response:
         return failure(error)
 
     app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
-    routes = _Routes(backend, metrics_url)
-    for prefix in ("/v1", ""):
-        app.add_route(f"{prefix}/chat/completions", routes.chat, ["POST"])
-        app.add_route(f"{prefix}/models", routes.models)
+    routes = _Routes(client, metrics_url)
+    for dialect in DIALECTS:
+        for path in dialect.paths:
+            app.add_route(path, partial(routes.post, dialect), ["POST"])
+    app.add_route("/models", routes.models)
+    app.add_route("/v1/models", routes.models)
     app.add_route("/v1/models/{name:path}", routes.model)
-    app.add_route("/v1/completions", routes.completions, ["POST"])
-    app.add_route("/tokenize", routes.tokenize, ["POST"])
-    app.add_route("/detokenize", routes.detokenize, ["POST"])
     app.add_route("/health", routes.health)
     app.add_route("/metrics", routes.metrics)
     for kind in (RequestError, UnknownModel, HTTPException, ClientDisconnect):
@@ -77,35 +80,18 @@ def create_app(backend: Backend, api_keys: Sequence[str] = (), metrics_url: str 
 
 
 class _Routes:
-    def __init__(self, backend: Backend, metrics_url: str | None) -> None:
-        self._backend = backend
+    def __init__(self, client: EngineClient, metrics_url: str | None) -> None:
+        self._client = client
         self._metrics_url = metrics_url
         self._started = int(time.time())
-        self._known: form.Description | None = None
+        self._known: schema.Description | None = None
 
-    async def chat(self, request: Request) -> Response:
-        body, model = await self._read(request)
-        order = await aside(request.state.heavy, requests.read_chat, body)
-        return WhileConnected(partial(self._generate, ChatWriter(order, model)))
-
-    async def completions(self, request: Request) -> Response:
-        body, model = await self._read(request)
-        order = await aside(request.state.heavy, requests.read_completion, body)
-        return WhileConnected(partial(self._generate, CompletionWriter(order, model)))
-
-    async def tokenize(self, request: Request) -> Response:
-        body, _ = await self._read(request)
-        reply = await self._ask(requests.read_tokenize(body))
-        (ids,), pieces = reply["token_ids"], reply["pieces"][0] if "pieces" in reply else None
-        answer = {"count": len(ids), "max_model_len": reply["max_model_len"], "tokens": ids, "token_strs": pieces}
-        return Response(await aside(len(ids) > HEAVY_VALUES, dumps, answer), media_type="application/json")
-
-    async def detokenize(self, request: Request) -> Response:
-        body, _ = await self._read(request)
-        try:
-            return JSONResponse({"prompt": (await self._ask(requests.read_detokenize(body)))["text"]})
-        except InvalidRequest as error:
-            raise requests.rename(error, {"token_ids": "tokens"}) from None
+    async def post(self, kind: type[HttpDialect[Any]], request: Request) -> Response:
+        body, heavy = await read_body(request)
+        if not isinstance(name := body.get("model"), str | None):
+            raise InvalidRequest("model", "must be a string")
+        dialect = await aside(heavy, kind, body, (await self._served(name))["name"])
+        return WhileConnected(partial(self._respond, dialect))
 
     async def models(self, _: Request) -> Response:
         return JSONResponse({"object": "list", "data": [self._card(await self._describe())]})
@@ -119,40 +105,30 @@ class _Routes:
         return JSONResponse({"status": "healthy"})
 
     async def metrics(self, _: Request) -> Response:
-        if self._metrics_url:
-            text = await asyncio.to_thread(_fetch, self._metrics_url)
-        else:
-            text = _exposition(await self._describe()).encode()
+        text = await _relay(self._metrics_url) if self._metrics_url else exposition(await self._describe())
         return Response(text, media_type="text/plain; version=0.0.4")
 
-    async def _generate(self, writer: Writer, scope: Scope, receive: Receive, send: Send) -> None:
-        """The status waits for the first reply, so a refused request gets its own and no events."""
-        order, begun = writer.order, False
+    async def _respond(self, dialect: HttpDialect[Any], scope: Scope, receive: Receive, send: Send) -> None:
+        """The status waits for the first response, so a refused request gets its own and no events."""
+        begun = False
         try:
-            async with aclosing(self._backend.call(order.call)) as replies:
-                async for reply in replies:
-                    write = writer.events if order.call.stream else writer.whole
-                    body = await aside(form.reply_values(reply) > HEAVY_VALUES, write, reply)
-                    if not order.call.stream:
+            async with aclosing(self._client.call(dialect.request)) as responses:
+                async for response in responses:
+                    body = await aside(schema.count_values(response) > HEAVY_VALUES, dialect.write, response)
+                    if not dialect.streams:
                         return await Response(body, media_type="application/json")(scope, receive, send)
                     if not begun:
                         begun = True
                         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-                    await send({"type": "http.response.body", "body": body, "more_body": not reply["final"]})
+                    await send({"type": "http.response.body", "body": body, "more_body": not response["final"]})
         except RequestError as error:
-            response = failure(requests.rename(error, order.renamed) if isinstance(error, InvalidRequest) else error)
+            refusal = failure(error.renamed(dialect.names))
             if not begun:
-                return await response(scope, receive, send)
-            await send({"type": "http.response.body", "body": b"data: %b\n\ndata: [DONE]\n\n" % bytes(response.body)})
+                return await refusal(scope, receive, send)
+            await send({"type": "http.response.body", "body": dialect.last_events(bytes(refusal.body))})
 
-    async def _read(self, request: Request) -> tuple[dict[str, Any], str]:
-        body = await read_body(request)
-        if not isinstance(name := body.get("model"), str | None):
-            raise InvalidRequest("model", "must be a string")
-        return body, (await self._served(name))["name"]
-
-    async def _served(self, name: str | None) -> form.Description:
-        def accepts(known: form.Description) -> bool:
+    async def _served(self, name: str | None) -> schema.Description:
+        def accepts(known: schema.Description) -> bool:
             return not name or not known["exact_name"] or name == known["name"]
 
         if self._known and accepts(self._known):
@@ -161,38 +137,26 @@ class _Routes:
             raise UnknownModel(f"the model {name!r:.200} does not exist; this server has {known['name']!r}")
         return known
 
-    async def _describe(self) -> form.Description:
+    async def _describe(self) -> schema.Description:
         try:
-            reply = await asyncio.wait_for(self._ask(form.Describe(memory=False)), _ANSWER_SECONDS)
+            reply = await asyncio.wait_for(self._ask(schema.DescribeRequest(memory=False)), _ANSWER_SECONDS)
         except asyncio.TimeoutError:
             raise RequestError(ErrorKind.UNAVAILABLE, "the engine does not answer") from None
         self._known = reply["description"]
         return self._known
 
-    async def _ask(self, call: form.Call) -> form.Reply:
-        async with aclosing(self._backend.call(call)) as replies:
+    async def _ask(self, call: schema.AnyRequest) -> schema.Response:
+        async with aclosing(self._client.call(call)) as replies:
             return await anext(replies)
 
-    def _card(self, known: form.Description) -> dict[str, Any]:
+    def _card(self, known: schema.Description) -> dict[str, Any]:
         card = {"id": known["name"], "object": "model", "created": self._started, "owned_by": "halimede"}
         return card | {"root": known["model"], "max_model_len": known["max_model_len"]}
 
 
-def _fetch(url: str) -> bytes:
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+async def _relay(url: str) -> bytes:
     try:
-        with direct.open(url, timeout=_ANSWER_SECONDS) as response:
-            return response.read()
-    except OSError as error:
+        async with httpx.AsyncClient(trust_env=False, verify=False, timeout=_ANSWER_SECONDS) as client:  # plain HTTP
+            return (await client.get(url)).raise_for_status().content
+    except httpx.HTTPError as error:
         raise RequestError(ErrorKind.UNAVAILABLE, f"Triton's metrics do not answer: {error}") from None
-
-
-def _exposition(known: form.Description) -> str:
-    values = readings.from_stats(known["stats"], known["ready"])
-    families = [(key, name, "gauge", text) for key, (name, text) in readings.GAUGES.items()]
-    families += [(key, f"{key}_total", "counter", text) for key, text in readings.COUNTERS.items()]
-    return "".join(
-        f"# HELP halimede_{name} {text}\n# TYPE halimede_{name} {kind}\nhalimede_{name} {values[key]}\n"
-        for key, name, kind, text in families
-        if key in values
-    )

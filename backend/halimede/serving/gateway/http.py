@@ -13,7 +13,7 @@ from loguru import logger
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from halimede.protocol import form
+from halimede.protocol import schema
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.large_json import HEAVY_BYTES
 
@@ -55,7 +55,8 @@ class UnknownModel(Exception):
     pass
 
 
-async def read_body(request: Request) -> dict[str, Any]:
+async def read_body(request: Request) -> tuple[dict[str, Any], bool]:
+    """The JSON object, and whether it is heavy."""
     too_large = HTTPException(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
@@ -64,8 +65,8 @@ async def read_body(request: Request) -> dict[str, Any]:
         body += chunk
         if len(body) > MAX_BODY_BYTES:
             raise too_large
-    request.state.heavy = len(body) > HEAVY_BYTES
-    return await aside(request.state.heavy, form.read_object, bytes(body), "body")
+    heavy = len(body) > HEAVY_BYTES
+    return await aside(heavy, schema.read_object, bytes(body), "body"), heavy
 
 
 async def aside(heavy: bool, work: Callable[..., T], *arguments: Any) -> T:

@@ -1,43 +1,39 @@
-"""The gateway's back end for an engine in the same process."""
+"""The gateway's client for an engine in the same process."""
 
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator
 
 from halimede.engine.engine import Engine
-from halimede.protocol import form
+from halimede.llm.frontend import Frontend
+from halimede.protocol import schema
 from halimede.protocol.large_json import HEAVY_VALUES
-from halimede.serving.service import Service
 
 
-class LocalBackend:
+class LocalClient:
     """Closing it leaves the engine open."""
 
     def __init__(self, engine: Engine) -> None:
-        self._service = Service(engine)
+        self._frontend = Frontend(engine)
 
-    async def call(self, call: form.Call) -> AsyncGenerator[form.Reply, None]:
+    async def call(self, request: schema.AnyRequest) -> AsyncGenerator[schema.Response, None]:
         loop, woken = asyncio.get_running_loop(), asyncio.Event()
 
         def wake() -> None:
             with contextlib.suppress(RuntimeError):  # the loop has closed, and the engine must not hear of it
                 loop.call_soon_threadsafe(woken.set)
 
-        exchange = self._service.open(call, wake)
+        stream = self._frontend.open(request, wake)
         try:
             while True:
                 await woken.wait()
                 woken.clear()
-                if (
-                    reply := await asyncio.to_thread(exchange.read)
-                    if exchange.backlog > HEAVY_VALUES
-                    else exchange.read()
-                ):
-                    yield reply
-                    if reply["final"]:
+                if response := await asyncio.to_thread(stream.read) if stream.backlog > HEAVY_VALUES else stream.read():
+                    yield response
+                    if response["final"]:
                         return
         finally:
-            exchange.cancel()
+            stream.cancel()
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._service.close)
+        await asyncio.to_thread(self._frontend.close)

@@ -5,8 +5,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
-from http.client import HTTPConnection, HTTPException
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import uvicorn
@@ -14,7 +13,8 @@ from loguru import logger
 
 from halimede.config.engine import EngineConfig
 from halimede.protocol.errors import LoadError
-from halimede.serving.gateway.app import Backend, create_app
+from halimede.protocol.http import is_healthy
+from halimede.serving.gateway.app import EngineClient, create_app
 from halimede.serving.gateway.server import make_server
 from halimede.serving.launcher.ports import address, claim
 from halimede.serving.launcher.repository import triton_model_name
@@ -25,7 +25,7 @@ _LOOPBACK = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}
 _LAST_WORDS_SECONDS = 3  # the gateway outlasts the engine's drain, so that its clients hear why their requests failed
 
 
-class Front(NamedTuple):
+class GatewaySettings(NamedTuple):
     host: str
     port: int
     api_keys: Sequence[str]
@@ -38,7 +38,9 @@ class TritonPorts(NamedTuple):
     metrics: int | None
 
 
-def serve_through_triton(front: Front, config: EngineConfig, ports: TritonPorts, flags: Sequence[str]) -> None:
+def serve_through_triton(
+    front: GatewaySettings, config: EngineConfig, ports: TritonPorts, flags: Sequence[str]
+) -> None:
     from halimede.serving.client import AsyncClient
 
     with ExitStack() as held:
@@ -59,15 +61,15 @@ def serve_through_triton(front: Front, config: EngineConfig, ports: TritonPorts,
             supervisor.run((local, port["metrics"]), gateway.healthy, lambda: logger.info(ready))
 
 
-def serve_in_process(front: Front, config: EngineConfig) -> None:
+def serve_in_process(front: GatewaySettings, config: EngineConfig) -> None:
     from halimede.llm.assemble import start_engine
-    from halimede.serving.gateway.local import LocalBackend
+    from halimede.serving.gateway.local import LocalClient
 
     with ExitStack() as held:
         gateway = _Gateway(held, front)
         engine = start_engine(config)
         held.callback(engine.close)
-        with gateway.running(LocalBackend(engine), config.shutdown_timeout):
+        with gateway.running(LocalClient(engine), config.shutdown_timeout):
             gateway.announce(f"Ready: OpenAI API at {gateway.url}")
             while not gateway.stopping():
                 if engine.dead:
@@ -76,7 +78,7 @@ def serve_in_process(front: Front, config: EngineConfig) -> None:
             engine.close(config.shutdown_timeout)
 
 
-def serve_gateway_alone(front: Front, url: str, model: str | None, drain_seconds: float) -> None:
+def serve_gateway_alone(front: GatewaySettings, url: str, model: str | None, drain_seconds: float) -> None:
     from halimede.serving.client import AsyncClient
 
     with ExitStack() as held:
@@ -90,7 +92,7 @@ def serve_gateway_alone(front: Front, url: str, model: str | None, drain_seconds
 
 
 class _Gateway:
-    def __init__(self, held: ExitStack, front: Front) -> None:
+    def __init__(self, held: ExitStack, front: GatewaySettings) -> None:
         self._socket: socket.socket = claim(held, front.host, "--port", front.port)
         self._keys = front.api_keys
         self._server: uvicorn.Server | None = None
@@ -101,10 +103,7 @@ class _Gateway:
 
     def healthy(self) -> bool:
         """Whether a request would succeed now, as a client finds out."""
-        with suppress(OSError, HTTPException), closing(HTTPConnection(*self._own_address, timeout=2)) as connection:
-            connection.request("GET", "/health")
-            return connection.getresponse().status == 200
-        return False
+        return is_healthy(*self._own_address, seconds=2)
 
     def announce(self, line: str) -> None:
         while not self.stopping():
@@ -122,7 +121,7 @@ class _Gateway:
         return self._signalled
 
     @contextmanager
-    def running(self, backend: Backend, drain: float, metrics_url: str | None = None) -> Iterator[None]:
+    def running(self, backend: EngineClient, drain: float, metrics_url: str | None = None) -> Iterator[None]:
         server = self._server = make_server(create_app(backend, self._keys, metrics_url), drain + _LAST_WORDS_SECONDS)
 
         def serve() -> None:

@@ -22,7 +22,7 @@ class Report(TypedDict, total=False):
     broken: str  # why this process cannot serve any more
 
 
-class Link:
+class LauncherLink:
     """Does nothing under a bare tritonserver."""
 
     def __init__(self) -> None:

@@ -7,10 +7,10 @@ from typing import Any
 import triton_python_backend_utils as pb
 
 from halimede.engine.engine import Engine
-from halimede.protocol import form
+from halimede.llm.stream import RequestStream
+from halimede.protocol import schema
 from halimede.protocol.errors import ErrorKind, RequestError
-from halimede.serving.readings import COUNTERS, GAUGES, from_stats
-from halimede.serving.service import Exchange
+from halimede.serving.metrics import COUNTERS, GAUGES, from_stats
 
 _HISTOGRAMS = {
     "time_to_first_token_seconds": "From a request's arrival to its first token",
@@ -20,8 +20,8 @@ _BUCKETS = [0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25,
 _OUTCOMES = ["success", *(kind.value for kind in ErrorKind)]
 
 
-class Metrics:
-    """`failed` may be called on any thread, the rest only on the sender's."""
+class TritonMetrics:
+    """`failed` may be called on any thread, the rest only on the responder's."""
 
     def __init__(self, engine: Engine, labels: dict[str, str]) -> None:
         self._engine = engine
@@ -47,12 +47,14 @@ class Metrics:
     def failed(self, error: RequestError) -> None:
         self._failures.append(error.kind.value)
 
-    def finished(self, call: form.Call, exchange: Exchange, reply: form.Reply, opened_at: float) -> None:
-        first, last = exchange.first_output_at, exchange.last_output_at
-        if isinstance(call, form.Generate) and first is not None and last is not None:
+    def finished(
+        self, request: schema.AnyRequest, stream: RequestStream, response: schema.Response, opened_at: float
+    ) -> None:
+        first, last = stream.first_output_at, stream.last_output_at
+        if isinstance(request, schema.GenerateRequest) and first is not None and last is not None:
             self._counts["success"] += 1
             self._observations.append(("time_to_first_token_seconds", first - opened_at))
-            length = reply["usage"]["completion_tokens"] / (call.sampling.n * len(call.prompts or [0]))
+            length = response["usage"]["completion_tokens"] / (request.sampling.n * len(request.prompts or [0]))
             if length > 1:
                 self._observations.append(("time_per_output_token_seconds", (last - first) / (length - 1)))
 

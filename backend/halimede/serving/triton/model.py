@@ -15,15 +15,15 @@ from loguru import logger
 from halimede.config.engine import EngineConfig
 from halimede.config.repository import read_model
 from halimede.llm.assemble import start_engine
+from halimede.llm.frontend import Frontend
 from halimede.protocol.errors import InvalidRequest, LoadError, RequestError
-from halimede.serving.service import Service
+from halimede.serving.dialects.triton import read_request
 from halimede.serving.triton import tensors
-from halimede.serving.triton.forms import read_request
 from halimede.serving.triton.instances import for_instance, instance_gpus
-from halimede.serving.triton.link import Link
-from halimede.serving.triton.metrics import Metrics
-from halimede.serving.triton.sender import Sender, internal_error, send_error
-from halimede.serving.triton.watch import Itself, Watch
+from halimede.serving.triton.link import LauncherLink
+from halimede.serving.triton.metrics import TritonMetrics
+from halimede.serving.triton.responder import Responder, internal_error, send_error
+from halimede.serving.triton.watch import ModelName, Watch
 
 _MAX_INPUT_VALUES = 1 << 24
 
@@ -36,7 +36,7 @@ class TritonPythonModel:
         return config
 
     def initialize(self, args: dict[str, str]) -> None:
-        link = Link()
+        link = LauncherLink()
         name, version, model = args["model_name"], args["model_version"], json.loads(args["model_config"])
         gpus, device = instance_gpus(model), int(args["model_instance_device_id"])
         labels = {"model": name, "version": version} | ({"gpu": str(device)} if len(gpus) > 1 else {})
@@ -46,8 +46,8 @@ class TritonPythonModel:
             self._config = for_instance(_read_settings(model, name), gpus, device)
             self._engine = start_engine(self._config)
             try:
-                self._service = Service(self._engine)
-                self._metrics = Metrics(self._engine, labels)
+                self._frontend = Frontend(self._engine)
+                self._metrics = TritonMetrics(self._engine, labels)
             except BaseException:
                 self._engine.close()
                 raise
@@ -59,20 +59,24 @@ class TritonPythonModel:
             link.report({"broken": f"The model did not load: {error}"})
             raise
         gc.freeze()  # a full collection over torch's objects would stall every stream for tens of milliseconds
-        self._sender = Sender(self._service, self._metrics)
-        self._sender.start()
-        self._watch = Watch(self._engine, self._sender, link, Itself(name, int(version), model["max_batch_size"] > 0))
+        self._responder = Responder(self._frontend, self._metrics)
+        self._responder.start()
+        self._watch = Watch(
+            self._engine, self._responder, link, ModelName(name, int(version), model["max_batch_size"] > 0)
+        )
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            outlet = request.get_response_sender()
+            sender = request.get_response_sender()
             try:
                 timeout = request.timeout() / 1e6 or None
-                self._sender.open(outlet, read_request(_inputs(request), request.parameters(), timeout, self._config))
+                self._responder.open(
+                    sender, read_request(_inputs(request), request.parameters(), timeout, self._config)
+                )
             except Exception as problem:
                 error = problem if isinstance(problem, RequestError) else internal_error(problem)
                 self._metrics.failed(error)
-                send_error(outlet, error)
+                send_error(sender, error)
 
     def is_ready(self) -> bool:
         """Newer servers ask this; 2.51 does not."""
@@ -80,9 +84,9 @@ class TritonPythonModel:
 
     def finalize(self) -> None:
         self._watch.close()
-        self._service.close()
+        self._frontend.close()
         self._engine.close(self._config.shutdown_timeout)
-        self._sender.close()
+        self._responder.close()
         self._metrics.close()
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from halimede.protocol import form
+from halimede.protocol import schema
 from halimede.protocol.errors import InvalidRequest, LoadError
 
 Tensors = dict[str, np.ndarray]
@@ -38,7 +38,7 @@ _INPUTS = {
     "sampling_parameters": ("STRING", [1]),
     "image": ("STRING", [-1]),
     **{name: ("BOOL", [1]) for name in TEXT_SWITCHES},
-    form.INPUT_NAME: ("STRING", [1]),
+    schema.INPUT_NAME: ("STRING", [1]),
 }
 _OUTPUTS = {
     "OUTPUT_IDS": ("INT64", [-1]),
@@ -49,7 +49,7 @@ _OUTPUTS = {
     "cumulative_logprob": ("FP32", [-1]),
     "num_input_tokens": ("UINT32", [1]),
     "num_output_tokens": ("UINT32", [-1]),
-    form.OUTPUT_NAME: ("STRING", [1]),
+    schema.OUTPUT_NAME: ("STRING", [1]),
 }
 
 

@@ -13,14 +13,14 @@ import psutil
 import triton_python_backend_utils as pb
 
 from halimede.engine.engine import Engine
-from halimede.protocol import form
+from halimede.protocol import schema
 from halimede.protocol.errors import ErrorKind
-from halimede.serving.triton.link import REPORT_SECONDS, Link
-from halimede.serving.triton.sender import Sender
+from halimede.serving.triton.link import REPORT_SECONDS, LauncherLink
+from halimede.serving.triton.responder import Responder
 from halimede.serving.triton.tensors import strings
 
 
-class Itself(NamedTuple):
+class ModelName(NamedTuple):
     """This model, as a caller names it."""
 
     name: str
@@ -29,25 +29,25 @@ class Itself(NamedTuple):
 
     def refused(self) -> bool:
         """Whether Triton turns calls away. pb.is_model_ready would say, but in 2.51 it crashes a server that stops."""
-        call = strings([form.encode_call(form.Describe(memory=False))]).reshape([1] * (1 + self.batched))
+        call = strings([schema.encode_request(schema.DescribeRequest(memory=False))]).reshape([1] * (1 + self.batched))
         request = pb.InferenceRequest(
             model_name=self.name,
             model_version=self.version,
-            inputs=[pb.Tensor(form.INPUT_NAME, call)],
-            requested_output_names=[form.OUTPUT_NAME],
+            inputs=[pb.Tensor(schema.INPUT_NAME, call)],
+            requested_output_names=[schema.OUTPUT_NAME],
         )
         try:
             errors = [each.error().message() for each in request.exec(decoupled=True) if each.has_error()]
         except pb.TritonModelException as error:
             errors = [str(error)]
-        return any(form.decode_error(text).kind is ErrorKind.UNAVAILABLE for text in errors)
+        return any(schema.decode_error(text).kind is ErrorKind.UNAVAILABLE for text in errors)
 
 
 class Watch:
-    def __init__(self, engine: Engine, sender: Sender, link: Link, itself: Itself) -> None:
+    def __init__(self, engine: Engine, responder: Responder, link: LauncherLink, itself: ModelName) -> None:
         self._closed = threading.Event()
         self._thread = threading.Thread(
-            target=self._run, args=(engine, sender, link, itself), name="halimede-triton-watch", daemon=True
+            target=self._run, args=(engine, responder, link, itself), name="halimede-triton-watch", daemon=True
         )
         self._thread.start()
 
@@ -55,16 +55,16 @@ class Watch:
         self._closed.set()
         self._thread.join()
 
-    def _run(self, engine: Engine, sender: Sender, link: Link, itself: Itself) -> None:
+    def _run(self, engine: Engine, responder: Responder, link: LauncherLink, itself: ModelName) -> None:
         unloadable = any(word.startswith("--model-control-mode") for word in psutil.Process(os.getppid()).cmdline())
         while True:
             if engine.dead:  # it restarts its ranks by itself, but not a thread that is stuck in this process
                 link.report({"broken": "The engine cannot recover"})
-            elif sender.healthy:
-                link.report({"open": len(sender)})
-            if link.told_to_stop() or (unloadable and len(sender) and itself.refused()):
-                sender.deadline = min(sender.deadline, time.monotonic() + engine.config.shutdown_timeout)
+            elif responder.healthy:
+                link.report({"open": len(responder)})
+            if link.told_to_stop() or (unloadable and len(responder) and itself.refused()):
+                responder.deadline = min(responder.deadline, time.monotonic() + engine.config.shutdown_timeout)
             else:
-                sender.deadline = math.inf
+                responder.deadline = math.inf
             if self._closed.wait(REPORT_SECONDS):
                 return

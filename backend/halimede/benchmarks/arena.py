@@ -1,0 +1,259 @@
+"""Runs one contender on one workload. A contender starts when it is first needed, and then waits idle."""
+
+import math
+import random
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+from halimede.benchmarks import texts
+from halimede.benchmarks.peers import Library, LlamaServer
+from halimede.benchmarks.plan import Contender, Workload
+from halimede.config.checkpoint import Checkpoint, open_checkpoint
+from halimede.config.engine import EngineConfig
+from halimede.config.host import cpu_count
+from halimede.measure.datasets import find_dataset, read_records
+from halimede.measure.endpoints.base import Endpoint
+from halimede.measure.load import Run, run_load
+from halimede.measure.machine import PeakMemory, family
+from halimede.measure.processes import Failed, HalimedeServer
+from halimede.measure.prompts import random_requests, text_requests
+from halimede.measure.roofline import ModelCost
+from halimede.measure.trace import LoadRequest
+from halimede.protocol import schema
+from halimede.protocol.errors import LoadError
+from halimede.protocol.params import SamplingParams
+
+SPECULATIVE_TOKENS = 7
+SAMPLED = {
+    "temperature": 0.8,
+    "top_p": 0.9,
+    "repetition_penalty": 1.1,
+    "frequency_penalty": 0.2,
+    "presence_penalty": 0.2,
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: str
+    large_model: str
+    dataset: Path
+    llama_server: Path | None = None
+    gguf_dir: Path | None = None
+    openvino_python: Path | None = None
+    encoding: str | None = None  # of the dataset
+
+
+class Arena:
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.versions: dict[str, str] = {}  # of the peers that have started
+        self._running: dict[Hashable, Any] = {}
+        self._warm: set[Hashable] = set()
+        self._stack = ExitStack()
+        self._context: list[int] = []
+
+    def missing(self, contender: Contender, workload: Workload) -> str | None:
+        """Why this cannot be run here, if it cannot."""
+        programs = {
+            "llama.cpp": (self.setup.llama_server, "--llama-server"),
+            "openvino": (self.setup.openvino_python, "--openvino-python"),
+        }
+        if contender.kind in programs:
+            for path, flag in (programs[contender.kind], (self._gguf(contender), "--gguf-dir")):
+                if path is None or not path.is_file():
+                    return f"{flag}: no file {path}" if path else f"needs {flag}"
+        try:
+            _checkpoint(self._model(contender))
+            if workload.kind == "perplexity":
+                _ = self._problems
+        except LoadError as error:
+            return str(error)
+        return None
+
+    def measure(self, contender: Contender, workload: Workload, pair: int) -> float:
+        """The figure, in the workload's unit. `pair` counts from 0, and gives both sides the same text."""
+        match workload.kind:
+            case "rate" | "first_token":
+                seconds, tokens = self._generate(contender, workload)
+                return tokens / seconds if workload.kind == "rate" else seconds
+            case "decode":
+                return self._decode(contender, workload)
+            case "quote" | "chat":
+                return self._answer(contender, workload, pair)
+            case "perplexity":
+                return self._perplexity(contender, workload)
+            case "memory":
+                return self._memory(contender, workload)
+            case "allowance":
+                return self._allowance(contender, workload)
+            case "start":
+                return self._start_seconds(contender, workload)
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _generate(self, contender: Contender, workload: Workload) -> tuple[float, int]:
+        """Seconds and tokens for cold, distinct prompts. A short untimed run comes before the first of its kind."""
+        streams, sampling = workload.streams, SAMPLED if workload.sampled else {}
+
+        def generate(count: int, input_len: int, output_len: int) -> tuple[float, int]:
+            vocabulary = _checkpoint(self._model(contender)).vocab_size
+            requests = random_requests(count, input_len, output_len, vocabulary, **sampling)
+            if contender.kind in ("openvino", "transformers"):
+                seconds, tokens = self._library(contender).generate(
+                    [request.prompt for request in requests], output_len
+                )
+            else:
+                run = _complete(self._endpoint(contender, workload), requests, streams)
+                seconds, tokens = run.elapsed, sum(trace.tokens for trace in run.traces)
+            if tokens != count * output_len:
+                raise Failed(f"it made {tokens} tokens, not {count * output_len}")
+            return seconds, tokens
+
+        if (contender, workload) not in self._warm:
+            self._warm.add((contender, workload))
+            generate(min(streams, 32), 8, 2)
+        return generate(workload.requests or streams, workload.input_len, workload.output_len)
+
+    def _decode(self, contender: Contender, workload: Workload) -> float:
+        """Every run has the same prompt, which each server computes once. Only the tokens after the first count."""
+        (request,) = random_requests(
+            1, workload.input_len, workload.output_len, _checkpoint(self.setup.model).vocab_size
+        )
+        self._context = self._context or [int(token) for token in request.prompt]
+        run = _complete(self._endpoint(contender, workload), [LoadRequest(self._context, request.sampling)], 1)
+        if run.traces[0].tokens != workload.output_len:
+            raise Failed(f"it made {run.traces[0].tokens} tokens, not {workload.output_len}")
+        return 1 / run.values("DecodeTime")[0]
+
+    def _answer(self, contender: Contender, workload: Workload, pair: int) -> float:
+        prompts = texts.QUESTIONS if workload.kind == "chat" else [texts.QUOTE.format(text) for text in texts.PASSAGES]
+        self._generate(contender, Workload("rate", 1, 8, 2))
+        endpoint = self._halimede(contender).triton
+        sampling = {"temperature": 0, "max_tokens": workload.output_len, "cache_salt": str(random.random())}
+        requests = text_requests([prompts[pair % len(prompts)]], [sampling], endpoint.client, chat=True)
+        return _complete(endpoint, requests, 1).token_rate
+
+    def _perplexity(self, contender: Contender, workload: Workload) -> float:
+        sampling = SamplingParams(max_tokens=0, prompt_logprobs=0)
+        call = schema.GenerateRequest(prompts=[*self._problems[: workload.requests]], sampling=sampling)
+        choices = self._halimede(contender).triton.client.ask(call)["choices"]
+        logprobs = [token["logprob"] for choice in choices for token in choice["prompt_logprobs"][1:]]
+        return math.exp(-math.fsum(logprobs) / len(logprobs))
+
+    def _memory(self, contender: Contender, workload: Workload) -> float:
+        """A new server, since an older one also holds cached blocks. Its largest process is the engine's."""
+        vocabulary = _checkpoint(self._model(contender)).vocab_size
+        with closing(self._launch(contender)) as server:
+            server.connect()
+            engine = max(family(server.process.pid), key=lambda process: process.memory_info().rss)
+            requests = random_requests(workload.streams, workload.input_len, workload.output_len, vocabulary)
+            with PeakMemory([engine]) as peak:
+                _complete(server.triton, requests, workload.streams)
+        return peak.bytes / 1e6
+
+    def _allowance(self, contender: Contender, workload: Workload) -> float:
+        settings = {"quantization": "int8"} if contender.int8 else {}
+        cost = ModelCost.of(_checkpoint(self._model(contender)).text_config, settings)
+        if cost is None:
+            raise Failed("the size of this architecture's weights is not known")
+        tokens = workload.streams * (workload.input_len + workload.output_len)
+        return (1.15 * cost.weight_bytes + tokens * cost.kv_bytes) / 1e6 + 600
+
+    def _start_seconds(self, contender: Contender, workload: Workload) -> float:
+        if not workload.no_kernel_cache:
+            self._halimede(contender)  # fills the kernel cache, if nothing has yet
+        with tempfile.TemporaryDirectory() as empty:
+            environment = {"HALIMEDE_CACHE": empty} if workload.no_kernel_cache else None
+            with closing(self._launch(contender, environment)) as server:
+                server.connect()
+                return server.start_seconds
+
+    def _endpoint(self, contender: Contender, workload: Workload) -> Endpoint:
+        if contender.kind == "llama.cpp":
+            return self._llama(contender, workload).endpoint
+        if contender.kind == "in_process":
+            from halimede.measure.endpoints.local import LocalEndpoint  # imports torch
+
+            config = EngineConfig(model=str(_checkpoint(self._model(contender)).path))
+            return self._keep("in_process", lambda: LocalEndpoint(config))
+        server = self._halimede(contender)
+        return server.gateway if contender.kind == "gateway" else server.triton
+
+    def _halimede(self, contender: Contender) -> HalimedeServer:
+        return self._keep((self._model(contender), *_flags(contender)), lambda: self._launch(contender))
+
+    def _launch(self, contender: Contender, environment: dict[str, str] | None = None) -> HalimedeServer:
+        return HalimedeServer(_checkpoint(self._model(contender)).path, _flags(contender), environment)
+
+    def _llama(self, contender: Contender, workload: Workload) -> LlamaServer:
+        """A server for each workload, with just its slots and context and the faster of its two attention kernels."""
+        program, model = self.setup.llama_server, self._gguf(contender)
+        assert program and model
+        slot = 256 * math.ceil((workload.input_len + workload.output_len + 1) / 256)
+        flash = "on" if workload.streams > 1 or workload.kind == "first_token" else "off"
+        flags = ["-np", str(workload.streams), "-c", str(workload.streams * slot), "-fa", flash]
+        if "llama.cpp" not in self.versions:
+            told = subprocess.run([program, "--version"], capture_output=True, text=True, check=False)
+            self.versions["llama.cpp"] = (told.stdout + told.stderr).partition("version: ")[2].partition("\n")[0]
+        return self._keep((model, *flags), lambda: LlamaServer(program, model, cpu_count(), flags))
+
+    def _library(self, contender: Contender) -> Library:
+        python, model = self.setup.openvino_python, self._gguf(contender)
+        if contender.kind == "transformers":
+            python, model = Path(sys.executable), _checkpoint(self._model(contender)).path
+        assert python and model
+        library = self._keep(contender.kind, lambda: Library(python, contender.kind, model, cpu_count()))
+        self.versions[contender.kind] = library.version
+        return library
+
+    def _keep(self, key: Hashable, start: Callable[[], Any]) -> Any:
+        if key not in self._running:
+            started = self._stack.enter_context(closing(start()))
+            if hasattr(started, "connect"):
+                started.connect()
+            self._running[key] = started
+        return self._running[key]
+
+    def _model(self, contender: Contender) -> str:
+        return self.setup.large_model if contender.large else self.setup.model
+
+    def _gguf(self, contender: Contender) -> Path | None:
+        name = f"{Path(self._model(contender)).name}-{'q8_0' if contender.int8 else 'f16'}.gguf"
+        return self.setup.gguf_dir / name if self.setup.gguf_dir else None
+
+    @cached_property
+    def _problems(self) -> list[str]:
+        records = read_records(find_dataset(self.setup.dataset), ["question", "answer"], self.setup.encoding)
+        return [f"{record['question']}\n{record['answer']}" for record in records]
+
+
+@cache
+def _checkpoint(model: str) -> Checkpoint:
+    return open_checkpoint(EngineConfig(model=model))
+
+
+def _flags(contender: Contender) -> list[str]:
+    flags = {
+        "--quantization=int8": contender.int8,
+        "--kv-cache-dtype=int8": contender.int8_cache,
+        f"--speculative-tokens={SPECULATIVE_TOKENS}": contender.speculative,
+    }
+    return [flag for flag, wanted in flags.items() if wanted]
+
+
+def _complete(endpoint: Endpoint, requests: Sequence[LoadRequest], streams: int) -> Run:
+    run = run_load(endpoint, requests, streams)
+    if len(run.traces) < run.total:
+        raise KeyboardInterrupt
+    if errors := [trace.error for trace in run.traces if trace.error]:
+        raise Failed(f"{len(errors)} of {run.total} requests failed: {errors[0]}")
+    return run

@@ -1,0 +1,66 @@
+"""A request's state inside the engine."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+from loguru import logger
+
+from halimede.protocol.errors import ErrorKind, RequestError
+from halimede.protocol.media import StepMedia
+from halimede.protocol.request import Constraint, EngineOutput, FinishReason, Media, PositionLogprobs, Sink
+from halimede.protocol.step import Chunk, SamplingMetadata
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    """There are no prefill and decode phases: a sequence has tokens, and counts of those scheduled and computed."""
+
+    id: int
+    priority: int
+    turn: int  # choice i of a call queues as if it had come i calls later, so that it holds back no other call
+    sink: Sink
+    tokens: list[int]  # the prompt, then the output
+    prompt_length: int
+    limit: int  # the sequence ends when it has this many tokens
+    limit_reason: FinishReason
+    ends: frozenset[int]  # tokens that stop it
+    sampling: SamplingMetadata
+    uses_history: bool = False
+    constraint: Constraint | None = None
+    media: tuple[Media, ...] = ()
+    batch_media: Callable[[list[Chunk]], StepMedia] | None = None
+    salt: Hashable = None  # only sequences with equal salts share blocks
+    shares_blocks: bool = True
+    ticket: int = 0  # of its call
+    prompt_scores: list[PositionLogprobs] | None = None  # gathered chunk by chunk, until the first output carries them
+
+    blocks: list[int] = field(default_factory=list)
+    prefixes: list[int] = field(default_factory=list)  # the cache's names for the leading full blocks
+    scheduled: int = 0  # tokens given to the executor
+    computed: int = 0  # tokens whose results came back
+    last_step: int = 0
+    cached_tokens: int = 0
+
+    owner: object = None  # the scheduler that claimed it
+    started: bool = False
+    abort: RequestError | None = None  # set by any thread; whoever holds the sequence then ends it
+    ended: bool = False
+
+    def __lt__(self, other: "Sequence") -> bool:
+        """The more urgent sequence is the smaller."""
+        return (self.priority, self.turn, self.id) < (other.priority, other.turn, other.id)
+
+    def outranks(self, other: "Sequence") -> bool:
+        """Whether it may preempt `other`: a sequence with a worse priority, or a later choice of another call."""
+        extra = other.turn > other.ticket and other.ticket != self.ticket
+        return self.priority < other.priority or (extra and self < other)
+
+    def send(self, output: EngineOutput) -> None:
+        """Hand an output to the caller. A sink that raises ends its own request and no other."""
+        output.prompt_tokens = self.prompt_length
+        output.cached_tokens = self.cached_tokens
+        try:
+            self.sink(output)
+        except Exception as error:
+            logger.error("The receiver of request {} raised {}", self.id, type(error).__name__)
+            self.abort = RequestError(ErrorKind.INTERNAL, "the output could not be delivered")

@@ -1,0 +1,156 @@
+"""Puts the input and output processors around an engine. `LLM`, Triton and the gateway all open requests here."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from weakref import WeakValueDictionary, ref
+
+import psutil
+from loguru import logger
+
+from halimede.engine.engine import Engine
+from halimede.llm.reply_size import bound_reply
+from halimede.llm.stream import RequestStream
+from halimede.processing.input_processor import InputProcessor
+from halimede.processing.output_processor import OutputProcessor
+from halimede.protocol import schema
+from halimede.protocol.errors import ErrorKind, RequestError, timed_out
+from halimede.version import __version__
+
+_THREADS = {"text": 2, "media": 4, "grammar": 4}  # apart, so that plain text waits for no image and no grammar
+
+
+class Frontend:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.inputs = InputProcessor(engine.config, engine.checkpoint)
+        self._pools = {name: ThreadPoolExecutor(count, f"halimede-{name}") for name, count in _THREADS.items()}
+        self._room = threading.Semaphore(max(engine.config.max_queue_size, 64))  # requests not yet tokenized
+        self._by_id: WeakValueDictionary[str, RequestStream] = WeakValueDictionary()
+
+    def open(self, request: schema.AnyRequest, wake: Callable[[], None]) -> RequestStream:
+        """Begin a server's request, and return at once. Any thread may call `wake`, even before this returns."""
+        generation = request if isinstance(request, schema.GenerateRequest) else None
+        stream = RequestStream(self.engine, wake, generation.timeout if generation else None)
+        if generation and generation.call_id:
+            self._by_id[generation.call_id] = stream
+        if stream.deadline:
+            self._watch_deadline(stream.deadline, ref(stream))
+        if isinstance(request, schema.DescribeRequest | schema.CancelRequest):  # these must not wait behind prompts
+            self._prepare(request, stream)
+        elif not self._room.acquire(blocking=False):
+            stream.fail(RequestError(ErrorKind.OVERLOADED, "too many requests are waiting to be tokenized"))
+        else:
+            try:
+                work = self._pools[_pool_for(request)].submit(self._prepare, request, stream)
+                work.add_done_callback(lambda _: self._room.release())
+            except RuntimeError:
+                stream.fail(RequestError(ErrorKind.UNAVAILABLE, "the server is shutting down"))
+        return stream
+
+    def open_here(self, request: schema.GenerateRequest, wake: Callable[[], None]) -> RequestStream:
+        """The same for a caller in this process. It tokenizes on the caller's thread, and bounds no reply."""
+        stream = RequestStream(self.engine, wake, request.timeout)
+        try:
+            self._generate(request, stream, bounded=False)
+        except RequestError as error:
+            stream.fail(error)
+        return stream
+
+    def close(self) -> None:
+        """Hand the requests already opened to the engine, and refuse new ones. The engine stays open."""
+        for pool in self._pools.values():
+            pool.shutdown()
+
+    def _watch_deadline(self, deadline: float, weak: "ref[RequestStream]") -> None:
+        """Until the engine has the request, and keeps its time."""
+
+        def waiting() -> bool:
+            return (stream := weak()) is not None and not stream.started
+
+        def expire() -> None:
+            if stream := weak():
+                stream.fail(timed_out())
+
+        self.engine.set_alarm(deadline, expire, waiting)
+
+    def _prepare(self, request: schema.AnyRequest, stream: RequestStream) -> None:
+        try:
+            if stream.error is not None:
+                return
+            if isinstance(request, schema.GenerateRequest):
+                self._generate(request, stream, bounded=True)
+            else:
+                stream.answer(self._answer(request))
+        except RequestError as error:
+            stream.fail(error)
+        except BaseException as error:  # a panic in a Rust library is no Exception, and the request must still end
+            logger.error("A request failed while being prepared: {}", type(error).__name__)  # it may quote the prompt
+            stream.fail(RequestError(ErrorKind.INTERNAL, f"{type(error).__name__}: {error!s:.300}"))
+
+    def _generate(self, request: schema.GenerateRequest, stream: RequestStream, bounded: bool) -> None:
+        choices = self.inputs.process(request)
+        if bounded:
+            bound_reply(request, choices, self.engine.checkpoint.max_model_len, self.engine.config.max_output_len)
+        stream.submit(request, choices, OutputProcessor(self.inputs, request, choices))
+
+    def _answer(
+        self, request: schema.DescribeRequest | schema.TokenizeRequest | schema.DetokenizeRequest | schema.CancelRequest
+    ) -> schema.Response:
+        if isinstance(request, schema.CancelRequest):
+            if stream := self._by_id.get(request.call_id):
+                stream.cancel()
+            return {"found": stream is not None, "final": True}
+        if isinstance(request, schema.DescribeRequest):
+            return {"description": self._describe(request.memory), "final": True}
+        if isinstance(request, schema.DetokenizeRequest):
+            return {"text": self.inputs.detokenize(request.token_ids, request.skip_special_tokens), "final": True}
+        if any(not isinstance(prompt, str) for prompt in request.prompts or ()):
+            raise RequestError(ErrorKind.INVALID, "must be text", "prompt")
+        ids = [prompt.token_ids for _, prompt in self.inputs.prompts(request)]
+        response: schema.Response = {
+            "token_ids": ids,
+            "max_model_len": self.engine.checkpoint.max_model_len,
+            "final": True,
+        }
+        if request.return_pieces:
+            piece = self.inputs.processor.need_tokenizer("prompt").piece
+            response["pieces"] = [[piece(token) for token in each] for each in ids]
+        return response
+
+    def _describe(self, memory: bool) -> schema.Description:
+        config, checkpoint, tokenizer = self.engine.config, self.engine.checkpoint, self.inputs.tokenizer
+        return {
+            "name": config.served_model_name or config.model,
+            "exact_name": config.served_model_name is not None,
+            "model": config.model,
+            "halimede_version": __version__,
+            "ready": self.engine.ready,
+            "max_model_len": checkpoint.max_model_len,
+            "vocab_size": checkpoint.vocab_size,
+            "eos_token_ids": sorted(self.inputs.end_tokens),
+            "special_token_ids": sorted(tokenizer.special_ids) if tokenizer else [],
+            "chat": self.inputs.processor.chat_template is not None,
+            "defaults": self.inputs.defaults,
+            "settings": config.model_dump(mode="json"),
+            "config": checkpoint.config,
+            "stats": asdict(self.engine.stats()),
+            "memory_bytes": _resident_bytes() if memory else None,
+        }
+
+
+def _pool_for(request: schema.AnyRequest) -> str:
+    if not isinstance(request, schema.PromptRequest):
+        return "text"
+    return "media" if request.has_media else "grammar" if request.may_compile else "text"
+
+
+def _resident_bytes() -> int:
+    """Of this process and of the ranks that it started."""
+    total, process = 0, psutil.Process()
+    for each in (process, *process.children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            total += each.memory_info().rss
+    return total

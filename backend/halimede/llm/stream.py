@@ -1,0 +1,117 @@
+"""One open request: the engine's threads put outputs in, and a front end reads responses out."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from halimede.engine.engine import Engine
+from halimede.processing.output_processor import OutputProcessor
+from halimede.protocol import schema
+from halimede.protocol.errors import ErrorKind, RequestError, numbered, timed_out
+from halimede.protocol.request import EngineOutput, EngineRequest
+
+
+class RequestStream:
+    """It has no thread: the engine only queues outputs, and whoever reads does the text work.
+
+    `wake` means "call `read`". It may be called on any thread, and must not block. A reader that is behind gets all
+    that is pending in one response. One thread at a time may read; any may cancel.
+    """
+
+    def __init__(self, engine: Engine, wake: Callable[[], None], timeout: float | None = None) -> None:
+        self.started = False  # it has been answered, or handed to the engine
+        self.unread = False  # `wake` has been called since the last read
+        self.urgent = False  # an end or an error is pending, so a reader that paces itself should not wait
+        self.backlog = 0  # about how many values the next response will hold
+        self.deadline = None if timeout is None else time.monotonic() + timeout
+        self.first_output_at: float | None = None  # time.monotonic()
+        self.last_output_at: float | None = None
+        self.error: RequestError | None = None
+        self._engine, self._wake, self._ticket = engine, wake, engine.ticket()
+        self._ids: list[int] = []  # the engine's, for each choice
+        self._inbox: deque[tuple[int, EngineOutput]] = deque()
+        self._outputs: OutputProcessor | None = None
+        self._answer: schema.Response | None = None
+        self._ended = False
+
+    def answer(self, response: schema.Response) -> None:
+        """For a request that needs no engine."""
+        self._answer, self.backlog, self.started = response, schema.count_values(response), True
+        self._signal(urgent=True)
+
+    def submit(self, request: schema.GenerateRequest, choices: list[EngineRequest], outputs: OutputProcessor) -> None:
+        """Raises RequestError if the engine refuses any choice."""
+        self._outputs, sampling, n = outputs, request.sampling, request.sampling.n
+        self._eager = request.stream or bool(sampling.stop) or not request.parallel_tool_calls
+        self._token_values = 1 + (sampling.logprobs or 0)
+        echoes = request.return_prompt or sampling.prompt_logprobs is not None
+        self._prompt_values = [echoes * (1 + (sampling.prompt_logprobs or 0))] * len(choices)
+        for index, choice in enumerate(choices):
+            if self.error is not None:
+                break
+            left = self.deadline and self.deadline - time.monotonic()
+            if left is not None and left <= 0:
+                raise timed_out()
+            with numbered(index // n, len(choices) // n):
+                timed = replace(choice, ticket=self._ticket, timeout=left)
+                self._ids.append(self._engine.submit(timed, partial(self._receive, index)))
+        if self.error is not None:  # set by another thread, which could not know the last id
+            self._stop_all()
+        self.started = True
+        if self._inbox:
+            self._signal(urgent=True)
+
+    def cancel(self) -> None:
+        """Stop the work. Unless the request has ended, the next read raises ErrorKind.CANCELLED."""
+        self.fail(RequestError(ErrorKind.CANCELLED, "the request was cancelled"))
+
+    def fail(self, error: RequestError) -> None:
+        if not self._ended and self.error is None:
+            self.error = error
+            self._stop_all()
+            self._signal(urgent=True)
+
+    def read(self) -> schema.Response | None:
+        """The next response, or None if there is none now. It never blocks. Raises the request's error, once."""
+        self.unread = self.urgent = False
+        if self._ended:
+            return None
+        response = self._process(self._outputs) if self._outputs and self.started else self._answer
+        if self.error is not None:
+            self._ended = True
+            raise self.error
+        if response:
+            self._ended, self.backlog = response["final"], 0
+        return response
+
+    def _process(self, outputs: OutputProcessor) -> schema.Response | None:
+        while self._inbox and self.error is None:
+            index, output = self._inbox.popleft()
+            if output.error is None:
+                for stopped in outputs.add(index, output):
+                    self._engine.cancel(self._ids[stopped])
+            elif not outputs.has_finished(index):
+                self.error = output.error
+                self._stop_all()
+        return outputs.take()
+
+    def _receive(self, index: int, output: EngineOutput) -> None:
+        self.backlog += len(output.tokens) * self._token_values + output.prompt_tokens * self._prompt_values[index]
+        self._prompt_values[index] = 0
+        self.last_output_at = time.monotonic()
+        self.first_output_at = self.first_output_at or self.last_output_at
+        self._inbox.append((index, output))
+        if self.started and (self._eager or output.final):
+            self._signal(output.final)
+
+    def _signal(self, urgent: bool) -> None:
+        if not self.unread or (urgent and not self.urgent):
+            self.unread = True
+            self.urgent |= urgent
+            self._wake()
+
+    def _stop_all(self) -> None:
+        for request_id in list(self._ids):
+            self._engine.cancel(request_id)

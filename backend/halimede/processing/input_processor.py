@@ -1,0 +1,173 @@
+"""The way in: a request's text, messages, images and settings become engine requests, which hold only tokens."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from hashlib import sha256
+from typing import Any
+
+from halimede.config.checkpoint import Checkpoint
+from halimede.config.engine import EngineConfig
+from halimede.processing.grammar import Grammars, shape_rule
+from halimede.processing.processor import Prompt, load_processor
+from halimede.processing.tools import Functions, choose_format, offered_functions, read_tools, tool_grammar
+from halimede.protocol import schema
+from halimede.protocol.errors import InvalidRequest, LoadError, numbered
+from halimede.protocol.params import TEXT_FIELDS, SamplingParams
+from halimede.protocol.request import Constraint, EngineRequest
+
+MAX_PROMPT_CHARACTERS = 4_000_000  # of all the prompts of a request
+
+_FLAG_DEFAULTS = ("temperature", "top_p", "top_k", "repetition_penalty")
+_CHECKPOINT_DEFAULTS = (*_FLAG_DEFAULTS, "min_p", "typical_p")
+
+
+class InputProcessor:
+    """Thread-safe. Its methods tokenize and compile, so keep them off the engine's thread and off event loops."""
+
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
+        self.config, self.checkpoint = config, checkpoint
+        self.processor = load_processor(config, checkpoint)
+        self.tokenizer = tokenizer = self.processor.tokenizer
+        self.defaults = sampling_defaults(config, checkpoint)
+        # Chat templates end a turn with the tokenizer's end token, which config.json does not always list.
+        own_end = tokenizer.eos_id if tokenizer else None
+        self.end_tokens = checkpoint.eos_token_ids | {
+            t for t in [own_end] if t is not None and t < checkpoint.vocab_size
+        }
+        self._grammars = Grammars(tokenizer, checkpoint.vocab_size, sorted(self.end_tokens)) if tokenizer else None
+        template = self.processor.chat_template
+        self.tool_format = choose_format(config.tool_call_parser, template.tool_source if template else "")
+
+    def prompts(self, request: schema.PromptRequest, must_fit: bool = False) -> list[tuple[str | None, Prompt]]:
+        """Each prompt's text, where it had one, and its ids. With `must_fit`, a hopeless text is not tokenized."""
+        sources: list[str | list[int]] = request.prompts or []
+        images: list[Any] = request.images
+        field = "prompt" if request.messages is None else "messages"
+        if request.messages is not None:
+            read_tools(request.tools or [])
+            text, images = self.processor.apply_chat_template(request)
+            sources = [text]
+        add_special = request.messages is None if request.add_special_tokens is None else request.add_special_tokens
+
+        texts = [source for source in sources if isinstance(source, str)]
+        if (total := sum(map(len, texts))) > MAX_PROMPT_CHARACTERS:
+            raise InvalidRequest(field, f"has {total} characters, and the limit is {MAX_PROMPT_CHARACTERS}")
+        prompts: list[tuple[str | None, Prompt]] = []
+        for index, source in enumerate(sources):
+            with numbered(index, len(sources)):
+                if isinstance(source, str):
+                    self._check_text(source, field, must_fit)
+                    prompts.append((source, self.processor.process(source, images, add_special)))
+                else:
+                    prompts.append((None, Prompt(source)))
+        return prompts
+
+    def process(self, request: schema.GenerateRequest) -> list[EngineRequest]:
+        """One for each of the request's choices, in order. Only a prompt's first sample scores the prompt."""
+        params = self._with_defaults(request.sampling)
+        if (total := params.n * len(request.prompts or [0])) > schema.MAX_PROMPTS:
+            raise InvalidRequest("n", f"asks for {total} choices in all, and the limit is {schema.MAX_PROMPTS}")
+        functions = offered_functions(request)
+        constraint = self._constraint(request, params, functions)
+        if params.stop:
+            self.processor.need_tokenizer("stop")
+        if not params.detokenize and (params.stop or functions):
+            raise InvalidRequest("detokenize", "must be true with stop strings or tools")
+
+        values = {name: getattr(params, name) for name in params.model_fields_set - TEXT_FIELDS}
+        if not params.ignore_eos and (unlisted := self.end_tokens - self.checkpoint.eos_token_ids):
+            values["stop_token_ids"] = [*params.stop_token_ids, *unlisted]
+        truncates = params.truncate_prompt_tokens is not None or self.config.truncation != "refuse"
+        results: list[EngineRequest] = []
+        prompts = self.prompts(request, must_fit=not truncates)
+        for index, (text, prompt) in enumerate(prompts):
+            with numbered(index, len(prompts)):
+                ids = self._truncated(prompt, params)
+            salt = (request.cache_salt or "").encode(errors="surrogatepass")  # for the cache of encoded images
+            media = [replace(item, digest=sha256(item.digest + salt).digest()) for item in prompt.media]
+            for sample in range(params.n):
+                if params.seed is not None:
+                    values["seed"] = (params.seed + sample) % 2**64
+                own = SamplingParams(**values | ({"prompt_logprobs": None} if sample else {}))
+                results.append(
+                    EngineRequest(
+                        prompt=ids,
+                        params=own,
+                        priority=request.priority,
+                        timeout=request.timeout,
+                        cache_salt=request.cache_salt,
+                        constraint=constraint(),
+                        media=media,
+                        batch_media=self.processor.batch_media,
+                        text=text if ids is prompt.token_ids else None,
+                        choice=len(results),
+                        samples=params.n,
+                    )
+                )
+        return results
+
+    def detokenize(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
+        tokenizer = self.processor.need_tokenizer("token_ids")
+        size = max(self.checkpoint.vocab_size, tokenizer.size)
+        for token in token_ids:
+            if not 0 <= token < size:
+                raise InvalidRequest("token_ids", f"{token} is outside the vocabulary of {size}")
+        return tokenizer.decode(token_ids, skip_special_tokens)
+
+    def _check_text(self, text: str, field: str, must_fit: bool) -> None:
+        tokenizer, context = self.processor.need_tokenizer(field), self.checkpoint.max_model_len
+        if must_fit and len(text) > context and len(text) > context * tokenizer.longest_token:
+            raise InvalidRequest(field, f"its {len(text)} characters cannot fit in max_model_len, {context} tokens")
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise InvalidRequest(field, "has a lone surrogate, so it is not valid Unicode") from None
+
+    def _with_defaults(self, given: SamplingParams) -> SamplingParams:
+        limit = self.config.max_new_tokens
+        return given.with_defaults(self.defaults | {"max_tokens": limit and max(limit, given.min_tokens)})
+
+    def _truncated(self, prompt: Prompt, params: SamplingParams) -> list[int]:
+        keep = params.truncate_prompt_tokens
+        if keep == -1:
+            context = self.checkpoint.max_model_len
+            keep = min(context - (params.max_tokens or 1), self.config.max_input_len or context)
+        if keep is None or keep >= len(prompt.token_ids):
+            return prompt.token_ids
+        if keep < 1 or prompt.media:
+            raise InvalidRequest("truncate_prompt_tokens", "cannot cut an image, or the whole prompt")
+        return prompt.token_ids[-keep:]
+
+    def _constraint(
+        self, request: schema.GenerateRequest, params: SamplingParams, functions: Functions
+    ) -> Callable[[], Constraint | None]:
+        """A maker of each sample's constraint."""
+        forced = request.tool_choice not in (None, "auto", "none")
+        if forced and params.structured_outputs:
+            raise InvalidRequest("tool_choice", "cannot force a call when the output has a format of its own")
+        rule = shape_rule(params.structured_outputs) if params.structured_outputs else None
+        if not (forced or rule or any(function.get("strict") for function in functions.values())):
+            return lambda: None
+        for name in ("ignore_eos", "min_tokens"):
+            if getattr(params, name):
+                raise InvalidRequest(name, "cannot be combined with a grammar, which decides where the output ends")
+        field = "structured_outputs" if rule else "tools"
+        tokenizer, grammars = self.processor.need_tokenizer(field), self._grammars
+        assert grammars is not None
+        lark = f"start: {rule}"
+        if functions:
+            several = request.parallel_tool_calls and not isinstance(request.tool_choice, dict)
+            otherwise = None if forced else rule or "TEXT"
+            lark = tool_grammar(functions.values(), self.tool_format, tokenizer, several, otherwise)
+        return lambda: grammars.constraint(lark, field)
+
+
+def sampling_defaults(config: EngineConfig, checkpoint: Checkpoint) -> dict[str, Any]:
+    """What unset sampling values fall back to: the server's flags, then generation_config.json."""
+    file = checkpoint.generation if config.generation_config == "auto" else {}
+    defaults = {name: file[name] for name in _CHECKPOINT_DEFAULTS if file.get(name) is not None}
+    defaults |= {name: getattr(config, name) for name in _FLAG_DEFAULTS if getattr(config, name) is not None}
+    try:
+        return SamplingParams(**defaults).model_dump(exclude_unset=True)
+    except InvalidRequest as error:
+        raise LoadError(f"{checkpoint.path / 'generation_config.json'}: {error.field}: {error.message}") from None

@@ -1,0 +1,155 @@
+"""The way out: the engine's tokens become a request's responses, with text, stops, logprobs and tool calls."""
+
+from halimede.processing.detokenizer import Detokenizer
+from halimede.processing.input_processor import InputProcessor
+from halimede.processing.tokenizer import Tokenizer
+from halimede.processing.tools import ToolParser, offered_functions
+from halimede.protocol import schema
+from halimede.protocol.request import EngineOutput, EngineRequest, FinishReason, PositionLogprobs
+
+_LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
+
+
+class OutputProcessor:
+    """Serves one request, on one thread at a time. `choices` are what the input processor made of it."""
+
+    def __init__(self, inputs: InputProcessor, request: schema.GenerateRequest, choices: list[EngineRequest]) -> None:
+        self._inputs, self._request, self._requests = inputs, request, choices
+        functions = frozenset(offered_functions(request))
+        self._choices = [_Choice(index, inputs, request, functions) for index in range(len(choices))]
+        self._open = len(choices)
+        self._touched: set[int] = set()
+        self._usage: schema.Usage = {"prompt_tokens": 0, "cached_tokens": 0, "completion_tokens": 0}
+        # Both by a prompt's first choice. Only that one scores the prompt, so the others may have to wait for it.
+        self._prompts: dict[int, schema.ChoiceDelta] = {}
+        self._early: dict[int, list[tuple[int, EngineOutput]]] = {}
+
+    def add(self, index: int, output: EngineOutput) -> list[int]:
+        """Take one choice's output. Returns the choices that ended here, and that the engine is still running."""
+        choice, first = self._choices[index], index - index % self._request.sampling.n
+        if choice.finished:  # the engine ran ahead of a stop string
+            return []
+        if not choice.begun:
+            if index != first and first not in self._prompts and self._request.sampling.prompt_logprobs is not None:
+                self._early.setdefault(first, []).append((index, output))
+                return []
+            self._begin(index, first, output)
+        self._usage["completion_tokens"] += choice.add(output)
+        self._touched.add(index)
+        self._open -= choice.finished
+        stopped: list[int] = [index] if choice.finished and not output.final else []
+        return stopped + [each for early in self._early.pop(index, ()) for each in self.add(*early)]
+
+    def has_finished(self, index: int) -> bool:
+        return self._choices[index].finished
+
+    def take(self) -> schema.Response | None:
+        """All that is new, as one response. A request that does not stream has only its last."""
+        if not self._touched or (self._open and not self._request.stream):
+            return None
+        deltas = [self._choices[index].take() for index in sorted(self._touched)]
+        self._touched.clear()
+        return {"choices": deltas, "usage": self._usage.copy(), "final": not self._open}
+
+    def _begin(self, index: int, first: int, output: EngineOutput) -> None:
+        if first not in self._prompts:
+            self._prompts[first] = self._describe_prompt(self._requests[first], output)
+        if index == first:
+            self._usage["prompt_tokens"] += output.prompt_tokens
+            self._usage["cached_tokens"] += output.cached_tokens
+        self._choices[index].begun = True
+        self._choices[index].delta |= self._prompts[first]
+
+    def _describe_prompt(self, request: EngineRequest, output: EngineOutput) -> schema.ChoiceDelta:
+        about: schema.ChoiceDelta = {}
+        ids, text, tokenizer = list(request.prompt), request.text, self._inputs.tokenizer
+        if (kept := output.prompt_tokens) < len(ids):
+            ids, text = ids[:kept] if self._inputs.config.truncation == "cut_end" else ids[-kept:], None
+        if self._request.return_prompt:
+            about["prompt_token_ids"] = ids
+            about["prompt_text"] = tokenizer.decode(ids) if text is None and tokenizer else text or ""
+        if self._request.sampling.prompt_logprobs is not None:
+            later = [_scored(scored, tokenizer) for scored in output.prompt_logprobs or []]
+            about["prompt_logprobs"] = [_token(ids[0], tokenizer), *later]
+        return about
+
+
+class _Choice:
+    """Gathers one choice's next delta."""
+
+    def __init__(
+        self, index: int, inputs: InputProcessor, request: schema.GenerateRequest, functions: frozenset[str]
+    ) -> None:
+        self.begun = self.finished = False
+        self.delta: schema.ChoiceDelta = {"index": index, "text": "", "token_ids": []}
+        self._inputs, self._request = inputs, request
+        self._tools = ToolParser(inputs.tool_format, functions) if functions else None
+        self._detokenizer = None
+        if (tokenizer := inputs.tokenizer) and request.sampling.detokenize:
+            markers = [inputs.tool_format.opening, inputs.tool_format.closing] if functions else []
+            keep = [token for marker in markers if (token := tokenizer.token_id(marker)) is not None]
+            self._detokenizer = Detokenizer(tokenizer, request.sampling, keep)
+
+    def add(self, output: EngineOutput) -> int:
+        """Take the output's tokens up to the choice's end, and return their count."""
+        delta, detokenizer, tools = self.delta, self._detokenizer, self._tools
+        end = len(output.tokens) if output.finish is FinishReason.STOP else None
+        for count, token in enumerate(output.tokens, 1):
+            delta["token_ids"].append(token)
+            if output.logprobs is not None:
+                delta.setdefault("logprobs", []).append(_scored(output.logprobs[count - 1], self._inputs.tokenizer))
+            if count == end and token not in self._inputs.end_tokens:
+                delta["stop_reason"] = token
+            if detokenizer is None or (count == end and not self._request.sampling.include_stop_str_in_output):
+                continue
+            self._write(detokenizer.add(token))
+            if detokenizer.stopped_by is not None:
+                delta["stop_reason"] = detokenizer.stopped_by
+            if detokenizer.stopped_by is not None or (
+                tools and tools.complete and not self._request.parallel_tool_calls
+            ):
+                self._finish("stop")
+                return count
+        if output.finish is not None:
+            self._finish("stop" if output.finish is FinishReason.STOP else "length")
+        return len(output.tokens)
+
+    def take(self) -> schema.ChoiceDelta:
+        delta, self.delta = self.delta, {"index": self.delta["index"], "text": "", "token_ids": []}
+        if self._tools:
+            delta["text"], calls = self._tools.take()
+            if calls:
+                delta["tool_calls"] = calls
+        return delta
+
+    def _write(self, text: str) -> None:
+        if self._tools:
+            self._tools.feed(text)
+        else:
+            self.delta["text"] += text
+
+    def _finish(self, reason: str) -> None:
+        self.finished = True
+        if self._detokenizer:
+            self._write(self._detokenizer.flush())
+        if tools := self._tools:
+            tools.finish()
+            if reason == "stop" and tools.calls == tools.complete > 0:
+                reason = "tool_calls"
+        self.delta["finish_reason"] = reason
+
+
+def _token(token: int, tokenizer: Tokenizer | None) -> schema.TokenLogprob:
+    data = tokenizer.token_bytes(token) if tokenizer else b""
+    try:
+        return {"id": token, "text": data.decode()}
+    except UnicodeDecodeError:
+        return {"id": token, "text": data.decode(errors="replace"), "bytes": list(data)}
+
+
+def _scored(scored: PositionLogprobs, tokenizer: Tokenizer | None) -> schema.TokenLogprob:
+    def entry(token: int, logprob: float, rank: int) -> schema.TokenLogprob:
+        return _token(token, tokenizer) | {"logprob": max(logprob, _LOWEST_LOGPROB), "rank": rank}
+
+    top = [entry(token, logprob, rank) for rank, (token, logprob) in enumerate(scored.top, 1)]
+    return entry(scored.token, scored.logprob, scored.rank) | {"top": top}

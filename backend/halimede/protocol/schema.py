@@ -1,0 +1,282 @@
+"""The one schema that every dialect is read into and written from. As JSON it is also Halimede's own Triton dialect.
+
+Requests come from outside, so they are validated models. Responses are made once a token, so they are plain dicts.
+A failure is a RequestError, which Triton carries as text.
+"""
+
+from typing import Annotated, Any, Literal, TypedDict, TypeVar
+
+from pydantic import BaseModel, Field, StrictInt, ValidationError, model_validator
+from pydantic_core import from_json, to_json
+
+from halimede.protocol import large_json
+from halimede.protocol.errors import ErrorKind, InvalidRequest, RequestError, first_problem
+from halimede.protocol.params import SamplingParams, StrictModel
+
+VERSION = 1
+INPUT_NAME = "halimede_request"  # STRING [1]
+OUTPUT_NAME = "halimede_response"  # STRING [1]
+# With this parameter on Triton's request, a long response may come in several responses, each but the last after MORE.
+PARTS_PARAMETER, MORE, PART_BYTES = "halimede_parts", b"+", 2 << 20
+MAX_PROMPTS = 2048
+MAX_MESSAGES = 16384  # also of their parts and tool calls together
+MAX_TOKEN_IDS = 4_000_000  # of all the prompts of a request
+MAX_JSON_BYTES = 64 << 20
+
+Model = TypeVar("Model", bound=BaseModel)
+TokenIds = Annotated[list[StrictInt], Field(max_length=MAX_TOKEN_IDS, fail_fast=True)]
+Objects = Annotated[list[dict[str, Any]], Field(max_length=MAX_MESSAGES, fail_fast=True)]
+RequestId = Annotated[str, Field(min_length=16, max_length=128)]  # random, so that no other caller can guess it
+
+
+class DescribeRequest(StrictModel):
+    op: Literal["describe"] = "describe"
+    memory: bool = True  # measuring it takes some milliseconds
+
+
+class CancelRequest(StrictModel):
+    """Ends the generate request that has this `call_id`, if it is still open."""
+
+    op: Literal["cancel"] = "cancel"
+    call_id: RequestId
+
+
+class DetokenizeRequest(StrictModel):
+    op: Literal["detokenize"] = "detokenize"
+    token_ids: TokenIds
+    skip_special_tokens: bool = False
+
+
+class PromptRequest(StrictModel):
+    """Either `prompts`, each a text or token ids, or one conversation in `messages`, shaped as OpenAI's."""
+
+    prompts: list[str | TokenIds] | None = Field(default=None, min_length=1, max_length=MAX_PROMPTS)
+    images: list[Any] = Field(default_factory=list)  # for a single text prompt: base64 or URLs, or in process objects
+    messages: Objects | None = Field(default=None, min_length=1)
+    tools: Objects | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    add_special_tokens: bool | None = None  # unset: true for a text, false for messages, whose template writes them
+
+    @model_validator(mode="after")
+    def _one_source(self) -> "PromptRequest":
+        if (self.prompts is None) == (self.messages is None):
+            raise InvalidRequest("prompts", "give either prompts or messages")
+        if self.messages is None:
+            for name in ("tools", "chat_template_kwargs", "continue_final_message"):
+                if getattr(self, name):
+                    raise InvalidRequest(name, "needs messages")
+        if self.images and not (self.prompts and len(self.prompts) == 1 and isinstance(self.prompts[0], str)):
+            raise InvalidRequest("images", "needs a single text prompt; in messages, use content parts")
+        return self
+
+    @model_validator(mode="after")
+    def _within_limits(self) -> "PromptRequest":
+        if (ids := sum(len(prompt) for prompt in self.prompts or () if isinstance(prompt, list))) > MAX_TOKEN_IDS:
+            raise InvalidRequest("prompts", f"has {ids} token ids, and the limit is {MAX_TOKEN_IDS}")
+        if (parts := sum(map(len, self._lists("content", "tool_calls")))) > MAX_MESSAGES:
+            raise InvalidRequest("messages", f"has {parts} parts and tool calls, and the limit is {MAX_MESSAGES}")
+        return self
+
+    @property
+    def has_media(self) -> bool:
+        parts = [part for content in self._lists("content") for part in content if isinstance(part, dict)]
+        return bool(self.images) or any(part.get("type") != "text" for part in parts)
+
+    @property
+    def may_compile(self) -> bool:
+        """Whether a grammar may have to be built for it."""
+        return False
+
+    def _lists(self, *keys: str) -> list[list[Any]]:
+        return [message[key] for message in self.messages or () for key in keys if isinstance(message.get(key), list)]
+
+
+class TokenizeRequest(PromptRequest):
+    op: Literal["tokenize"] = "tokenize"
+    return_pieces: bool = False
+
+
+class GenerateRequest(PromptRequest):
+    """Choice `p * n + i` is sample i of prompt p. If any prompt is refused, all are."""
+
+    op: Literal["generate"] = "generate"
+    sampling: SamplingParams = Field(default_factory=SamplingParams)
+    stream: bool = False  # without it there is exactly one response
+    return_prompt: bool = False
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    priority: int = Field(default=0, ge=-(2**63), lt=2**63)  # lower goes first
+    timeout: float | None = Field(default=None, gt=0)  # seconds
+    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+    call_id: RequestId | None = None
+
+    @property
+    def may_compile(self) -> bool:
+        forced = self.tool_choice not in (None, "auto", "none")
+        functions = (tool.get("function") for tool in self.tools or ())
+        strict = any(isinstance(function, dict) and function.get("strict") for function in functions)
+        return forced or strict or self.sampling.structured_outputs is not None
+
+
+AnyRequest = DescribeRequest | TokenizeRequest | DetokenizeRequest | GenerateRequest | CancelRequest
+_REQUESTS: dict[str, type[AnyRequest]] = {
+    "describe": DescribeRequest,
+    "tokenize": TokenizeRequest,
+    "detokenize": DetokenizeRequest,
+    "generate": GenerateRequest,
+    "cancel": CancelRequest,
+}
+
+
+class Description(TypedDict):
+    name: str  # served_model_name, else the model as it was given
+    exact_name: bool  # served_model_name was set, so other names are refused
+    model: str
+    halimede_version: str
+    ready: bool
+    max_model_len: int
+    vocab_size: int
+    eos_token_ids: list[int]
+    special_token_ids: list[int]
+    chat: bool  # there is a chat template
+    defaults: dict[str, Any]  # what unset sampling values fall back to
+    settings: dict[str, Any]  # EngineConfig
+    config: dict[str, Any]  # the checkpoint's config.json
+    stats: dict[str, int]  # EngineStats
+    memory_bytes: int | None  # resident, of the engine's process and its children
+
+
+class TokenLogprob(TypedDict, total=False):
+    id: int
+    text: str
+    bytes: list[int]  # only where the token is not whole UTF-8, so that `text` has a replacement character
+    logprob: float  # absent from a prompt's first token, like `rank` and `top`
+    rank: int
+    top: list["TokenLogprob"]  # the most likely tokens at this position, in order
+
+
+class ToolCallDelta(TypedDict, total=False):
+    index: int
+    id: str  # in a request's first delta, like `name`
+    name: str
+    arguments: str  # the next piece of JSON text
+
+
+class ChoiceDelta(TypedDict, total=False):
+    """What one sample gained since the last response. `index`, `text` and `token_ids` are always there."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[TokenLogprob]  # with sampling.logprobs: one per token
+    tool_calls: list[ToolCallDelta]
+    finish_reason: str  # in its last delta: stop, length or tool_calls
+    stop_reason: str | int  # the stop string or stop token, where one ended it
+    prompt_text: str  # with return_prompt, in its first delta
+    prompt_token_ids: list[int]  # likewise
+    prompt_logprobs: list[TokenLogprob]  # with sampling.prompt_logprobs, in its first delta: one per prompt token
+
+
+class Usage(TypedDict):
+    """Totals so far. Each prompt counts once, whatever `n` is."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+class Response(TypedDict, total=False):
+    """`final` is always there. It is true in a request's last response, which is its only one unless it streams."""
+
+    final: bool
+    choices: list[ChoiceDelta]  # generate: those that gained something, by index
+    usage: Usage  # generate
+    description: Description  # describe
+    token_ids: list[list[int]]  # tokenize: a list per prompt
+    pieces: list[list[str]]  # tokenize, with return_pieces
+    max_model_len: int  # tokenize
+    text: str  # detokenize
+    found: bool  # cancel: whether the Triton instance that answered has the request
+
+
+def by_token_id(score: TokenLogprob) -> dict[int, dict[str, Any]]:
+    """One position as vLLM lists it: the token itself, then the most likely ones."""
+    return {
+        each["id"]: {"logprob": each["logprob"], "rank": each["rank"], "decoded_token": each["text"]}
+        for each in (score, *score["top"])
+    }
+
+
+def validate(model: type[Model], values: Any) -> Model:
+    """`values` as a model, or an InvalidRequest that names the field."""
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        cause = error.errors(include_url=False)[0].get("ctx", {}).get("error")
+        if isinstance(cause, InvalidRequest):
+            raise cause from None
+        field, message = first_problem(error)
+        # A union's branch, such as "list[int]" or "str", is part of pydantic's path but not of the caller's JSON.
+        path = [part for part in field.split(".") if "[" not in part and part not in ("str", "int", "bool")]
+        raise InvalidRequest(".".join(path) or "request", message) from None
+
+
+def read_object(data: bytes | str, field: str) -> dict[str, Any]:
+    """A JSON object. The parser bounds nesting and refuses lone surrogates, which nothing later could encode."""
+    if len(data) > MAX_JSON_BYTES:
+        raise InvalidRequest(field, f"is {len(data)} bytes long, and the limit is {MAX_JSON_BYTES}")
+    try:
+        values = from_json(data.removeprefix(b"\xef\xbb\xbf") if isinstance(data, bytes) else data)
+    except ValueError as error:
+        raise InvalidRequest(field, f"is not valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise InvalidRequest(field, "must be a JSON object")
+    return values
+
+
+def encode_request(request: AnyRequest) -> bytes:
+    return to_json({"version": VERSION, "op": request.op, **request.model_dump(exclude_unset=True, by_alias=True)})
+
+
+def decode_request(data: bytes | str) -> AnyRequest:
+    values = read_object(data, INPUT_NAME)
+    version, op = values.pop("version", None), values.get("op")
+    if version != VERSION:
+        raise InvalidRequest("version", f"this server speaks version {VERSION} (got {version!r:.40})")
+    if not isinstance(op, str) or op not in _REQUESTS:
+        raise InvalidRequest("op", f"must be one of {', '.join(_REQUESTS)} (got {op!r:.40})")
+    return validate(_REQUESTS[op], values)
+
+
+def encode_response(response: Response) -> bytes:
+    return large_json.dumps({"version": VERSION, **response})
+
+
+def decode_response(data: bytes) -> Response:
+    response = large_json.loads(data)
+    if (version := response.pop("version", None)) != VERSION:
+        raise RequestError(ErrorKind.INTERNAL, f"the server speaks version {version}, and this client {VERSION}")
+    return response
+
+
+def decode_error(text: str) -> RequestError:
+    """The RequestError whose text this is. Any other text is Triton's own."""
+    head, _, rest = text.partition(": ")
+    kind = next((kind for kind in ErrorKind if kind.value == head), None)
+    if kind is None:
+        gone = any(words in text for words in ("unknown model", "not ready", "no available versions", "is stopping"))
+        return RequestError(ErrorKind.UNAVAILABLE if gone else ErrorKind.INTERNAL, text)
+    field, found, message = rest.partition(": ")
+    return InvalidRequest(field, message) if kind is ErrorKind.INVALID and found else RequestError(kind, rest)
+
+
+def count_values(response: Response) -> int:
+    """About how many values a response holds."""
+    count = sum(map(len, response.get("token_ids", ()))) + len(response.get("text", "")) // 64
+    for choice in response.get("choices", ()):
+        count += len(choice["token_ids"]) + len(choice.get("prompt_token_ids", ()))
+        for scores in (choice.get("logprobs"), choice.get("prompt_logprobs")):
+            count += len(scores) * (1 + len(scores[-1].get("top", ()))) if scores else 0
+    return count

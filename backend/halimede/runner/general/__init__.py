@@ -1,1 +1,0 @@
-"""The general path: decoder-only models with no native family, on transformers' code or their own."""

@@ -1,0 +1,176 @@
+"""One rank's part of a native family: recorded once on our kernels, and replayed at every step."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, cast
+
+import torch
+
+from halimede.config.checkpoint import Checkpoint
+from halimede.config.engine import EngineConfig
+from halimede.kernels.interface import Rows
+from halimede.kernels.sampling import TorchSampler
+from halimede.models.registry import family
+from halimede.models.weights import RandomWeights, Weights
+from halimede.parallel.state import Communicator, ParallelState
+from halimede.protocol.errors import LoadError
+from halimede.protocol.params import MAX_LOGPROBS, SamplingParams
+from halimede.protocol.step import Capabilities, Chunk, SamplingMetadata, StepPlan
+from halimede.runner.batch import StagedWriter
+from halimede.runner.cache import DeviceMemory, allocate_cache
+from halimede.runner.model import Model, short_of_memory
+from halimede.runner.platform import choose_platform
+from halimede.runner.sampling import step_rows
+
+if TYPE_CHECKING:
+    from halimede.kernels.gpu.backend import GpuKernels
+    from halimede.runner.graphs import Graphs
+
+# The head runs on this many rows at a time, since a row of logits is up to a megabyte.
+_LOGIT_ROWS, _DEVICE_LOGIT_ROWS = 96, 256
+_DEVICE_FREE_ROWS = 64  # an estimate: well below a GPU's ratio of FLOPs to bytes read
+
+
+class NativeModel(Model):
+    def __init__(
+        self,
+        config: EngineConfig,
+        checkpoint: Checkpoint,
+        parallel: ParallelState,
+        communicator: Communicator | None,
+        device_index: int,
+    ) -> None:
+        self.parallel, self._communicator, self.failures = parallel, communicator, {}
+        decoder_class, weights = family(checkpoint), _open_weights(config, checkpoint)
+        self.platform = platform = choose_platform(config, weights.dtype, device_index, communicator)
+        memory = None if platform.device.type == "cpu" else DeviceMemory(platform.device)
+        tokens, length = config.max_num_batched_tokens, checkpoint.max_model_len
+        logit_rows = _DEVICE_LOGIT_ROWS if platform.queued else _LOGIT_ROWS
+        self.writer = platform.writer(
+            tokens, min(tokens, config.max_num_seqs), length, config.block_size, logit_rows, decoder_class.rope_axes
+        )
+        self.kernels = k = platform.kernels(self.writer.batch)
+        self._graphs: Graphs | None = None
+        try:
+            with short_of_memory("the weights", "raise tensor_parallel_size, or set quantization to int8"):
+                self.decoder = decoder_class(checkpoint, weights, k, parallel)
+                self.decoder.load()
+            self.features, self.weight_bytes = self.decoder.features, k.weight_bytes
+            self.block_bytes, self.rooms = {k.device: k.block_bytes}, {}
+            if communicator:  # every rank's weights are in memory before any measures what is left
+                communicator.minimum(0)
+            with short_of_memory("the largest step", "lower max_num_batched_tokens, max_num_seqs or max_model_len"):
+                if memory:
+                    self.rooms[k.device] = memory.room(config.gpu_memory_utilization, self._rehearse, platform.graphed)
+        except BaseException:
+            self.close()
+            raise
+
+    def start(self, blocks: int, host_blocks: int) -> tuple[Capabilities, list[torch.Tensor]]:
+        with short_of_memory("the KV cache", "lower gpu_memory_utilization, num_blocks or kv_cache_memory_bytes"):
+            self._record(blocks)
+        if isinstance(self.writer, StagedWriter) and self.platform.graphed:
+            self._capture(self.writer)
+        can = Capabilities(blocks, host_blocks, image_tokens=self.decoder.image_tokens)
+        if self.platform.queued:
+            alone = not self._communicator  # only a lone rank both samples a token and embeds it
+            can = replace(can, free_rows=_DEVICE_FREE_ROWS, depth=2 if alone else 1, pending_tokens=alone)
+        return can, [self.kernels.cache]
+
+    def forward(self, plan: StepPlan, logits_indices: Sequence[int]) -> Iterator[torch.Tensor]:
+        size = self._graphs.size_for(plan.chunks) if self._graphs else 0
+        cast(StagedWriter, self.writer).write(plan.chunks, size) if size else self.writer.write(plan.chunks)
+        self.decoder.begin_step(plan)
+        self._hidden = self._graphs.run(size) if self._graphs and size else self._body()
+        most = len(self.kernels.batch.logits_indices)
+        for start in range(0, len(logits_indices), most):
+            self.writer.pick(logits_indices[start : start + most])
+            yield self._head()
+
+    def close(self) -> None:
+        self.kernels.close()
+        if self.features:
+            self.features.close()
+        # A device's memory goes back now, not at some later collection. A rank among others ends with its process.
+        if self.kernels.device.type != "cpu" and not self._communicator:
+            self.kernels.cache = torch.empty(0, 0)
+            for name in ("decoder", "features", "_graphs", "_body", "_head", "_hidden"):
+                vars(self).pop(name, None)
+            with contextlib.suppress(RuntimeError):  # a device that has failed refuses this too
+                torch.get_device_module(self.kernels.device).empty_cache()
+
+    def _record(self, blocks: int) -> None:
+        """Make a cache of this size, and record the model's two parts on it."""
+        k, parallel, communicator, config = self.kernels, self.parallel, self._communicator, self.decoder.config
+        allocate_cache(k, blocks)
+        hidden = self._buffer(0 if parallel.first else len(k.batch.token_ids), config.hidden_size)
+        logits = self._buffer(0 if parallel.tp_size == 1 else len(k.batch.logits_indices), config.vocab_size)
+
+        def reduce(rows: Rows) -> Rows:
+            if communicator and parallel.tp_size > 1:
+                k.all_reduce(rows, communicator)
+            return rows
+
+        def body() -> Rows:
+            if communicator and not parallel.first:
+                k.call(communicator.receive, k.wrap(hidden))
+            rows = self.decoder.forward(self.decoder.embed(reduce) if parallel.first else k.wrap(hidden), reduce)
+            if communicator and not parallel.last:
+                k.call(communicator.send, rows)
+            self._hidden = rows
+            return rows
+
+        def head() -> Rows:
+            part = self.decoder.logits(self._hidden)
+            if not communicator or parallel.tp_size == 1:
+                return part
+            whole = k.wrap(logits, picked=True)
+            k.call(lambda part, whole: communicator.gather(part, whole if parallel.samples else None), part, whole)
+            return whole
+
+        self._body = k.record(body)
+        if parallel.last:
+            self._head = k.record(head)
+
+    def _buffer(self, rows: int, width: int) -> torch.Tensor:
+        return torch.empty(rows, width, dtype=self.kernels.dtype, device=self.kernels.device)
+
+    def _rehearse(self) -> None:
+        """Run the steps that need the most memory, on a cache of one block. This also compiles their kernels."""
+        self._record(1)
+        batch, length = self.kernels.batch, self.decoder.checkpoint.max_model_len
+        tokens, sequences, table = len(batch.token_ids), len(batch.lengths), [0] * batch.block_tables.shape[1]
+        sampling = SamplingMetadata(SamplingParams(top_k=50, top_p=0.9, typical_p=0.9, logprobs=MAX_LOGPROBS), 0, 0)
+        prompts = [[0] * min(length, tokens - start) for start in range(0, tokens, length)][:sequences]
+        scored = [
+            Chunk(0, ids, length - len(ids), table, sampling, targets=ids[: len(batch.logits_indices) - 1])
+            for ids in prompts
+        ]
+        self._try(scored)
+        self._try([Chunk(0, [0], min(length, 1024) - 1, table, sampling)] * sequences)
+        for count in (1, 32):  # small steps take other variants of the kernels
+            self._try([Chunk(0, prompts[0][:count], 0, table)])
+
+    def _try(self, chunks: list[Chunk]) -> None:
+        indices, rows, _ = step_rows(chunks if self.parallel.last else [])
+        for logits in self.forward(StepPlan(chunks), indices):
+            if self.parallel.samples:
+                TorchSampler(logits, rows[: len(logits)])
+            del rows[: len(logits)]
+
+    def _capture(self, writer: StagedWriter) -> None:
+        from halimede.runner.graphs import Graphs  # it brings in Triton
+
+        try:
+            with short_of_memory("the graphs", "lower gpu_memory_utilization or max_num_seqs, or set enforce_eager"):
+                self._graphs = Graphs(cast("GpuKernels", self.kernels), writer, self._body)
+        except RuntimeError as error:
+            raise LoadError(f"enforce_eager: set it, since capturing a graph failed: {error}") from error
+
+
+def _open_weights(config: EngineConfig, checkpoint: Checkpoint) -> Weights:
+    if config.load_format != "dummy":
+        return Weights(checkpoint.path)
+    named = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
+    return RandomWeights(checkpoint.path, getattr(torch, named if named in ("float32", "float16") else "bfloat16"))

@@ -1,0 +1,205 @@
+"""Tries a device's kernels on small random inputs, against the torch kernels in float32 on the CPU."""
+
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halimede.kernels.interface import Attention, Batch, Experts, Linear, Norm, Precision, Rope
+from halimede.kernels.paged import PagedKernels
+from halimede.kernels.reference import ReferenceKernels
+from halimede.protocol.errors import LoadError
+from halimede.protocol.step import Chunk
+from halimede.runner.batch import StagedWriter
+
+MakeKernels = Callable[[Batch, Precision], PagedKernels]
+
+_MIXED = ((0, 37), (150, 1), (15, 2), (0, 1), (70, 19))  # each sequence's (cached, new) tokens
+_LONGEST = 2304
+
+
+class Harness:
+    """One side of a self-test. Both sides draw the same inputs, rounded as the side under test must round them."""
+
+    def __init__(
+        self, make: MakeKernels, device: torch.device, precision: Precision, block_size: int, axes: int = 1
+    ) -> None:
+        self.writer = StagedWriter(64, 8, _LONGEST, block_size, 4, axes, device=device)
+        self.kernels = make(self.writer.batch, precision)
+        self._generator = torch.Generator().manual_seed(0)
+
+    def random(self, *shape: int, scale: float = 1.0) -> Tensor:
+        return (torch.randn(shape, generator=self._generator) * scale).to(self.kernels.precision.weights)
+
+    def rows(self, count: int, width: int) -> Tensor:
+        return self.kernels.constant(self.random(count, width), self.kernels.dtype)
+
+    def dense(self, outputs: int, inputs: int, biased: bool = False, **options: Any) -> Linear:
+        return Linear(
+            self.random(outputs, inputs, scale=inputs**-0.5), self.random(outputs) if biased else None, **options
+        )
+
+    def norm(self, width: int, biased: bool = False) -> Norm:
+        weight, bias = (self.kernels.constant(1 + self.random(width, scale=0.3)) for _ in range(2))
+        return Norm(weight, 1e-2, bias if biased else None)
+
+
+def _norm(harness: Harness, width: int, biased: bool, adding: bool) -> Iterator[Tensor]:
+    residual = harness.rows(3, width) if adding else None
+    yield from harness.kernels.add_norm(harness.rows(3, width) + 0.5, residual, harness.norm(width, biased))
+
+
+def _linear(harness: Harness, rows: int, outputs: int, inputs: int, **options: Any) -> Iterator[Tensor]:
+    k = harness.kernels
+    yield k.linear(harness.rows(rows, inputs), k.prepare(harness.dense(outputs, inputs, **options)))
+
+
+def _lookups(harness: Harness) -> Iterator[Tensor]:
+    """A rank's part of the vocabulary, with one id below it and one above."""
+    k = harness.kernels
+    harness.writer.write([Chunk(0, [3, 12, 49, 50, 10], 7, [0])])
+    harness.writer.pick([4, 0, 2])
+    k.batch.rope_positions[1:] = 20
+    axes = k.constant(torch.arange(48) % len(k.batch.rope_positions), torch.int32)
+    embedded = k.embed(k.prepare(harness.dense(40, 48)), k.batch.token_ids, first=10, scale=7.0)
+    yield (total := k.add(embedded, k.wrap(harness.rows(64, 48))))
+    yield k.add(k.pick(total), k.wrap(harness.rows(4, 48), picked=True))
+    yield k.rotary(Rope(k.constant(harness.random(32, 48)), axes))
+
+
+def _experts(harness: Harness, rows: int, count: int, top_k: int, normalize: bool) -> Iterator[Tensor]:
+    k = harness.kernels
+    up = k.prepare_experts([harness.dense(80, 48, activation="silu", gated=True) for _ in range(count)])
+    down = k.prepare_experts([harness.dense(48, 40) for _ in range(count)])
+    preference = harness.random(rows, count).float() + torch.arange(count)  # uneven, so that some experts get no row
+    logits = k.constant(preference.argsort(stable=True).argsort() / 2, k.dtype)  # with no ties
+    yield k.experts(harness.rows(rows, 48), logits, Experts(up, down, top_k, normalize))
+
+
+def _attention(
+    harness: Harness,
+    heads: tuple[int, int, int],
+    shapes: tuple[tuple[int, int], ...] = _MIXED,
+    window: int | None = None,
+    rotated: float = 1,
+    normed: bool = False,
+) -> Iterator[Tensor]:
+    """A ragged step on shuffled blocks, then one more token each. What nothing has written is NaN."""
+    k, size, dim = harness.kernels, harness.kernels.batch.block_size, heads[2]
+    norms = (harness.norm(dim), harness.norm(dim)) if normed else (None, None)
+    k.reserve(Attention(*heads, 1.0))  # so that the layer under test does not start its block
+    layer = k.reserve(Attention(*heads, 1.5 * dim**-0.5, window, *norms))
+    needs = [(cached + new) // size + 1 for cached, new in shapes]
+    free = random.Random(0).sample(range(sum(needs) + 1), sum(needs))
+    tables = [[free.pop() for _ in range(count)] for count in needs]
+
+    k.cache = torch.full((sum(needs) + 1, k.block_bytes), 255, dtype=torch.uint8)
+    values, scales = k.cache_views(layer)
+    for table, (cached, _) in zip(tables, shapes, strict=True):
+        at = torch.tensor(table)[torch.arange(cached) // size], slice(None), torch.arange(cached) % size
+        old = harness.random(cached, 2, layer.kv_heads, dim).float()
+        if scales is not None:
+            scales[at] = old.abs().amax(dim=-1, keepdim=True) / 127
+        values[at] = (old if scales is None else (old / scales[at]).round()).to(values.dtype)
+    k.cache = k.cache.to(k.device)
+
+    turns = harness.random(_LONGEST, int(dim * rotated) // 2, scale=2).float()
+    axes = k.constant(torch.zeros(2 * turns.shape[1]), torch.int32)
+    rope = Rope(k.constant(torch.cat([turns.cos(), turns.sin()], dim=1)), axes)
+    width = (layer.heads + 2 * layer.kv_heads) * dim
+    step = k.record(
+        lambda: k.attention(harness.rows(k.batch.num_tokens, width), layer, k.rotary(rope) if rotated else None)
+    )
+    for now in (shapes, [(cached + new, 1) for cached, new in shapes]):
+        harness.writer.write(
+            [Chunk(0, [0] * new, cached, table) for table, (cached, new) in zip(tables, now, strict=True)]
+        )
+        yield step().reshape(-1, dim)
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    """The relative error that rounding to this type explains in one row.
+
+    A rounding is off by eps / sqrt(12) on average. Attention has the most: Q, K, V, the odds and the output, and its
+    softmax doubles or trebles those of Q and K. That adds up to 1.3 eps, and the worst row may have half as much again.
+    float32's error is that of a sum over the longest context instead. With int8, both sides round alike but for ties.
+    """
+    if dtype == torch.int8:
+        return 1 / 127
+    return 2 * torch.finfo(dtype).eps * (_LONGEST**0.5 if dtype == torch.float32 else 1)
+
+
+@dataclass(frozen=True)
+class SelfTest:
+    name: str
+    run: Callable[[Harness], Iterator[Tensor]]
+    basic: bool = False  # it is tried at every start
+    int8_weights: bool = False
+    cache: torch.dtype | None = None
+    block_size: int = 16
+    axes: int = 1
+
+    def error(self, make: MakeKernels, device: torch.device, precision: Precision) -> float:
+        """The worst row's relative error, as a share of what rounding explains: a pass is at most 1, and not NaN."""
+        precision = replace(precision, cache=self.cache or precision.cache, int8=self.int8_weights or precision.int8)
+        sides = (make, device), (ReferenceKernels, torch.device("cpu"))
+        found, wanted = (
+            [rows.float().cpu() for rows in self.run(Harness(*side, precision, self.block_size, self.axes))]
+            for side in sides
+        )
+        errors = torch.cat([(a - b).norm(dim=1) / b.norm(dim=1) for a, b in zip(found, wanted, strict=True)])
+        summing = torch.float32 if device.type == "cpu" else torch.float16  # cards may multiply float32 as TF32
+        return float(errors.max()) / max(tolerance(dtype) for dtype in (precision.weights, precision.cache, summing))
+
+
+_GATED: dict[str, Any] = {"activation": "silu", "gated": True}
+SELF_TESTS = [
+    SelfTest("residual with RMSNorm", partial(_norm, width=576, biased=False, adding=True), basic=True),
+    SelfTest("LayerNorm", partial(_norm, width=4100, biased=True, adding=False)),
+    SelfTest("embedding, sums and gathers", _lookups, basic=True),
+    SelfTest("positions with three axes", _lookups, axes=3),
+    SelfTest("gated SiLU", partial(_linear, rows=3, outputs=2200, inputs=72, **_GATED), basic=True),
+    SelfTest("GELU", partial(_linear, rows=2, outputs=50, inputs=64, biased=True, activation="gelu_tanh", scale=0.5)),
+    SelfTest("ReLU", partial(_linear, rows=2, outputs=50, inputs=64, activation="relu")),
+    SelfTest("int8 weights, one row", partial(_linear, rows=1, outputs=70, inputs=296, biased=True), int8_weights=True),
+    SelfTest(
+        "int8 weights, many rows", partial(_linear, rows=70, outputs=140, inputs=136, **_GATED), int8_weights=True
+    ),
+    SelfTest("experts, few rows", partial(_experts, rows=3, count=6, top_k=2, normalize=True), basic=True),
+    SelfTest("experts, many rows", partial(_experts, rows=70, count=3, top_k=2, normalize=False)),
+    SelfTest("int8 experts", partial(_experts, rows=20, count=5, top_k=1, normalize=False), int8_weights=True),
+    SelfTest("attention, heads of 128", partial(_attention, heads=(8, 2, 128)), basic=True),
+    SelfTest("attention, heads of 64, window", partial(_attention, heads=(3, 1, 64), window=24), block_size=48),
+    SelfTest(
+        "attention, heads of 80, QK norm, partial RoPE", partial(_attention, heads=(1, 1, 80), rotated=0.4, normed=True)
+    ),
+    SelfTest("attention, heads of 256, no RoPE", partial(_attention, heads=(2, 1, 256), rotated=0)),
+    SelfTest("attention, int8 cache", partial(_attention, heads=(4, 2, 64)), cache=torch.int8),
+    SelfTest("attention, split long context", partial(_attention, heads=(4, 1, 128), shapes=((2100, 3), (5, 1)))),
+]
+
+
+def find_fault(
+    kernels: str, device: torch.device, precision: Precision, attn: str = "default", block_size: int = 16
+) -> str | None:
+    """Why the gpu or the reference kernels cannot be used on this device, if they cannot."""
+    name = "loading"
+    try:
+        make: MakeKernels = ReferenceKernels
+        if kernels == "gpu":
+            from halimede.kernels.gpu.backend import GpuKernels
+
+            make = partial(GpuKernels, attn=attn)
+        for test in SELF_TESTS:
+            name = test.name
+            if test.basic and not (ratio := replace(test, block_size=block_size).error(make, device, precision)) <= 1:
+                return f"the {kernels} kernels are wrong on {device} ({name}): {ratio:.3g} times the error allowed"
+    except LoadError:
+        raise
+    except Exception as error:  # whatever a missing package, a vendor's compiler or its driver raises
+        return f"the {kernels} kernels failed on {device} ({name}): {type(error).__name__}: {str(error)[-500:]}"
+    return None

@@ -1,0 +1,39 @@
+"""The dialects of the Triton model, which are told apart by their input tensors."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from halimede.config.engine import EngineConfig
+from halimede.protocol import schema
+from halimede.protocol.errors import InvalidRequest
+from halimede.serving.dialects.base import Dialect
+from halimede.serving.dialects.triton.mindie import MindieDialect
+from halimede.serving.dialects.triton.native import NativeDialect
+from halimede.serving.dialects.triton.vllm import VllmDialect
+from halimede.serving.triton.tensors import SAMPLING_INPUTS, TEXT_SWITCHES, Tensors, scalar
+
+TritonDialect = Dialect[Any, Iterator[Tensors]]
+
+
+def read_request(inputs: Tensors, parameters: str, timeout: float | None, config: EngineConfig) -> TritonDialect:
+    """`parameters` is the JSON of Triton's request parameters, and `timeout` its timeout in seconds."""
+    prompts = [name for name in ("INPUT_IDS", "text_input", schema.INPUT_NAME) if name in inputs]
+    if len(prompts) != 1:
+        raise InvalidRequest("inputs", f"give exactly one of INPUT_IDS, text_input and {schema.INPUT_NAME}")
+    if schema.INPUT_NAME in inputs:
+        _allow_only(inputs, schema.INPUT_NAME)
+        return NativeDialect(inputs, timeout, schema.PARTS_PARAMETER in parameters)
+    options = {"timeout": timeout} | schema.read_object(parameters or "{}", "parameters")
+    if given := scalar(inputs, "sampling_parameters"):
+        options |= schema.read_object(given, "sampling_parameters")
+    if "INPUT_IDS" in inputs:
+        _allow_only(inputs, "INPUT_IDS", "sampling_parameters", *SAMPLING_INPUTS)
+        return MindieDialect(inputs, options, config)
+    _allow_only(inputs, "text_input", "sampling_parameters", "image", *TEXT_SWITCHES)
+    return VllmDialect(inputs, options)
+
+
+def _allow_only(inputs: Tensors, *names: str) -> None:
+    for name in inputs:
+        if name not in names:
+            raise InvalidRequest(name, f"does not go with {names[0]}")

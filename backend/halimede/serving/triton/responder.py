@@ -1,0 +1,226 @@
+"""The one thread that answers Triton's requests. It also looks for cancellations, and passes the metrics on.
+
+A response costs about half a millisecond of CPU between the stub, the server and a client, which on a CPU host is
+taken from the model. So a request's first and last responses go at once, and those between share a budget of responses
+a second: the more streams there are, the more tokens each response holds. No token waits longer than MAX_DELAY_SECONDS.
+"""
+
+import math
+import threading
+import time
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import triton_python_backend_utils as pb
+from loguru import logger
+
+from halimede.config.host import cpu_count
+from halimede.llm.frontend import Frontend
+from halimede.llm.stream import RequestStream
+from halimede.protocol.errors import ErrorKind, RequestError
+from halimede.protocol.large_json import HEAVY_VALUES
+from halimede.protocol.schema import Response
+from halimede.serving.dialects.triton import TritonDialect
+from halimede.serving.triton.metrics import TritonMetrics
+from halimede.serving.triton.tensors import Tensors
+
+RESPONSES_PER_CORE = 60  # a second: about 3% of that core
+GAP_SECONDS = 0.025  # added between a stream's responses, unless response_rate is set: too short for a reader to see
+MAX_DELAY_SECONDS = 1.0
+POLL_SECONDS = 0.2
+STUCK_SECONDS = 2.0  # in one call to the server
+POLLS_AT_ONCE = 32  # streams asked whether their client has left, in turn; each asks the server and waits
+
+_FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+_CODES = {
+    ErrorKind.INVALID: "INVALID_ARG",
+    ErrorKind.OVERLOADED: "UNAVAILABLE",
+    ErrorKind.DEADLINE: "UNAVAILABLE",  # as for Triton's own time-outs
+    ErrorKind.CANCELLED: "CANCELLED",
+    ErrorKind.UNAVAILABLE: "UNAVAILABLE",
+    ErrorKind.INTERNAL: "INTERNAL",
+}
+
+
+_Encoded = tuple[Response, list[Tensors]] | None
+
+
+@dataclass(eq=False, slots=True)
+class _Open:
+    sender: Any  # Triton's response sender; None once the request has ended
+    dialect: TritonDialect
+    opened_at: float
+    source: RequestStream | None = None
+    sent_at: float | None = None
+    encoding: "Future[_Encoded] | None" = None  # a large reply, on another thread
+
+
+def send_error(sender: Any, error: RequestError) -> None:
+    failure = pb.TritonError(str(error), getattr(pb.TritonError, _CODES[error.kind]))
+    sender.send(pb.InferenceResponse([], error=failure), flags=_FINAL)
+
+
+def internal_error(error: Exception) -> RequestError:
+    logger.error("A request failed in the Triton backend: {}", type(error).__name__)  # its text may quote the prompt
+    return RequestError(ErrorKind.INTERNAL, f"{type(error).__name__}: {error!s:.300}")
+
+
+def _encode(stream: _Open) -> _Encoded:
+    assert stream.source is not None
+    reply = stream.source.read()
+    return None if reply is None else (reply, list(stream.dialect.write(reply)))
+
+
+class Responder:
+    def __init__(self, frontend: Frontend, metrics: TritonMetrics) -> None:
+        self.deadline = math.inf  # past it, every open request fails
+        self._frontend = frontend
+        self._metrics = metrics
+        self._rate = frontend.engine.config.response_rate or RESPONSES_PER_CORE * cpu_count()
+        self._gap = 0 if frontend.engine.config.response_rate else GAP_SECONDS
+        self._woken: deque[_Open] = deque()
+        self._signal = threading.Event()
+        self._sleeps_until = math.inf
+        self._closing = False
+        self._open: dict[_Open, None] = {}  # in the order of their next poll
+        self._unread: set[_Open] = set()
+        self._flowing = 0  # open streams that have had a response
+        self._seen_at = time.monotonic()
+        self._encoders = ThreadPoolExecutor(4, thread_name_prefix="halimede-reply")
+        self._thread = threading.Thread(target=self._run, name="halimede-sender", daemon=True)
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    @property
+    def healthy(self) -> bool:
+        return self._thread.is_alive() and time.monotonic() - self._seen_at < STUCK_SECONDS
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def open(self, sender: Any, dialect: TritonDialect) -> None:
+        stream = _Open(sender, dialect, time.monotonic())
+        stream.source = self._frontend.open(dialect.request, partial(self._wake, stream))
+        self._wake(stream)
+
+    def close(self) -> None:
+        """Send what is pending, and fail the requests that are still open."""
+        self._closing = True
+        self._signal.set()
+        self._thread.join()
+
+    def _wake(self, stream: _Open) -> None:
+        if stream.source is not None:
+            self._woken.append(stream)
+            if self._due(stream) < self._sleeps_until:
+                self._signal.set()
+
+    def _due(self, stream: _Open) -> float:
+        if stream.sent_at is None or stream.source is None or stream.source.urgent or stream.encoding:
+            return 0
+        return stream.sent_at + min(self._gap + self._flowing / self._rate, MAX_DELAY_SECONDS)
+
+    def _run(self) -> None:
+        poll_at = publish_at = 0.0
+        while not self._closing:
+            self._sleeps_until = math.inf
+            self._signal.clear()
+            now = self._seen_at = time.monotonic()
+            self._send_due(now)
+            if self.deadline <= now:
+                self._fail_all()
+            if not self._open:
+                poll_at = math.inf
+            elif poll_at <= now:
+                self._poll()
+                poll_at = now + POLL_SECONDS
+            else:
+                poll_at = min(poll_at, now + POLL_SECONDS)
+            if publish_at <= now:
+                self._metrics.publish()
+                publish_at = now + 1
+            self._sleeps_until = min(poll_at, publish_at, *map(self._due, self._unread))
+            if not self._closing:
+                self._signal.wait(self._sleeps_until - time.monotonic())
+        self._encoders.shutdown()
+        self._send_due(math.inf)
+        self._fail_all()
+
+    def _fail_all(self) -> None:
+        for stream in list(self._open):
+            self._fail(stream, RequestError(ErrorKind.UNAVAILABLE, "the model is shutting down"))
+
+    def _send_due(self, now: float) -> None:
+        while self._woken:
+            if (stream := self._woken.popleft()).sender is not None:
+                self._open.setdefault(stream)
+                self._unread.add(stream)
+        for stream in sorted((stream for stream in self._unread if self._due(stream) <= now), key=self._due):
+            self._unread.remove(stream)
+            try:
+                self._send(stream, now)
+            except RequestError as error:
+                self._fail(stream, error.renamed(stream.dialect.names))
+            except Exception as error:
+                self._fail(stream, internal_error(error))
+
+    def _send(self, stream: _Open, now: float) -> None:
+        assert stream.source is not None
+        self._seen_at = time.monotonic()
+        if stream.encoding is None and stream.source.backlog > HEAVY_VALUES and not self._closing:
+            stream.encoding = self._encoders.submit(_encode, stream)
+            stream.encoding.add_done_callback(lambda _: self._wake(stream))
+        if stream.encoding and not stream.encoding.done():
+            return
+        if (encoded := stream.encoding.result() if stream.encoding else _encode(stream)) is None:
+            stream.encoding = None
+            return self._wake(stream) if stream.source.unread else None
+        reply, responses = encoded
+        while responses:
+            response = pb.InferenceResponse([pb.Tensor(name, values) for name, values in responses.pop(0).items()])
+            stream.sender.send(response, flags=_FINAL if reply["final"] and not responses else 0)
+            self._metrics.count("responses", 1)
+            if stream.encoding and responses and not self._closing:  # other streams go between a large reply's parts
+                return self._wake(stream)
+        if stream.encoding:
+            stream.encoding = None
+            if stream.source.unread:  # its waking came while it was being encoded
+                self._wake(stream)
+        if reply["final"]:
+            self._metrics.finished(stream.dialect.request, stream.source, reply, stream.opened_at)
+            self._forget(stream)
+        else:
+            self._flowing += stream.sent_at is None
+            stream.sent_at = now  # the same for all of one pass, so that they fall due together again
+
+    def _poll(self) -> None:
+        budget = POLLS_AT_ONCE
+        deadline = time.monotonic() + POLL_SECONDS
+        for stream in list(self._open):
+            if stream.sender.is_cancelled():  # free of charge, because clients tend to leave together
+                self._fail(stream, RequestError(ErrorKind.CANCELLED, "the request was cancelled"))
+            else:
+                self._open[stream] = self._open.pop(stream)
+                budget -= 1
+            if not budget or time.monotonic() > deadline:
+                return
+
+    def _fail(self, stream: _Open, error: RequestError) -> None:
+        assert stream.source is not None
+        stream.source.cancel()
+        self._metrics.failed(error)
+        try:
+            send_error(stream.sender, error)
+        except Exception as problem:  # the final flag has gone out already, with a response that Triton refused
+            logger.error("A request's error could not be sent: {}", problem)
+        self._forget(stream)
+
+    def _forget(self, stream: _Open) -> None:
+        stream.sender = None  # Triton unloads a model only once every response sender is gone
+        self._flowing -= stream.sent_at is not None
+        self._unread.discard(stream)
+        del self._open[stream]
