@@ -2,6 +2,7 @@ import json
 import re
 from pathlib import Path
 
+import httpx
 import pytest
 
 from halimede.measure import datasets
@@ -90,7 +91,12 @@ def test_real_gsm8k_reads_as_plain_json_does():
 
 def test_a_missing_gsm8k_is_downloaded_and_a_bad_download_is_not_kept(tmp_path, monkeypatch):
     source, wanted = tmp_path / "published", tmp_path / "GSM8K.jsonl"
-    monkeypatch.setattr(datasets, "GSM8K_URL", source.as_uri())
+
+    def publisher(request):
+        return httpx.Response(200, content=source.read_bytes()) if source.exists() else httpx.Response(404)
+
+    client = httpx.Client(transport=httpx.MockTransport(publisher))
+    monkeypatch.setattr(httpx, "get", client.get)
     with pytest.raises(LoadError, match=datasets.SAMPLE):
         find_dataset(wanted)
     source.write_text("<html>Please sign in</html>")

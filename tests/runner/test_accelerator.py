@@ -13,7 +13,7 @@ from halimede.kernels.sampling import SamplingRow, TorchSampler
 from halimede.protocol.errors import LoadError
 from halimede.protocol.params import SamplingParams
 from halimede.protocol.step import Chunk, StepPlan
-from halimede.runner import runner as runner_module
+from halimede.runner import native
 from tests.checkpoints import make_checkpoint
 from tests.runner.card import GIB, Card, HostUse, NoHost, plugged_in
 from tests.runner.driver import open_runner
@@ -146,7 +146,7 @@ def test_kernels_that_fail_their_trial_give_way_to_torch(model):
     warnings = []
     sink = logger.add(warnings.append, level="WARNING")
     # The torch kernels read the batch's shape back, which the meta device cannot give.
-    with plugged_in(Card(), "they are wrong") as card, mock.patch.object(runner_module.Runner, "_rehearse"):
+    with plugged_in(Card(), "they are wrong") as card, mock.patch.object(native.Runner, "_rehearse"):
         with open_runner(model, **SMALL) as runner:
             assert type(runner.kernels) is ReferenceKernels and not card.graphs
         with pytest.raises(LoadError, match="kernels: they are wrong"), open_runner(model, kernels="gpu", **SMALL):

@@ -20,7 +20,7 @@ class InferRequest:
     sampling_param: Mapping[str, Any] | None = None  # by tensor name; also max_tokens and other request parameters
     model_name: str | None = None  # default: the server's only model
 
-    def load(self) -> LoadRequest:
+    def job(self) -> LoadRequest:
         ids = np.asarray(self.input_tensor)
         if ids.dtype.kind not in "iu" or ids.shape not in ((ids.size,), (1, ids.size)):
             raise InvalidRequest("input_tensor", f"must be integers shaped [L] or [1, L] (got {ids.dtype} {ids.shape})")
@@ -47,7 +47,7 @@ class ModelClient:
         """Whether the request succeeded, and its measurements, whose `error` says why not."""
         trace, self.output_ids = Trace(self.client_id, len(request.question)), []
         try:
-            load = request.load()
+            load = request.job()
             if request.model_name not in self._endpoints:
                 self._endpoints[request.model_name] = TritonEndpoint(self.server_url, request.model_name)
             trace = Trace(self.client_id, load.characters, len(load.prompt))

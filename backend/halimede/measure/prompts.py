@@ -9,7 +9,7 @@ from halimede.measure.trace import LoadRequest
 # Common enough to be one token each in the usual vocabularies.
 _WORDS = """the of and to in is that for it as with on be at by this from or an they one all their there can when we
 more about up out time people year way day man world life hand part child eye place work week case point number group
-fact water room mother area money story month book request word side kind head house friend father power hour game line end
+fact water room mother area money story month book job word side kind head house friend father power hour game line end
 law car city name team idea body back face level door health art war party result change reason girl food air force"""
 
 

@@ -56,7 +56,7 @@ def build(target, dtype, names, every_variant=False):
 def check(built, target):
     for name, size, shared, matrix_units in built:
         assert size > 1000 and shared <= SHARED_MEMORY[target], name
-        assert matrix_units == (name in ("_attend", "_product")), name
+        assert matrix_units == (name in ("_attend", "_matmul")), name
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -70,5 +70,5 @@ def test_every_kernel_compiles(target, dtype):
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_int8_variants_compile(target):
     built, _ = compiled(build, target, torch.bfloat16, ["int8 weights, one row", "attention, int8 cache"])
-    assert {"_product", "_store_kv", "_attend"} <= {name for name, *_ in built}
+    assert {"_matmul", "_store_kv", "_attend"} <= {name for name, *_ in built}
     check(built, target)
