@@ -60,7 +60,7 @@ def test_flags_state_their_settings(line, expected):
         ("m --max-model-len many", "max_model_len"),
         ("m --gpu-memory-utilization nan", "gpu_memory_utilization"),
         ("m --block-size 24", "block_size"),
-        ("m --quantization awq", "quantization.*int8"),
+        ("m --quantization bitsandbytes", "quantization.*int8"),
         ("m -tp 0", "tensor_parallel_size"),
         ("m --device-ids 0-3", "device_ids"),
     ],

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -11,6 +12,7 @@ import torch
 from halimede.kernels.cpu.backend import CpuKernels
 from halimede.kernels.cpu.target import HOST, TARGET, TARGETS
 from halimede.kernels.interface import Attention, Experts, Linear, Norm, Precision, Rope
+from halimede.kernels.quantize import to_int8
 from halimede.kernels.reference import ReferenceKernels
 from halimede.protocol.step import Chunk
 from halimede.runner.batch import BatchWriter
@@ -18,7 +20,7 @@ from tests.runner.driver import all_logits, open_runner, random_tokens
 
 PROMPTS = [random_tokens(count, seed=count) for count in (530, 3, 100)]
 BF16 = Precision(torch.bfloat16, torch.float32)
-INT8 = Precision(torch.bfloat16, torch.int8, int8=True)
+IN_BOTH_FORMATS = pytest.mark.parametrize("stored", [torch.Tensor.bfloat16, to_int8], ids=["bf16", "int8"])
 
 
 def randn(*shape):
@@ -54,19 +56,19 @@ def rows_of(count):
     return [[Chunk(0, [0] * count, 0, range(64))]]
 
 
-@pytest.mark.parametrize("precision", [BF16, INT8], ids=["bf16", "int8"])
+@IN_BOTH_FORMATS
 @pytest.mark.parametrize(("activation", "gated"), [(None, False), ("silu", True), ("gelu_tanh", False), ("relu", True)])
 @pytest.mark.parametrize("rows", [1, 7, 130])
-def test_dense_layers(precision, activation, gated, rows):
-    dense = Linear(randn(2 * 45, 77).bfloat16(), randn(2 * 45), activation, gated, scale=0.3)
+def test_dense_layers(stored, activation, gated, rows):
+    dense = Linear(stored(randn(2 * 45, 77)), randn(2 * 45), activation, gated, scale=0.3)
 
     def build(k):
         matrix = k.prepare(dense)
         return lambda x: k.linear(x, matrix)
 
     x = 5 * randn(130, 77)
-    ours, _ = on_both(precision, build, rows_of(rows), x)
-    _, expected = on_both(precision, build, rows_of(rows), in_8_bits(x) if precision.int8 else x)
+    ours, _ = on_both(BF16, build, rows_of(rows), x)
+    _, expected = on_both(BF16, build, rows_of(rows), in_8_bits(x) if stored is to_int8 else x)
     assert (ours - expected).abs().max() < 1e-6 * expected.abs().max()
 
 
@@ -76,20 +78,20 @@ def test_int8_activations_pass_on_what_is_not_finite_in_its_row_alone(value):
     x[1, 40], x[2] = value, 0
 
     def build(k):
-        matrix = k.prepare(Linear(randn(45, 77).bfloat16()))
+        matrix = k.prepare(Linear(to_int8(randn(45, 77))))
         return lambda x: k.linear(x, matrix)
 
-    ours, _ = on_both(INT8, build, rows_of(3), x)
+    ours, _ = on_both(BF16, build, rows_of(3), x)
     assert ours[0].isfinite().all() and ours[1].isnan().all() and not ours[2].any()
 
 
-@pytest.mark.parametrize("precision", [BF16, INT8], ids=["bf16", "int8"])
-def test_embedding_reads_the_packed_table_and_gives_zeros_outside_it(precision):
+@IN_BOTH_FORMATS
+def test_embedding_reads_the_packed_table_and_gives_zeros_outside_it(stored):
     def build(k):
-        table = k.prepare(Linear(randn(37, 70).bfloat16()))
+        table = k.prepare(Linear(stored(randn(37, 70))))
         return lambda _: k.embed(table, k.batch.token_ids, first=5, scale=3.0)
 
-    ours, expected = on_both(precision, build, [[Chunk(0, range(50), 0, range(4))]], randn(50, 1))
+    ours, expected = on_both(BF16, build, [[Chunk(0, range(50), 0, range(4))]], randn(50, 1))
     assert torch.equal(ours, expected) and ours[5:42].any(dim=1).all() and not ours[42:].any()
 
 
@@ -143,13 +145,14 @@ def test_norms(centred):
     torch.testing.assert_close(*on_both(BF16, build, rows_of(20), randn(20, 70) + 3))
 
 
-@pytest.mark.parametrize("precision", [BF16, INT8], ids=["bf16", "int8"])
+@IN_BOTH_FORMATS
 @pytest.mark.parametrize("rows", [1, 300])
-def test_experts(precision, rows):
+def test_experts(stored, rows):
     ups = [Linear(randn(e + 1, 48, 40)[0].bfloat16(), None, "silu", True) for e in range(3)]
     downs = [Linear(randn(e + 1, 40, 24)[0].bfloat16()) for e in range(3)]
     for e, up in enumerate(ups):
         up.weight[e, e] = up.weight[40, 2 * e] = 0  # strays of the compact format
+    ups, downs = ([replace(layer, weight=stored(layer.weight)) for layer in layers] for layers in (ups, downs))
     x, logits = randn(300, 40), randn(300, 3)
 
     def build(k):
@@ -160,9 +163,9 @@ def test_experts(precision, rows):
         up, down = k.prepare(ups[e]), k.prepare(downs[e])
         return lambda x: k.linear(k.linear(x, up), down)
 
-    ours, expected = on_both(precision, build, rows_of(rows), x)
-    if precision.int8:  # the reference does not round activations, so the experts are held to the dense layers
-        each = [on_both(precision, partial(build_one, e=e), rows_of(rows), x)[0] for e in range(3)]
+    ours, expected = on_both(BF16, build, rows_of(rows), x)
+    if stored is to_int8:  # the reference does not round activations, so the experts are held to the dense layers
+        each = [on_both(BF16, partial(build_one, e=e), rows_of(rows), x)[0] for e in range(3)]
         shares, chosen = logits[:rows].softmax(dim=1).topk(2)
         shares = shares / shares.sum(dim=1, keepdim=True) if rows == 1 else shares
         expected = (torch.stack(each, dim=1)[torch.arange(rows)[:, None], chosen] * shares[..., None]).sum(dim=1)
@@ -196,9 +199,10 @@ def test_a_torch_operation_cannot_slip_into_a_recording():
 
 
 FORMATS = [{"kv_cache_dtype": "float16"}, {"kv_cache_dtype": "int8", "quantization": "int8"}]
+FORMATS += [{"quantization": "int4"}]
 
 
-@pytest.mark.parametrize("formats", FORMATS, ids=["16-bit", "int8"])
+@pytest.mark.parametrize("formats", FORMATS, ids=["16-bit", "int8", "int4"])
 def test_logits_are_the_same_bits_under_any_batch_chunking_block_size_and_thread_count(tiny_model, formats):
     with open_runner(tiny_model, threads=1, max_num_batched_tokens=1024, **formats) as runner:
         alone = [all_logits(runner, [prompt], chunk=1024)[0] for prompt in PROMPTS]

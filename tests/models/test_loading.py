@@ -44,7 +44,7 @@ def logits(model, **settings):
         ({"vocab_size": None}, "vocab_size"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"hidden_act": "mish"}, "hidden_act"),
-        ({"intermediate_size": 128}, "gate_proj.weight has shape"),
+        ({"intermediate_size": 128}, "down_proj.weight has shape"),
         ({"num_hidden_layers": 6}, "no tensor model.layers.5."),
         ({"num_hidden_layers": 4}, "no place for model.layers.4."),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),

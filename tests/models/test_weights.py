@@ -65,9 +65,9 @@ def test_code_in_a_bin_file_does_not_run(tensors, bare, model_impl):
     assert not (bare / "ran").exists()
 
 
-def test_integer_weights_and_gguf_are_refused(tensors, bare):
+def test_integer_weights_and_an_empty_gguf_are_refused(tensors, bare):
     (bare / "model.gguf").touch()
-    with pytest.raises(LoadError, match="GGUF is not read"):
+    with pytest.raises(LoadError, match="not valid GGUF"):
         logits(bare)
     torch.save(tensors | {"lm_head.weight": tensors["lm_head.weight"].to(torch.int8)}, bare / "pytorch_model.bin")
     with pytest.raises(LoadError, match=r"lm_head\.weight is torch\.int8"):

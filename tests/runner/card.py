@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime import KernelInterface
 
-from halimede.runner import backend
+from halimede.runner import platform
 
 GIB = 1 << 30
 
@@ -99,8 +99,8 @@ def plugged_in(card, fault=None):
     """Runners land on the card, whose start-up trial ends with `fault`."""
     with (
         mock.patch.object(torch, "get_device_module", lambda device: card),
-        mock.patch.object(backend, "choose_device", lambda *_: torch.device("meta")),
-        mock.patch.object(backend, "find_fault", lambda *_: fault),
+        mock.patch.object(platform, "choose_device", lambda *_: torch.device("meta")),
+        mock.patch.object(platform, "find_fault", lambda *_: fault),
         mock.patch.object(KernelInterface, "__getitem__", lambda kernel, grid: lambda *a, **_: card.launch(kernel, a)),
     ):
         yield card

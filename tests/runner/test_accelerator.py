@@ -146,7 +146,7 @@ def test_kernels_that_fail_their_trial_give_way_to_torch(model):
     warnings = []
     sink = logger.add(warnings.append, level="WARNING")
     # The torch kernels read the batch's shape back, which the meta device cannot give.
-    with plugged_in(Card(), "they are wrong") as card, mock.patch.object(native.Runner, "_rehearse"):
+    with plugged_in(Card(), "they are wrong") as card, mock.patch.object(native.NativeModel, "_rehearse"):
         with open_runner(model, **SMALL) as runner:
             assert type(runner.kernels) is ReferenceKernels and not card.graphs
         with pytest.raises(LoadError, match="kernels: they are wrong"), open_runner(model, kernels="gpu", **SMALL):

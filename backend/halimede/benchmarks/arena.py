@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -30,6 +31,7 @@ from halimede.protocol import schema
 from halimede.protocol.errors import LoadError
 from halimede.protocol.params import SamplingParams
 
+QUANTIZED_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SPECULATIVE_TOKENS = 7
 SAMPLED = {
     "temperature": 0.8,
@@ -49,6 +51,7 @@ class Setup:
     gguf_dir: Path | None = None
     openvino_python: Path | None = None
     encoding: str | None = None  # of the dataset
+    quantized_model: str = QUANTIZED_MODEL
 
 
 class Arena:
@@ -70,6 +73,8 @@ class Arena:
             for path, flag in (programs[contender.kind], (self._gguf(contender), "--gguf-dir")):
                 if path is None or not path.is_file():
                     return f"{flag}: no file {path}" if path else f"needs {flag}"
+        if contender.gguf and not ((file := self._gguf(contender)) and file.is_file()):
+            return f"--gguf-dir: no file {file}" if file else "needs --gguf-dir"
         try:
             _checkpoint(self._model(contender))
             if workload.kind == "perplexity":
@@ -88,6 +93,18 @@ class Arena:
                 return self._decode(contender, workload)
             case "quote" | "chat":
                 return self._answer(contender, workload, pair)
+            case "reading":
+                return self._reading(contender, workload)
+            case "bandwidth":
+                from halimede.kernels.cpu.limits import measure_limits  # imports torch
+
+                return measure_limits(cpu_count())[0] / 1e9
+            case "size":
+                return self._size(contender) / 1e6
+            case "load_peak":
+                return self._load_peak(contender)
+            case "load_allowance":
+                return 2 * self._size(contender) / 1e6 + 600
             case "perplexity":
                 return self._perplexity(contender, workload)
             case "memory":
@@ -134,6 +151,28 @@ class Arena:
             raise Failed(f"it made {run.traces[0].tokens} tokens, not {workload.output_len}")
         return 1 / run.values("DecodeTime")[0]
 
+    def _reading(self, contender: Contender, workload: Workload) -> float:
+        """Each token reads the whole file once. That holds for a model whose embedding is also its head."""
+        vocabulary = _checkpoint(self._model(contender)).vocab_size
+        requests = random_requests(1, workload.input_len, workload.output_len, vocabulary)
+        run = _complete(self._endpoint(contender, workload), requests, 1)
+        return self._size(contender) / run.values("DecodeTime")[0] / 1e9
+
+    def _size(self, contender: Contender) -> float:
+        """Bytes of the GGUF file, or else of the weights that the server holds."""
+        if contender.gguf:
+            return Path(self._model(contender)).stat().st_size
+        with closing(self._launch(contender)) as server:
+            server.connect()
+            return float(re.findall(r"([\d,]+) MiB of", server.log())[0].replace(",", "")) * 2**20
+
+    def _load_peak(self, contender: Contender) -> float:
+        """With no packed weights kept from an earlier start."""
+        with closing(self._launch(contender, {"HALIMEDE_WEIGHT_CACHE_GIB": "0"})) as server:
+            server.connect()
+            statuses = [Path(f"/proc/{process.pid}/status").read_text() for process in family(server.process.pid)]
+        return max(int(status.partition("VmHWM:")[2].split()[0]) for status in statuses) * 1024 / 1e6
+
     def _answer(self, contender: Contender, workload: Workload, pair: int) -> float:
         prompts = texts.QUESTIONS if workload.kind == "chat" else [texts.QUOTE.format(text) for text in texts.PASSAGES]
         self._generate(contender, Workload("rate", 1, 8, 2))
@@ -166,7 +205,8 @@ class Arena:
         if cost is None:
             raise Failed("the size of this architecture's weights is not known")
         tokens = workload.streams * (workload.input_len + workload.output_len)
-        return (1.15 * cost.weight_bytes + tokens * cost.kv_bytes) / 1e6 + 600
+        weights = self._size(contender) if contender.gguf else cost.weight_bytes
+        return (1.15 * weights + tokens * cost.kv_bytes) / 1e6 + 600
 
     def _start_seconds(self, contender: Contender, workload: Workload) -> float:
         if not workload.no_kernel_cache:
@@ -192,7 +232,8 @@ class Arena:
         return self._keep((self._model(contender), *_flags(contender)), lambda: self._launch(contender))
 
     def _launch(self, contender: Contender, environment: dict[str, str] | None = None) -> HalimedeServer:
-        return HalimedeServer(_checkpoint(self._model(contender)).path, _flags(contender), environment)
+        path = Path(self._model(contender)) if contender.gguf else _checkpoint(self._model(contender)).path
+        return HalimedeServer(path, _flags(contender), environment)
 
     def _llama(self, contender: Contender, workload: Workload) -> LlamaServer:
         """A server for each workload, with just its slots and context and the faster of its two attention kernels."""
@@ -224,10 +265,15 @@ class Arena:
         return self._running[key]
 
     def _model(self, contender: Contender) -> str:
+        return str(self._gguf(contender)) if contender.gguf else self._original(contender)
+
+    def _original(self, contender: Contender) -> str:
+        if contender.gguf or contender.int4:
+            return self.setup.quantized_model
         return self.setup.large_model if contender.large else self.setup.model
 
     def _gguf(self, contender: Contender) -> Path | None:
-        name = f"{Path(self._model(contender)).name}-{'q8_0' if contender.int8 else 'f16'}.gguf"
+        name = f"{Path(self._original(contender)).name}-{contender.gguf or ('q8_0' if contender.int8 else 'f16')}.gguf"
         return self.setup.gguf_dir / name if self.setup.gguf_dir else None
 
     @cached_property
@@ -244,6 +290,7 @@ def _checkpoint(model: str) -> Checkpoint:
 def _flags(contender: Contender) -> list[str]:
     flags = {
         "--quantization=int8": contender.int8,
+        "--quantization=int4": contender.int4,
         "--kv-cache-dtype=int8": contender.int8_cache,
         f"--speculative-tokens={SPECULATIVE_TOKENS}": contender.speculative,
     }

@@ -1,12 +1,17 @@
 """What is compared with what, on which workload, and the target. docs/benchmarks.md gives the reasons."""
 
+import sys
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
+
+Speed = Literal["rate", "first_token", "decode", "quote", "chat", "reading", "bandwidth", "start"]
+Kind = Speed | Literal["perplexity", "size", "memory", "allowance", "load_peak", "load_allowance"]
 
 
 @dataclass(frozen=True)
 class Workload:
-    kind: Literal["rate", "first_token", "decode", "quote", "chat", "perplexity", "memory", "allowance", "start"]
+    kind: Kind
     streams: int = 1
     input_len: int = 0
     output_len: int = 0
@@ -16,7 +21,8 @@ class Workload:
 
     @property
     def unit(self) -> str:
-        units = {"first_token": "s", "start": "s", "perplexity": "", "memory": "MB", "allowance": "MB"}
+        units = {"first_token": "s", "start": "s", "perplexity": "", "reading": "GB/s", "bandwidth": "GB/s"}
+        units |= dict.fromkeys(("size", "memory", "allowance", "load_peak", "load_allowance"), "MB")
         return units.get(self.kind, "token/s")
 
 
@@ -26,6 +32,8 @@ class Contender:
     kind: Literal["triton", "gateway", "in_process", "llama.cpp", "openvino", "transformers"]
     large: bool = False  # runs the second, larger model
     int8: bool = False
+    int4: bool = False
+    gguf: str = ""  # the type of the GGUF file that it serves, if that is a 4-bit one
     int8_cache: bool = False
     speculative: bool = False
 
@@ -85,8 +93,42 @@ def _versus(
     return Comparison(name, title or _title(workload), (ours, workload), (theirs, workload), rule, target)
 
 
+def _only_avx2() -> bool:
+    flags = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    return "avx2" in flags and "avx512f" not in flags
+
+
+def _four_bits() -> list[Comparison]:
+    """The third and largest model, on the same file as llama.cpp."""
+    one, wide = Workload("rate", 1, 16, 48), not _only_avx2()
+    loads = {
+        "1": (one, 1.5),
+        "8": (Workload("rate", 8, 16, 24), 3 if wide else 2),
+        "prompt": (Workload("first_token", 1, 256, 1), 2.5 if wide else 1.7),
+    }
+    plan = []
+    for kind in ("q4_0", "q4_k_m"):
+        ours = Contender(f"Halimede {kind.upper()}", "triton", gguf=kind)
+        theirs = Contender(f"llama.cpp {kind.upper()}", "llama.cpp", gguf=kind)
+        for key, (workload, target) in loads.items():
+            plan.append(_versus(f"{kind}-{key}", ours, theirs, workload, target))
+        sides = (ours, replace(one, kind="reading")), (replace(OURS, label="the machine"), Workload("bandwidth"))
+        plan.append(Comparison(f"{kind}-bandwidth", "Weights read while decoding", *sides, ">=", 0.85))
+
+    int4, allowed = Contender("Halimede int4", "triton", int4=True), replace(ours, label="allowed")
+    for title, workload in (("Size", Workload("size")), ("Perplexity", replace(PERPLEXITY, requests=16))):
+        sides = (int4, workload), (ours, workload)
+        plan.append(Comparison(f"int4-{title.lower()}", title, *sides, "<=", 1, 1, noisy=False))
+    sides = (ours, Workload("memory", 8, 16, 24)), (allowed, Workload("allowance", 8, 16, 24))
+    plan.append(Comparison("memory-4bit", "Resident memory, 8 streams", *sides, "<=", 1, 1, noisy=False))
+    sides = (ours, Workload("load_peak")), (allowed, Workload("load_allowance"))
+    plan.append(Comparison("memory-load", "Peak memory of a first load", *sides, "<=", 1, 1, noisy=False))
+    sides = (ours, Workload("start")), (OURS, Workload("start"))
+    return [*plan, Comparison("start-large", "Warm start, against the first model's", *sides, ">=", 1 / 1.5, 3)]
+
+
 def _comparisons() -> list[Comparison]:
-    plan = [_versus(f"llama-{key}", OURS, LLAMA_CPP, workload, 1.5) for key, workload in MAIN.items()]
+    plan = _four_bits() + [_versus(f"llama-{key}", OURS, LLAMA_CPP, workload, 1.5) for key, workload in MAIN.items()]
     for streams in (1, 8):
         workload = Workload("rate", streams, 16, 32)
         ours, theirs = replace(OURS, large=True), replace(LLAMA_CPP, large=True)

@@ -26,7 +26,7 @@ from halimede.measure.machine import describe_machine
 
 _MODEL, _LARGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 _SWEEP_FLAGS = ("url", "name", "api_key", "concurrency", "input_len", "output_len", "requests_per_stream", "timeout")
-_COMPARE_FLAGS = ("resume", "redo", "pairs", "minutes", "large_model", "dataset", "encoding")
+_COMPARE_FLAGS = ("resume", "redo", "pairs", "minutes", "large_model", "quantized_model", "dataset", "encoding")
 _ENGINE_FLAGS = tuple(name for name in EngineConfig.model_fields if name != "model")
 
 
@@ -53,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--redo", action="store_true", default=None, help="resume, but measure the named comparisons afresh")
     add("--pairs", type=number(int), metavar="N", help="stop at this many pairs, whatever the margin")
     add("--minutes", type=number(float, inclusive=True), help="start no new group of runs after this long")
+    add("--quantized-model", help="the model of the 4-bit rows (default: SmolLM2-1.7B-Instruct)")
     add("--large-model", help=f"the second model (default: {_LARGE_MODEL})")
     add("--dataset", type=Path, help=f"questions and answers for perplexity (default: {GSM8K_NAME})")
     add_encoding_flag(add)
@@ -111,6 +112,8 @@ def _compare(args: argparse.Namespace) -> int:
     models = {"model": model_name(args) or _MODEL, "large_model": args.large_model or _LARGE_MODEL}
     peers = (path and path.expanduser() for path in (args.llama_server, args.gguf_dir, args.openvino_python))
     setup = Setup(models["model"], models["large_model"], args.dataset or Path(GSM8K_NAME), *peers)
+    if args.quantized_model:
+        setup, models["quantized_model"] = replace(setup, quantized_model=args.quantized_model), args.quantized_model
     setup = replace(setup, encoding=args.encoding)
     output = args.output or Path("results/compare.json")
     output.parent.mkdir(exist_ok=True)

@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 
 from halimede.config.flags import add_engine_flags, engine_config
+from halimede.config.hub import split_type
 from halimede.protocol.errors import LoadError
 from halimede.serving.launcher.repository import triton_model_name, write_repository
 
@@ -24,6 +25,8 @@ def run(args: argparse.Namespace) -> int:
         raise LoadError("--node-rank: only node 0 runs Triton; start the other nodes with `halimede serve`")
     given = {name: os.path.expanduser(getattr(config, name) or "") for name in _MAY_BE_PATHS}
     local = {name: os.path.abspath(path) for name, path in given.items() if os.path.exists(path)}
+    base, tag = split_type(given["model"])
+    local |= {"model": f"{os.path.abspath(base)}:{tag}"} if tag and os.path.isdir(base) else {}
     config = config.model_copy(update=local)  # Triton may be started from anywhere
 
     repository = args.folder.expanduser()

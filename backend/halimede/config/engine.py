@@ -9,6 +9,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationIn
 
 from halimede.protocol.errors import LoadError, did_you_mean, first_problem
 
+AT_LOAD = ("int4", "int8", "fp8")
+_Stored = Literal[  # vLLM's names. It has several for one format, since they also choose its kernel
+    "gguf", "awq", "awq_marlin", "gptq", "gptq_marlin", "gptq_bitblas", "moe_wna16", "auto-round", "compressed-tensors",
+    "mxfp4",
+]  # fmt: skip
 _DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 
 
@@ -17,11 +22,15 @@ class EngineConfig(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    model: str = Field(min_length=1, description="a checkpoint folder or a Hugging Face hub name")
+    model: str = Field(
+        min_length=1, description="a checkpoint folder, a GGUF file or a hub name; NAME:Q4_K_M picks a GGUF"
+    )
     tokenizer: str | None = Field(default=None, description="a folder or hub name, in place of the model's tokenizer")
     revision: str | None = Field(default=None, description="the hub branch, tag or commit")
     served_model_name: str | None = Field(default=None, description="the name that clients use")
-    load_format: Literal["auto", "safetensors", "dummy"] = Field(default="auto", description="dummy: random weights")
+    load_format: Literal["auto", "safetensors", "gguf", "dummy"] = Field(
+        default="auto", description="dummy: random weights"
+    )
     model_impl: Literal["auto", "transformers"] = Field(
         default="auto", description="transformers: use its code even for a native family"
     )
@@ -29,7 +38,9 @@ class EngineConfig(BaseModel):
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = Field(
         default="auto", description="the weights' type; auto keeps the checkpoint's"
     )
-    quantization: Literal["int8"] | None = Field(default=None, description="quantize the weights at load")
+    quantization: Literal["int4", "int8", "fp8", _Stored] | None = Field(
+        default=None, description="the first three quantize at load; the others must match the checkpoint"
+    )
 
     device: str = Field(default="auto", description="the kind of device to run on")
     kernels: Literal["auto", "cpu", "gpu", "reference"] = Field(default="auto", description="the kernel back end")

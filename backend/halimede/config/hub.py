@@ -6,11 +6,13 @@ The hub's client refuses an offline cache that lacks any file that it is asked f
 import glob
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from halimede.config import gguf
 from halimede.config.engine import EngineConfig
 from halimede.protocol.errors import LoadError
 
@@ -21,7 +23,9 @@ _OWN_CODE_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")  # wha
 
 
 def find_model(settings: EngineConfig) -> Path:
-    """The model's folder. A hub model is downloaded, or taken from the hub's cache when that is out of reach."""
+    """The model's folder, or that of a GGUF file's header. A hub model is downloaded, or taken from the hub's cache."""
+    if file := _find_gguf(settings):
+        return gguf.unpack(file)
     if folder := _local(settings.model, "model"):
         return folder
     with _Snapshot.of(settings.model, settings.revision, "model") as snapshot:
@@ -34,10 +38,14 @@ def find_model(settings: EngineConfig) -> Path:
             found = snapshot.fetch_weights("model.safetensors", "*.safetensors")
             if not found and settings.load_format == "auto":
                 snapshot.fetch_weights("pytorch_model.bin", "pytorch_model*.bin")
+        if not (folder / "config.json").exists() and not (folder / "adapter_config.json").exists():
+            raise FileNotFoundError(f"it has no config.json; for GGUF, name the type, as in {settings.model}:Q4_K_M")
         return folder
 
 
 def find_tokenizer(name: str, trust_remote_code: bool = False, setting: str = "tokenizer") -> Path:
+    if os.path.isfile(name) and name.endswith(".gguf"):
+        return gguf.unpack(Path(name))
     if folder := _local(name, setting):
         return folder
     with _Snapshot.of(name, None, setting) as snapshot:
@@ -62,6 +70,33 @@ def download(repository: str, patterns: list[str], **options: Any) -> Path:
                 super().refresh(*args, **kwargs)
 
     return Path(snapshot_download(repository, allow_patterns=patterns, tqdm_class=Patient, **options))
+
+
+def split_type(name: str) -> tuple[str, str | None]:
+    """`folder:Q4_K_M` and `owner/repo:Q4_K_M` as their two parts."""
+    found = None if os.path.exists(os.path.expanduser(name)) else re.fullmatch(r"(.+):([\w.-]+)", name)
+    return (found[1], found[2]) if found else (name, None)
+
+
+def _find_gguf(settings: EngineConfig) -> Path | None:
+    name, tag = split_type(settings.model)
+    path = Path(os.path.expanduser(name))
+    if os.path.isdir(path):
+        others = any(any(path.glob(pattern)) for pattern in ("*.safetensors*", "pytorch_model*.bin"))
+        wanted = tag or ((settings.load_format == "gguf" or not others) and any(path.glob("*.gguf")))
+        return gguf.choose_file(path, tag) if wanted else None
+    in_repository = re.fullmatch(r"(\w[^/]*/[^/]+)/(.+\.gguf)", name)
+    if os.path.isfile(path) or (name.lower().endswith(".gguf") and not in_repository and not tag):
+        return path
+    if tag and not _local(name, "model"):
+        spellings = "".join(f"[{letter.lower()}{letter.upper()}]" if letter.isalpha() else letter for letter in tag)
+        with _Snapshot.of(name, settings.revision, "model") as snapshot:
+            folder = snapshot.fetch(*(f"*[-._/]{spellings}{end}.gguf" for end in ("", "-?????-of-?????")))
+        return gguf.choose_file(folder, tag)
+    if in_repository and not os.path.exists(name.partition("/")[0]):
+        with _Snapshot.of(in_repository[1], settings.revision, "model") as snapshot:
+            return snapshot.fetch(re.sub(r"-\d{5}-of-", "-?????-of-", glob.escape(in_repository[2]))) / in_repository[2]
+    return path if in_repository else None
 
 
 def _local(name: str, setting: str) -> Path | None:

@@ -5,12 +5,14 @@ sizes: what changes from step to step lies in the fixed buffers of a `Batch`.
 """
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 import torch
 
+from halimede.kernels.formats import Weight
 from halimede.kernels.sampling import SamplerOutput, SamplingRow
 
 Rows = Any
@@ -20,9 +22,6 @@ Matrix = Any
 """A `Linear` in a back end's own layout."""
 
 Activation = Literal["silu", "gelu_tanh", "relu"]
-
-GROUP = 32
-"""int8 weights have a scale for each run of this many inputs."""
 
 
 @dataclass
@@ -41,6 +40,7 @@ class Batch:
     num_tokens: int = 0
     num_sequences: int = 0
     num_logits: int = 0
+    greedy: bool = False  # of each row of logits, only the place of the largest is wanted
 
 
 @dataclass
@@ -48,7 +48,7 @@ class Linear:
     """activation(x @ weight.T + bias) * scale. If gated, the first half of the outputs is activated and multiplies
     the second half."""
 
-    weight: torch.Tensor
+    weight: Weight
     bias: torch.Tensor | None = None
     activation: Activation | None = None
     gated: bool = False
@@ -96,9 +96,8 @@ class Experts:
 
 @dataclass(frozen=True)
 class Precision:
-    weights: torch.dtype
+    weights: torch.dtype  # of those that are not quantized
     cache: torch.dtype
-    int8: bool = False
 
 
 class Summing(Protocol):
@@ -115,10 +114,17 @@ class Kernels(ABC):
         self.batch = batch
         self.precision = precision
         self.weight_bytes = 0
+        self.formats: Counter[str] = Counter()  # weights, by the name of their format
         self.block_bytes = 0
         self.cache = torch.empty(0, 0, dtype=torch.uint8)  # [blocks, block_bytes], set by the runner before recording
 
     # Loading
+
+    def keep_weights(self, source: str) -> None:  # noqa: B027
+        """Allow prepared matrices to be kept for the next start. `source` names all that they are made from."""
+
+    def loaded(self) -> None:  # noqa: B027
+        """Every matrix has been prepared."""
 
     def constant(self, values: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """A small tensor, where the kernels can read it."""
@@ -141,7 +147,15 @@ class Kernels(ABC):
     def prepare_experts(self, experts: Sequence[Linear]) -> Matrix:
         """Like `prepare`, for matrices of one shape with no bias."""
 
+    def prepare_head(self, dense: Linear) -> Matrix:
+        """Like `prepare`, for the matrix that `head` takes. It may serve as an embedding too."""
+        return self.prepare(dense)
+
     # Operations of a step
+
+    def head(self, x: Rows, matrix: Matrix) -> Rows:
+        """Like `linear`. But while the batch is `greedy`, logits that cannot be a row's largest may be approximate."""
+        return self.linear(x, matrix)
 
     @abstractmethod
     def embed(self, table: Matrix, ids: torch.Tensor, first: int = 0, scale: float = 1.0) -> Rows:

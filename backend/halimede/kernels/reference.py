@@ -1,7 +1,7 @@
 """The kernels in plain torch: they run on any device, and they are the oracle for the other back ends."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halimede.kernels import sampling
+from halimede.kernels.formats import Part, Quantized, format_name, segments
 from halimede.kernels.interface import Attention, Batch, Experts, Linear, Matrix, Norm, Precision, Rope
 from halimede.kernels.paged import PagedKernels, TorchAttention
-from halimede.kernels.quantize import dequantize, quantize
 
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
@@ -22,14 +22,15 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
 
 
 @dataclass
-class TorchMatrix(Linear):
-    inputs: int = 0
-    scales: Tensor | None = None  # if set, `weight` is int8 in groups
+class TorchMatrix:
+    """Quantized parts keep a byte for each code, and are widened at each use."""
 
-    def rows(self, index: Tensor | slice, dtype: torch.dtype) -> Tensor:
-        if self.scales is None:
-            return self.weight[index].to(dtype)
-        return dequantize(self.weight[index], self.scales[index], self.inputs, dtype)
+    parts: list[Part]
+    dense: Linear  # for all but its weight
+
+    def widened(self, dtype: torch.dtype, rows: Tensor | slice = slice(None)) -> Tensor:
+        parts = [part[rows].dequantize() if isinstance(part, Quantized) else part[rows] for part in self.parts]
+        return parts[0].to(dtype) if len(parts) == 1 else torch.cat([part.to(dtype) for part in parts])
 
 
 class ReferenceKernels(PagedKernels):
@@ -40,25 +41,32 @@ class ReferenceKernels(PagedKernels):
         self._attend = TorchAttention()
 
     def prepare(self, dense: Linear) -> TorchMatrix:
-        weight, scales = dense.weight.to(self.device, self.precision.weights), None
-        if self.precision.int8:
-            weight, scales = quantize(weight)
-        else:
-            weight = weight.to(self.dtype, copy=True).contiguous()
-        self.weight_bytes += weight.nbytes + (0 if scales is None else scales.nbytes)
+        parts: list[Part] = []
+        for part in segments([dense.weight], False, self.precision.weights)[0]:
+            self.formats[format_name(part)] += len(part) * (
+                part.inputs if isinstance(part, Quantized) else part.shape[1]
+            )
+            if isinstance(part, Quantized):
+                order = None if part.order is None else part.order.to(self.device)
+                parts.append(replace(part.map(lambda values: self.constant(values, values.dtype)), order=order))
+                self.weight_bytes += sum(values.nbytes for values in part.tensors.values())
+            else:
+                parts.append(self.constant(part, self.dtype))
+                self.weight_bytes += part.numel() * self.dtype.itemsize
         bias = None if dense.bias is None else self.constant(dense.bias, self.dtype)
-        return TorchMatrix(weight, bias, dense.activation, dense.gated, dense.scale, dense.weight.shape[1], scales)
+        return TorchMatrix(parts, replace(dense, weight=torch.empty(0), bias=bias))
 
     def prepare_experts(self, experts: Sequence[Linear]) -> Matrix:
         return [self.prepare(expert) for expert in experts]
 
     def embed(self, table: TorchMatrix, ids: Tensor, first: int = 0, scale: float = 1.0) -> Tensor:
         rows = ids[: self.batch.num_tokens] - first
-        inside = rows.clamp(0, len(table.weight) - 1)
-        return torch.where((rows == inside)[:, None], table.rows(inside, self.dtype) * scale, 0)
+        inside = rows.clamp(0, len(table.parts[0]) - 1)
+        return torch.where((rows == inside)[:, None], table.widened(self.dtype, inside) * scale, 0)
 
-    def linear(self, x: Tensor, matrix: TorchMatrix) -> Tensor:
-        y = F.linear(x, matrix.rows(slice(None), self.dtype), matrix.bias)
+    def linear(self, x: Tensor, prepared: TorchMatrix) -> Tensor:
+        matrix = prepared.dense
+        y = F.linear(x, prepared.widened(self.dtype), matrix.bias)
         activate = ACTIVATIONS[matrix.activation]
         y = activate(y[:, : y.shape[1] // 2]) * y[:, y.shape[1] // 2 :] if matrix.gated else activate(y)
         return y if matrix.scale == 1 else y * matrix.scale

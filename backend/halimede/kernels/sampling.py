@@ -37,6 +37,13 @@ class SamplingRow:
     forced: int | None = None  # score this token instead of choosing one
     top: int | None = None  # give logprobs, with this many alternatives
 
+    @property
+    def greedy(self) -> bool:
+        """Whether all that it needs of its logits is the place of the largest."""
+        p = self.params
+        edits = p.logit_bias or self.banned or self.history or self.mask is not None
+        return not (p.temperature or edits) and self.top is None and self.forced is None
+
 
 class SamplerOutput(NamedTuple):
     token: int  # or NOT_FINITE, or NONE_ALLOWED

@@ -40,8 +40,10 @@ class Child:
         )
 
     def failure(self, what: str) -> Failed:
-        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 1000))
-        return Failed(f"{what}; its log ends: {self._log.read().decode(errors='replace').strip()}")
+        return Failed(f"{what}; its log ends: {self.log()[-1000:].strip()}")
+
+    def log(self) -> str:
+        return os.pread(self._log.fileno(), os.fstat(self._log.fileno()).st_size, 0).decode(errors="replace")
 
     def wait_for_health(self, port: int, seconds: float = _START_SECONDS) -> float:
         """Seconds from the launch to the first healthy answer."""

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1}  # scales are left out, which only tightens the bound
+# Scales are left out, so that these stay the least that must be read.
+_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1, "fp8": 1, "int4": 0.5}
 
 
 @dataclass(frozen=True)
@@ -13,7 +14,7 @@ class ModelCost:
     head: int  # weights in the output matrix
     tied: bool
     attention: int  # layers x query heads x head size
-    weight_size: int  # bytes
+    weight_size: float  # bytes
     kv_bytes: int  # of one token
     compact: bool = False  # the CPU kernels hold bfloat16 in 12 bits
 
@@ -28,18 +29,19 @@ class ModelCost:
         queries, keys_width = heads * head_size, (config.get("num_key_value_heads") or heads) * head_size
         types = (settings.get("quantization"), settings.get("dtype"), config.get("dtype"), config.get("torch_dtype"))
         stored = next((name for name in types if name in _BYTES), "float16")
+        quantized = config.get("quantization_config")
         return cls(
             body=layers * hidden * (2 * queries + 2 * keys_width + 3 * inner),
             head=hidden * vocabulary,
             tied=bool(config.get("tie_word_embeddings")),
             attention=layers * queries,
-            weight_size=_BYTES[stored],
-            kv_bytes=2 * layers * keys_width * _BYTES.get(settings.get("kv_cache_dtype", "auto"), 2),
-            compact=on_cpu and stored == "bfloat16",
+            weight_size=_bits(quantized) / 8 if quantized else _BYTES[stored],
+            kv_bytes=int(2 * layers * keys_width * _BYTES.get(settings.get("kv_cache_dtype", "auto"), 2)),
+            compact=on_cpu and stored == "bfloat16" and not quantized,
         )
 
     @property
-    def weight_bytes(self) -> int:
+    def weight_bytes(self) -> float:
         return (self.body + self.head * (1 if self.tied else 2)) * self.weight_size
 
     def steps(self, streams: int, input_len: int, output_len: int) -> list[tuple[float, float]]:
@@ -51,6 +53,12 @@ class ModelCost:
             flops = 2 * (self.body + self.head) + 4 * self.attention * context
             steps.append((weights + streams * context * self.kv_bytes, streams * flops))
         return steps
+
+
+def _bits(quantization: Mapping[str, Any]) -> float:
+    groups = (quantization.get("config_groups") or {}).values()
+    named = [quantization.get("bits"), *((group.get("weights") or {}).get("num_bits") for group in groups)]
+    return min(filter(None, named), default=8 if quantization.get("quant_method") == "fp8" else 4)
 
 
 def shares(steps: list[tuple[float, float]], limits: tuple[float, float], seconds: float) -> dict[str, float]:

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from halimede.config.checkpoint import Checkpoint
-from halimede.kernels.interface import Kernels, Linear, Matrix, Norm, Rope, Rows
+from halimede.kernels.interface import Kernels, Linear, Norm, Rope, Rows
 from halimede.models.config import ModelConfig
 from halimede.models.layers import Block
 from halimede.models.sharding import head_shares, stage_layers
 from halimede.models.vision.features import FeatureCache
-from halimede.models.weights import Weights
+from halimede.models.weights.base import Weights
 from halimede.parallel.state import ParallelState
 from halimede.protocol.errors import LoadError
 from halimede.protocol.step import StepPlan
@@ -32,6 +32,7 @@ class Decoder(ABC):
     logit_scale = 1.0
     rope_axes: ClassVar[int] = 1
     features: FeatureCache | None = None  # on the stages of an image model that add any
+    can_defer = True  # see `forward`
     image_tokens = 0  # of features that there is room for
 
     def __init__(self, checkpoint: Checkpoint, weights: Weights, kernels: Kernels, parallel: ParallelState) -> None:
@@ -50,9 +51,10 @@ class Decoder(ABC):
         if self.parallel.last:
             self._refuse_unread(f"{self.layer_prefix}.{self.config.num_hidden_layers}.")
             self.final_norm = self.load_final_norm()
-            self.head = self._load_table(self.embedding_name if tied else self.head_name)
+            self.head = self.kernels.prepare_head(self._table(self.embedding_name if tied else self.head_name))
         if self.parallel.first:
-            self.embedding = self.head if tied and self.parallel.last else self._load_table(self.embedding_name)
+            shared = tied and self.parallel.last
+            self.embedding = self.head if shared else self.kernels.prepare(self._table(self.embedding_name))
         self.weights.release()
 
     @abstractmethod
@@ -74,27 +76,33 @@ class Decoder(ABC):
         k = self.kernels
         return reduce(k.embed(self.embedding, k.batch.token_ids, self.vocabulary.start, self.embedding_scale))
 
-    def forward(self, x: Rows, reduce: Reduce) -> Rows:
-        """The hidden state after this stage's layers."""
+    def forward(self, x: Rows, reduce: Reduce, defer: bool = False) -> tuple[Rows, ...]:
+        """The hidden state after this stage's layers.
+
+        With `defer`, the last layer stops after its attention and gives two terms. `logits` does the rest, only for
+        the rows that need it.
+        """
         k, residual = self.kernels, None
         angles = None if self.rope is None else k.rotary(self.rope)
-        for block in self.blocks:
+        for block in self.blocks[: len(self.blocks) - defer]:
             x, residual = block(k, x, residual, angles, reduce)
-        return k.add(x, residual)
+        return self.blocks[-1].attend(k, x, residual, angles) if defer else (k.add(x, residual),)
 
-    def logits(self, hidden: Rows) -> Rows:
+    def logits(self, hidden: tuple[Rows, ...], reduce: Reduce) -> Rows:
         """This rank's columns of the picked rows' logits."""
         k = self.kernels
-        return k.linear(k.add_norm(k.pick(hidden), None, self.final_norm)[0], self.head)
+        x, *rest = map(k.pick, hidden)
+        x, residual = self.blocks[-1].finish(k, x, rest[0], reduce) if rest else (x, None)
+        return k.head(k.add_norm(x, residual, self.final_norm)[0], self.head)
 
     def head_columns(self, heads: range) -> range:
         return range(heads.start * self.config.head_dim, heads.stop * self.config.head_dim)
 
-    def _load_table(self, name: str) -> Matrix:
+    def _table(self, name: str) -> Linear:
         if self.config.tie_word_embeddings and name not in self.weights and self.head_name in self.weights:
             name = self.head_name  # a tied table may be stored under either name
-        table = self.weights.read(name, (self.config.vocab_size, self.config.hidden_size), self.vocabulary)
-        return self.kernels.prepare(Linear(table, scale=self.logit_scale))
+        table = self.weights.matrix(name, (self.config.vocab_size, self.config.hidden_size), self.vocabulary)
+        return Linear(table, scale=self.logit_scale)
 
     def _load_whole_block(self, index: int) -> Block:
         prefix = f"{self.layer_prefix}.{index}."
@@ -105,4 +113,4 @@ class Decoder(ABC):
     def _refuse_unread(self, prefix: str) -> None:
         for name in self.weights.unread(prefix):
             if not name.endswith(self.derived):
-                raise LoadError(f"{self.weights.folder}: config.json describes a model with no place for {name}")
+                raise LoadError(f"{self.weights.source}: config.json describes a model with no place for {name}")

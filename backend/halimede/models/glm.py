@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from pydantic import PositiveFloat, PositiveInt
 
+from halimede.kernels.formats import LazyWeight
 from halimede.kernels.interface import Kernels, Linear, Norm, Rows
 from halimede.models.config import ModelConfig
 from halimede.models.layers import Block
@@ -28,11 +29,12 @@ class Glm(Llama):
 
     def read_qkv(self, prefix: str, biased: bool) -> Linear:
         """The kernels pair dimension i with i + half. Reordering Q and K alike leaves their products as they were."""
-        qkv, dims = super().read_qkv(prefix, biased), self.rotated_dims
-        rows = torch.arange(len(qkv.weight)).view(-1, self.config.head_dim)
-        rotated = rows[: len(self.heads) + len(self.kv_heads), :dims]
-        rotated.copy_(torch.cat([rotated[:, 0::2], rotated[:, 1::2]], dim=1))
-        return Linear(qkv.weight[rows.flatten()], None if qkv.bias is None else qkv.bias[rows.flatten()])
+        qkv, dims, dim = super().read_qkv(prefix, biased), self.rotated_dims, self.config.head_dim
+        head = torch.cat([torch.arange(0, dims, 2), torch.arange(1, dims, 2), torch.arange(dims, dim)])
+        q, k = ((torch.arange(len(heads))[:, None] * dim + head).flatten() for heads in (self.heads, self.kv_heads))
+        bias = None if qkv.bias is None else qkv.bias[torch.cat([q, len(q) + k, len(q) + len(k) + k.sort().values])]
+        assert isinstance(qkv.weight, LazyWeight)
+        return Linear(qkv.weight.reordered(q, k, slice(None)), bias)
 
     def gate_and_up(self, prefix: str, size: int, part: range) -> list[tuple[str, int, range]]:
         return [(prefix + "gate_up_proj", 2 * size, range(at + part.start, at + part.stop)) for at in (0, size)]
@@ -43,11 +45,8 @@ class SandwichBlock(Block):
     after_attention: Norm
     after_mlp: Norm
 
-    def __call__(
-        self, k: Kernels, x: Rows, residual: Rows | None, angles: Rows | None, reduce: Callable[[Rows], Rows]
-    ) -> tuple[Rows, Rows]:
-        x, residual = k.add_norm(x, residual, self.attention_norm)
-        x = k.add_norm(reduce(self.attention(k, x, angles)), None, self.after_attention)[0]
+    def finish(self, k: Kernels, x: Rows, residual: Rows, reduce: Callable[[Rows], Rows]) -> tuple[Rows, Rows]:
+        x = k.add_norm(reduce(k.linear(x, self.attention.out)), None, self.after_attention)[0]
         x, residual = k.add_norm(x, residual, self.mlp_norm)
         return k.add_norm(reduce(self.mlp(k, x)), None, self.after_mlp)[0], residual
 

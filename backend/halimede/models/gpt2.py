@@ -5,6 +5,7 @@ from typing import Literal
 import torch
 from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_validator
 
+from halimede.kernels.formats import stack
 from halimede.kernels.interface import Attention, Linear, Matrix, Norm, Rows
 from halimede.models.config import ModelConfig
 from halimede.models.decoder import Decoder, Reduce
@@ -46,7 +47,7 @@ class Gpt2(Decoder):
             raise LoadError(f"max_model_len: this GPT-2 has embeddings for {s.max_position_embeddings} positions only")
         self.embedding_name, self.layer_prefix, self.final_norm_name = root + "wte.weight", root + "h", root + "ln_f"
         if self.parallel.first:
-            table = self.weights.read(root + "wpe.weight", (s.max_position_embeddings, s.hidden_size))
+            table = self.weights.matrix(root + "wpe.weight", (s.max_position_embeddings, s.hidden_size))
             self.positions = self.kernels.prepare(Linear(table))
         super().load()
 
@@ -60,7 +61,8 @@ class Gpt2(Decoder):
     def load_block(self, prefix: str, index: int) -> Block:
         s, k = self.config, self.kernels
         hidden, size = s.hidden_size, s.intermediate_size
-        own, part = self.head_columns(self.heads), column_share(self.parallel, size)
+        unit = self.weights.cut_unit(prefix + "mlp.c_proj.weight", (hidden, size), transposed=True)
+        own, part = self.head_columns(self.heads), column_share(self.parallel, size, unit)
         thirds = [range(at + own.start, at + own.stop) for at in (0, hidden, 2 * hidden)]
         scale = s.head_dim**-0.5 if s.scale_attn_weights else 1.0
         scale /= index + 1 if s.scale_attn_by_inverse_layer_idx else 1
@@ -80,10 +82,11 @@ class Gpt2(Decoder):
 
     def _read_column_parallel(self, name: str, size: int, parts: list[range]) -> Linear:
         read, hidden = self.weights.read, self.config.hidden_size
-        weight = torch.cat([read(name + ".weight", (hidden, size), range(hidden), part).T for part in parts])
+        weight = stack([self.weights.matrix(name + ".weight", (size, hidden), part, transposed=True) for part in parts])
         return Linear(weight, torch.cat([read(name + ".bias", (size,), part) for part in parts]))
 
     def _load_row_parallel(self, name: str, size: int, part: range) -> Matrix:
         read, hidden = self.weights.read, self.config.hidden_size
-        weight, bias = read(name + ".weight", (size, hidden), part).T.contiguous(), read(name + ".bias", (hidden,))
+        weight = self.weights.matrix(name + ".weight", (hidden, size), inputs=part, transposed=True)
+        bias = read(name + ".bias", (hidden,))
         return self.kernels.prepare(Linear(weight, bias if self.parallel.tp_rank == 0 else None))

@@ -12,9 +12,6 @@ class SelfAttention:
     core: Attention
     out: Matrix
 
-    def __call__(self, k: Kernels, x: Rows, angles: Rows | None) -> Rows:
-        return k.linear(k.attention(k.linear(x, self.qkv), self.core, angles), self.out)
-
 
 @dataclass
 class MLP:
@@ -47,7 +44,13 @@ class Block:
         self, k: Kernels, x: Rows, residual: Rows | None, angles: Rows | None, reduce: Callable[[Rows], Rows]
     ) -> tuple[Rows, Rows]:
         """The hidden state goes in and comes out as two terms, so that their sum is fused into the next norm."""
+        return self.finish(k, *self.attend(k, x, residual, angles), reduce)
+
+    def attend(self, k: Kernels, x: Rows, residual: Rows | None, angles: Rows | None) -> tuple[Rows, Rows]:
+        """The part in which tokens meet. What follows treats each row alone."""
         x, residual = k.add_norm(x, residual, self.attention_norm)
-        x = reduce(self.attention(k, x, angles))
-        x, residual = k.add_norm(x, residual, self.mlp_norm)
+        return k.attention(k.linear(x, self.attention.qkv), self.attention.core, angles), residual
+
+    def finish(self, k: Kernels, x: Rows, residual: Rows, reduce: Callable[[Rows], Rows]) -> tuple[Rows, Rows]:
+        x, residual = k.add_norm(reduce(k.linear(x, self.attention.out)), residual, self.mlp_norm)
         return reduce(self.mlp(k, x)), residual

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from halimede.config.checkpoint import rope_settings
+from halimede.kernels.formats import stack
 from halimede.kernels.interface import Attention, Kernels, Linear, Matrix, Norm, Rope, Rows
 from halimede.models.decoder import Decoder
 from halimede.models.layers import MLP, Block, SelfAttention
@@ -52,7 +53,8 @@ class Llama(Decoder):
 
     def load_mlp(self, block: str, index: int) -> Callable[[Kernels, Rows], Rows]:
         s, size = self.config, self.config.intermediate_size
-        part = column_share(self.parallel, size)
+        unit = self.weights.cut_unit(block + "mlp.down_proj.weight", (s.hidden_size, size))
+        part = column_share(self.parallel, size, unit)
         up = self.read_column_parallel(self.gate_and_up(block + "mlp.", size, part), s.mlp_bias)
         up.activation, up.gated = s.activation, True
         return MLP(self.kernels.prepare(up), self.load_row_parallel(block + "mlp.down_proj", size, part, s.mlp_bias))
@@ -84,14 +86,14 @@ class Llama(Decoder):
     def read_column_parallel(self, parts: list[tuple[str, int, range]], biased: bool) -> Linear:
         """Projections of the hidden state, each a (name, outputs, this rank's outputs), as one matrix."""
         read, hidden = self.weights.read, self.config.hidden_size
-        weight = torch.cat([read(name + ".weight", (size, hidden), part) for name, size, part in parts])
+        weights = [self.weights.matrix(name + ".weight", (size, hidden), part) for name, size, part in parts]
         bias = torch.cat([read(name + ".bias", (size,), part) for name, size, part in parts]) if biased else None
-        return Linear(weight, bias)
+        return Linear(stack(weights), bias)
 
     def load_row_parallel(self, name: str, size: int, part: range, biased: bool) -> Matrix:
         """A projection back to the hidden state, from this rank's inputs. One rank adds the bias."""
         read, hidden = self.weights.read, self.config.hidden_size
-        weight = read(name + ".weight", (hidden, size), range(hidden), part)
+        weight = self.weights.matrix(name + ".weight", (hidden, size), inputs=part)
         bias = read(name + ".bias", (hidden,)) if biased else None
         return self.kernels.prepare(
             Linear(weight, bias if self.parallel.tp_rank == 0 else None, scale=self.branch_scale)

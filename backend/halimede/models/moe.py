@@ -1,8 +1,8 @@
 """Loads a mixture of experts."""
 
-import torch
 from pydantic import AliasChoices, Field, PositiveInt, model_validator
 
+from halimede.kernels.formats import stack
 from halimede.kernels.interface import Experts, Linear
 from halimede.models.config import ModelConfig
 from halimede.models.layers import MoE
@@ -31,20 +31,22 @@ def load_moe(
     model: Llama, s: MoEConfig, prefix: str, names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 ) -> MoE:
     """Experts are stored one by one under `names`, or stacked, as transformers holds them in memory."""
-    k, read = model.kernels, model.weights.read
+    k, weights, experts = model.kernels, model.weights, prefix + "experts."
     count, size, hidden = s.num_experts, s.moe_intermediate_size, s.hidden_size
-    part, experts = column_share(model.parallel, size), prefix + "experts."
-    if experts + "gate_up_proj" in model.weights:
+    if experts + "gate_up_proj" in weights:
+        up, down = (experts + "gate_up_proj", (count, 2 * size, hidden)), (experts + "down_proj", (count, hidden, size))
+        part = column_share(model.parallel, size, weights.cut_unit(*down, expert=0))
         halves = (part, range(size + part.start, size + part.stop))
-        stacks = [read(experts + "gate_up_proj", (count, 2 * size, hidden), range(count), half) for half in halves]
-        ups = list(torch.cat(stacks, dim=1))
-        downs = list(read(experts + "down_proj", (count, hidden, size), range(count), range(hidden), part))
+        ups = [stack([weights.matrix(*up, half, expert=index) for half in halves]) for index in range(count)]
+        downs = [weights.matrix(*down, inputs=part, expert=index) for index in range(count)]
     else:
-        gate, up, down = ([f"{experts}{index}.{name}.weight" for index in range(count)] for name in names)
-        ups = [torch.cat([read(name, (size, hidden), part) for name in pair]) for pair in zip(gate, up, strict=True)]
-        downs = [read(name, (hidden, size), range(hidden), part) for name in down]
+        gates, values, outs = ([f"{experts}{index}.{name}.weight" for index in range(count)] for name in names)
+        part = column_share(model.parallel, size, weights.cut_unit(outs[0], (hidden, size)))
+        pairs = zip(gates, values, strict=True)
+        ups = [stack([weights.matrix(name, (size, hidden), part) for name in pair]) for pair in pairs]
+        downs = [weights.matrix(name, (hidden, size), inputs=part) for name in outs]
     return MoE(
-        k.prepare(Linear(read(prefix + "gate.weight", (count, hidden)))),
+        k.prepare(Linear(weights.matrix(prefix + "gate.weight", (count, hidden)))),
         Experts(
             k.prepare_experts([Linear(weight, activation=s.activation, gated=True) for weight in ups]),
             k.prepare_experts([Linear(weight) for weight in downs]),

@@ -2,6 +2,7 @@
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
+from halimede.config.quantization import stored_quantization
 from halimede.models.decoder import Decoder
 from halimede.models.glm import Glm, Glm4
 from halimede.models.gpt2 import Gpt2
@@ -38,12 +39,7 @@ _OTHER_HEADS = ("Classification", "QuestionAnswering", "MaskedLM", "RewardModel"
 def check_supported(checkpoint: Checkpoint) -> None:
     """Refuse what no path can run, from config.json alone."""
     config = checkpoint.config
-    for key in ("quantization_config", "quantization", "compression_config"):
-        if settings := config.get(key) or checkpoint.text_config.get(key):
-            method = settings.get("quant_method", settings) if isinstance(settings, dict) else settings
-            raise checkpoint.refusal(
-                f"its {key} ({method!s:.80}) is a format that is not read; use --quantization int8 on the 16-bit model"
-            )
+    stored_quantization(checkpoint)
     if config.get("is_encoder_decoder"):
         raise checkpoint.refusal("it has an encoder, and only decoder-only models are served")
     names = config.get("architectures")
@@ -56,7 +52,7 @@ def is_native(config: EngineConfig, checkpoint: Checkpoint) -> bool:
     found = FAMILIES.get(str(checkpoint.config.get("model_type")))
     if found is None or config.model_impl == "transformers":
         return False
-    if issubclass(found, VisionDecoder):  # transformers' code is given no images
+    if issubclass(found, VisionDecoder) or stored_quantization(checkpoint):  # transformers' code is given neither
         return True
     return issubclass(found, MiniCpm) or not (config.trust_remote_code and has_own_code(checkpoint))
 

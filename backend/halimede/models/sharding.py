@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from halimede.kernels.interface import GROUP
+from halimede.kernels.formats import GROUP
 from halimede.parallel.state import ParallelState
 
 
@@ -18,9 +18,11 @@ def head_shares(parallel: ParallelState, heads: int, kv_heads: int) -> tuple[ran
     return range(head * group + part.start, head * group + part.stop), range(head, head + 1)
 
 
-def column_share(parallel: ParallelState, columns: int) -> range:
-    """Cut between int8 groups where there are enough, so that every layout quantizes to the same weights."""
-    return parallel.share(columns, GROUP if columns >= GROUP * parallel.tp_size else 1)
+def column_share(parallel: ParallelState, columns: int, unit: int = GROUP) -> range:
+    """Cut between blocks of scales where there are enough, so that every layout has the same quantized weights."""
+    return parallel.share(
+        columns, next(size for size in (unit, GROUP, 1) if size == 1 or columns >= size * parallel.tp_size)
+    )
 
 
 def stage_layers(parallel: ParallelState, layers: int, head_cost: float) -> range:

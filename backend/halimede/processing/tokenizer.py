@@ -13,9 +13,10 @@ from typing import Any
 import tokenizers
 
 from halimede.config.checkpoint import read_json
+from halimede.config.gguf_settings import TOKENIZER
 from halimede.config.hub import OLDER_TOKENIZER_FILES
 from halimede.config.text import read_text
-from halimede.processing import sentencepiece
+from halimede.processing import gguf_tokenizer, sentencepiece
 from halimede.protocol.errors import LoadError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -88,6 +89,11 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer |
     for name in ("special_tokens_map.json", "tokenizer_config.json"):
         if (folder / name).exists():
             settings |= {key: value for key, value in read_json(folder / name).items() if value is not None}
+    if (folder / TOKENIZER).exists():
+        try:
+            return Tokenizer(gguf_tokenizer.build(read_json(folder / TOKENIZER)), settings)
+        except Exception as error:  # the library raises the bare type
+            raise LoadError(f"the tokenizer of the GGUF model {folder.name}: {error}") from None
     file = folder / "tokenizer.json"
     if file.exists():
         try:

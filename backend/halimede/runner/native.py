@@ -12,7 +12,7 @@ from halimede.config.engine import EngineConfig
 from halimede.kernels.interface import Rows
 from halimede.kernels.sampling import TorchSampler
 from halimede.models.registry import family
-from halimede.models.weights import RandomWeights, Weights
+from halimede.models.weights.opening import describe_source, open_weights
 from halimede.parallel.state import Communicator, ParallelState
 from halimede.protocol.errors import LoadError
 from halimede.protocol.params import MAX_LOGPROBS, SamplingParams
@@ -42,7 +42,7 @@ class NativeModel(Model):
         device_index: int,
     ) -> None:
         self.parallel, self._communicator, self.failures = parallel, communicator, {}
-        decoder_class, weights = family(checkpoint), _open_weights(config, checkpoint)
+        decoder_class, weights = family(checkpoint), open_weights(config, checkpoint)
         self.platform = platform = choose_platform(config, weights.dtype, device_index, communicator)
         memory = None if platform.device.type == "cpu" else DeviceMemory(platform.device)
         tokens, length = config.max_num_batched_tokens, checkpoint.max_model_len
@@ -53,9 +53,12 @@ class NativeModel(Model):
         self.kernels = k = platform.kernels(self.writer.batch)
         self._graphs: Graphs | None = None
         try:
-            with short_of_memory("the weights", "raise tensor_parallel_size, or set quantization to int8"):
+            with short_of_memory("the weights", "raise tensor_parallel_size, or set quantization to int8 or int4"):
                 self.decoder = decoder_class(checkpoint, weights, k, parallel)
+                if config.load_format != "dummy":
+                    k.keep_weights(f"{describe_source(config, checkpoint)} {parallel}")
                 self.decoder.load()
+                k.loaded()
             self.features, self.weight_bytes = self.decoder.features, k.weight_bytes
             self.block_bytes, self.rooms = {k.device: k.block_bytes}, {}
             if communicator:  # every rank's weights are in memory before any measures what is left
@@ -95,7 +98,7 @@ class NativeModel(Model):
         # A device's memory goes back now, not at some later collection. A rank among others ends with its process.
         if self.kernels.device.type != "cpu" and not self._communicator:
             self.kernels.cache = torch.empty(0, 0)
-            for name in ("decoder", "features", "_graphs", "_body", "_head", "_hidden"):
+            for name in ("decoder", "features", "_graphs", "_body", "_head", "_hidden", "_rest"):
                 vars(self).pop(name, None)
             with contextlib.suppress(RuntimeError):  # a device that has failed refuses this too
                 torch.get_device_module(self.kernels.device).empty_cache()
@@ -115,14 +118,17 @@ class NativeModel(Model):
         def body() -> Rows:
             if communicator and not parallel.first:
                 k.call(communicator.receive, k.wrap(hidden))
-            rows = self.decoder.forward(self.decoder.embed(reduce) if parallel.first else k.wrap(hidden), reduce)
+            # A device's graphs hold the body alone, so there the last layer stays in it.
+            defer = parallel.last and self.decoder.can_defer and not self.platform.queued
+            x = self.decoder.embed(reduce) if parallel.first else k.wrap(hidden)
+            rows, *rest = self.decoder.forward(x, reduce, defer)
             if communicator and not parallel.last:
                 k.call(communicator.send, rows)
-            self._hidden = rows
+            self._hidden, self._rest = rows, rest
             return rows
 
         def head() -> Rows:
-            part = self.decoder.logits(self._hidden)
+            part = self.decoder.logits((self._hidden, *self._rest), reduce)
             if not communicator or parallel.tp_size == 1:
                 return part
             whole = k.wrap(logits, picked=True)
@@ -167,10 +173,3 @@ class NativeModel(Model):
                 self._graphs = Graphs(cast("GpuKernels", self.kernels), writer, self._body)
         except RuntimeError as error:
             raise LoadError(f"enforce_eager: set it, since capturing a graph failed: {error}") from error
-
-
-def _open_weights(config: EngineConfig, checkpoint: Checkpoint) -> Weights:
-    if config.load_format != "dummy":
-        return Weights(checkpoint.path)
-    named = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
-    return RandomWeights(checkpoint.path, getattr(torch, named if named in ("float32", "float16") else "bfloat16"))

@@ -1,6 +1,7 @@
 """Chooses the device, kernels and number formats for the given settings."""
 
 import os
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -50,8 +51,10 @@ class Platform:
             "bfloat16 and float32 have a wider range than float16"
         )
 
-    def footprint(self, weight_bytes: int, block_bytes: int) -> Footprint:
-        weights, cache = self.config.quantization or _name(self.precision.weights), _name(self.precision.cache)
+    def footprint(self, weight_bytes: int, block_bytes: int, formats: Counter[str]) -> Footprint:
+        """The weights' type is that of each format that has over a hundredth of them."""
+        common = [name for name, count in formats.most_common() if 100 * count > formats.total()]
+        weights, cache = " and ".join(common) or _name(self.precision.weights), _name(self.precision.cache)
         kernels, lazy = TARGET.name if self.kind == "cpu" else self.kind, block_bytes * (self.device.type == "cpu")
         return Footprint(str(self.device), kernels, weights, cache, weight_bytes, lazy)
 
@@ -103,7 +106,7 @@ def _choose_precision(config: EngineConfig, stored: torch.dtype, device: torch.d
         cache = weights
     if config.kv_cache_dtype != "auto":
         cache = getattr(torch, config.kv_cache_dtype)
-    return Precision(weights, cache, config.quantization == "int8")
+    return Precision(weights, cache)
 
 
 def limit_threads(config: EngineConfig) -> None:

@@ -52,7 +52,7 @@ class ModelRunner:
         except BaseException:
             model.close()
             raise
-        self.footprint = model.platform.footprint(model.weight_bytes, largest)
+        self.footprint = model.platform.footprint(model.weight_bytes, largest, model.kernels.formats)
         self._host_blocks = [HostBlocks(cache) for cache in caches]
         self._results: deque[Callable[[], list[ChunkResult]]] = deque()
 
@@ -80,6 +80,7 @@ class ModelRunner:
         """Start a step. The function returned waits for its results."""
         chunks, writer = plan.chunks, self.model.writer
         indices, rows, bounds = step_rows(chunks if self.parallel.last else [])
+        writer.batch.greedy = all(row.greedy for row in rows)
         sample = TorchSampler if isinstance(writer, StagedWriter) else self.kernels.sample
         parts: list[Iterable[SamplerOutput]] = []
         for logits in self.model.forward(plan, indices):

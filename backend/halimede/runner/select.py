@@ -3,8 +3,9 @@
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.layout import Layout
+from halimede.config.quantization import check_quantization
 from halimede.models.registry import check_layout, check_supported, is_native
-from halimede.models.weights import weight_files
+from halimede.models.weights.files import weight_files
 from halimede.parallel.state import Communicator, ParallelState
 from halimede.protocol.errors import LoadError
 from halimede.runner.model import Model
@@ -36,6 +37,7 @@ def load_model(
     device_index: int,
 ) -> Model:
     check_supported(checkpoint)
+    check_quantization(config, checkpoint)
     if config.load_format == "safetensors" and any(file.suffix == ".bin" for file in weight_files(checkpoint.path)):
         raise LoadError(f"load_format: safetensors was asked for, but {checkpoint.path} has .bin files")
     if is_native(config, checkpoint):

@@ -1,7 +1,7 @@
 """Tries a device's kernels on small random inputs, against the torch kernels in float32 on the CPU."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halimede.kernels.formats import LazyWeight, Part
 from halimede.kernels.interface import Attention, Batch, Experts, Linear, Norm, Precision, Rope
 from halimede.kernels.paged import PagedKernels
 from halimede.kernels.reference import ReferenceKernels
+from halimede.kernels.samples import FORMS, random_quantized
 from halimede.protocol.errors import LoadError
 from halimede.protocol.step import Chunk
 from halimede.runner.batch import StagedWriter
@@ -38,9 +40,14 @@ class Harness:
     def rows(self, count: int, width: int) -> Tensor:
         return self.kernels.constant(self.random(count, width), self.kernels.dtype)
 
-    def dense(self, outputs: int, inputs: int, biased: bool = False, **options: Any) -> Linear:
+    def dense(
+        self, outputs: int, inputs: int, biased: bool = False, forms: Sequence[str] = (), **options: Any
+    ) -> Linear:
+        """With several quantized `forms`, each has an equal share of the outputs."""
+        parts: list[Part] = [random_quantized(form, outputs // len(forms), inputs, self._generator) for form in forms]
+        parts = parts or [self.random(outputs, inputs, scale=inputs**-0.5)]
         return Linear(
-            self.random(outputs, inputs, scale=inputs**-0.5), self.random(outputs) if biased else None, **options
+            LazyWeight("", (outputs, inputs), lambda: parts), self.random(outputs) if biased else None, **options
         )
 
     def norm(self, width: int, biased: bool = False) -> Norm:
@@ -58,23 +65,25 @@ def _linear(harness: Harness, rows: int, outputs: int, inputs: int, **options: A
     yield k.linear(harness.rows(rows, inputs), k.prepare(harness.dense(outputs, inputs, **options)))
 
 
-def _lookups(harness: Harness) -> Iterator[Tensor]:
+def _lookups(harness: Harness, forms: Sequence[str] = ()) -> Iterator[Tensor]:
     """A rank's part of the vocabulary, with one id below it and one above."""
     k = harness.kernels
     harness.writer.write([Chunk(0, [3, 12, 49, 50, 10], 7, [0])])
     harness.writer.pick([4, 0, 2])
     k.batch.rope_positions[1:] = 20
     axes = k.constant(torch.arange(48) % len(k.batch.rope_positions), torch.int32)
-    embedded = k.embed(k.prepare(harness.dense(40, 48)), k.batch.token_ids, first=10, scale=7.0)
+    embedded = k.embed(k.prepare(harness.dense(40, 48, forms=forms)), k.batch.token_ids, first=10, scale=7.0)
     yield (total := k.add(embedded, k.wrap(harness.rows(64, 48))))
     yield k.add(k.pick(total), k.wrap(harness.rows(4, 48), picked=True))
     yield k.rotary(Rope(k.constant(harness.random(32, 48)), axes))
 
 
-def _experts(harness: Harness, rows: int, count: int, top_k: int, normalize: bool) -> Iterator[Tensor]:
+def _experts(
+    harness: Harness, rows: int, count: int, top_k: int, normalize: bool, forms: Sequence[str] = ()
+) -> Iterator[Tensor]:
     k = harness.kernels
-    up = k.prepare_experts([harness.dense(80, 48, activation="silu", gated=True) for _ in range(count)])
-    down = k.prepare_experts([harness.dense(48, 40) for _ in range(count)])
+    up = k.prepare_experts([harness.dense(80, 48, forms=forms, activation="silu", gated=True) for _ in range(count)])
+    down = k.prepare_experts([harness.dense(48, 40, forms=forms) for _ in range(count)])
     preference = harness.random(rows, count).float() + torch.arange(count)  # uneven, so that some experts get no row
     logits = k.constant(preference.argsort(stable=True).argsort() / 2, k.dtype)  # with no ties
     yield k.experts(harness.rows(rows, 48), logits, Experts(up, down, top_k, normalize))
@@ -138,14 +147,13 @@ class SelfTest:
     name: str
     run: Callable[[Harness], Iterator[Tensor]]
     basic: bool = False  # it is tried at every start
-    int8_weights: bool = False
     cache: torch.dtype | None = None
     block_size: int = 16
     axes: int = 1
 
     def error(self, make: MakeKernels, device: torch.device, precision: Precision) -> float:
         """The worst row's relative error, as a share of what rounding explains: a pass is at most 1, and not NaN."""
-        precision = replace(precision, cache=self.cache or precision.cache, int8=self.int8_weights or precision.int8)
+        precision = replace(precision, cache=self.cache or precision.cache)
         sides = (make, device), (ReferenceKernels, torch.device("cpu"))
         found, wanted = (
             [rows.float().cpu() for rows in self.run(Harness(*side, precision, self.block_size, self.axes))]
@@ -157,6 +165,7 @@ class SelfTest:
 
 
 _GATED: dict[str, Any] = {"activation": "silu", "gated": True}
+_MIX = ["Q4_K", "Q6_K", "fp8"]
 SELF_TESTS = [
     SelfTest("residual with RMSNorm", partial(_norm, width=576, biased=False, adding=True), basic=True),
     SelfTest("LayerNorm", partial(_norm, width=4100, biased=True, adding=False)),
@@ -165,13 +174,23 @@ SELF_TESTS = [
     SelfTest("gated SiLU", partial(_linear, rows=3, outputs=2200, inputs=72, **_GATED), basic=True),
     SelfTest("GELU", partial(_linear, rows=2, outputs=50, inputs=64, biased=True, activation="gelu_tanh", scale=0.5)),
     SelfTest("ReLU", partial(_linear, rows=2, outputs=50, inputs=64, activation="relu")),
-    SelfTest("int8 weights, one row", partial(_linear, rows=1, outputs=70, inputs=296, biased=True), int8_weights=True),
-    SelfTest(
-        "int8 weights, many rows", partial(_linear, rows=70, outputs=140, inputs=136, **_GATED), int8_weights=True
-    ),
     SelfTest("experts, few rows", partial(_experts, rows=3, count=6, top_k=2, normalize=True), basic=True),
     SelfTest("experts, many rows", partial(_experts, rows=70, count=3, top_k=2, normalize=False)),
-    SelfTest("int8 experts", partial(_experts, rows=20, count=5, top_k=1, normalize=False), int8_weights=True),
+    SelfTest(
+        "three formats in one matrix",
+        partial(_linear, rows=2, outputs=60, inputs=256, biased=True, forms=_MIX),
+        basic=True,
+    ),
+    *(SelfTest(f"{form}, one row", partial(_linear, rows=1, outputs=70, inputs=296, forms=[form])) for form in FORMS),
+    *(
+        SelfTest(f"{form}, many rows", partial(_linear, rows=70, outputs=140, inputs=136, forms=[form], **_GATED))
+        for form in FORMS
+    ),
+    *(SelfTest(f"{form}, embedding", partial(_lookups, forms=[form])) for form in FORMS),
+    *(
+        SelfTest(f"{form}, experts", partial(_experts, rows=20, count=5, top_k=1, normalize=False, forms=[form]))
+        for form in FORMS
+    ),
     SelfTest("attention, heads of 128", partial(_attention, heads=(8, 2, 128)), basic=True),
     SelfTest("attention, heads of 64, window", partial(_attention, heads=(3, 1, 64), window=24), block_size=48),
     SelfTest(

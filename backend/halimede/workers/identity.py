@@ -35,7 +35,7 @@ def identity(config: EngineConfig, checkpoint: Checkpoint, layout: Layout) -> di
         if key not in ("_name_or_path", "transformers_version"):
             facts[f"{key} in config.json"] = json.dumps(value, sort_keys=True)
     if config.load_format != "dummy":
-        from halimede.models.weights import weight_files  # it brings in torch
+        from halimede.models.weights.files import weight_files  # it brings in torch
 
         facts |= {f"the content of {file.name}": _digest(file) for file in weight_files(checkpoint.path)}
     return facts

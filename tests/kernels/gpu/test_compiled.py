@@ -15,7 +15,8 @@ from tests.elsewhere import compiled
 
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
 SHARED_MEMORY = {"sm_80": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}  # for sm_80, what sm_86 and sm_89 have
-EVERY_KERNEL = ["residual with RMSNorm", "experts, few rows", "attention, split long context"]
+EVERY_KERNEL = ["residual with RMSNorm", "experts, few rows", "attention, split long context", "Q4_0, embedding"]
+HELPERS = {"_weights", "_inputs"}  # are compiled into the kernels that call them
 
 
 def build(target, dtype, names, every_variant=False):
@@ -45,7 +46,7 @@ def build(target, dtype, names, every_variant=False):
         mock.patch.object(torch.version, "hip", "6" if target == "gfx942" else None),
     ):
         for test in (test for test in SELF_TESTS if test.name in names):
-            precision = Precision(dtype, test.cache or dtype, test.int8_weights)
+            precision = Precision(dtype, test.cache or dtype)
             harness = Harness(GpuKernels, torch.device("cpu"), precision, test.block_size)
             harness.kernels.dtype = dtype
             list(test.run(harness))
@@ -63,12 +64,20 @@ def check(built, target):
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_compiles(target, dtype):
     built, kernels = compiled(build, target, dtype, EVERY_KERNEL)
-    assert {name for name, *_ in built} == kernels
+    assert {name for name, *_ in built} == kernels - HELPERS
     check(built, target)
 
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_int8_variants_compile(target):
-    built, _ = compiled(build, target, torch.bfloat16, ["int8 weights, one row", "attention, int8 cache"])
+    built, _ = compiled(build, target, torch.bfloat16, ["int8, one row", "attention, int8 cache"])
     assert {"_matmul", "_store_kv", "_attend"} <= {name for name, *_ in built}
+    check(built, target)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", ["Q4_K, one row", "8-bit act-order, one row", "fp8, one row", "AWQ, experts"])
+def test_the_packed_variants_compile(target, name):
+    built, _ = compiled(build, target, torch.float16, [name])
+    assert "_matmul" in {name for name, *_ in built}
     check(built, target)

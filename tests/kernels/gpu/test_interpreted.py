@@ -26,7 +26,7 @@ def test_kernel_matches_the_reference(name):
     assert interpreted(error_of, name, HALF) <= 1
 
 
-@pytest.mark.parametrize("name", ["residual with RMSNorm", "GELU", "int8 experts", "attention, split long context"])
+@pytest.mark.parametrize("name", ["residual with RMSNorm", "GELU", "int8, experts", "attention, split long context"])
 def test_kernel_matches_closely_in_float32(name):
     assert interpreted(error_of, name, Precision(torch.float32, torch.float32)) <= 1
 

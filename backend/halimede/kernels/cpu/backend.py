@@ -3,25 +3,33 @@
 import ctypes
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from halimede.kernels.cpu import attention, collective, dense, experts, integers, rowwise
+from halimede.kernels.cpu import attention, collective, dense, experts, quantized, rowwise, screen
 from halimede.kernels.cpu.compiler import Argument
-from halimede.kernels.cpu.packing import Packed, Packer
+from halimede.kernels.cpu.matrices import Packed
+from halimede.kernels.cpu.packing import Panels, WeightMemory, pack
 from halimede.kernels.cpu.pool import Kernel, Pool, Program
+from halimede.kernels.cpu.quantized_layout import TILE_ROWS
 from halimede.kernels.cpu.sampler import Sampler
 from halimede.kernels.cpu.simd import LANES
 from halimede.kernels.cpu.tiles import SINGLE_ROWS
-from halimede.kernels.interface import GROUP, Attention, Batch, Experts, Kernels, Linear, Norm, Precision, Rope, Summing
+from halimede.kernels.cpu.weight_cache import WeightCache
+from halimede.kernels.formats import Part, segments
+from halimede.kernels.interface import Attention, Batch, Experts, Kernels, Linear, Norm, Precision, Rope, Summing
 from halimede.kernels.memory import lazy_bytes
 from halimede.kernels.sampling import SamplerOutput, SamplingRow
 
 _ROWS = 16  # of a task that treats each row alone
 _ALL = 1 << 30  # a block size that makes one task; also the window of a layer that has none
 _BLOCK_BYTES = 4 << 20  # of activations that a product keeps in the caches while weights stream by
+_QUANTIZED_BLOCK_BYTES = 700 << 10  # the same for tiles that go several times as fast, and need the level 2 cache
+_SCREEN_BITS, _SCREEN_FROM_BYTES = 6, 4 << 20
 _JOB_ROWS = 48  # query rows that share one pass over K and V
 
 
@@ -46,11 +54,14 @@ class CpuKernels(Kernels):
 
     def __init__(self, batch: Batch, precision: Precision, threads: int) -> None:
         super().__init__(batch, precision)
-        self._packer, self._pool = Packer(precision), Pool(threads)
+        self._memory, self._pool = WeightMemory(), Pool(threads)
+        self._weight_cache: WeightCache | None = None
         self._sampler = Sampler(self._pool, len(batch.logits_indices))
-        counts = _integers(3)
+        counts = _integers(6)
         self._counts = counts.numpy()
-        self._tokens, self._sequences, self._logits_indices = counts.split(1)
+        self._tokens, self._sequences, self._logits_indices, self._screened, self._unscreened, self._listed = (
+            counts.split(1)
+        )
         self._free: dict[tuple[int, int, torch.dtype], list[Tensor]] = defaultdict(list)
         self._plans: dict[tuple[int, ...], tuple[Tensor, Tensor, Tensor]] = {}
         self._program = Program()
@@ -64,34 +75,94 @@ class CpuKernels(Kernels):
         scales = 8 if self.precision.cache == torch.int8 else 0
         return attention.PAGE * (layer.head_dim + _padded(layer.head_dim) + scales)
 
+    def keep_weights(self, source: str) -> None:
+        self._weight_cache = WeightCache(source, self._memory, self._pool.threads)
+
+    def loaded(self) -> None:
+        if self._weight_cache:
+            self._weight_cache.commit()
+
     def prepare(self, dense: Linear) -> Packed:
         return self.prepare_experts([dense])
 
     def prepare_experts(self, experts: Sequence[Linear]) -> Packed:
-        packed = self._packer.pack(experts)
-        self.weight_bytes = self._packer.bytes
-        return packed
+        return Packed.of(experts[0], self._packed(lambda: self._pack(experts, self._segments(experts))))
+
+    def prepare_head(self, dense: Linear) -> Packed:
+        def make() -> list[Panels]:
+            loaded = self._segments([dense], whole=True)
+            (head,) = self._pack([dense], loaded)
+            bits = 8 * head.tensors["panels"].nbytes / (head.outputs * head.inputs)
+            if bits < 1.5 * _SCREEN_BITS or head.tensors["panels"].nbytes < _SCREEN_FROM_BYTES:
+                return [head]
+            copy, norms = screen.make_screen(loaded[0][0], _SCREEN_BITS)
+            screening = pack([copy], False, self._memory)
+            screening.tensors["norms"], screening.name = norms, ""
+            return [head, screening]
+
+        head, *screening = self._packed(make)
+        return replace(Packed.of(dense, [head]), screen=Packed.of(dense, screening) if screening else None)
+
+    def _segments(self, experts: Sequence[Linear], whole: bool = False) -> list[list[Part]]:
+        whole |= experts[0].gated or len(experts) > 1
+        return segments([expert.weight for expert in experts], whole, self.precision.weights)
+
+    def _pack(self, experts: Sequence[Linear], loaded: list[list[Part]]) -> list[Panels]:
+        return [pack(parts, experts[0].gated, self._memory) for parts in zip(*loaded, strict=True)]
+
+    def _packed(self, make: Callable[[], list[Panels]]) -> list[Panels]:
+        made = self._weight_cache.get(make) if self._weight_cache else make()
+        self.weight_bytes = self._memory.bytes
+        self.formats.update({p.name: len(p.tensors["panels"]) * LANES * p.inputs for p in made if p.name})
+        return made
 
     def embed(self, table: Packed, ids: Tensor, first: int = 0, scale: float = 1.0) -> Buffer:
-        out = self._new(self.wrap(ids[:, None]), table.inputs)
-        self._each(dense.embed, out, out.width, ids, first, table.outputs, *table.weights, float(scale))
+        out, (kernel, weights) = self._new(self.wrap(ids[:, None]), table.inputs), table.segments[0].embedding()
+        self._each(kernel, out, out.width, ids, first, table.outputs, *weights, float(scale))
         return out
 
     def linear(self, x: Buffer, matrix: Packed, jobs: tuple[Tensor, Tensor] | None = None) -> Buffer:
         """`jobs`, for a matrix of experts, is their count and their table."""
         out = self._new(x, matrix.outputs)
-        if self.precision.int8:
-            narrow = self._new(x, matrix.depth // GROUP * integers.GROUP_SIZE, integers.ACTIVATION)
-            self._each(integers.to_groups, narrow, narrow.width, x.tensor, x.width)
-            x = narrow
-        count, table = jobs or (x.count, x.count)
-        self._program.add(
-            *(dense.linear, count, 1 if jobs else _block_rows(x), matrix.strips),
-            *(out.tensor, out.width, x.tensor, x.width, matrix.depth, *matrix.weights),
-            *(matrix.bias, dense.ACTIVATIONS[matrix.activation], matrix.gated),
-            *(table, matrix.strips if jobs else 0, matrix.scale),
-        )
+        self._multiply(out, x, matrix, jobs)
         return out
+
+    def head(self, x: Buffer, matrix: Packed) -> Buffer:
+        if matrix.screen is None:
+            return self.linear(x, matrix)
+        out, norms = self._new(x, matrix.outputs), matrix.screen.segments[0].panels.tensors["norms"]
+        self._multiply(out, Buffer(x.tensor, self._unscreened), matrix)
+        x, jobs = Buffer(x.tensor, self._screened), _integers(3 * matrix.segments[0].panels.strips)
+        self._multiply(out, x, matrix.screen)
+        estimates, bounds = (out.tensor, out.width, x.tensor, x.width), (norms, norms.shape[1], matrix.scale)
+        self._program.add(screen.choose_strips, x.count, _ALL, 1, self._listed, jobs, *estimates, *bounds)
+        self._multiply(out, x, matrix, (self._listed, jobs), listed=True)
+        return out
+
+    def _multiply(
+        self, out: Buffer, x: Buffer, matrix: Packed, jobs: tuple[Tensor, Tensor] | None = None, listed: bool = False
+    ) -> None:
+        count, table = jobs or (x.count, x.count)
+        rounded: dict[tuple[int, ...], Buffer] = {}  # segments share their activations where they can
+        for segment in matrix.segments:
+            strips, block = segment.panels.strips, _block_rows(x.tensor[0].nbytes, SINGLE_ROWS, _BLOCK_BYTES)
+            kernel, inputs = cast(tuple[Kernel, tuple[Argument, ...]], (dense.linear, (x.tensor, x.width)))
+            if segment.panels.format:
+                groups, record, *rounding = segment.records
+                if (key := (*segment.records, id(segment.order[0]))) not in rounded:
+                    rows = Buffer(torch.empty(len(x.tensor) + 2 * TILE_ROWS, 0), x.count)
+                    rounded[key] = self._new(rows, groups * record, torch.int8)
+                    source = x.tensor, x.width, *segment.order
+                    self._each(quantized.to_records, rounded[key], groups, record, *source, *rounding)
+                kernel, inputs = quantized.linear, (rounded[key].tensor, x.count, record)
+                block = _block_rows(groups * record, TILE_ROWS, _QUANTIZED_BLOCK_BYTES)
+            arguments: tuple[Argument, ...] = (
+                *(*inputs, *segment.weights),
+                *(out.tensor[:, segment.first :], out.width, segment.panels.outputs),
+                *(segment.bias, dense.ACTIVATIONS[matrix.activation], matrix.gated),
+                *(table, dense.LISTED if listed else strips if jobs else 0, matrix.scale),
+            )
+            self._program.add(kernel, count, 1 if jobs else block, 1 if listed else strips, *arguments)
 
     def add(self, x: Buffer, y: Buffer) -> Buffer:
         out = self._new(x, x.width)
@@ -163,8 +234,9 @@ class CpuKernels(Kernels):
         chosen, slots, sources = (self._new(x, top_k, torch.int32) for _ in range(3))
         shares, jobs, counts = self._new(x, top_k), self._new(x, 3 * top_k, torch.int32), _integers(2)
         self._each(experts.route, chosen, shares.tensor, router_logits.tensor, count, top_k, layer.normalize)
+        job_rows = _block_rows(x.tensor[0].nbytes, SINGLE_ROWS, _BLOCK_BYTES)
         tables = (jobs.tensor, sources.tensor, slots.tensor, chosen.tensor)
-        add(experts.arrange, x.count, _ALL, 1, counts, *tables, count, top_k, _block_rows(x))
+        add(experts.arrange, x.count, _ALL, 1, counts, *tables, count, top_k, job_rows)
         routed = self._new(Buffer(sources.tensor.view(-1, 1), counts[:1]), x.width)
         self._each(rowwise.gather, routed, x.tensor, sources.tensor, x.width)
         work = (counts[1:], jobs.tensor)
@@ -201,7 +273,9 @@ class CpuKernels(Kernels):
         _return_freed_memory()
 
         def replay(_: Buffer = result) -> Tensor:  # holding the result keeps later recordings out of its memory
-            counts[:] = batch.num_tokens, batch.num_sequences, batch.num_logits
+            logits = batch.num_logits
+            screened = logits if batch.greedy and logits <= screen.MOST_ROWS else 0
+            counts[:] = batch.num_tokens, batch.num_sequences, logits, screened, logits - screened, 0
             for run in steps:
                 run()
             return live()
@@ -213,6 +287,8 @@ class CpuKernels(Kernels):
 
     def close(self) -> None:
         self._pool.close()
+        if self._weight_cache:
+            self._weight_cache.close()
 
     def _cut(self) -> None:
         program, self._program = self._program.seal(), Program()
@@ -232,9 +308,9 @@ def _live(rows: Buffer) -> Callable[[], Tensor]:
     return lambda: tensor[: count.item()]
 
 
-def _block_rows(x: Buffer) -> int:
+def _block_rows(row_bytes: int, tile_rows: int, cached_bytes: int) -> int:
     """Long rows overflow the cache rather than let the weights be read for too few of them."""
-    return min(max(_BLOCK_BYTES // x.tensor[0].nbytes, 64), 264) // SINGLE_ROWS * SINGLE_ROWS
+    return min(max(cached_bytes // row_bytes, 64), 264) // tile_rows * tile_rows
 
 
 def _padded(size: int) -> int:

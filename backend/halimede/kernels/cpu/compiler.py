@@ -8,16 +8,17 @@ import threading
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numba
 import torch
 from loguru import logger
 from numba import types
 
+from halimede.config.caches import cache_home
 from halimede.kernels.cpu.simd import Pointer
 from halimede.kernels.cpu.target import TARGET
-from halimede.kernels.interface import GROUP
+from halimede.kernels.formats import FP4_DOUBLED, GROUP, Format
 from halimede.kernels.sampling import HUGE, NONE_ALLOWED, NOT_FINITE, WATERMARK_BIAS
 from halimede.protocol.params import MAX_LOGPROBS
 
@@ -25,11 +26,26 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 _UNWRAPPED: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-_CONSTANTS = (GROUP, HUGE, NONE_ALLOWED, NOT_FINITE, WATERMARK_BIAS, MAX_LOGPROBS)  # compiled in from elsewhere
+_CONSTANTS = (
+    GROUP,
+    FP4_DOUBLED,
+    HUGE,
+    NONE_ALLOWED,
+    NOT_FINITE,
+    WATERMARK_BIAS,
+    MAX_LOGPROBS,
+)  # compiled in from elsewhere
 _lock = threading.Lock()
 
 
-Argument = torch.Tensor | int | float
+class Formatted(NamedTuple):
+    """Packed weights as an argument. A kernel is compiled for each format."""
+
+    data: torch.Tensor
+    format: Format
+
+
+Argument = torch.Tensor | Formatted | int | float
 
 
 def native(function: F) -> F:
@@ -38,6 +54,8 @@ def native(function: F) -> F:
 
 
 def type_of(argument: Argument) -> types.Type:
+    if isinstance(argument, Formatted):
+        return Pointer("uint8", argument.format)
     if isinstance(argument, torch.Tensor):
         return Pointer(str(argument.dtype).removeprefix("torch."))
     return types.float64 if isinstance(argument, float) else types.int64
@@ -86,8 +104,7 @@ def _cache_folder() -> Path | None:
     """Numba notices changes to a kernel's own file only, so the folder is named after all that kernels are made of."""
     sources = sorted(Path(__file__).parent.glob("*.py"))
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in sources) + str(_CONSTANTS).encode()).hexdigest()
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = Path(os.environ.get("HALIMEDE_CACHE") or f"{home}/halimede") / "kernels" / f"{TARGET.name}-{digest[:16]}"
+    folder = cache_home() / "kernels" / f"{TARGET.name}-{digest[:16]}"
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     if os.access(folder, os.W_OK):

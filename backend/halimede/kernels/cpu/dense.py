@@ -1,8 +1,7 @@
-"""Kernels on packed weights: dense layers with their bias and activation, and embedding."""
+"""Kernels on packed float weights: dense layers with their bias and activation, and embedding."""
 
 import numpy as np
 
-from halimede.kernels.cpu import integers
 from halimede.kernels.cpu.compact import FLOOR, UNIT, UNIT_WORDS, widen_unit
 from halimede.kernels.cpu.compiler import native
 from halimede.kernels.cpu.simd import (
@@ -15,7 +14,6 @@ from halimede.kernels.cpu.simd import (
     exp,
     fma,
     if_less,
-    is_int8,
     is_int32,
     lane,
     load,
@@ -27,18 +25,18 @@ from halimede.kernels.cpu.simd import (
 from halimede.kernels.cpu.tiles import COMPACT_ROWS, extend, matmul
 
 _PIECE = 768  # inputs of a strip that are decoded at a time: 96 KB
+LISTED = -1
 ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "relu": 3}
 
 
 def linear(
-    start: int, stop: int, strip: int, scratch: Ptr, out: Ptr, outputs: int, x: Ptr, stride: int, depth: int,
-    panels: Ptr, panel_size: int, scales: Ptr, firsts: Ptr, strays: Ptr, bias: Ptr, activation: int, gated: int,
-    jobs: Ptr, expert_strips: int, scale: float,
+    start: int, stop: int, strip: int, scratch: Ptr, x: Ptr, depth: int,
+    panels: Ptr, panel_size: int, scales: Ptr, firsts: Ptr, strays: Ptr,
+    out: Ptr, stride: int, outputs: int, bias: Ptr, activation: int, gated: int, jobs: Ptr, expert_strips: int,
+    scale: float,
 ) -> None:  # fmt: skip
-    """One strip of a dense layer. With experts, `start` names a job: an expert, and its first and last rows."""
-    stored = strip
-    if expert_strips:
-        stored, start, stop = strip + jobs[3 * start] * expert_strips, jobs[3 * start + 1], jobs[3 * start + 2]
+    """One strip of a dense layer."""
+    start, stop, strip, stored = locate(start, stop, strip, jobs, expert_strips)
     places, sums = as_longs(scratch), scratch + LANES
     for index in range(4):
         places[index] = (2 * stored + index) * panel_size
@@ -50,7 +48,7 @@ def linear(
     if is_int32(panels) and stop - start > 4 * COMPACT_ROWS:
         _widened_matmul(sums, x + start * depth, stop - start, depth, panels + places[0], panel_size, places)
     else:
-        matmul(sums, 2 * LANES, x + start * stride, stride, stop - start, panels, places, places + 2, 2, depth, depth)
+        matmul(sums, 2 * LANES, x + start * depth, depth, stop - start, panels, places, places + 2, 2, depth, depth)
 
     first_scale = second_scale = splat(1)
     if is_int32(panels):
@@ -61,10 +59,33 @@ def linear(
             for row in range(stop - start):
                 sums[row * 2 * LANES + column] += x[(start + row) * depth + index] * rest
 
+    finish(out, stride, outputs, sums, start, stop, strip, bias, activation, gated, scale, first_scale, second_scale)
+
+
+@native
+def locate(start: int, stop: int, strip: int, jobs: Ptr, expert_strips: int) -> tuple[int, int, int, int]:
+    """A task's rows, its strip of the output, and its strip of the weights.
+
+    Unless `expert_strips` is 0, `start` names a job: an expert, or with LISTED a strip, and its first and last rows.
+    """
+    if not expert_strips:
+        return start, stop, strip, strip
+    which, start, stop = jobs[3 * start], jobs[3 * start + 1], jobs[3 * start + 2]
+    if expert_strips == LISTED:
+        return start, stop, which, which
+    return start, stop, strip, strip + which * expert_strips
+
+
+@native
+def finish(
+    out: Ptr, stride: int, outputs: int, sums: Ptr, start: int, stop: int, strip: int, bias: Ptr, activation: int,
+    gated: int, scale: float, first_scale: Vec, second_scale: Vec,
+) -> None:  # fmt: skip
+    """Writes a strip's sums out, scaled, with their bias and activation."""
     column = strip * (LANES if gated else 2 * LANES)
     first_bias, second_bias = load(bias + 2 * strip * LANES), load(bias + (2 * strip + 1) * LANES)
     for row in range(start, stop):
-        at, to = sums + (row - start) * 2 * LANES, out + (row * outputs + column)
+        at, to = sums + (row - start) * 2 * LANES, out + (row * stride + column)
         first = _activate(fma(load(at), first_scale, first_bias), activation)
         second = fma(load(at + LANES), second_scale, second_bias)
         if gated:
@@ -77,7 +98,7 @@ def linear(
 @native
 def _widened_matmul(sums: Ptr, x: Ptr, rows: int, depth: int, strip: Ptr, panel_size: int, places: Ptr) -> None:
     """For many rows, compact weights are decoded once: a piece at a time, into the level 2 cache."""
-    wide, floats = sums + rows * 2 * LANES, as_floats(x)  # the cast is for int8's variant, which never comes here
+    wide = sums + rows * 2 * LANES
     for first in range(0, depth, _PIECE):
         length = min(depth - first, _PIECE)
         for panel in range(2):
@@ -86,7 +107,7 @@ def _widened_matmul(sums: Ptr, x: Ptr, rows: int, depth: int, strip: Ptr, panel_
             places[panel + 2] = (address(source + 2 * panel_size) - address(wide)) // 4  # the next strip
             for unit in range(length // UNIT):
                 widen_unit(wide + (places[panel] + unit * UNIT * LANES), source + unit * UNIT_WORDS)
-        left, ahead = floats + first, places + 2
+        left, ahead = x + first, places + 2
         extend(sums, 2 * LANES, left, depth, rows, wide, places, ahead, 2, length, length, first > 0, 12 / 32)
 
 
@@ -112,8 +133,6 @@ def embed(
         for depth in range(width):
             if not 0 <= index < count:
                 value = np.float32(0)
-            elif is_int8(panels):
-                value = integers.weight(panel, depth, column)
             elif is_int32(panels):
                 if depth % UNIT == 0:
                     widen_unit(scratch, panel + depth // UNIT * UNIT_WORDS)

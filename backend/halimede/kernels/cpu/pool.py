@@ -15,7 +15,7 @@ import torch
 from llvmlite import ir
 from numba import types
 
-from halimede.kernels.cpu.compiler import Argument, compiled, native, type_of
+from halimede.kernels.cpu.compiler import Argument, Formatted, compiled, native, type_of
 from halimede.kernels.cpu.simd import I64, Pointer, Ptr, as_ints, as_longs, primitive, read
 from halimede.kernels.cpu.waiting import announce, atomic_get, atomic_set, atomic_swap, wait_while
 from halimede.kernels.memory import lazy_bytes
@@ -45,7 +45,8 @@ class Program:
     def add(self, kernel: Kernel, count: torch.Tensor, block: int, parts: int, *arguments: Argument) -> None:
         """`count` is an int32 that holds the number of rows when the call runs; a task has at most `block`."""
         code = compiled(kernel, *[types.int64] * 3, Pointer("float32"), *map(type_of, arguments))
-        integers = [a.data_ptr() if isinstance(a, torch.Tensor) else a for a in arguments if not isinstance(a, float)]
+        plain = [a.data if isinstance(a, Formatted) else a for a in arguments if not isinstance(a, float)]
+        integers = [a.data_ptr() if isinstance(a, torch.Tensor) else a for a in plain]
         floats = [struct.unpack("q", struct.pack("d", a))[0] for a in arguments if isinstance(a, float)]
         row = [code.address, count.data_ptr(), block, parts, *integers, *[0] * (_INTEGERS - len(integers)), *floats]
         self._calls.append(row + [0] * (_WIDTH - len(row)))

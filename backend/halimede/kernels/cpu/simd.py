@@ -5,7 +5,8 @@ narrows. LLVM splits a vector over as many registers as the host needs. Nothing 
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
@@ -32,9 +33,9 @@ Vec = Any
 
 
 class Pointer(types.Type):
-    def __init__(self, kind: str) -> None:
-        self.kind = kind
-        super().__init__(f"{kind}*")
+    def __init__(self, kind: str, format: Any = None) -> None:
+        self.kind, self.format = kind, format  # the latter for packed quantized weights
+        super().__init__(f"{kind}*{format or ''}")
 
     @property
     def scalar(self) -> types.Type:
@@ -139,7 +140,7 @@ def primitive(result: Any, *kinds: Any) -> Callable[[Callable[..., Any]], Any]:
 
 def _convert(context: Any, b: ir.IRBuilder, value: ir.Value, given: Any, wanted: Any) -> ir.Value:
     if wanted is Pointer:
-        value.kind = given.kind
+        value.kind, value.format = given.kind, given.format
         return value
     if wanted is vector and given != vector:
         return broadcast(b, context.cast(b, value, given, types.float32))
@@ -196,7 +197,7 @@ def _cast(kind: str) -> Any:
     return intrinsic(typer)
 
 
-as_floats, as_bfloats, as_bytes, as_ints, as_longs = map(_cast, ("float32", "bfloat16", "uint8", "int32", "int64"))
+as_floats, as_bytes, as_ints, as_longs = map(_cast, ("float32", "uint8", "int32", "int64"))
 
 
 @primitive(types.boolean, Pointer)
@@ -245,8 +246,8 @@ def load_first(b: ir.IRBuilder, p: ir.Value, count: ir.Value) -> ir.Value:
             b.store(read(b, p, VECTOR), slot)
         with part:
             b.store(constant(VECTOR, 0), slot)
-            with cgutils.for_range(b, count) as loop:
-                b.store(b.insert_element(b.load(slot), b.load(b.gep(p, [loop.index])), loop.index), slot)
+            with cgutils.for_range(b, count) as each:
+                b.store(b.insert_element(b.load(slot), b.load(b.gep(p, [each.index])), each.index), slot)
     return b.load(slot)
 
 
@@ -255,8 +256,8 @@ def store_first(b: ir.IRBuilder, p: ir.Value, count: ir.Value, value: ir.Value) 
     with b.if_else(b.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
         with whole:
             write(b, p, value)
-        with part, cgutils.for_range(b, count) as loop:
-            b.store(b.extract_element(value, loop.index), b.gep(p, [loop.index]))
+        with part, cgutils.for_range(b, count) as each:
+            b.store(b.extract_element(value, each.index), b.gep(p, [each.index]))
 
 
 @primitive(vector, vector)
@@ -332,3 +333,25 @@ _arithmetic(operator.add, ir.IRBuilder.fadd)
 _arithmetic(operator.sub, ir.IRBuilder.fsub)
 _arithmetic(operator.mul, ir.IRBuilder.fmul)
 _arithmetic(operator.truediv, ir.IRBuilder.fdiv)
+
+
+@contextmanager
+def loop(b: ir.IRBuilder, count: ir.Value) -> Iterator[ir.Value]:
+    """At least one turn. LLVM is told not to unroll it: that runs it out of registers."""
+    before, body = b.block, b.append_basic_block()
+    b.branch(body)
+    b.position_at_end(body)
+    index = b.phi(I64)
+    index.add_incoming(I64(0), before)
+    yield index
+    following, after = b.add(index, I64(1)), b.append_basic_block()
+    index.add_incoming(following, b.block)
+    hints = b.module.add_metadata([body.function.name + body.name, b.module.add_metadata(["llvm.loop.unroll.disable"])])
+    hints.operands = (hints, *hints.operands[1:])  # a loop's hints start with a reference to themselves
+    b.cbranch(b.icmp_signed("<", following, count), body, after).set_metadata("llvm.loop", hints)
+    b.position_at_end(after)
+
+
+def fence(b: ir.IRBuilder) -> None:
+    """Keeps LLVM from moving loads and stores past this point, which would run it out of registers."""
+    b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)

@@ -18,16 +18,18 @@ class CpuTarget:
     single_rows: int  # the most rows in a register tile that is 16 columns wide
     double_rows: int  # and in one that is 32 wide
     compact_rows: int  # and in one that also decodes compact weights
+    quantized_rows: int  # and in one of quantized weights
+    quantized_panels: int  # which is this many times 16 columns wide
 
 
 TARGETS = {
-    "avx2": CpuTarget("avx2", 6, 2, 4),
-    "avx512": CpuTarget("avx512", 8, 8, 8),
-    "neon": CpuTarget("neon", 6, 3, 4),
+    "avx2": CpuTarget("avx2", 6, 2, 4, 4, 1),
+    "avx512": CpuTarget("avx512", 8, 8, 8, 12, 2),
+    "neon": CpuTarget("neon", 6, 3, 4, 4, 1),
 }
 
 
-_features = binding.get_host_cpu_features() if platform.machine() == "x86_64" else {}
+_features = binding.get_host_cpu_features() if sys.platform == "linux" else {}
 
 
 def _host() -> str | None:
@@ -40,6 +42,14 @@ def _host() -> str | None:
     return "avx512" if _features.get("avx512f") and _features.get("avx512bw") else "avx2"
 
 
+def _dots() -> str:
+    if HOST == "neon":
+        return "sdot" if _features.get("dotprod") else "plain"
+    if TARGET.name == HOST == "avx512":
+        return "vnni" if _features.get("avx512vnni") else "avx512"
+    return "plain" if TARGET.name == "neon" else "avx2"
+
+
 HOST = _host()
 """None where these kernels cannot run."""
 
@@ -49,5 +59,5 @@ if _chosen not in TARGETS:
 TARGET = TARGETS[_chosen]
 """Forcing another host's target keeps its tiles, compiled to this host's instructions."""
 
-QUADS = TARGET.name == "avx512" and (HOST != "avx512" or bool(_features.get("avx512vnni")))
-"""Whether integer products take four bytes at a time, as VNNI does, or two int16s."""
+DOTS = _dots()
+"""The instructions that multiply bytes and add them up. Each gives the same sums."""

@@ -3,22 +3,19 @@
 The right-hand side lies in panels: 16 columns side by side, one such row after another. Each output is one chain of
 fused multiply-adds in order of depth, so it is the same whichever tile, thread or batch computes it.
 
-Panels of int32 words are those of compact.py. With integers.py, the scaled sums of groups are chained like rows.
+Panels of int32 words are those of compact.py.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from halimede.kernels.cpu import compact, integers, simd
+from halimede.kernels.cpu import compact, simd
 from halimede.kernels.cpu.compiler import native
-from halimede.kernels.cpu.integers import GROUP_BYTES, GROUP_SIZE, PACK
-from halimede.kernels.cpu.simd import I8, I32, I64, LANES, VECTOR, Pointer, Ptr, is_int32, primitive
+from halimede.kernels.cpu.simd import I8, I64, LANES, VECTOR, Pointer, Ptr, is_int32, primitive
 from halimede.kernels.cpu.target import TARGET
-from halimede.kernels.interface import GROUP
 
 SINGLE_ROWS, DOUBLE_ROWS, COMPACT_ROWS = TARGET.single_rows, TARGET.double_rows, TARGET.compact_rows
 _FRACTION = 8  # prefetch positions are kept in 1/256 bytes
@@ -86,9 +83,7 @@ def _tile(b: ir.IRBuilder, height: ir.Value, width: ir.Value, *values: ir.Value)
 def _emit_tile(b: ir.IRBuilder, height: int, width: int, *values: ir.Value) -> None:
     out, out_stride, left, left_stride, right, places, ahead, panels, depth, run, resume, lead, pace = values
     add, unit, unit_size = _add_row, 1, LANES  # what one turn of the loop does, and its rows and elements
-    if left.kind != "float32":
-        add, unit, unit_size = _add_group, GROUP, GROUP_BYTES
-    elif right.kind == "int32":
+    if right.kind == "int32":
         add, unit, unit_size = _add_unit, compact.UNIT, compact.UNIT_WORDS
     unit_bytes = I64(unit_size * {"float32": 4, "int32": 4, "int8": 1}.get(right.kind, 2))
     sums = _cells(b, height, width, VECTOR)
@@ -106,7 +101,7 @@ def _emit_tile(b: ir.IRBuilder, height: int, width: int, *values: ir.Value) -> N
         rows = [b.gep(left, [b.add(start, b.mul(left_stride, I64(row)))]) for row in range(height)]
         turns = b.udiv(simd.call(b, "llvm.smin.i64", I64, run, b.sub(depth, start)), I64(unit))
         first, step = (b.mul(each, unit_bytes) for each in (b.mul(lead, turns), pace))
-        with _loop(b, turns) as turn:
+        with simd.loop(b, turns) as turn:
 
             def fetch(part: ir.Value, parts: int, turn: ir.Value = turn) -> None:
                 position = b.add(b.add(first, b.mul(turn, step)), b.mul(part, b.udiv(step, I64(parts))))
@@ -115,7 +110,7 @@ def _emit_tile(b: ir.IRBuilder, height: int, width: int, *values: ir.Value) -> N
                         b, b.gep(b.bitcast(address, I8.as_pointer()), [b.lshr(position, I64(_FRACTION))])
                     )
 
-            here = [b.gep(row, [b.mul(turn, I64(GROUP_SIZE if unit == GROUP else unit))]) for row in rows]
+            here = [b.gep(row, [b.mul(turn, I64(unit))]) for row in rows]
             there = [b.gep(column, [b.mul(turn, I64(unit_size))]) for column in columns]
             add(b, sums, here, there, right.kind, fetch)
     for cell, home in homes:
@@ -141,43 +136,5 @@ def _multiply_add(b: ir.IRBuilder, sums: Cells, left: Addresses, weights: Sequen
             b.store(simd.fused(b, x, weight, b.load(cell)), cell)
 
 
-def _add_group(b: ir.IRBuilder, sums: Cells, left: Addresses, right: Addresses, kind: str, fetch: Fetch) -> None:
-    exact = _cells(b, len(left), len(right), integers.WORDS)
-    for cells, address in zip(exact, left, strict=True):
-        correction = simd.broadcast(b, simd.read(b, b.gep(address, [I64(GROUP + PACK)]), I32))
-        for cell in cells:
-            b.store(correction, cell)
-    with _loop(b, I64(GROUP // PACK)) as word:
-        fetch(word, GROUP // PACK + 1)
-        weights = [integers.emit_weights(b, b.gep(address, [b.mul(word, I64(PACK * LANES))])) for address in right]
-        for cells, address in zip(exact, left, strict=True):
-            x = simd.broadcast(b, simd.read(b, b.gep(address, [b.mul(word, I64(PACK))]), I32))
-            for cell, weight in zip(cells, weights, strict=True):
-                b.store(integers.emit_dot(b, b.load(cell), weight, x), cell)
-    fetch(I64(GROUP // PACK), GROUP // PACK + 1)
-    scales = [simd.read_vector(b, b.gep(address, [I64(GROUP * LANES)]), "bfloat16") for address in right]
-    for cells, words, address in zip(sums, exact, left, strict=True):
-        own = simd.broadcast(b, simd.read(b, b.gep(address, [I64(GROUP)]), simd.F32))
-        for cell, word, scale in zip(cells, words, scales, strict=True):
-            b.store(simd.fused(b, b.sitofp(b.load(word), VECTOR), b.fmul(scale, own), b.load(cell)), cell)
-
-
 def _cells(b: ir.IRBuilder, height: int, width: int, kind: ir.Type) -> Cells:
     return [[cgutils.alloca_once_value(b, simd.constant(kind, 0)) for _ in range(width)] for _ in range(height)]
-
-
-@contextmanager
-def _loop(b: ir.IRBuilder, count: ir.Value) -> Iterator[ir.Value]:
-    """At least one turn. LLVM is told not to unroll it: that runs it out of registers."""
-    before, body = b.block, b.append_basic_block()
-    b.branch(body)
-    b.position_at_end(body)
-    index = b.phi(I64)
-    index.add_incoming(I64(0), before)
-    yield index
-    following, after = b.add(index, I64(1)), b.append_basic_block()
-    index.add_incoming(following, b.block)
-    hints = b.module.add_metadata([body.function.name + body.name, b.module.add_metadata(["llvm.loop.unroll.disable"])])
-    hints.operands = (hints, *hints.operands[1:])  # a loop's hints start with a reference to themselves
-    b.cbranch(b.icmp_signed("<", following, count), body, after).set_metadata("llvm.loop", hints)
-    b.position_at_end(after)

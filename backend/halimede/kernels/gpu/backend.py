@@ -11,13 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halimede.kernels import sampling
+from halimede.kernels.formats import format_name, joined, segments
 from halimede.kernels.gpu import attention, matmul, rowwise
 from halimede.kernels.gpu.flash import FlashAttention
+from halimede.kernels.gpu.packing import DeviceMatrix, to_device
 from halimede.kernels.gpu.store import store_kv
 from halimede.kernels.interface import Attention, Batch, Experts, Linear, Norm, Precision, Rope, Summing
 from halimede.kernels.paged import PagedKernels, TorchAttention
-from halimede.kernels.quantize import quantize
-from halimede.kernels.reference import TorchMatrix
 
 
 class GpuKernels(PagedKernels):
@@ -34,23 +34,22 @@ class GpuKernels(PagedKernels):
             self._attend = FlashAttention(batch.block_size, precision)
         self.interrupt: Callable[[Callable[..., object], Sequence[Tensor]], None] | None = None  # takes over `call`
 
-    def prepare(self, dense: Linear) -> TorchMatrix:
-        weight = dense.weight.to(self.device, self.precision.weights)
-        weight, scales = quantize(weight) if self.precision.int8 else (self.constant(weight, self.dtype), None)
-        self.weight_bytes += weight.nbytes + (0 if scales is None else scales.nbytes)
-        bias = None if dense.bias is None else self.constant(dense.bias, self.dtype)
-        return TorchMatrix(weight, bias, dense.activation, dense.gated, dense.scale, dense.weight.shape[1], scales)
+    def prepare(self, dense: Linear) -> DeviceMatrix:
+        return self.prepare_experts([dense])
 
-    def prepare_experts(self, experts: Sequence[Linear]) -> TorchMatrix:
-        parts = [self.prepare(expert) for expert in experts]
-        scales = [part.scales for part in parts if part.scales is not None]
-        weight = torch.cat([part.weight for part in parts])
-        return replace(parts[0], weight=weight, scales=torch.cat(scales) if scales else None)
+    def prepare_experts(self, experts: Sequence[Linear]) -> DeviceMatrix:
+        first, dtype, prepared = experts[0], self.precision.weights, []
+        for parts in zip(*segments([expert.weight for expert in experts], len(experts) > 1, dtype), strict=True):
+            prepared.append(weights := to_device(joined(list(parts), dtype), self.device, self.dtype))
+            self.weight_bytes += weights.nbytes
+            self.formats[format_name(parts[0])] += len(weights.low) * weights.inputs
+        bias = None if first.bias is None else self.constant(first.bias, self.dtype)
+        return DeviceMatrix(prepared, replace(first, weight=torch.empty(0), bias=bias))
 
-    def embed(self, table: TorchMatrix, ids: Tensor, first: int = 0, scale: float = 1.0) -> Tensor:
-        rows = ids[: self.batch.num_tokens] - first
-        held = (rows >= 0) & (rows < len(table.weight))
-        return table.rows(rows * held, self.dtype).mul_(scale).masked_fill_(~held[:, None], 0)
+    def embed(self, table: DeviceMatrix, ids: Tensor, first: int = 0, scale: float = 1.0) -> Tensor:
+        rows, (weights,) = ids[: self.batch.num_tokens] - first, table.segments
+        held = (rows >= 0) & (rows < len(weights.low))
+        return matmul.lookup(rows * held, weights, self.dtype).mul_(scale).masked_fill_(~held[:, None], 0)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return torch.add(x, y)
@@ -67,9 +66,9 @@ class GpuKernels(PagedKernels):
     def wrap(self, buffer: Tensor, picked: bool = False) -> Tensor:
         return buffer.narrow(0, 0, min(self.batch.num_logits if picked else self.batch.num_tokens, len(buffer)))
 
-    def linear(self, x: Tensor, matrix: TorchMatrix) -> Tensor:
-        if matrix.scales is None:
-            return rowwise.activate(F.linear(x, matrix.weight, matrix.bias), matrix)
+    def linear(self, x: Tensor, matrix: DeviceMatrix) -> Tensor:
+        if len(matrix.segments) == 1 and matrix.segments[0].format is None:
+            return rowwise.activate(F.linear(x, matrix.segments[0].low, matrix.dense.bias), matrix.dense)
         return matmul.matmul(x, matrix)
 
     def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""The products that torch has no kernel for: with int8 weights, and with a different expert for each row."""
+"""The matmuls that torch has no kernel for: with packed quantized weights, and with a different expert for each row."""
 
 # mypy: allow-untyped-defs
 
@@ -9,9 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from halimede.kernels.formats import GROUP
+from halimede.kernels.gpu.packing import DeviceMatrix, DeviceWeights
 from halimede.kernels.gpu.rowwise import activate
-from halimede.kernels.interface import GROUP, Experts
-from halimede.kernels.reference import TorchMatrix
+from halimede.kernels.interface import Experts
 
 
 class Routes(NamedTuple):
@@ -22,20 +23,40 @@ class Routes(NamedTuple):
     pairs: int
 
 
-def matmul(x: Tensor, matrix: TorchMatrix, routes: Routes | None = None, shares: Tensor | None = None) -> Tensor:
+def matmul(x: Tensor, matrix: DeviceMatrix, routes: Routes | None = None, shares: Tensor | None = None) -> Tensor:
     """With routes, the matrix has experts one after another, and the result has a row per pair."""
     experts, tokens = routes.members.shape if routes else (1, len(x))
-    outputs = len(matrix.weight) // experts
-    out = x.new_empty(routes.pairs if routes else tokens, outputs)
+    width, bias = sum(len(weights.low) for weights in matrix.segments) // experts, matrix.dense.bias
+    out, first = x.new_empty(routes.pairs if routes else tokens, width), 0
     # With few rows the time goes into reading weights, which narrow, deep tiles spread over more of the device.
     rows, columns, depth = (16, 32, 256) if len(out) <= 16 * experts else (64, 128, 128)
-    depth //= x.itemsize
-    _matmul[triton.cdiv(tokens, rows), triton.cdiv(outputs, columns), experts](
-        *(out, x, matrix.weight, matrix.scales, matrix.bias, *(routes[:2] if routes else (None, None)), shares, tokens),
-        *(outputs, matrix.inputs, matrix.weight.stride(0), len(out) // len(x), GROUP, rows, columns, depth),
-        num_stages=2 if torch.version.hip else 3,
-    )
-    return activate(out, matrix)
+    for weights in matrix.segments:
+        outputs = len(weights.low) // experts
+        _matmul[triton.cdiv(tokens, rows), triton.cdiv(outputs, columns), experts](
+            *(out[:, first:], x, None if bias is None else bias[first:], *(routes[:2] if routes else (None, None))),
+            *(shares, tokens, *_arguments(weights)),
+            *(outputs, width, len(out) // len(x), rows, columns, depth // x.itemsize),
+            num_stages=2 if torch.version.hip else 3,
+        )
+        first += outputs
+    return activate(out, matrix.dense)
+
+
+def lookup(rows: Tensor, weights: DeviceWeights, dtype: torch.dtype) -> Tensor:
+    """These rows of a table."""
+    if weights.format is None:
+        return weights.low.index_select(0, rows)
+    out = torch.empty(len(rows), weights.inputs, dtype=dtype, device=rows.device)
+    _lookup[len(rows), triton.cdiv(weights.depth, 1024)](out, rows, *_arguments(weights), 1024)
+    return out
+
+
+def _arguments(w: DeviceWeights) -> tuple[object, ...]:
+    """Those that `_weights` takes, after its first two."""
+    tensors = w.low, w.high, w.scales, w.offsets, w.multipliers, w.min_multipliers, w.order
+    if w.format is None:
+        return *tensors, w.inputs, w.inputs, 0, False, "none", GROUP, GROUP
+    return *tensors, w.inputs, w.depth, w.format.bits, w.format.floats, w.format.offset, w.block, w.format.run or GROUP
 
 
 def moe(x: Tensor, router_logits: Tensor, layer: Experts) -> Tensor:
@@ -49,11 +70,87 @@ def moe(x: Tensor, router_logits: Tensor, layer: Experts) -> Tensor:
     return matmul(matmul(x, layer.up, routes), layer.down, routes, shares).view(tokens, top_k, -1).sum(dim=1)
 
 
+@triton.jit
+def _weights(
+    lines, begin, low, high, scales, offsets, multipliers, min_multipliers,
+    DEPTH: tl.constexpr, BITS: tl.constexpr, FLOATS: tl.constexpr, OFFSET: tl.constexpr, BLOCK: tl.constexpr,
+    RUN: tl.constexpr, LINES: tl.constexpr, SPAN: tl.constexpr,
+):  # fmt: skip
+    """[LINES, SPAN]: the weights of these outputs from the input `begin` on. Past the depth they are zero."""
+    places = begin + tl.arange(0, SPAN)[None, :]
+    if BITS == 0:
+        return tl.load(low + lines * DEPTH + places, places < DEPTH, other=0.0)
+    else:
+        if BITS == 8:
+            codes = tl.load(low + lines * DEPTH + places, places < DEPTH, other=0).to(tl.int32)
+        else:
+            pairs = begin // 2 + tl.arange(0, SPAN // 2)[None, :]
+            nibbles = tl.load(low + lines * (DEPTH // 2) + pairs, pairs < DEPTH // 2, other=0).to(tl.int32)
+            codes = tl.interleave(nibbles & 15, nibbles >> 4)
+            if BITS > 4:
+                bit = places * (BITS - 4)
+                tops = tl.load(high + lines * (DEPTH * (BITS - 4) // 8) + bit // 8, places < DEPTH, other=0)
+                codes |= (tops.to(tl.int32) >> bit % 8 & (1 << BITS - 4) - 1) << 4
+        if FLOATS:  # as the bits of a float16, which needs no fp8 in the hardware
+            if BITS == 8:
+                halves, unit = (codes & 0x80) << 8 | (codes & 0x7F) << 7, 256.0
+            else:
+                halves, unit = (codes & 8) << 12 | (codes & 7) << 9, 16384.0
+            values = halves.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * unit
+        elif OFFSET == "none":
+            values = (codes - (1 << BITS - 1)).to(tl.float32)
+        else:
+            values = codes.to(tl.float32)
+
+        runs = begin // RUN + tl.arange(0, SPAN // RUN)[None, :]
+        live, blocks = runs < DEPTH // RUN, lines * (DEPTH // BLOCK) + runs // (BLOCK // RUN)
+        scale = tl.load(scales + blocks, live, other=0.0).to(tl.float32)
+        if multipliers is not None:
+            scale *= tl.load(multipliers + lines * (DEPTH // RUN) + runs, live, other=0).to(tl.float32)
+        grouped = tl.reshape(values, [LINES, SPAN // RUN, RUN])
+        if OFFSET == "zeros":
+            grouped -= tl.load(offsets + blocks, live, other=0).to(tl.float32)[:, :, None]
+        grouped *= scale[:, :, None]
+        if OFFSET == "mins":
+            least = tl.load(offsets + blocks, live, other=0.0).to(tl.float32)
+            if min_multipliers is not None:
+                least *= tl.load(min_multipliers + lines * (DEPTH // RUN) + runs, live, other=0).to(tl.float32)
+            grouped -= least[:, :, None]
+        return tl.reshape(grouped, [LINES, SPAN])
+
+
+@triton.jit
+def _inputs(order, begin, INPUTS: tl.constexpr, DEPTH: tl.constexpr, SPAN: tl.constexpr):
+    """The input that each code from `begin` on meets, and whether it meets any."""
+    places = begin + tl.arange(0, SPAN)[None, :]
+    if order is not None:
+        places = tl.load(order + places, places < DEPTH, other=-1)
+    return places, (places >= 0) & (places < INPUTS)
+
+
+@triton.jit
+def _lookup(
+    out, rows, low, high, scales, offsets, multipliers, min_multipliers, order,
+    INPUTS: tl.constexpr, DEPTH: tl.constexpr, BITS: tl.constexpr, FLOATS: tl.constexpr, OFFSET: tl.constexpr,
+    BLOCK: tl.constexpr, RUN: tl.constexpr, SPAN: tl.constexpr,
+):  # fmt: skip
+    token, begin = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN
+    line = tl.load(rows + token + tl.arange(0, 1)).to(tl.int64)[:, None]
+    values = _weights(
+        line, begin, low, high, scales, offsets, multipliers, min_multipliers, DEPTH, BITS, FLOATS, OFFSET, BLOCK, RUN,
+        1, SPAN,
+    )  # fmt: skip
+    places, met = _inputs(order, begin, INPUTS, DEPTH, SPAN)
+    tl.store(out + token * INPUTS + places, values.to(out.dtype.element_ty), met)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _matmul(
-    out, x, weight, scales, bias, members, counts, shares, tokens,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, STRIDE: tl.constexpr, FAN: tl.constexpr, GROUP: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    out, x, bias, members, counts, shares, tokens, low, high, scales, offsets, multipliers, min_multipliers, order,
+    INPUTS: tl.constexpr, DEPTH: tl.constexpr, BITS: tl.constexpr, FLOATS: tl.constexpr, OFFSET: tl.constexpr,
+    BLOCK: tl.constexpr, RUN: tl.constexpr,
+    OUTPUTS: tl.constexpr, STRIDE: tl.constexpr, FAN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    SPAN: tl.constexpr,
 ):  # fmt: skip
     """Row r of `out` comes from row r // FAN of `x`."""
     expert = tl.program_id(2).to(tl.int64)
@@ -71,22 +168,20 @@ def _matmul(
     source = x + (rows // FAN).to(tl.int64)[:, None] * INPUTS
 
     sums = tl.full([ROWS, COLUMNS], 0.0, tl.float32)
-    for begin in range(0, INPUTS, DEPTH):
-        inputs = begin + tl.arange(0, DEPTH)[None, :]
-        left = tl.load(source + inputs, live[:, None] & (inputs < INPUTS), other=0.0)
-        right = tl.load(weight + lines * STRIDE + inputs, inputs < STRIDE, other=0.0)
-        if scales is not None:
-            groups = begin // GROUP + tl.arange(0, DEPTH // GROUP)[None, :]
-            factors = tl.load(scales + lines * (STRIDE // GROUP) + groups, groups < STRIDE // GROUP, other=0.0)
-            grouped = tl.reshape(right, [COLUMNS, DEPTH // GROUP, GROUP]).to(tl.float32)
-            right = tl.reshape((grouped * factors.to(tl.float32)[:, :, None]).to(left.dtype), [COLUMNS, DEPTH])
+    for begin in range(0, DEPTH, SPAN):
+        places, met = _inputs(order, begin, INPUTS, DEPTH, SPAN)
+        left = tl.load(source + places, live[:, None] & met, other=0.0)
+        right = _weights(
+            lines, begin, low, high, scales, offsets, multipliers, min_multipliers, DEPTH, BITS, FLOATS, OFFSET, BLOCK,
+            RUN, COLUMNS, SPAN,
+        ).to(left.dtype)  # fmt: skip
         sums = tl.dot(left, tl.trans(right), sums, input_precision="ieee")
 
     if bias is not None:
         sums += tl.load(bias + columns, columns < OUTPUTS, other=0.0).to(tl.float32)[None, :]
     if shares is not None:
         sums *= tl.load(shares + rows, live, other=0.0)[:, None]
-    target = out + rows.to(tl.int64)[:, None] * OUTPUTS + columns[None, :]
+    target = out + rows.to(tl.int64)[:, None] * STRIDE + columns[None, :]
     tl.store(target, sums.to(out.dtype.element_ty), live[:, None] & (columns[None, :] < OUTPUTS))
 
 

@@ -46,6 +46,7 @@ def checks(
     toy = Toy(folder, name, small=device.type == "cpu")
     cases: dict[str, dict[str, Any]] = {dtype: {"dtype": dtype} for dtype in ["float32", *halves]}
     cases["int8 weights and cache"] = {"dtype": "float16", "quantization": "int8", "kv_cache_dtype": "int8"}
+    cases |= {f"{name} weights": {"dtype": "float16", "quantization": name} for name in ("int4", "fp8")}
     cases["--attn torch"] = {"attn": "torch"}
     cases["torch kernels"] = {"kernels": "reference"}
     for label, settings in cases.items():

@@ -13,7 +13,7 @@ from halimede.protocol.errors import first_problem
 FORMAT = "halimede-verify-recording"
 VERSION = 1
 
-Precision = Literal["float32", "float16", "bfloat16", "int8"]  # from fine to coarse
+Precision = Literal["float32", "float16", "bfloat16", "int8", "int4"]  # from fine to coarse
 
 
 def coarsest(*names: Any) -> Precision | None:

@@ -91,7 +91,9 @@ def _precision(settings: dict[str, Any], config: dict[str, Any]) -> Precision | 
     stored = [each.get(key) for each in (config, config.get("text_config") or {}) for key in ("dtype", "torch_dtype")]
     weights = coarsest(*stored) or "bfloat16" if settings["dtype"] == "auto" else settings["dtype"]
     cache = "float16" if settings["kv_cache_dtype"] == "auto" else settings["kv_cache_dtype"]
-    return coarsest(weights, cache, settings["quantization"])
+    if config.get("quantization_config"):  # the other side has the same weights, but need not round its activations
+        return "int8"
+    return coarsest(weights, cache, "int4" if settings["quantization"] == "fp8" else settings["quantization"])
 
 
 def _machine() -> str:

@@ -10,7 +10,7 @@ from halimede.models.decoder import Decoder, Reduce
 from halimede.models.layers import Block
 from halimede.models.vision.encoder import Encoder
 from halimede.models.vision.features import FeatureCache
-from halimede.models.weights import Weights
+from halimede.models.weights.base import Weights
 from halimede.parallel.state import ParallelState
 from halimede.protocol.step import StepPlan
 
@@ -41,6 +41,7 @@ class VisionDecoder(Decoder):
         for level, block in enumerate(self.blocks, self.layers.start + 1):
             if level < self.levels:
                 self._add_after(block, self._buffers[level])
+                self.can_defer = block is not self.blocks[-1]  # its buffer has a row for every token
         if self.parallel.first or self.layers.start + 1 < self.levels:
             self.features = FeatureCache(self.load_encoder())
             self.image_tokens = max(_SPARE_BYTES // self._buffers[:, 0].nbytes, 1)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halimede.kernels.interface import Kernels
-from halimede.models.weights import Weights
+from halimede.models.weights.base import Weights
 
 Layer = Callable[[Tensor], Tensor]
 Block = Callable[[Tensor, Tensor | None], Tensor]

@@ -9,7 +9,7 @@ from halimede.models.config import ModelConfig
 from halimede.models.llama import Llama
 from halimede.models.vision.decoder import VisionDecoder
 from halimede.models.vision.encoder import Block, Encoder, block
-from halimede.models.weights import Weights
+from halimede.models.weights.base import Weights
 from halimede.protocol.errors import LoadError
 
 

@@ -12,7 +12,7 @@ from halimede.kernels.interface import Kernels, Rope
 from halimede.models.qwen import Qwen3, Qwen3Config
 from halimede.models.vision.decoder import VisionDecoder
 from halimede.models.vision.encoder import Block, Encoder, Layer, block
-from halimede.models.weights import Weights
+from halimede.models.weights.base import Weights
 from halimede.protocol.errors import LoadError
 
 

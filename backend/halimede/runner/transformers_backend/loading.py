@@ -11,8 +11,9 @@ from torch.utils._pytree import tree_map_only
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
+from halimede.config.quantization import stored_quantization
 from halimede.models.registry import has_own_code
-from halimede.models.weights import Weights
+from halimede.models.weights.files import TensorFiles
 from halimede.protocol.errors import LoadError
 
 Module = Any
@@ -25,12 +26,12 @@ def load_module(config: EngineConfig, checkpoint: Checkpoint, on_cpu: bool) -> M
         if has_own_code(checkpoint):
             raise checkpoint.refusal("it needs the checkpoint's own code; read that, then pass --trust-remote-code")
         raise checkpoint.refusal(f"transformers {transformers.__version__} does not know it, and it has no code")
-    if config.quantization:
-        raise checkpoint.refusal(f"quantization {config.quantization} is for native families only")
+    if method := stored.method if (stored := stored_quantization(checkpoint)) else config.quantization:
+        raise checkpoint.refusal(f"quantization {method} is for native families only")
     # Most CPUs run torch's 16-bit products several times slower than float32.
     dtype = getattr(torch, config.dtype) if config.dtype != "auto" else torch.float32 if on_cpu else "auto"
     if config.load_format != "dummy":
-        Weights(checkpoint.path)  # names a damaged file, which transformers does not
+        TensorFiles(checkpoint.path)  # names a damaged file, which transformers does not
     try:
         settings = transformers.AutoConfig.from_pretrained(checkpoint.path, trust_remote_code=trusted)
         if type(settings) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not has_own_code(checkpoint):

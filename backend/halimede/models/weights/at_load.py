@@ -1,0 +1,32 @@
+"""`--quantization` for a 16-bit checkpoint: the format that each named matrix gets."""
+
+import re
+
+import torch
+
+from halimede.kernels.formats import Part
+from halimede.kernels.quantize import to_fp8, to_int8, to_searched
+
+_SMALL = re.compile(r"\.gate\.weight$|wpe\.weight$")  # routers and positions: few weights, and each matters
+_TABLES = re.compile(r"embed_tokens|lm_head|wte")
+
+
+def quantize(method: str, dtype: torch.dtype, layers: int, tied: bool, name: str, weight: torch.Tensor) -> Part:
+    weight = weight.to(dtype)
+    if method == "int8":
+        return to_int8(weight)
+    if _SMALL.search(name):
+        return weight
+    if method == "fp8":
+        return to_fp8(weight)
+    bits = _bits(name, layers, tied)
+    return to_searched(weight, bits, mins=bits == 4)
+
+
+def _bits(name: str, layers: int, tied: bool) -> int:
+    if _TABLES.search(name):
+        return 6 if tied or "lm_head" in name else 4
+    layer = int(found[1]) if (found := re.search(r"\.(\d+)\.", name)) else 0
+    if "v_proj" in name:
+        return 6
+    return 5 if re.search(r"down_proj|\.w2\.|mlp\.c_proj", name) and not layers / 4 <= layer < layers * 7 / 8 else 4

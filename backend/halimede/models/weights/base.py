@@ -1,0 +1,113 @@
+"""A checkpoint's weights as a model asks for them: by name, and only a rank's slices. It hides how they are stored."""
+
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from halimede.kernels.formats import GROUP, LazyWeight, Part, Quantized
+from halimede.models.weights.files import Stored, slices
+from halimede.protocol.errors import LoadError
+
+Reader = Callable[[range, range], Part]
+"""Reads these outputs and inputs of one matrix."""
+
+
+class Weights(ABC):
+    """Names are those of transformers' checkpoints. A matrix goes by its float's name, however it is stored."""
+
+    dtype: torch.dtype  # of most of the weights that are not quantized
+
+    def __init__(self, source: Path, stored: dict[str, Stored]) -> None:
+        self.source, self._stored = source, stored
+        self.quantize: Callable[[str, torch.Tensor], Part] | None = None  # applied to every float matrix
+        self.least_unit = GROUP
+        self._read: set[str] = set()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored
+
+    @abstractmethod
+    def read(self, name: str, shape: tuple[int, ...], *parts: range) -> torch.Tensor:
+        """The float tensor of this name and shape, cut to `parts` along its first dimensions."""
+
+    @abstractmethod
+    def reader(self, name: str, shape: tuple[int, ...], expert: int | None, transposed: bool) -> tuple[Reader, int]:
+        """Checks a matrix. Also gives the number of inputs that share a scale."""
+
+    def matrix(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        outputs: range | None = None,
+        inputs: range | None = None,
+        expert: int | None = None,
+        transposed: bool = False,
+    ) -> LazyWeight:
+        """A slice of an [outputs, inputs] matrix, or of one `expert` in a stack. It is checked now, and read later.
+
+        `transposed` says that as floats it is stored the other way round.
+        """
+        rows, columns = range(shape[-2]) if outputs is None else outputs, range(shape[-1]) if inputs is None else inputs
+        read, _ = self.reader(name, shape, expert, transposed)
+
+        def load() -> list[Part]:
+            part = read(rows, columns)
+            if isinstance(part, Quantized):
+                self._check_finite(name, part)
+            return [self.quantize(name, part) if self.quantize and isinstance(part, torch.Tensor) else part]
+
+        return LazyWeight(name, (len(rows), len(columns)), load)
+
+    def cut_unit(self, name: str, shape: tuple[int, ...], expert: int | None = None, transposed: bool = False) -> int:
+        """Ranks should cut this matrix's inputs at multiples of this, so that they split no block of scales."""
+        block = self.reader(name, shape, expert, transposed)[1]
+        return max(block if block % GROUP == 0 and block < shape[-1] else 0, self.least_unit)
+
+    def release(self) -> None:  # noqa: B027
+        """Let go of any file that was kept open between reads."""
+
+    def unread(self, prefix: str) -> list[str]:
+        return sorted(name for name in self._stored.keys() - self._read if name.startswith(prefix))
+
+    def expect(self, name: str, shape: tuple[int, ...] | None, *dtypes: torch.dtype) -> Stored:
+        """Notes a tensor as read. Raises LoadError unless it is there, with this shape and one of these types."""
+        if name not in self._stored:
+            raise LoadError(f"{self.source}: the checkpoint has no tensor {name}")
+        self._read.add(name)
+        file, found, dtype = stored = self._stored[name]
+        if dtypes and dtype not in dtypes:
+            raise LoadError(f"{file}: {name} is {dtype}, not one of {', '.join(map(str, dtypes))}")
+        if shape is not None and found != shape:
+            raise LoadError(f"{file}: {name} has shape {list(found)}, but config.json implies {list(shape)}")
+        return stored
+
+    def _check_finite(self, name: str, part: Quantized) -> None:
+        spoiled = any(not values.isfinite().all() for values in (part.scales, part.mins) if values is not None)
+        if spoiled or (part.floats and part.bits == 8 and (part.codes & 127 == 127).any()):
+            raise LoadError(f"{self.source}: {name} has a scale or a weight that is not finite")
+
+
+class RandomWeights(Weights):
+    """Weights for `--load-format dummy`: the same on every run and under every layout."""
+
+    def __init__(self, source: Path, dtype: torch.dtype) -> None:
+        super().__init__(source, {})
+        self.dtype = dtype
+
+    def read(self, name: str, shape: tuple[int, ...], *parts: range) -> torch.Tensor:
+        if len(shape) == 1:
+            return torch.full(shape, float(name.endswith("weight")))[slices(parts)]
+        # Drawing billions of numbers takes minutes, so rows are overlapping windows of one short random run.
+        run = torch.randn(sum(shape), generator=torch.Generator().manual_seed(zlib.crc32(name.encode()))) * 0.02
+        return run.to(self.dtype).as_strided(shape, [1] * len(shape))[slices(parts)].contiguous()
+
+    def reader(self, name: str, shape: tuple[int, ...], expert: int | None, transposed: bool) -> tuple[Reader, int]:
+        return lambda rows, columns: self.read(name, shape, rows, columns), 0
+
+
+def around(inputs: range, unit: int) -> range:
+    """The whole units that cover these inputs, by their numbers."""
+    return range(inputs.start // unit, -(-inputs.stop // unit))

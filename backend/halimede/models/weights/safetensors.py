@@ -1,0 +1,71 @@
+"""Checkpoints in transformers' layout: floats, and the quantized dialects that `quantization_config` names."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from halimede.config.quantization import Quantization
+from halimede.kernels.formats import Quantized
+from halimede.models.weights import packed, scaled
+from halimede.models.weights.base import Reader, Weights
+from halimede.models.weights.files import FLOATS, TensorFiles
+from halimede.models.weights.layer import StoredLayer
+from halimede.protocol.errors import LoadError
+
+# Scales for activations and for the KV cache. The kernels work their own out from the values that they meet.
+_CALIBRATIONS = ("input_scale", "input_zero_point", "output_scale", "k_scale", "v_scale", "q_scale", "kv_scale")
+
+
+class CheckpointWeights(Weights):
+    def __init__(self, folder: Path, quantization: Quantization | None = None) -> None:
+        self.files, self._quantization = TensorFiles(folder), quantization
+        super().__init__(folder, self.files.stored)
+        self._read |= {name for name in self._stored if quantization and name.endswith(_CALIBRATIONS)}
+        if quantization and not any(stored.dtype not in FLOATS.values() for stored in self._stored.values()):
+            raise LoadError(
+                f"{folder}: its quantization_config names {quantization.method}, but no tensor is quantized"
+            )
+        self.dtype = max(FLOATS.values(), key=self._count)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored or self._dialect(name) is not None
+
+    def read(self, name: str, shape: tuple[int, ...], *parts: range) -> Tensor:
+        if len(shape) == 2 and self._dialect(name):  # as in a vision encoder, which runs on floats
+            (part,) = self.matrix(name, shape, *parts[:2]).load()  # type: ignore[arg-type]
+            return part.dequantize() if isinstance(part, Quantized) else part
+        self.expect(name, shape, *FLOATS.values())
+        return self.files.read(name, *parts)
+
+    def reader(self, name: str, shape: tuple[int, ...], expert: int | None, transposed: bool) -> tuple[Reader, int]:
+        if self._quantization and (dialect := self._dialect(name)):
+            return dialect(StoredLayer(self, self.files, self._quantization, name, shape, expert))
+        self.expect(name, shape[::-1] if transposed else shape, *FLOATS.values())
+
+        def read(rows: range, columns: range) -> Tensor:
+            if expert is not None:
+                return self.files.read(name, range(expert, expert + 1), rows, columns)[0]
+            return self.files.read(name, columns, rows).T if transposed else self.files.read(name, rows, columns)
+
+        return read, 0
+
+    def release(self) -> None:
+        self.files.release()
+
+    def _dialect(self, name: str) -> "packed.Dialect | None":
+        """A layer's own tensors show how it is stored, so one that was left alone needs no list."""
+        if self._quantization is None:
+            return None
+        method, stored = self._quantization.method, self._stored
+        if name.removesuffix("weight") + "qweight" in stored and method in ("awq", "gptq"):
+            return packed.awq if method == "awq" else packed.gptq
+        if f"{name}_packed" in stored:
+            return scaled.mxfp4 if stored[f"{name}_packed"].dtype == torch.uint8 else packed.compressed
+        if f"{name}_blocks" in stored:
+            return scaled.mxfp4
+        return scaled.bytewise if name in stored and stored[name].dtype in scaled.BYTES else None
+
+    def _count(self, dtype: torch.dtype) -> int:
+        matrices = (stored for name, stored in self._stored.items() if stored.dtype == dtype and "scale" not in name)
+        return sum(torch.Size(stored.shape).numel() for stored in matrices)

@@ -1,0 +1,61 @@
+"""Bytes and small floats with a grid of scales: FP8, compressed-tensors' int8, and MXFP4."""
+
+import torch
+from torch import Tensor
+
+from halimede.kernels.formats import GROUP, Quantized
+from halimede.models.weights.base import Reader, around
+from halimede.models.weights.files import FLOATS
+from halimede.models.weights.layer import StoredLayer, assemble, unpack
+
+BYTES = (torch.float8_e4m3fn, torch.int8)
+
+
+def bytewise(layer: StoredLayer) -> tuple[Reader, int]:
+    """There is a scale for the tensor, for each output, for each group, or for each block of both."""
+    (outputs, inputs), name = layer.shape[-2:], layer.name
+    scale, zero = f"{name}_scale_inv" if layer.has(f"{name}_scale_inv") else f"{name}_scale", f"{name}_zero_point"
+    layer.expect(name, (outputs, inputs), *BYTES)
+    stored, floats = layer.expect(scale, None, *FLOATS.values()), layer.files.stored[name].dtype != torch.int8
+    if len(stored) > 2:
+        raise layer.fault(scale, f"has shape {list(stored)}, which is no grid of scales")
+    grid = (*stored, 1, 1)[:2]
+    height, span = layer.span(scale, outputs, grid[0]), layer.span(scale, inputs, grid[1])
+    if layer.has(zero):
+        layer.expect(zero, stored or None, *BYTES)
+
+    def values(tensor: str, rows: range, columns: range) -> Tensor:
+        spans = around(columns, span)
+        return layer.read(tensor).view(grid)[torch.arange(rows.start, rows.stop) // height, spans.start : spans.stop]
+
+    def read(rows: range, columns: range) -> Quantized:
+        codes = layer.read(name, rows, columns).view(torch.uint8)
+        zeros = values(zero, rows, columns).view(torch.uint8) ^ 128 if layer.has(zero) and not floats else None
+        return assemble(8, codes if floats else codes ^ 128, columns, span, values(scale, rows, columns), zeros, floats)
+
+    return read, span
+
+
+def mxfp4(layer: StoredLayer) -> tuple[Reader, int]:
+    """As compressed-tensors stores it, or as transformers does its experts, whose gates and values alternate."""
+    (outputs, inputs), name, blocked = layer.shape[-2:], layer.name, layer.has(f"{layer.name}_blocks")
+    weight, scale = (f"{name}_blocks", f"{name}_scales") if blocked else (f"{name}_packed", f"{name}_scale")
+    layer.expect(weight, (outputs, inputs // GROUP, GROUP // 2) if blocked else (outputs, inputs // 2), torch.uint8)
+    layer.expect(scale, (outputs, -(-inputs // GROUP)), torch.uint8)
+
+    def read(rows: range, columns: range) -> Quantized:
+        groups, taken = around(columns, GROUP), slice(None)
+        if blocked and name.endswith("gate_up_proj"):  # a model asks for gates, and then for values
+            half, first = divmod(rows.start, outputs // 2)
+            rows, taken = range(2 * first, 2 * (first + len(rows))), slice(half, None, 2)
+        pairs = groups if blocked else range(groups.start * GROUP // 2, groups.stop * GROUP // 2)
+        codes, before = unpack(layer.read(weight, rows, pairs).flatten(1)[taken], 4), columns.start % GROUP
+        scales = powers_of_two(layer.read(scale, rows, groups)[taken])
+        return assemble(4, codes[:, before : before + len(columns)], columns, GROUP, scales, floats=True)
+
+    return read, GROUP
+
+
+def powers_of_two(exponents: Tensor) -> Tensor:
+    """E8M0 bytes as bfloat16, which has the same exponent. The smallest is one of its subnormals."""
+    return (exponents.to(torch.int16) << 7).clamp(min=64).view(torch.bfloat16)

@@ -1,0 +1,68 @@
+"""Packed weights are kept for the next start, and never served stale or damaged."""
+
+import shutil
+
+import pytest
+import torch
+
+from halimede.kernels.cpu import backend, weight_cache
+from tests.models.test_loading import edit_tensors, logits, refusal
+
+
+@pytest.fixture
+def kept(tmp_path, monkeypatch):
+    """Lists the cache's files."""
+    monkeypatch.setattr(weight_cache, "cache_home", lambda: tmp_path)
+    monkeypatch.setattr(weight_cache, "SMALLEST_BYTES", 0)
+    return lambda: sorted((tmp_path / "weights").glob("*"))
+
+
+@pytest.mark.parametrize("quantization", [None, "int4"])
+def test_a_second_start_packs_nothing_and_gives_the_same_bits(tiny_model, kept, monkeypatch, quantization):
+    first = logits(tiny_model, quantization=quantization)
+    monkeypatch.setattr(backend, "pack", None)
+    assert torch.equal(logits(tiny_model, quantization=quantization), first) and len(kept()) == 1
+
+
+def test_changed_weights_and_settings_are_packed_again(tiny_model, tmp_path, kept):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    first = logits(model)
+    assert not torch.equal(logits(model, quantization="int8"), first)
+    edit_tensors(model, lambda tensors: tensors["lm_head.weight"].neg_())
+    assert torch.allclose(logits(model), -first, atol=1e-5) and len(kept()) == 3
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: data[:-5], lambda data: b"", lambda data: data[:200_000] + bytes(4096) + data[204_096:]],
+    ids=["cut short", "empty", "a zeroed page"],
+)
+def test_a_damaged_file_changes_nothing_and_is_replaced(tiny_model, kept, damage):
+    first = logits(tiny_model)
+    (file,) = kept()
+    whole = file.read_bytes()
+    file.write_bytes(damage(whole))
+    assert torch.equal(logits(tiny_model), first) and torch.equal(logits(tiny_model), first)
+    assert file.read_bytes() == whole
+
+
+def test_the_oldest_file_makes_room_and_a_model_past_the_limit_is_not_kept(tiny_model, kept, monkeypatch):
+    logits(tiny_model)
+    (old,) = kept()
+    monkeypatch.setenv(weight_cache.LIMIT_VARIABLE, str(old.stat().st_size / 2**30))
+    logits(tiny_model, quantization="int8")
+    (new,) = kept()
+    logits(tiny_model, dtype="float32")
+    assert kept() == [new] and new != old
+
+
+def test_a_load_that_fails_leaves_nothing(tiny_model, tmp_path, kept):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    edit_tensors(model, lambda tensors: tensors.pop("model.layers.4.mlp.up_proj.weight"))
+    refusal(model)
+    assert not kept()
+
+
+def test_a_cache_that_cannot_be_written_does_not_stop_the_start(tiny_model, tmp_path, kept):
+    (tmp_path / "weights").write_text("")
+    assert logits(tiny_model).isfinite().all()
