@@ -36,6 +36,8 @@ class Dots:
         for count, word in enumerate(words, 1):
             prepared = [self._prepare(b, panel(word)) for panel in weights]
             for row, source in enumerate(inputs):
+                if len(inputs) > 4:  # or LLVM loads every row first, and spills the sums
+                    simd.fence(b)
                 x = b.bitcast(simd.broadcast(b, source(word)), BYTES)
                 for panel, weight in enumerate(prepared):
                     if not self._pairs:

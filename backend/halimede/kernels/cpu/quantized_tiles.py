@@ -76,7 +76,7 @@ def _add_group(b: ir.IRBuilder, layout: PanelLayout, homes: list[list[ir.Value]]
     rows, headers, groups = addresses
     codes = [_at(b, group, layout.codes) for group in groups]
     runs = layout.runs or 1
-    for run in range(runs):
+    with simd.loop(b, I64(runs)) as run:
         sums = _float_sums(b, rows, codes) if layout.fp8 else _integer_sums(b, layout, rows, codes, run, runs)
         simd.fence(b)
         factors = [_factors(b, layout, *each, run) for each in zip(headers, groups, strict=True)]
@@ -92,16 +92,17 @@ def _add_group(b: ir.IRBuilder, layout: PanelLayout, homes: list[list[ir.Value]]
 
 
 def _integer_sums(
-    b: ir.IRBuilder, layout: PanelLayout, rows: list[ir.Value], codes: list[ir.Value], run: int, runs: int
+    b: ir.IRBuilder, layout: PanelLayout, rows: list[ir.Value], codes: list[ir.Value], run: ir.Value, runs: int
 ) -> list[list[ir.Value]]:
-    starts = [simd.read(b, _at(b, row, STARTS + 4 * run), I32) if layout.zero else I32(0) for row in rows]
+    place = b.add(I64(STARTS), b.mul(run, I64(4)))
+    starts = [simd.read(b, b.gep(row, [place]), I32) if layout.zero else I32(0) for row in rows]
     sums = [[simd.broadcast(b, start)] * len(codes) for start in starts]
 
     def add(pair: ir.Value, words: int) -> None:
         inputs = [partial(_input_word, b, b.gep(row, [b.mul(pair, I64(8))])) for row in rows]
         layout.dots.add(b, sums, [partial(emit_word, b, layout, each, pair) for each in codes], inputs, range(words))
 
-    first, pairs = I64(4 * run // runs), 4 // runs
+    first, pairs = b.mul(run, I64(4 // runs)), 4 // runs
     if len(rows) * len(codes) <= _UNROLLED:
         add(first, 2 * pairs)
         return sums
@@ -160,7 +161,7 @@ def emit_fp8(b: ir.IRBuilder, address: ir.Value) -> ir.Value:
 
 
 def _factors(
-    b: ir.IRBuilder, layout: PanelLayout, header: ir.Value, group: ir.Value, run: int
+    b: ir.IRBuilder, layout: PanelLayout, header: ir.Value, group: ir.Value, run: ir.Value
 ) -> tuple[ir.Value, ir.Value | None]:
     """A run's scales, and what is taken off each of its weights."""
     form, offset = layout.format, None
@@ -173,7 +174,8 @@ def _factors(
     elif form.offset == "mins":
         offset = simd.read_vector(b, _at(b, header, layout.scale_bytes), form.scale_dtype)
         offset = b.fmul(offset, simd.read_vector(b, _at(b, group, LANES), "int8")) if form.run else offset
-    return b.fmul(scale, simd.read_vector(b, _at(b, group, run * LANES), "int8")) if form.run else scale, offset
+    multipliers = b.gep(group, [b.mul(run, I64(LANES))])
+    return b.fmul(scale, simd.read_vector(b, multipliers, "int8")) if form.run else scale, offset
 
 
 @primitive(types.none, Pointer, Pointer, _N, _N)
@@ -185,7 +187,7 @@ def widen_group(b: ir.IRBuilder, out: ir.Value, panel: ir.Value, group: ir.Value
     start = b.gep(header, [b.add(I64(layout.header), b.mul(b.urem(group, groups), I64(layout.group)))])
     codes, zero = _at(b, start, layout.codes), constant(SUMS, layout.zero + layout.dots.shift)
     for index in range(GROUP):
-        scale, offset = _factors(b, layout, header, start, index * layout.runs // GROUP)
+        scale, offset = _factors(b, layout, header, start, I64(index * layout.runs // GROUP))
         if layout.fp8:
             value = emit_fp8(b, _at(b, codes, index * LANES))
         else:
