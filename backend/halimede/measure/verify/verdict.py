@@ -25,7 +25,7 @@ THRESHOLDS: dict[Precision, Thresholds] = {
     "float16": Thresholds(0.98, 0.015, 0.1, 0.15),
     "bfloat16": Thresholds(0.93, 0.08, 0.5, 0.75),
     "int8": Thresholds(0.90, 0.12, 0.8, 1.0),
-    "int4": Thresholds(0.70, 0.5, 3.0, 4.0),
+    "int4": Thresholds(0.80, 0.4, 3.0, 3.0),
 }
 
 
