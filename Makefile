@@ -10,7 +10,7 @@ QUICK := $(addprefix tests/,config engine protocol processing llm fuzz models/te
 	runner/test_queued.py serving/gateway/test_faults.py measure/test_datasets.py packaging/test_names.py)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: gpu-check install serve lint check test test-all bench soak
+.PHONY: gpu-check gpu-wheels install serve lint check test test-all bench soak
 
 install: $(INSTALLED)
 
@@ -39,9 +39,18 @@ test-all: lint
 bench: $(INSTALLED)
 	$(BIN)/halimede bench --compare $(ARGS)
 
-# It installs nothing, so that it runs offline: without .venv it takes the machine's own Python and torch.
+# What gpu-check needs beside a GPU machine's own torch, triton, transformers and numpy.
+GPU_PYTHON ?= 3.12
+gpu-wheels:
+	python3 -m pip download --quiet --dest $(or $(WHEELS),wheels) --only-binary :all: --python-version $(GPU_PYTHON) \
+		--platform manylinux2014_$(shell uname -m) charset-normalizer loguru msgpack psutil pydantic
+
+# It installs nothing, so that it runs offline: without .venv it takes the machine's own Python, and unpacks WHEELS.
 gpu-check:
-	PYTHONPATH=backend python3 -m halimede.measure.gpu_check $(if $(filter-out 0,$(INTERPRET)),--interpret) $(ARGS)
+	@unpacked=$$(mktemp -d) && trap 'rm -rf "$$unpacked"' EXIT && \
+	$(if $(WHEELS),for wheel in "$(WHEELS)"/*.whl; do python3 -m zipfile -e "$$wheel" "$$unpacked" || exit; done &&) \
+	PYTHONPATH="$(CURDIR)/backend:$$unpacked$${PYTHONPATH:+:$$PYTHONPATH}" \
+		python3 -m halimede.measure.gpu_check $(if $(filter-out 0,$(INTERPRET)),--interpret) $(ARGS)
 
 soak: $(INSTALLED)
 	$(BIN)/python -m tests.soak $(MODEL) $(ARGS)

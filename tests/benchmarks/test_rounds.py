@@ -121,7 +121,7 @@ def test_the_command_skips_absent_peers_and_keeps_an_earlier_file(tiny_model, tm
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--compare", "lama"], "lama is not one of llama-1"),
+        (["--compare", "lama"], "lama is not one of q4_0-1"),
         (["--compare", "--quantization", "int8"], "--quantization: the comparison's settings are fixed"),
         (["some/model", "--resume"], "--resume: needs --compare"),
         (["--url", "localhost:1", "--dtype", "float32"], "--dtype: the server at --url has its own"),

@@ -5,21 +5,34 @@ import random
 import threading
 from collections import deque
 from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.engine.admission import make_sequence
 from halimede.engine.engine import Engine
+from halimede.engine.loop import StepLoop
 from halimede.engine.queue import RequestQueue
 from halimede.engine.scheduler import Scheduler
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.params import SamplingParams
-from halimede.protocol.request import EngineRequest, EngineStats, PositionLogprobs
-from halimede.protocol.step import PENDING, Capabilities, ChunkResult, Footprint, needs_history
+from halimede.protocol.request import EngineRequest, EngineStats, Outbox, PositionLogprobs
+from halimede.protocol.step import COUNT, Capabilities, Footprint, StepResult
 
 BLOCK, VOCAB, EOS, POISON = 16, 100, 99, 98
 CHECKPOINT = Checkpoint(Path("fake"), {}, {}, VOCAB, 512, frozenset({EOS}))
 PATIENCE = 30
+
+
+def needs_history(params):
+    return params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
+
+
+def batch_media(chunks):
+    """What a processor would give. It is how the fake model sees a request's images."""
+    return {"images": [], "by_chunk": [chunk.media for chunk in chunks]}
 
 
 def entry(before, token, position, media):
@@ -62,20 +75,45 @@ def alone(request):
     return output, logprobs if params.logprobs is not None else [], scores if params.prompt_logprobs is not None else []
 
 
-class FakeExecutor:
+class Slotted:
+    """An executor that keeps its slots as a runner does. `rows` gives each chunk's tokens, logprobs and error."""
+
     footprint = Footprint()
 
+    def __init__(self):
+        self.slots, self._results = {}, deque()
+
+    def apply(self, plan):
+        for slot in plan.released:
+            del self.slots[slot]
+        for slot, sampling in plan.new:
+            assert slot not in self.slots
+            self.slots[slot] = SimpleNamespace(sampling=sampling, tokens={}, blocks={})
+        for name in ("tokens", "blocks"):
+            for slot, place, value in getattr(plan, name).T.tolist():
+                getattr(self.slots[slot], name)[place] = value
+
+    def result(self, rows):
+        """From each row's token or error, and its logprobs."""
+        tokens = np.array([-1 if isinstance(token, str) else token for token, _ in rows], np.int32)
+        logprobs = {row: scored for row, (_, scored) in enumerate(rows) if scored}
+        errors = {row: token for row, (token, _) in enumerate(rows) if isinstance(token, str)}
+        return StepResult(tokens, logprobs, errors, len(self.slots))
+
+
+class FakeExecutor(Slotted):
     def __init__(self, num_blocks=64, **can):
+        super().__init__()
         self.capabilities = Capabilities(num_blocks, **can)
-        self.cache, self.host, self.drawn = {}, {}, {}
-        self.steps, self.rows, self.swapped_in, self.pending, self.most_in_flight = [], 0, 0, 0, 0
+        self.cache, self.host = {}, {}
+        self.rows, self.swapped_in, self.pending, self.most_in_flight = 0, 0, 0, 0
         self.before_collect = lambda: None
-        self.closed = False
-        self._results = deque()
+        self.closed, self._masked, self._drawn = False, None, deque()
 
     def submit(self, plan):
         can = self.capabilities
-        assert plan.chunks and len(self._results) < can.depth
+        assert len(self._results) < can.depth and not self._masked
+        self.apply(plan)
         assert len({slot for _, slot in plan.swap_out}) == len(plan.swap_out)
         for block, slot in plan.swap_out:
             assert 0 <= slot < can.host_blocks
@@ -83,57 +121,69 @@ class FakeExecutor:
         for slot, block in plan.swap_in:
             self.cache[block] = list(self.host[slot])
         self.swapped_in += len(plan.swap_in)
-        self.steps.append({chunk.request_id: len(chunk.tokens) for chunk in plan.chunks})
-        assert len(self.steps[-1]) == len(plan.chunks)
-        results = [self._run(chunk) for chunk in plan.chunks]
-        self.drawn = {chunk.request_id: result.tokens for chunk, result in zip(plan.chunks, results, strict=True)}
-        self._results.append(results)
+        assert len(set(plan.chunks[0])) == len(plan)
+        self._masked = plan
+        if not plan.masked:
+            self.constrain([])
+
+    def constrain(self, masks):
+        plan, self._masked, masks, rows = self._masked, None, deque(map(bytes, masks)), []
+        self._drawn.append(set())
+        for index, chunk in enumerate(plan.chunks.T.tolist()):
+            rows += self._run(*chunk, plan.media["by_chunk"][index] if plan.media else (), masks)
+        assert not masks
+        self._results.append(self.result(rows))
         self.most_in_flight = max(self.most_in_flight, len(self._results))
 
     def collect(self):
-        self.before_collect()
+        if len(self._results[0].tokens):
+            self.before_collect()
+        self._drawn.popleft()
         return self._results.popleft()
 
     def close(self):
         self.closed = True
 
-    def _run(self, chunk):
-        can, tokens, sampling = self.capabilities, list(chunk.tokens), chunk.sampling
-        assert all(0 <= block < can.num_blocks for block in chunk.blocks)
-        assert can.speculation or not chunk.drafts
-        assert can.chunking or chunk.start % BLOCK == 0 or len(tokens) == 1 + chunk.drafts
-        if tokens == [PENDING]:
-            assert can.pending_tokens and not sampling.history and sampling.mask is None
-            tokens = list(self.drawn[chunk.request_id])
-            self.pending += 1
-            assert len(tokens) == 1
-        self.rows += len(tokens)
-        context = [self.cache[chunk.blocks[position // BLOCK]][position % BLOCK] for position in range(chunk.start)]
-        for position, token in enumerate(tokens, chunk.start):
-            context.append(entry(context, token, position, chunk.media))
-            self.cache.setdefault(chunk.blocks[position // BLOCK], [None] * BLOCK)[position % BLOCK] = context[-1]
-        if POISON in tokens:
-            return ChunkResult(error="the logits overflowed float16")
+    def _run(self, slot, start, count, drafts, scored, samples, masked, media, masks):
+        can, own = self.capabilities, self.slots[slot]
+        sampling, blocks, params = own.sampling, own.blocks, own.sampling.params
+        assert all(0 <= block < can.num_blocks for block in blocks.values())
+        assert can.speculation or not drafts
+        assert can.chunking or start % BLOCK == 0 or count == 1 + drafts
+        self.pending += any((slot, start) in drawn for drawn in self._drawn)
+        self.rows += count
+        context = [self.cache[blocks[position // BLOCK]][position % BLOCK] for position in range(start)]
+        for position in range(start, start + count):
+            context.append(entry(context, own.tokens[position], position, media))
+            self.cache.setdefault(blocks[position // BLOCK], [None] * BLOCK)[position % BLOCK] = context[-1]
 
-        result = ChunkResult(logprobs=[] if sampling and sampling.params.logprobs is not None else None)
-        result.targets = [score(context[: chunk.start + 1 + i], token) for i, token in enumerate(chunk.targets)]
-        for end in range(len(context) - chunk.drafts, len(context) + 1) if sampling else ():
-            banned = sampling.banned if end - sampling.prompt_length < sampling.params.min_tokens else ()
-            token = pick(context[:end], sampling.params, sampling.seed, sampling.history[:end], banned, sampling.mask)
-            result.tokens.append(token)
-            if result.logprobs is not None:
-                result.logprobs.append(score(context[:end], token))
-            if end < len(context) and token != context[end][1]:
-                break
-        return result
+        rows = [
+            (own.tokens[end], score(context[:end], own.tokens[end])) for end in range(start + 1, start + 1 + scored)
+        ]
+        history = [own.tokens[position] for position in range(start + count)]
+        for end in range(len(context) - drafts, len(context) + 1):
+            banned = sampling.banned if end - sampling.prompt_length < params.min_tokens else ()
+            mask = masks.popleft() if masked else None
+            seen = history[:end] if needs_history(params) else ()
+            token = pick(context[:end], params, sampling.seed, seen, banned, mask if mask and any(mask) else None)
+            rows.append((token, score(context[:end], token) if params.logprobs is not None else None))
+            if samples and can.pending_tokens:
+                own.tokens[end] = token
+                self._drawn[-1].add((slot, end))
+        return [("the logits overflowed float16", None)] * len(rows) if POISON in history[start:] else rows
 
 
 class Stream:
-    """A sink that keeps what it is given."""
+    """Keeps what a request's outbox is given."""
 
     def __init__(self, request=None):
         self.request, self.outputs, self.id = request, [], None
         self.began, self.ended = threading.Event(), threading.Event()
+        self.outbox = Outbox(self._read)
+
+    def _read(self, _):
+        for output in self.outbox.take():
+            self(output)
 
     def __call__(self, output):
         self.outputs.append(output)
@@ -165,7 +215,7 @@ class Stream:
 
 def request(prompt, max_tokens=8, priority=0, timeout=None, cache_salt=None, constraint=None, media=(), **params):
     params = SamplingParams(**{"seed": 1, "max_tokens": max_tokens, **params})
-    return EngineRequest(list(prompt), params, priority, timeout, cache_salt, constraint, media)
+    return EngineRequest(list(prompt), params, priority, timeout, cache_salt, constraint, media, batch_media)
 
 
 def prompt(length, salt=0):
@@ -174,7 +224,7 @@ def prompt(length, salt=0):
 
 def submit(engine, request):
     stream = Stream(request)
-    stream.id = engine.submit(request, stream)
+    stream.id = engine.submit(request, stream.outbox)
     return stream
 
 
@@ -187,12 +237,19 @@ class Bench:
         self.queue, self.totals = RequestQueue(self.config.max_queue_size), EngineStats()
         self.scheduler = Scheduler(self.config, self.executor, self.queue, self.totals)
         self.queue.enlist(self.scheduler)
-        self.pool, self._flying, self._count = self.scheduler.pool, deque(), 0
+        self.steps, self._schedule, self.scheduler.schedule = [], self.scheduler.schedule, self._noted
+        self.pool, self._loop, self._count = self.scheduler.pool, StepLoop(self.scheduler, self.executor), 0
 
-    def submit(self, request, sink):
+    def _noted(self):
+        step = self._schedule()
+        if step and len(step.plan):
+            self.steps.append({seq.id: count for seq, count in zip(step.seqs, step.plan.chunks[COUNT], strict=True)})
+        return step
+
+    def submit(self, request, outbox):
         self._count += 1
         capacity = self.pool.size * self.pool.block_size
-        self.queue.put(make_sequence(self._count, request, sink, self.config, self.checkpoint, capacity))
+        self.queue.put(make_sequence(self._count, request, outbox, self.config, self.checkpoint, capacity))
         return self._count
 
     def cancel(self, request_id):
@@ -201,20 +258,16 @@ class Bench:
 
     def step(self, count=1):
         for _ in range(count):
-            while len(self._flying) < self.executor.capabilities.depth and (step := self.scheduler.schedule()):
-                self.executor.submit(step.plan)
-                self._flying.append(step)
-            if self._flying:
-                self.scheduler.update(self._flying.popleft(), self.executor.collect())
+            self._loop.turn()
 
     def run(self, *requests):
         """Run these and all earlier requests to their end, and check that nothing is left behind."""
         streams = [submit(self, request) for request in requests]
         for _ in range(100_000):
-            if not self.queue.open and not self._flying:
+            if not self._loop.turn() and not self.queue.open:
                 break
-            self.step()
         assert_clean(self.scheduler, self.queue)
+        assert self.scheduler.slots.open == 0
         return streams
 
 
@@ -222,6 +275,9 @@ def assert_clean(scheduler, seqs):
     pool, host = scheduler.pool, scheduler.pool.host
     assert not (seqs.open or len(seqs) or scheduler.running or scheduler.waiting or scheduler._drafter._proposers)
     assert not any(pool._users)
+    slots = scheduler.slots  # `update` has held `open` against the runner's own count at every step
+    assert sorted(slots._free) == list(range(len(slots.seqs))) and slots.open == len(slots.released)
+    assert not slots._ends[:-2].any() and not any(slots.seqs)
     assert sorted([*pool._free, *pool._evictable]) == list(range(len(pool._users)))
     assert set(pool._evictable) == set(pool._by_block) == {hit.block for hit in pool._by_key.values()}
     assert sorted([*host._free, *(slot for _, slot in host._held.values())]) == list(range(host._touched))

@@ -7,8 +7,8 @@ import time
 import numpy as np
 import pytest
 
-from halimede.protocol.errors import ErrorKind, InvalidRequest, LoadError, RequestError
-from halimede.protocol.request import FinishReason, Media
+from halimede.protocol.errors import DeviceLost, ErrorKind, InvalidRequest, LoadError, RequestError
+from halimede.protocol.request import FinishReason, Media, Outbox
 from tests.engine.fakes import (
     BLOCK,
     VOCAB,
@@ -151,9 +151,9 @@ def test_a_thousand_cancellations_in_every_state_leave_nothing(start):
     assert engine.stats().blocks_used == 0
 
 
-def test_a_sink_that_raises_ends_only_its_own_request(start):
+def test_a_reader_that_raises_ends_only_its_own_request(start):
     engine, gate, neighbour = held(start)
-    engine.submit(request([1], 400), lambda output: 1 / 0)
+    engine.submit(request([1], 400), Outbox(lambda output: 1 / 0))
     gate.open()
     assert neighbour.result == alone(neighbour.request)
     assert engine.stats().running == 0
@@ -270,3 +270,13 @@ def test_close_fails_what_is_still_open(start):
     engine.close()
     assert [stream.error.kind for stream in streams] == [ErrorKind.UNAVAILABLE] * 2
     assert executor.closed
+
+
+def test_a_device_that_cannot_be_used_again_asks_for_a_new_process(start):
+    gate = Gate(executor := FakeExecutor())
+    engine = start(executor, DeviceLost("cuda:0 is unusable"))
+    stream = submit(engine, request([1]))
+    assert gate.reached.wait(30) and not engine.dead
+    gate.open(RuntimeError("CUDA error: an illegal memory access was encountered"))
+    assert stream.error.kind is ErrorKind.UNAVAILABLE
+    wait_until(lambda: engine.dead)

@@ -31,6 +31,7 @@ class Limited:
     def __init__(self, runner, **can):
         self.capabilities = replace(runner.capabilities, **can)
         self.footprint = runner.footprint
+        self.constrain = runner.constrain
         self.collect, self._runner, self.swapped_in = runner.collect, runner, 0
 
     def submit(self, plan):

@@ -8,7 +8,7 @@ import pytest
 
 from halimede.protocol.errors import ErrorKind, InvalidRequest, RequestError
 from halimede.protocol.request import FinishReason, Media
-from tests.engine.fakes import BLOCK, EOS, POISON, Bench, FakeExecutor, alone, prompt, request, submit
+from tests.engine.fakes import BLOCK, EOS, POISON, Bench, FakeExecutor, alone, batch_media, prompt, request, submit
 
 EXECUTORS = {
     "plain": {},
@@ -71,8 +71,8 @@ def test_any_load_gives_each_request_its_solo_result_and_leaks_nothing(kind):
             assert stream.error.kind is ErrorKind.CANCELLED
             assert stream.tokens == alone(stream.request)[0][: len(stream.tokens)]
         if bench.executor.capabilities.chunking:
-            assert max(sum(step.values()) for step in bench.executor.steps) <= bench.config.max_num_batched_tokens
-        assert max(map(len, bench.executor.steps)) <= bench.config.max_num_seqs
+            assert max(sum(step.values()) for step in bench.steps) <= bench.config.max_num_batched_tokens
+        assert max(map(len, bench.steps)) <= bench.config.max_num_seqs
         preemptions += bench.totals.preemptions
         accepted += bench.totals.accepted_tokens
         swapped += bench.executor.swapped_in
@@ -94,7 +94,7 @@ def test_equal_prompts_that_arrive_together_are_read_once():
     bench = Bench()
     assert_as_alone(bench.run(*(request(prompt(65), 1, seed=seed) for seed in range(8))))
     assert bench.executor.rows == 65 + 7
-    assert len(bench.executor.steps) == 2
+    assert len(bench.steps) == 2
 
 
 def test_a_hit_needs_the_same_start_salt_and_images():
@@ -128,8 +128,7 @@ def test_colliding_hashes_give_no_false_hit():
         seqs[-1].tokens = [Colliding(token) for token in seqs[-1].tokens]
     first, other, same = seqs
     bench.pool.assign(first, [])
-    first.computed = BLOCK
-    bench.pool.publish(first)
+    bench.pool.publish(first, BLOCK)
     assert hash(bench.pool.key_after(other, [])) == hash(bench.pool.key_after(same, []))
     assert (len(bench.pool.lookup(other)), len(bench.pool.lookup(same))) == (0, 1)
 
@@ -214,8 +213,8 @@ def test_a_long_prompt_delays_streams_by_one_chunk_at_a_time():
     streams = [submit(bench, request(prompt(4, salt), 30)) for salt in range(8)]
     bench.step(2)
     bench.run(request(prompt(511), 1, priority=-1))
-    assert all(stream.id in step for step in bench.executor.steps[:30] for stream in streams)
-    assert max(sum(step.values()) for step in bench.executor.steps) == 64
+    assert all(stream.id in step for step in bench.steps[:30] for stream in streams)
+    assert max(sum(step.values()) for step in bench.steps) == 64
 
 
 def test_priority_orders_the_queue_and_displaces_running_requests():
@@ -223,7 +222,7 @@ def test_priority_orders_the_queue_and_displaces_running_requests():
     low = submit(bench, request(prompt(4), priority=5))
     bench.step(2)
     late, first, second = bench.run(*(request(prompt(4), priority=priority) for priority in (5, 1, 1)))
-    ids = [next(iter(step)) for step in bench.executor.steps]
+    ids = [next(iter(step)) for step in bench.steps]
     assert ids == [low.id] * 2 + [first.id] * 8 + [second.id] * 8 + [low.id] * 6 + [late.id] * 8
     assert_as_alone([low])
 
@@ -242,14 +241,14 @@ def test_a_pipeline_spreads_streams_evenly_and_adds_spare_batches_for_many(strea
     bench = Bench(FakeExecutor(depth=4, stages=2))
     bench.run(*(request(prompt(2, salt), 10) for salt in range(streams)))
     assert bench.executor.most_in_flight == streams // batch
-    assert {len(step) for step in bench.executor.steps[1 : -streams // batch]} == {batch}
+    assert {len(step) for step in bench.steps[1 : -streams // batch]} == {batch}
 
 
 def test_a_pipeline_overlaps_the_chunks_of_one_prompt():
     bench = Bench(FakeExecutor(depth=2, stages=2), max_num_batched_tokens=32)
     assert_as_alone(bench.run(request(prompt(100), 1)))
     assert bench.executor.most_in_flight == 2
-    assert [sum(step.values()) for step in bench.executor.steps] == [16] * 6 + [4]
+    assert [sum(step.values()) for step in bench.steps] == [16] * 6 + [4]
 
 
 def test_overlapped_steps_run_ahead_but_not_past_the_limit():
@@ -297,9 +296,9 @@ def test_images_are_batched_once_a_step_and_a_failure_there_spares_text():
     bench, seen = Bench(enable_prefix_caching=False), []
     submit_plan = bench.executor.submit
     bench.executor.submit = lambda plan: (seen.append(plan.media), submit_plan(plan))
-    counting = pictured(lambda chunks: [len(chunk.media) for chunk in chunks])
+    counting = pictured(batch_media)
     assert_as_alone(bench.run(counting, request([1], 3), counting))
-    assert seen == [[1, 0, 1], [1, 0, 1], None]
+    assert [media and list(map(len, media["by_chunk"])) for media in seen[:3]] == [[1, 0, 1], [1, 0, 1], None]
     broken, text = bench.run(pictured(lambda chunks: 1 / 0), request([1], 3))
     assert "image processor" in broken.error.message
     assert_as_alone([text])
@@ -321,7 +320,7 @@ def test_speculation_backs_off_when_guesses_miss():
     bench = Bench(speculative_tokens=4)
     noise = request([0] * 9, 500, min_tokens=500, stop_token_ids=[token for token in range(100) if token % 9])
     assert_as_alone(bench.run(noise))
-    draft_tokens = [sum(step.values()) - 1 for step in bench.executor.steps[1:]]
+    draft_tokens = [sum(step.values()) - 1 for step in bench.steps[1:]]
     assert sum(draft_tokens) > 0
     assert sum(draft_tokens[-200:]) < 100
 

@@ -37,7 +37,7 @@ def on_both(precision, build, chunks, x, block_size=16):
         k.cache = torch.full((80, k.block_bytes), 255, dtype=torch.uint8)  # NaN wherever nothing was written
         run = k.record(lambda k=k, operation=operation, rows=rows: operation(k.wrap(rows)))
         for step in chunks:
-            writer.write(step)
+            writer.write_chunks(step)
             rows.copy_(x)
             result = run().clone()
         results.append(result)

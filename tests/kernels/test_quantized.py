@@ -83,7 +83,7 @@ def test_a_screened_head_finds_the_very_largest_logit_from_few_strips(monkeypatc
         x.copy_(torch.randn(4, 64, generator=torch.Generator().manual_seed(seed)) * 10.0 ** (seed % 5 - 2))
         results = []
         for greedy in (False, True):
-            writer.write([Chunk(index, [0], 0, [index]) for index in range(4)])
+            writer.write_chunks([Chunk(index, [0], 0, [index]) for index in range(4)])
             writer.batch.greedy, writer.batch.num_logits = greedy, 4
             results.append(run().clone())
         assert all(map(torch.equal, results[0].max(dim=1), results[1].max(dim=1)))

@@ -1,25 +1,82 @@
-"""Both samplers against transformers' processors."""
+"""All three samplers against transformers' processors."""
 
 import math
 import random
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
 
 from halimede import LLM, SamplingParams
-from halimede.kernels import sampling
+from halimede.kernels import sampling, torch_sampler
 from halimede.kernels.cpu.pool import Pool
 from halimede.kernels.cpu.sampler import Sampler
-from halimede.kernels.sampling import NONE_ALLOWED, NOT_FINITE, SamplingRow
+from halimede.kernels.sampling import NONE_ALLOWED, NOT_FINITE
+from halimede.protocol.step import MASKED, Chunk, SamplingMetadata, StepPlan
+from halimede.runner.sampling import SamplingSettings
+from halimede.runner.state import RunnerState
+from tests.elsewhere import interpreted
 
 VOCAB, PROMPT = 1003, 12
 
 
-@pytest.fixture(scope="module", params=["cpu", "torch"])
+@dataclass
+class SamplingRow:
+    params: SamplingParams
+    uniform: float = 0.0
+    history: tuple = (0,)
+    prompt_length: int = 0
+    banned: tuple = ()
+    mask: bytes | None = None
+    forced: int | None = None
+    top: int | None = None
+
+    def chunk(self, slot):
+        params = self.params.model_copy(update={"logprobs": self.top, "min_tokens": 99})
+        return Chunk(slot, self.history, 0, [0], SamplingMetadata(params, 0, self.prompt_length, self.banned))
+
+
+class Chosen(NamedTuple):
+    token: int
+    scored: object
+
+
+def through(sampler, logits, choices):
+    """Each choice is a sequence of its own."""
+    plan, state = StepPlan.of([c.chunk(slot) for slot, c in enumerate(choices)]), RunnerState(len(choices), 32, 16)
+    plan.chunks[MASKED] = [c.mask is not None for c in choices]
+    settings = SamplingSettings(state, VOCAB)
+    state.apply(plan), settings.apply(plan)
+    rows = settings.rows(plan)
+    rows.add_masks(np.array([list(c.mask) for c in choices if c.mask], np.uint8) if plan.masked else None, VOCAB)
+    rows.sampling.table.view(np.float32)[:, sampling.UNIFORM] = [c.uniform for c in choices]
+    for slot, c in enumerate(choices):
+        if c.forced is not None:
+            rows.sampling.table[slot, sampling.FORCED], state.tokens[slot, len(c.history)] = 1, c.forced
+    tokens, scored = sampler(logits, rows.sampling).wait()
+    return [Chosen(token, scored.get(row)) for row, token in enumerate(tokens.tolist())]
+
+
+def with_triton(logits, choices):
+    from halimede.kernels.gpu.sampler import draw
+
+    found = through(partial(torch_sampler.sample, draw=draw), torch.tensor(logits), [SamplingRow(**c) for c in choices])
+    return list(map(tuple, found))
+
+
+def on_the_interpreter(logits, choices):
+    return [Chosen(*each) for each in interpreted(with_triton, logits.numpy(), list(map(vars, choices)))]
+
+
+@pytest.fixture(scope="module", params=["cpu", "torch", "gpu"])
 def sample(request):
     pool = Pool(2)
-    yield Sampler(pool, 1024) if request.param == "cpu" else sampling.sample
+    samplers = {"cpu": partial(through, Sampler(pool, 1024)), "torch": partial(through, torch_sampler.sample)}
+    yield samplers.get(request.param, on_the_interpreter)
     pool.close()
 
 
@@ -61,6 +118,8 @@ def test_each_control_gives_the_distribution_of_transformers(sample, names):
         # The middle of each token's stretch of the cumulative distribution must give that token.
         probabilities = scores[0].double().softmax(dim=0)
         tokens = torch.where(probabilities > 1e-4)[0]
+        if sample is on_the_interpreter:  # it is slow, and a wrong cut moves every point
+            tokens = tokens[:: len(tokens) // 5 + 1]
         points = (probabilities.cumsum(dim=0) - probabilities / 2)[tokens].tolist()
         choices = [SamplingRow(params, point, history, PROMPT) for point in [*points, 0.0, 1 - 2**-53]]
         *chosen, first, last = (one.token for one in sample(logits.repeat(len(choices), 1), choices))
@@ -127,8 +186,18 @@ def test_equal_logits_and_huge_values_still_spread(sample):
 
 
 def test_random_numbers_are_uniform_over_seeds_and_over_positions():
-    for draws in ([sampling.uniform(i, 7) for i in range(8000)], [sampling.uniform(0, i) for i in range(8000)]):
+    many, one = np.arange(8000, dtype=np.uint64), np.zeros(1, np.uint64)
+    for draws in (sampling.uniform(sampling.mix(many), one + 7), sampling.uniform(sampling.mix(one), many)):
         assert ((torch.tensor(draws).histc(10, 0, 1) - 800) ** 2 / 800).sum() < 28  # chi-squared at p = 0.001
+
+
+def test_random_numbers_are_those_of_the_first_release():
+    seeds, positions = np.array([0, 7, 2**64 - 1], np.uint64), np.array([1, 4096, 3], np.int32)
+    assert sampling.uniform(sampling.mix(seeds), positions).tolist() == [
+        0.7012121095215252,
+        0.6646503259013194,
+        0.9269618291063265,
+    ]
 
 
 def test_transformers_detector_finds_the_watermark_and_only_that(smollm2):

@@ -2,14 +2,14 @@
 
 import json
 import threading
-from collections import deque
 
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.engine.engine import Engine
 from halimede.protocol.request import PositionLogprobs
-from halimede.protocol.step import Capabilities, ChunkResult, Footprint
+from halimede.protocol.step import Capabilities
 from tests.checkpoints import write_tokenizer
+from tests.engine.fakes import Slotted
 
 END = 2
 FAIL = "fail"  # in a script: the request fails here
@@ -25,43 +25,44 @@ def write_folder(path, generation=None, **config):
     return path
 
 
-class Scripted:
+class Scripted(Slotted):
     """Every output is `script`, then the end token. A step waits at output position `pause_at` for `resume`."""
 
     capabilities = Capabilities(num_blocks=4096)
-    footprint = Footprint()
 
     def __init__(self):
-        self.script, self.draws = [], []
+        super().__init__()
+        self.script, self.draws, self.masks = [], [], []
         self.pause_at, self.paused, self.resume = None, threading.Event(), threading.Event()
-        self._plans = deque()
 
     def submit(self, plan):
-        self._plans.append([(c.start + len(c.tokens), c.sampling, list(c.targets)) for c in plan.chunks])
+        self.apply(plan)
+        self._plan = plan
+
+    def constrain(self, masks):
+        self.masks += map(bytes, masks)
 
     def collect(self):
-        return [self._result(*chunk) for chunk in self._plans.popleft()]
+        return self.result([row for chunk in self._plan.chunks.T.tolist() for row in self._rows(*chunk)])
 
     def close(self):
         pass
 
-    def _result(self, end, sampling, targets):
-        result = ChunkResult(targets=[PositionLogprobs(token, -2.0, 3, []) for token in targets])
-        if sampling:
-            self.draws.append(sampling)
-            position = end - sampling.prompt_length
+    def _rows(self, slot, start, count, drafts, scored, samples, masked):
+        own, token, logprobs = self.slots[slot], 0, None
+        targets = [own.tokens[position] for position in range(start + 1, start + 1 + scored)]
+        if samples:
+            self.draws.append(own.sampling)
+            position, top = start + count - own.sampling.prompt_length, own.sampling.params.logprobs
             if position == self.pause_at:
                 self.paused.set()
                 assert self.resume.wait(60)
             token = self.script[position] if position < len(self.script) else END
             if token == FAIL:
-                return ChunkResult(error="the logits overflowed float16")
-            result.tokens = [token]
-            if sampling.params.logprobs is not None:
-                result.logprobs = [
-                    PositionLogprobs(token, -1.0, 2, [(5, -0.5), (6, float("-inf"))][: sampling.params.logprobs])
-                ]
-        return result
+                token = "the logits overflowed float16"
+            elif top is not None:
+                logprobs = PositionLogprobs(token, -1.0, 2, [(5, -0.5), (6, float("-inf"))][:top])
+        return [*((target, PositionLogprobs(target, -2.0, 3, [])) for target in targets), (token, logprobs)]
 
 
 def scripted_engine(folder, **settings):

@@ -87,7 +87,17 @@ class Ranks:
         return list(self.threads.map(guarded, items))
 
     def submit(self, plan):
-        self.each(lambda runner: runner.submit(plan), self.runners)
+        self._plan = plan
+        if not plan.masked:
+            self.constrain(None)
+
+    def constrain(self, masks):
+        def run(runner):
+            runner.submit(self._plan)
+            if runner.awaits_masks:
+                runner.constrain(masks)
+
+        self.each(run, self.runners)
 
     def collect(self):
         return [runner.collect() for runner in self.runners][self.runners.index(self.sampler)]

@@ -1,6 +1,7 @@
 """A stand-in accelerator on torch's meta device. Its graphs check what is captured in them, and run nothing."""
 
 import contextlib
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -42,6 +43,19 @@ def refuse_host(what, values):
             raise HostUse(f"{what} touches the {device}")
 
 
+def variant(kernel, arguments):
+    """What Triton compiles a kernel afresh for."""
+
+    def key(parameter, value):
+        if isinstance(value, torch.Tensor):
+            return value.dtype, value.storage_offset() * value.itemsize % 16 == 0
+        if parameter.is_constexpr or value is None:
+            return value
+        return isinstance(value, int) and not parameter.do_not_specialize and (value == 1, value % 16 == 0)
+
+    return kernel.__name__, *map(key, kernel.params, arguments)
+
+
 class Card:
     """What `torch.cuda` offers. `others` is held by other programs, and `own` appears once the model is loaded."""
 
@@ -50,10 +64,16 @@ class Card:
     def __init__(self, total=80 * GIB, others=0, own=16 * GIB, step=2 * GIB):
         self.total, self.step, self.own = total, step, own
         self._free = iter([total - others] + [total - others - own] * 9)
-        self.graphs, self.capturing, self.replayed = [], None, []
+        self.graphs, self.capturing, self.replayed, self.variants = [], None, [], set()
 
     def mem_get_info(self, index):
         return next(self._free), self.total
+
+    def device_count(self):
+        return 1
+
+    def get_device_properties(self, index):
+        return SimpleNamespace(total_memory=self.total)
 
     def memory_reserved(self, index):
         return self.own
@@ -72,6 +92,7 @@ class Card:
 
     def launch(self, kernel, arguments):
         refuse_host(kernel.__name__, arguments)
+        self.variants.add(variant(kernel, arguments))
         if self.capturing:
             self.capturing.launches.append(kernel.__name__)
 

@@ -7,8 +7,11 @@ import torch
 
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
-from halimede.protocol.step import Chunk, StepPlan
+from halimede.protocol.params import SamplingParams
+from halimede.protocol.step import Chunk, SamplingMetadata, StepPlan
 from halimede.runner.runner import ModelRunner
+
+_SCORED = SamplingMetadata(SamplingParams(temperature=0, logprobs=0), 0, 0)  # so that no logit is only estimated
 
 
 @contextlib.contextmanager
@@ -31,14 +34,16 @@ def all_logits(runner, prompts, chunk=100, seed=0):
     seen, found = [], [[] for _ in prompts]
     sample = runner.kernels.sample
 
-    def spy(logits, choices):
-        seen.extend(row.clone() for row, choice in zip(logits, choices, strict=True) if choice.forced is not None)
-        return sample(logits, choices)
+    def spy(logits, rows):
+        seen.extend(logits.clone())
+        return sample(logits, rows)
 
     runner.kernels.sample = spy
     for start in range(0, max(map(len, prompts)), chunk):
         parts = [(index, prompt[start : start + chunk]) for index, prompt in enumerate(prompts) if start < len(prompt)]
-        runner.submit(StepPlan([Chunk(index, part, start, tables[index], targets=part) for index, part in parts]))
+        runner.submit(
+            StepPlan.of([Chunk(i, part, start, tables[i], _SCORED, scored=len(part) - 1) for i, part in parts])
+        )
         runner.collect()
         for index, part in parts:
             found[index] += seen[: len(part)]

@@ -1,5 +1,7 @@
 """The runner's accelerator path, on a stand-in card."""
 
+import itertools
+import random
 from unittest import mock
 
 import numpy as np
@@ -7,13 +9,19 @@ import pytest
 import torch
 from loguru import logger
 
+from halimede.config.checkpoint import open_checkpoint
+from halimede.config.engine import EngineConfig
+from halimede.config.layout import plan_layout
+from halimede.kernels import torch_sampler
+from halimede.kernels.gpu import sampler as gpu_sampler
 from halimede.kernels.gpu.backend import GpuKernels
 from halimede.kernels.reference import ReferenceKernels
-from halimede.kernels.sampling import SamplingRow, TorchSampler
 from halimede.protocol.errors import LoadError
 from halimede.protocol.params import SamplingParams
-from halimede.protocol.step import Chunk, StepPlan
-from halimede.runner import native
+from halimede.protocol.step import MASKED, Chunk, SamplingMetadata, StepPlan
+from halimede.runner import defaults, graphs, native
+from halimede.runner.sampling import SamplingSettings
+from halimede.runner.state import DeviceState, RunnerState
 from tests.checkpoints import make_checkpoint
 from tests.runner.card import GIB, Card, HostUse, NoHost, plugged_in
 from tests.runner.driver import open_runner
@@ -29,12 +37,51 @@ def model(tmp_path_factory):
 
 def test_the_graphed_region_never_touches_the_host(model):
     with plugged_in(Card()) as card, open_runner(model, **SMALL) as runner:
-        assert [graph.launches for graph in card.graphs] == [LAYER, LAYER]
+        before, after, two, one = card.graphs
+        assert [graph.launches for graph in card.graphs] == [LAYER[:2], LAYER[4:], LAYER, LAYER]
         assert runner.kernels.precision.cache == torch.bfloat16
         assert (runner.capabilities.depth, runner.capabilities.pending_tokens) == (2, True)
-        for chunks in ([[5]], [[5], [6]], [[5, 6]], [[5, 6, 7]]):
-            runner.submit(StepPlan([Chunk(i, tokens, 0, [i]) for i, tokens in enumerate(chunks)]))
-        assert card.replayed == [card.graphs[1], card.graphs[0], card.graphs[0]]
+        for chunks in ([[5]], [[5], [6]], [[5, 6]], [[5], [5, 6, 7]]):
+            runner.submit(StepPlan.of([Chunk(i, tokens, 0, [i]) for i, tokens in enumerate(chunks)]))
+        assert card.replayed == [one, two, two, before, after]
+
+
+@pytest.mark.parametrize("settings", [{}, {"enforce_eager": True}, {"batch_invariant": True}], ids=str)
+def test_no_kernel_is_compiled_once_it_serves(tmp_path, settings):
+    model, rng = make_checkpoint(tmp_path, "mixtral", "bfloat16", num_hidden_layers=1), random.Random(0)
+    settings |= {"max_num_seqs": 300, "max_num_batched_tokens": 1100, "quantization": "int8", "num_blocks": 300}
+    with (
+        mock.patch.multiple(graphs, _SIZES=(1, 24), _PIECEWISE_SIZES=(96,)),
+        plugged_in(Card()) as card,
+        open_runner(model, **settings) as runner,
+    ):
+        ready = set(card.variants)
+        for decodes, prompt in itertools.product([0, 1, 3, 20, 70, 299], [0, 2, 19, 70, 200]):
+            draw = SamplingMetadata(SamplingParams(temperature=rng.choice([0, 1]), top_p=rng.choice([0.5, 1])), 0, 0)
+            counts = filter(None, [1] * decodes + [prompt])
+            runner.submit(
+                StepPlan.of([Chunk(i, [5] * count, rng.randrange(9), [i], draw) for i, count in enumerate(counts)])
+            )
+        assert card.variants == ready and {"_attend", "_matmul", "_draw"} < {name for name, *_ in ready}
+
+
+@pytest.mark.parametrize(
+    ("gib", "settings", "tokens", "sequences"),
+    [
+        (24, {}, 2048, 256),
+        (80, {}, 8192, 1024),
+        (80, {"max_model_len": 1 << 20, "allow_long_max_model_len": True}, 8192, 256),
+        (80, {"max_num_batched_tokens": 512}, 512, 1024),
+        (80, {"nnodes": 2, "tensor_parallel_size": 2}, 2048, 256),
+    ],
+)
+def test_defaults_follow_the_device(model, gib, settings, tokens, sequences):
+    config = EngineConfig(model=str(model), **settings)
+    given = config, open_checkpoint(config), plan_layout(config)
+    assert defaults.with_device_defaults(*given) is config
+    with plugged_in(Card(gib * GIB)), mock.patch.object(defaults, "find_devices", lambda _: ("meta", 1)):
+        found = defaults.with_device_defaults(*given)
+    assert (found.max_num_batched_tokens, found.max_num_seqs) == (tokens, sequences)
 
 
 @pytest.mark.parametrize(
@@ -47,8 +94,8 @@ def test_the_graphed_region_never_touches_the_host(model):
 def test_nor_does_it_for_other_kernels(tmp_path, family, settings, kernel):
     model = make_checkpoint(tmp_path, family, "bfloat16", num_hidden_layers=1)
     with plugged_in(Card()) as card, open_runner(model, **SMALL | settings):
-        assert kernel in card.graphs[0].launches
-        assert ("_attend" in card.graphs[0].launches) == ("attn" not in settings)
+        assert kernel in card.graphs[-1].launches
+        assert ("_attend" in card.graphs[-1].launches) == ("attn" not in settings)
 
 
 @pytest.mark.parametrize(
@@ -74,23 +121,22 @@ def test_a_planted_use_of_the_host_is_found(model, planted):
 def test_sampling_reads_nothing_back_before_its_results():
     params = SamplingParams(
         **{"top_k": 5, "top_p": 0.9, "min_p": 0.1, "typical_p": 0.9, "logit_bias": {3: 1}, "watermark": True},
-        **{"repetition_penalty": 1.2, "presence_penalty": 1},
+        **{"repetition_penalty": 1.2, "presence_penalty": 1, "min_tokens": 9, "logprobs": 2},
     )
-    choices = [
-        SamplingRow(params, 0.5, [1, 2, 3], 1, [2], b"\xff" * 13, top=2),
-        SamplingRow(params, history=[4], forced=3),
-    ]
+    chunks = [Chunk(0, [1, 2, 3], 0, [0], SamplingMetadata(params, 0, 1, [2]), scored=1), Chunk(1, [4], 0, [1])]
+    (plan := StepPlan.of(chunks)).chunks[MASKED, 0] = 1
+    settings = SamplingSettings(state := RunnerState(2, 16, 16), 100)
+    state.apply(plan), settings.apply(plan)
+    (rows := settings.rows(plan)).add_masks(np.full((1, 13), 255, np.uint8), 100)
+    rows.sampling.state = DeviceState(2, 16, 16, torch.device("meta")).sampling
 
     def upload(values, device, dtype="int64"):
         host = np.array(values, dtype)
         return torch.empty(host.shape, dtype=getattr(torch, host.dtype.name), device=device)
 
-    with (
-        mock.patch("halimede.kernels.sampling.upload", upload),
-        mock.patch("halimede.kernels.sampling.green_list", lambda *_: [7]),
-        NoHost(),
-    ):
-        assert TorchSampler(torch.empty(2, 100, device="meta"), choices).tokens.shape == (2,)
+    with plugged_in(Card()), mock.patch.object(torch_sampler, "upload", upload), NoHost():
+        for draw in (torch_sampler.sorted_draw, gpu_sampler.draw):
+            assert torch_sampler.sample(torch.empty(3, 100, device="meta"), rows.sampling, draw).tokens.shape == (3,)
 
 
 @pytest.mark.parametrize(
@@ -135,6 +181,8 @@ def test_running_out_of_memory_names_the_settings(model, owner, failing, named):
         ({"attn": "flash-attn", "block_size": 16}, "attn: flash-attn needs block_size 256"),
         ({"attn": "flash-attn", "kv_cache_dtype": "int8"}, "attn: flash-attn needs dtype"),
         ({"kernels": "cpu"}, "kernels: cpu cannot run on meta"),
+        ({"batch_invariant": True, "attn": "torch"}, "batch_invariant: .* attn torch"),
+        ({"batch_invariant": True, "kernels": "reference"}, "batch_invariant: .* the torch kernels"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(model, settings, named):

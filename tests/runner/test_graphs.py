@@ -65,11 +65,12 @@ def two_stages(kernels):
 
     draw, pipe = SamplingMetadata(SamplingParams(temperature=0, logprobs=0), 0, 0), deque()
     steps = [
-        [Chunk(0, list(range(15)), 0, [3, 0], draw), Chunk(1, [9, 8], 0, [2], draw)],  # too large for a graph
+        [Chunk(0, list(range(15)), 0, [3, 0], draw), Chunk(1, [9, 8], 0, [2], draw)],  # in pieces, padded to 32
         [Chunk(0, [4], 15, [3, 0], draw), Chunk(1, [5], 2, [2], draw), Chunk(2, [6], 0, [1], draw)],  # 3, padded to 4
         [Chunk(0, [7], 16, [3, 0], draw)],  # into block 0, where an idle row's slot would be if it had one
-        [Chunk(1, [1, 2], 3, [2], draw, targets=[2]), Chunk(2, [3], 1, [1], draw)],
+        [Chunk(1, [1, 2], 3, [2], draw, scored=1), Chunk(2, [3], 1, [1], draw)],
         [Chunk(0, [8], 17, [3, 0], draw), Chunk(1, [3], 5, [2], draw)],
+        [Chunk(3, list(range(33)), 0, [4, 5, 6], draw), Chunk(1, [7], 6, [2], draw)],  # in pieces, padded to 40
     ]
     peers = SimpleNamespace(
         minimum=int, send=lambda rows: pipe.append(rows.clone()), receive=lambda rows: rows.copy_(pipe.popleft())
@@ -83,15 +84,21 @@ def two_stages(kernels):
     ):
         write_toy_model(Path(folder))
         config = EngineConfig(
-            model=folder, device="cpu", kernels=kernels, kv_cache_dtype="float32", num_blocks=4, max_num_seqs=4
+            model=folder,
+            device="cpu",
+            kernels=kernels,
+            kv_cache_dtype="float32",
+            num_blocks=8,
+            max_num_seqs=4,
+            max_num_batched_tokens=40,
         )
         runners = [
             ModelRunner(config, open_checkpoint(config), ParallelState(0, 1, stage, 2), peers) for stage in range(2)
         ]
         for chunks in steps:
             for runner in runners:
-                runner.submit(StepPlan(chunks))
-            scored += [one for result in runners[1].collect() for one in result.logprobs + (result.targets or [])]
+                runner.submit(StepPlan.of(chunks))
+            scored += runners[1].collect().logprobs.values()
     return [one.token for one in scored], [one.logprob for one in scored], Graph.replays
 
 
@@ -99,4 +106,4 @@ def test_replays_follow_the_batch_and_are_cut_at_calls():
     tokens, logprobs, replays = interpreted(two_stages, "gpu")
     wanted_tokens, wanted_logprobs, _ = interpreted(two_stages, "reference")
     assert tokens == wanted_tokens and logprobs == pytest.approx(wanted_logprobs, abs=1e-4)
-    assert replays == 4 * 2 * 2  # steps, stages, and the graphs on either side of a send or receive
+    assert replays == 2 * (4 * 2 + 2 * 3)  # in each stage, a send or receive cuts every step, and attention two

@@ -16,11 +16,43 @@ from halimede.protocol.step import PENDING, Chunk, SamplingMetadata, StepPlan
 from halimede.runner import swap
 from halimede.runner.platform import Platform
 from halimede.runner.runner import ModelRunner
+from tests.engine.fakes import Bench
+from tests.models.ranks import open_ranks
 from tests.runner.driver import open_runner, random_tokens
 
-CONTROLS = [{"temperature": 0}, {"top_p": 0.9}, {"repetition_penalty": 1.3}, {"temperature": 0, "min_tokens": 5}]
+CONTROLS = [
+    {"temperature": 0},
+    {"top_p": 0.9},
+    {"repetition_penalty": 1.3},
+    {"temperature": 0, "min_tokens": 5},
+    {"watermark": True},
+]
 CRAMPED = {"num_blocks": 8, "swap_space": 0.01}
 queued = mock.patch.object(Platform, "queued", True)
+
+
+class Alternating:
+    """A grammar: a token's id is odd if that of the one before is even."""
+
+    last = 0
+
+    def mask(self):
+        return bytes([0b0101_0101 << (1 - self.last % 2)]) * 126
+
+    def advance(self, token):
+        assert (token - self.last) % 2
+        self.last = token
+
+
+def requests():
+    return [
+        EngineRequest(
+            random_tokens(10 + 7 * i, i),
+            SamplingParams(max_tokens=40 - i, seed=i, logprobs=1, **CONTROLS[i % 5]),
+            constraint=Alternating() if i % 3 == 2 else None,
+        )
+        for i in range(6)
+    ]
 
 
 def run(model, **settings):
@@ -28,19 +60,14 @@ def run(model, **settings):
     seen, submit = Counter(), ModelRunner.submit
 
     def spy(runner, plan):
-        pending = sum(PENDING in chunk.tokens for chunk in plan.chunks)
-        seen.update(out=len(plan.swap_out), back=len(plan.swap_in), pending=pending)
+        seen.update(out=len(plan.swap_out), back=len(plan.swap_in), steps=1, overlapped=len(runner._results))
         submit(runner, plan)
 
-    requests = [
-        EngineRequest(
-            random_tokens(10 + 7 * i, i), SamplingParams(max_tokens=40 - i, seed=i, logprobs=1, **CONTROLS[i % 4])
-        )
-        for i in range(6)
-    ]
     config = EngineConfig(model=str(model), device="cpu", threads=1, kv_cache_dtype="float32", **settings)
     with mock.patch.object(ModelRunner, "submit", spy), contextlib.closing(start_engine(config)) as engine:
-        return [[one for output in outputs for one in output.logprobs] for outputs in generate(engine, requests)], seen
+        return [
+            [one for output in outputs for one in output.logprobs] for outputs in generate(engine, requests())
+        ], seen
 
 
 def test_swapping_changes_no_bit(tiny_model, monkeypatch):
@@ -54,20 +81,27 @@ def test_overlapped_steps_give_the_same_tokens(tiny_model):
     wanted, _ = run(tiny_model, num_blocks=64)
     with queued:
         found, seen = run(tiny_model, kernels="reference", max_num_batched_tokens=32, **CRAMPED)
-    assert seen["pending"] > 20 and seen["back"] > 0
+    assert seen["overlapped"] > 0.9 * seen["steps"] and seen["back"] > 0
     assert [[one.token for one in run] for run in found] == [[one.token for one in run] for run in wanted]
 
 
-def test_a_plan_may_change_once_it_is_submitted(tiny_model):
+def test_steps_overlap_under_tensor_parallelism(tiny_model):
+    wanted, _ = run(tiny_model, num_blocks=64)
+    with queued, open_ranks(tiny_model, tp=2, kernels="reference") as ranks:
+        assert (ranks.capabilities.depth, ranks.capabilities.pending_tokens) == (2, True)
+        bench = Bench(ranks, ranks.model.checkpoint)
+        found = [stream.tokens for stream in bench.run(*requests())]
+    assert found == [[one.token for one in run] for run in wanted]
+
+
+def test_a_step_runs_on_a_token_that_the_host_has_not_seen(tiny_model):
     draw = SamplingMetadata(SamplingParams(temperature=0), 0, 3)
     with queued, open_runner(tiny_model, kernels="reference") as runner:
-        runner.submit(StepPlan([Chunk(0, [5, 6, 7], 0, [0], draw)]))
-        runner.submit(StepPlan([Chunk(0, [PENDING], 3, [0], draw)]))
-        first, second = (runner.collect()[0].tokens[0] for _ in range(2))
-        tokens = [5, 6, 7, first]
-        runner.submit(StepPlan([Chunk(1, tokens, 0, [1], draw, drafts=1)]))
-        tokens.clear()
-        assert runner.collect()[0].tokens == [first, second]
+        runner.submit(StepPlan.of([Chunk(0, [5, 6, 7], 0, [0], draw)]))
+        runner.submit(StepPlan.of([Chunk(0, [PENDING], 3, [0], draw)]))
+        first, second = (runner.collect().tokens[0] for _ in range(2))
+        runner.submit(StepPlan.of([Chunk(1, [5, 6, 7, first], 0, [1], draw, drafts=1)]))
+        assert runner.collect().tokens.tolist() == [first, second]
 
 
 def test_host_space_is_bounded(tiny_model, monkeypatch):

@@ -7,9 +7,10 @@ import pytest
 from tritonclient.grpc import service_pb2 as messages
 from tritonclient.grpc import service_pb2_grpc as services
 
-from halimede.protocol import schema
+from halimede.protocol import groups, schema
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.serving import client as module
+from halimede.serving import inbox as inboxes
 from halimede.serving.client import AsyncClient
 
 
@@ -81,5 +82,24 @@ def test_a_silent_stream_is_kept_and_one_to_a_vanished_host_ends(monkeypatch):
             for end in cable.ends:
                 end.close()
             await server.stop(None)
+
+    asyncio.run(asyncio.wait_for(run(), 60))
+
+
+def test_messages_that_overtake_others_wait_and_a_lost_one_is_an_error(monkeypatch):
+    monkeypatch.setattr(inboxes, "GAP_SECONDS", 0.05)
+
+    async def run():
+        inbox, error = inboxes.Inbox(), RequestError(ErrorKind.DEADLINE, "late")
+        inbox.place(1, "b"), inbox.own(groups.numbered(0, b"a")), inbox.own(groups.numbered(4)), inbox.own(error)
+        inbox.place(3, "d")
+        assert inbox.qsize() == 2
+        inbox.place(2, "c")
+        assert [await inbox.get() for _ in range(6)] == [b"a", "b", "c", "d", b"", error]
+
+        inbox = inboxes.Inbox()
+        inbox.own(b"from"), inbox.own(b"the first release"), inbox.place(3, "after a gap")
+        *given, lost = [await inbox.get() for _ in range(3)]
+        assert given == [b"from", b"the first release"] and "lost" in lost.message
 
     asyncio.run(asyncio.wait_for(run(), 60))

@@ -9,6 +9,8 @@ import psutil
 import pytest
 
 from halimede.protocol.errors import ErrorKind, LoadError
+from halimede.protocol.request import Outbox
+from halimede.runner import defaults
 from tests.engine.fakes import Stream, request, submit
 from tests.servers import START_SECONDS, alive, wait_until
 from tests.workers.ranks import assert_close, long, open_engine, ranks_of, results
@@ -20,12 +22,13 @@ def interrupted(engine, action):
     """A stream, after whose first token `action` is taken on the engine's thread."""
     stream = Stream()
 
-    def sink(output):
-        stream(output)
+    def read(_):
+        for output in outbox.take():
+            stream(output)
         if len(stream.outputs) == 1:
             action()
 
-    engine.submit(request([5, 6, 7], 900, ignore_eos=True), sink)
+    engine.submit(request([5, 6, 7], 900, ignore_eos=True), outbox := Outbox(read))
     return stream.wait(START_SECONDS)
 
 
@@ -122,3 +125,12 @@ def test_an_impossible_layout_is_refused_without_weights(tiny_model, tmp_path, l
     shutil.copy(tiny_model / "config.json", tmp_path)
     with pytest.raises(LoadError, match=message):
         open_engine(tmp_path, **layout)
+
+
+def test_an_accelerators_only_rank_is_a_process_that_can_be_replaced(tiny_model, one_rank, monkeypatch):
+    monkeypatch.setattr(defaults, "with_device_defaults", lambda config, *_: config)
+    monkeypatch.setattr(defaults, "accelerator", lambda config: "cuda")
+    with open_engine(tiny_model, recovery_timeout=START_SECONDS) as engine:
+        (before,) = ranks_of()
+        assert interrupted(engine, lambda: ranks_of()[before].kill()).error.kind is ErrorKind.UNAVAILABLE
+        assert results(engine) == one_rank and engine.stats().restarts == 1

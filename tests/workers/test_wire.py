@@ -2,6 +2,7 @@
 
 import pickle
 import socket
+from dataclasses import fields, replace
 
 import msgpack
 import numpy as np
@@ -9,9 +10,9 @@ import pytest
 
 from halimede.protocol.params import SamplingParams
 from halimede.protocol.request import PositionLogprobs
-from halimede.protocol.step import Chunk, ChunkResult, SamplingMetadata, StepPlan
+from halimede.protocol.step import Chunk, SamplingMetadata, StepPlan, StepResult
 from halimede.workers.connection import Connection
-from halimede.workers.wire import PlanReader, PlanWriter, read_results, write_results
+from halimede.workers.wire import read_plan, read_result, write_plan, write_result
 
 
 @pytest.fixture
@@ -21,28 +22,27 @@ def ends():
         yield Connection(near), Connection(far, max_bytes=1 << 16)
 
 
-def test_plans_arrive_whole_and_settings_travel_once(ends):
-    writer, reader = PlanWriter(), PlanReader()
+def test_plans_arrive_whole(ends):
     params = SamplingParams(top_k=10**30, logit_bias={7: -1.5}, temperature=1e-30, seed=2**64 - 1, watermark=True)
-    sampling = SamplingMetadata(params, 2**64 - 1, 3, [1, 2, 3], [2], b"\x00\xff")
-    chunks = [Chunk(5, [3, 9], 2, [8], sampling, 1, []), Chunk(6, [1], 0, [0], None, 0, [4], 2)]
-    carried = []
-    for released in ([], [], [5]):
-        plan = StepPlan(chunks, released, [(1, 2)], [(3, 4)], {"images": [{"digest": b"d"}], "positions": None})
-        ends[0].send(writer.write(plan))
-        (values,) = ends[1].receive()
-        carried.append("watermark" in str(values))
-        assert reader.read(values) == plan
-    assert carried == [True, False, True]
+    sampling = SamplingMetadata(params, 2**64 - 1, 3, [1, 2, 3])
+    full = StepPlan.of([Chunk(5, [3, 9], 2, [8], sampling, 1), Chunk(6, [1, 4], 0, [0], None, 0, 1)])
+    media = {"images": [{"digest": b"d"}], "positions": None}
+    for plan in (replace(full, released=[5], swap_out=[(1, 2)], swap_in=[(3, 4)], media=media), StepPlan.of([])):
+        ends[0].send(write_plan(plan))
+        np.testing.assert_equal(vars_of(read_plan(*ends[1].receive())), vars_of(plan))
+
+
+def vars_of(value):
+    return {field.name: getattr(value, field.name) for field in fields(value)}
 
 
 def test_results_and_arrays_arrive_bit_equal(ends):
     scored = PositionLogprobs(4, float(np.float32(-0.1)), 2, [(9, -1e-9), (4, float("-inf"))])
-    results = [ChunkResult([4], [scored], []), ChunkResult(error="overflow")]
+    result = StepResult(np.array([4, -1], np.int32), {0: scored}, {1: "overflow"}, 7)
     pixels = np.random.default_rng(0).random((3, 4, 5), np.float32).T
-    ends[0].send(write_results(results), pixels)
+    ends[0].send(write_result(result), pixels)
     values, array = ends[1].receive()
-    assert read_results(values) == results
+    np.testing.assert_equal(vars_of(read_result(values)), vars_of(result))
     assert array.dtype == pixels.dtype and np.array_equal(array, pixels)
 
 

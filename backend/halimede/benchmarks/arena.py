@@ -11,10 +11,12 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from halimede.benchmarks import texts
-from halimede.benchmarks.peers import Library, LlamaServer
+from halimede.benchmarks.events import events_per_second
+from halimede.benchmarks.peers import Library, LlamaServer, Script
 from halimede.benchmarks.plan import Contender, Workload
 from halimede.config.checkpoint import Checkpoint, open_checkpoint
 from halimede.config.engine import EngineConfig
@@ -33,6 +35,7 @@ from halimede.protocol.params import SamplingParams
 
 QUANTIZED_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SPECULATIVE_TOKENS = 7
+STAND_IN = Path(__file__).with_name("stand_in")
 SAMPLED = {
     "temperature": 0.8,
     "top_p": 0.9,
@@ -52,6 +55,7 @@ class Setup:
     openvino_python: Path | None = None
     encoding: str | None = None  # of the dataset
     quantized_model: str = QUANTIZED_MODEL
+    release_python: Path | None = None
 
 
 class Arena:
@@ -73,6 +77,8 @@ class Arena:
             for path, flag in (programs[contender.kind], (self._gguf(contender), "--gguf-dir")):
                 if path is None or not path.is_file():
                     return f"{flag}: no file {path}" if path else f"needs {flag}"
+        if contender.release and not ((path := self.setup.release_python) and path.is_file()):
+            return f"--release-python: no file {path}" if path else "needs --release-python"
         if contender.gguf and not ((file := self._gguf(contender)) and file.is_file()):
             return f"--gguf-dir: no file {file}" if file else "needs --gguf-dir"
         try:
@@ -113,6 +119,14 @@ class Arena:
                 return self._allowance(contender, workload)
             case "start":
                 return self._start_seconds(contender, workload)
+            case "step" | "step_bytes":
+                return self._step(contender, workload)
+            case "events":
+                return events_per_second(self._halimede(contender).port, workload.streams, workload.output_len)
+            case "first_event":
+                requests = random_requests(workload.requests, workload.input_len, workload.output_len, 1000)
+                run = _complete(self._halimede(contender).gateway, requests, 1)
+                return 1000 * median(trace.times[0] - trace.sent for trace in run.traces)
 
     def close(self) -> None:
         self._stack.close()
@@ -217,6 +231,16 @@ class Arena:
                 server.connect()
                 return server.start_seconds
 
+    def _step(self, contender: Contender, workload: Workload) -> float:
+        command = [self._python(contender), STAND_IN / "steps.py", contender.ranks]
+        script = self._keep(contender, lambda: Script(command, _environment(contender)))
+        sampling = {"temperature": 0, "repetition_penalty": 1.1 if workload.penalised else 1}
+        step = script.ask(streams=workload.streams, context=workload.input_len, sampling=sampling)
+        return 1000 * step["seconds"] if workload.kind == "step" else step["bytes"]
+
+    def _python(self, contender: Contender) -> Path:
+        return self.setup.release_python if contender.release and self.setup.release_python else Path(sys.executable)
+
     def _endpoint(self, contender: Contender, workload: Workload) -> Endpoint:
         if contender.kind == "llama.cpp":
             return self._llama(contender, workload).endpoint
@@ -229,11 +253,12 @@ class Arena:
         return server.gateway if contender.kind == "gateway" else server.triton
 
     def _halimede(self, contender: Contender) -> HalimedeServer:
-        return self._keep((self._model(contender), *_flags(contender)), lambda: self._launch(contender))
+        key = self._model(contender), contender.release, contender.stand_in, *_flags(contender)
+        return self._keep(key, lambda: self._launch(contender))
 
     def _launch(self, contender: Contender, environment: dict[str, str] | None = None) -> HalimedeServer:
         path = Path(self._model(contender)) if contender.gguf else _checkpoint(self._model(contender)).path
-        return HalimedeServer(path, _flags(contender), environment)
+        return HalimedeServer(path, _flags(contender), environment or _environment(contender), self._python(contender))
 
     def _llama(self, contender: Contender, workload: Workload) -> LlamaServer:
         """A server for each workload, with just its slots and context and the faster of its two attention kernels."""
@@ -293,8 +318,19 @@ def _flags(contender: Contender) -> list[str]:
         "--quantization=int4": contender.int4,
         "--kv-cache-dtype=int8": contender.int8_cache,
         f"--speculative-tokens={SPECULATIVE_TOKENS}": contender.speculative,
+        "--response-rate=1000000": contender.unpaced,
     }
     return [flag for flag, wanted in flags.items() if wanted]
+
+
+def _environment(contender: Contender) -> dict[str, str]:
+    """A stand-in packs no real weights, so it must keep none."""
+    values = {
+        "PYTHONPATH": str(STAND_IN),
+        "HALIMEDE_STAND_IN": str(contender.stand_in),
+        "HALIMEDE_WEIGHT_CACHE_GIB": "0",
+    }
+    return {} if contender.stand_in is None else values
 
 
 def _complete(endpoint: Endpoint, requests: Sequence[LoadRequest], streams: int) -> Run:

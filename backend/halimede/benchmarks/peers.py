@@ -1,7 +1,7 @@
 """The peers' processes."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,23 +21,33 @@ class LlamaServer(Child):
         self.endpoint = OpenAIEndpoint(f"http://127.0.0.1:{self.port}")
 
 
-class Library(Child):
-    """library.py in the given Python. It times itself, so it pays for no transport."""
+class Script(Child):
+    """A script that times itself, so that it pays for no transport. It answers each line of JSON with another."""
 
-    def __init__(self, python: Path, name: str, model: Path, threads: int) -> None:
-        super().__init__([python, Path(__file__).with_name("library.py"), name, model, threads], piped=True)
+    def __init__(self, command: Sequence[object], environment: Mapping[str, str] | None = None) -> None:
+        super().__init__(command, environment, piped=True)
 
     def connect(self) -> None:
         self.version = self._answer()["version"]
 
-    def generate(self, prompts: Sequence[Any], tokens: int) -> tuple[float, int]:
-        """The seconds taken, and the tokens made."""
+    def ask(self, **call: Any) -> dict[str, Any]:
         with suppress(BrokenPipeError):
-            print(json.dumps({"prompts": prompts, "tokens": tokens}), file=self.process.stdin, flush=True)
-        answer = self._answer()
-        return answer["seconds"], answer["tokens"]
+            print(json.dumps(call), file=self.process.stdin, flush=True)
+        return self._answer()
 
     def _answer(self) -> dict[str, Any]:
         if self.process.stdout and (line := self.process.stdout.readline()):
             return json.loads(line)
         raise self.failure("the peer stopped")
+
+
+class Library(Script):
+    """library.py in the given Python."""
+
+    def __init__(self, python: Path, name: str, model: Path, threads: int) -> None:
+        super().__init__([python, Path(__file__).with_name("library.py"), name, model, threads])
+
+    def generate(self, prompts: Sequence[Any], tokens: int) -> tuple[float, int]:
+        """The seconds taken, and the tokens made."""
+        answer = self.ask(prompts=prompts, tokens=tokens)
+        return answer["seconds"], answer["tokens"]

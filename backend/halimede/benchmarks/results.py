@@ -54,7 +54,7 @@ class Results:
         pairs = self.pairs.get(comparison.name, [])
         if comparison.theirs is None:
             return [ours for (ours,) in pairs]
-        return [theirs / ours if comparison.ours[1].unit == "s" else ours / theirs for ours, theirs in pairs]
+        return [theirs / ours if comparison.ours[1].unit in ("s", "ms") else ours / theirs for ours, theirs in pairs]
 
     def wanted(self, comparison: Comparison) -> int:
         """How many pairs a verdict needs."""

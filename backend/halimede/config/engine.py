@@ -49,6 +49,9 @@ class EngineConfig(BaseModel):
     )
     threads: int | None = Field(default=None, ge=1, description="CPU threads of each rank (default: its share)")
     enforce_eager: bool = Field(default=False, description="do not capture CUDA graphs; no effect on CPU")
+    batch_invariant: bool = Field(
+        default=False, description="the same bits under any load on a GPU too, at some cost in speed"
+    )
 
     max_model_len: int | None = Field(default=None, ge=2, description="the limit on prompt plus output tokens")
     allow_long_max_model_len: bool = Field(default=False, description="let max_model_len pass the model's own limit")
@@ -81,8 +84,8 @@ class EngineConfig(BaseModel):
         default=None, description="JSON that overrides preprocessor_config.json"
     )
 
-    max_num_seqs: int = Field(default=256, ge=1, description="requests that run at once")
-    max_num_batched_tokens: int = Field(default=512, ge=1, description="the token budget of a step")
+    max_num_seqs: int = Field(default=256, ge=1, description="requests that run at once (more on a large GPU)")
+    max_num_batched_tokens: int = Field(default=512, ge=1, description="the token budget of a step (more on a GPU)")
     max_num_prefills: int | None = Field(default=None, ge=1, description="requests that read their prompt in a step")
     max_queue_size: int = Field(default=4096, ge=1, description="waiting requests; more are refused as overloaded")
     speculative_tokens: int = Field(default=0, ge=0, le=16, description="tokens to guess from n-grams of the context")

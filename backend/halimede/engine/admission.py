@@ -8,12 +8,13 @@ from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.engine.sequence import Sequence
 from halimede.protocol.errors import InvalidRequest
-from halimede.protocol.request import EngineRequest, FinishReason, Media, Sink
-from halimede.protocol.step import SamplingMetadata, needs_history
+from halimede.protocol.params import MAX_BANNED_TOKENS
+from halimede.protocol.request import EngineRequest, FinishReason, Media, Outbox
+from halimede.protocol.step import SamplingMetadata
 
 
 def make_sequence(
-    seq_id: int, request: EngineRequest, sink: Sink, config: EngineConfig, checkpoint: Checkpoint, capacity: int
+    seq_id: int, request: EngineRequest, outbox: Outbox, config: EngineConfig, checkpoint: Checkpoint, capacity: int
 ) -> Sequence:
     """The sequence for a valid request. `capacity` is the number of tokens that the whole KV cache holds."""
     params = request.params.model_copy(deep=bool(request.params.logit_bias or request.params.stop_token_ids))
@@ -35,6 +36,10 @@ def make_sequence(
         asked = config.max_output_len or longest
 
     ends = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else checkpoint.eos_token_ids)
+    if params.min_tokens and len(ends) > MAX_BANNED_TOKENS:
+        raise InvalidRequest(
+            "min_tokens", f"would rule out {len(ends)} end tokens, and the limit is {MAX_BANNED_TOKENS}"
+        )
     seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
     ticket = seq_id if request.ticket is None else request.ticket
     return Sequence(
@@ -42,14 +47,13 @@ def make_sequence(
         priority=request.priority,
         turn=ticket + request.choice,
         ticket=ticket,
-        sink=sink,
+        outbox=outbox,
         tokens=tokens,
         prompt_length=length,
         limit=min(length + asked, longest),
         limit_reason=FinishReason.OUTPUT_LIMIT if length + asked <= longest else FinishReason.SEQUENCE_LIMIT,
         ends=ends,
         sampling=SamplingMetadata(params, seed, length, banned=sorted(ends) if params.min_tokens else ()),
-        uses_history=needs_history(params),
         constraint=request.constraint,
         media=media,
         batch_media=request.batch_media,

@@ -87,7 +87,6 @@ class BlockPool:
                 self._by_key[key] = self._by_block[block] = Hit(key, name, block)
             seq.blocks.append(block)
             seq.prefixes.append(name)
-        seq.computed = seq.scheduled = len(hits) * self.block_size
         self.grow(seq, len(seq.tokens))
 
     def grow(self, seq: Sequence, tokens: int) -> bool:
@@ -98,9 +97,9 @@ class BlockPool:
         seq.blocks.extend(self._take() for _ in range(missing))
         return True
 
-    def publish(self, seq: Sequence) -> None:
+    def publish(self, seq: Sequence, computed: int) -> None:
         """Add the sequence's full, computed blocks to the cache."""
-        for index in range(len(seq.prefixes), seq.computed // self.block_size):
+        for index in range(len(seq.prefixes), computed // self.block_size):
             key = self.next_key(seq)
             hit = self._by_key.get(key)
             if hit is None:
@@ -122,7 +121,6 @@ class BlockPool:
                 else:
                     self._free.append(block)
         seq.blocks, seq.prefixes = [], []
-        seq.computed = seq.scheduled = 0
 
     def _take(self) -> int:
         if self._free:
@@ -141,5 +139,7 @@ class BlockPool:
 
     def _key(self, seq: Sequence, index: int, parent: Hashable) -> Hashable:
         start, end = index * self.block_size, (index + 1) * self.block_size
+        if not seq.media:
+            return parent, *seq.tokens[start:end]
         images = [(item.start, item.end, item.digest) for item in seq.media if item.start < end and item.end > start]
         return parent, *seq.tokens[start:end], *images

@@ -1,32 +1,42 @@
-"""Turns a sequence's next tokens into a chunk, and the chunk's result into an output.
+"""What a step does for the sequences that need more than a count: images, grammars, logprobs, drafts and endings.
 
-Per-request features live here, so that the scheduler deals in token counts and blocks alone.
+These features live here, so that the scheduler deals in token counts and blocks alone.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
+
+import numpy as np
 
 from halimede.engine.sequence import Sequence
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.media import StepMedia
 from halimede.protocol.request import EngineOutput, FinishReason
-from halimede.protocol.step import PENDING, Chunk, ChunkResult, SamplingMetadata
+from halimede.protocol.step import MASKED, PENDING, Chunk, StepPlan, StepResult
 
 T = TypeVar("T")
 
 
-def make_chunk(seq: Sequence, count: int, drafts: tuple[int, ...] = ()) -> Chunk:
-    """The next `count` tokens that the sequence has not scheduled, then `drafts`."""
-    start, end = seq.scheduled, seq.scheduled + count
-    chunk = Chunk(seq.id, seq.tokens[start:end] or [PENDING], start, seq.blocks, media=seq.media)
-    if drafts:
-        chunk.tokens, chunk.drafts = [*chunk.tokens, *drafts], len(drafts)
-    if len(seq.tokens) <= end < seq.limit:
-        chunk.sampling = _sampling_metadata(seq, drafts) if seq.uses_history or seq.constraint else seq.sampling
-    if seq.prompt_scores is not None:
-        chunk.targets = seq.tokens[start + 1 : end + 1]
-        chunk.top_targets = seq.sampling.params.prompt_logprobs or 0
-    return chunk
+@dataclass(slots=True)
+class Step:
+    """A plan, with what the scheduler needs to take its result."""
+
+    plan: StepPlan
+    seqs: np.ndarray  # one per chunk
+    tenancy: np.ndarray  # of each one's slot
+    open_slots: int
+    drafts: dict[Sequence, list[int]] = field(default_factory=dict)
+    ahead: bool = False  # a grammar of it needs the token of an earlier step, which is still in flight
+
+
+def step_media(step: Step) -> StepMedia | None:
+    chunks = []
+    for seq, (_, start, count, drafts, scored, samples, _) in zip(step.seqs, step.plan.chunks.T.tolist(), strict=True):
+        tokens = [*(seq.tokens[start : start + count - drafts] or [PENDING]), *step.drafts.get(seq, ())]
+        sampling = seq.sampling if samples else None
+        chunks.append(Chunk(seq.id, tokens, start, seq.blocks, sampling, drafts, scored, seq.media))
+    return batch_media(step.seqs.tolist(), chunks)
 
 
 def batch_media(seqs: list[Sequence], chunks: list[Chunk]) -> StepMedia | None:
@@ -41,43 +51,55 @@ def batch_media(seqs: list[Sequence], chunks: list[Chunk]) -> StepMedia | None:
         return None
 
 
-def take_result(seq: Sequence, chunk: Chunk, result: ChunkResult) -> EngineOutput | None:
-    """Advance the sequence. None while its prompt is still being read. Raises RequestError."""
-    if result.error is not None:
-        raise RequestError(ErrorKind.INTERNAL, result.error)
-    if result.targets and seq.prompt_scores is not None:
-        seq.prompt_scores[chunk.start :] = result.targets
-    seq.computed = chunk.start + len(chunk.tokens)
-    if chunk.sampling is None and seq.computed < seq.limit:
-        return None
+def fill_masks(step: Step) -> np.ndarray:
+    """For `Executor.constrain`. A sequence that has failed or ended gets an empty mask, and its token is dropped."""
+    masks: list[bytes] = []
+    for seq in step.seqs[step.plan.chunks[MASKED] > 0]:
+        try:
+            masks.append(b"" if seq.abort or seq.ended else _guarded("the output constraint", seq.constraint.mask))
+        except RequestError as error:
+            seq.abort = error
+            masks.append(b"")
+    width = max(1, *map(len, masks))
+    return np.frombuffer(b"".join(mask.ljust(width, b"\0") for mask in masks), np.uint8).reshape(-1, width)
 
-    tokens, finish = result.tokens, None
-    if not seq.ends.isdisjoint(tokens):
-        tokens = tokens[: 1 + min(tokens.index(end) for end in seq.ends.intersection(tokens))]
+
+def take_result(
+    seq: Sequence, chunk: list[int], drafts: list[int], result: StepResult, end: int
+) -> EngineOutput | None:
+    """Advance the sequence by its chunk, whose rows of logits lie before `end`. Raises RequestError.
+
+    None while its prompt is still being read. A draft stands if it is the token that its position drew anyway, so
+    drafting changes no output.
+    """
+    _, start, count, _, scored, samples, _ = chunk
+    first = end - 1 - len(drafts)
+    tokens = result.tokens[first:end].tolist()
+    del tokens[1 + next((index for index, draft in enumerate(drafts) if tokens[index] != draft), len(drafts)) :]
+    finish = None
+    if samples and not seq.ends.isdisjoint(tokens):
+        del tokens[1 + min(map(tokens.index, seq.ends.intersection(tokens))) :]
         finish = FinishReason.STOP
+    for row in result.errors:
+        if first - scored <= row < first + len(tokens):
+            raise RequestError(ErrorKind.INTERNAL, result.errors[row])
+    if scored and seq.prompt_scores is not None:
+        seq.prompt_scores[start:] = map(result.logprobs.__getitem__, range(first - scored, first))
+    if not samples:
+        if start + count < seq.limit:
+            return None
+        tokens = []
+
     seq.tokens += tokens
-    if chunk.drafts:  # the cache holds the wrong draft tokens too, until the next chunk overwrites them
-        seq.computed = seq.scheduled = len(seq.tokens) - 1
     if finish is None and len(seq.tokens) >= seq.limit:
         finish = seq.limit_reason
     if finish is None and seq.constraint:
-        _guarded("the output constraint", seq.constraint.advance, tokens[0])
-    output = EngineOutput(tokens, result.logprobs and result.logprobs[: len(tokens)], seq.prompt_scores, finish=finish)
-    seq.prompt_scores = None
+        for token in tokens:
+            _guarded("the output constraint", seq.constraint.advance, token)
+    wanted = samples and seq.sampling.params.logprobs is not None
+    logprobs = [result.logprobs[first + index] for index in range(len(tokens))] if wanted else None
+    output, seq.prompt_scores = EngineOutput(tokens, logprobs, seq.prompt_scores, finish=finish), None
     return output
-
-
-def _sampling_metadata(seq: Sequence, drafts: tuple[int, ...]) -> SamplingMetadata:
-    history = () if not seq.uses_history else [*seq.tokens, *drafts] if drafts else seq.tokens
-    mask = None
-    if seq.constraint:
-        try:
-            mask = _guarded("the output constraint", seq.constraint.mask)
-        except RequestError as error:
-            seq.abort = error  # the chunk still runs, and its token is dropped
-    return SamplingMetadata(
-        seq.sampling.params, seq.sampling.seed, seq.prompt_length, history, seq.sampling.banned, mask
-    )
 
 
 def _guarded(name: str, method: Callable[..., T], *arguments: Any) -> T:

@@ -16,7 +16,7 @@ from halimede.engine.admission import make_sequence
 from halimede.engine.queue import RequestQueue
 from halimede.engine.replica import Replica, StartExecutor
 from halimede.protocol.errors import ErrorKind, RequestError, timed_out
-from halimede.protocol.request import EngineOutput, EngineRequest, EngineStats, Sink
+from halimede.protocol.request import EngineOutput, EngineRequest, EngineStats, Outbox
 from halimede.protocol.step import Footprint
 
 
@@ -70,8 +70,8 @@ class Engine:
 
     @property
     def dead(self) -> bool:
-        """Whether every replica left a hung thread behind. It serves on if it can, but only a new process is clean."""
-        return all(replica.stuck and replica.stuck.is_alive() for replica in self._replicas)
+        """Whether it needs a new process: every replica has lost its device, or left a hung thread behind."""
+        return all(replica.lost or (replica.stuck and replica.stuck.is_alive()) for replica in self._replicas)
 
     @property
     def promised_bytes(self) -> int:
@@ -83,10 +83,10 @@ class Engine:
         """A call's place in the order of arrival."""
         return next(self._tickets)
 
-    def submit(self, request: EngineRequest, sink: Sink) -> int:
-        """Queue a request and return its id. If this raises RequestError, `sink` is never called."""
+    def submit(self, request: EngineRequest, outbox: Outbox) -> int:
+        """Queue a request and return its id. If this raises RequestError, `outbox` stays empty."""
         request = replace(request, ticket=self.ticket()) if request.ticket is None else request
-        seq = make_sequence(next(self._ids), request, sink, self.config, self.checkpoint, self._capacity)
+        seq = make_sequence(next(self._ids), request, outbox, self.config, self.checkpoint, self._capacity)
         self._queue.put(seq)
         if request.timeout is not None:
             self._expire_at(time.monotonic() + min(request.timeout, threading.TIMEOUT_MAX), seq.id)

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+import numpy as np
+
 from halimede.engine.chunks import batch_media
 from halimede.engine.sequence import Sequence
 from halimede.protocol.errors import ErrorKind, RequestError
@@ -35,9 +37,9 @@ class EncoderCache:
         self._keys = itertools.count()
         self._heard_at = clock()
 
-    def runnable(self, seq: Sequence, count: int) -> int:
-        """How many of the sequence's next `count` tokens come before its first image that is not encoded yet."""
-        start, horizon = seq.scheduled, seq.scheduled + 2 * count  # a step ahead
+    def runnable(self, seq: Sequence, start: int, count: int) -> int:
+        """How many of `count` tokens from `start` on come before the first image that is not encoded yet."""
+        horizon = start + 2 * count  # a step ahead
         for item in seq.media if self._room else ():
             if item.end > start and item.start < horizon:
                 entry = self._hold(seq, item)
@@ -55,13 +57,13 @@ class EncoderCache:
             image["digest"], image["arrays"] = self._entries[image["digest"]].key, {}
         return media
 
-    def trim(self) -> None:
-        """Call it between steps. It raises if the encoder hangs."""
+    def trim(self, scheduled: np.ndarray) -> None:
+        """Call it between steps, with the tokens scheduled in each slot. It raises if the encoder hangs."""
         if not self._entries:
             return
         dropped, total = [], sum(entry.tokens for entry in self._entries.values())
         for digest, entry in list(self._entries.items()):
-            entry.holders = {seq for seq in entry.holders if _needs(seq, digest)}
+            entry.holders = {seq for seq in entry.holders if _needs(seq, digest, scheduled)}
             if not entry.holders and (total > self._room or entry.error or not entry.done):
                 dropped.append(self._entries.pop(digest).key)
                 total -= entry.tokens
@@ -95,5 +97,5 @@ class EncoderCache:
         self.changed.set()
 
 
-def _needs(seq: Sequence, digest: bytes) -> bool:
-    return bool(seq.blocks) and any(item.digest == digest and item.end > seq.scheduled for item in seq.media)
+def _needs(seq: Sequence, digest: bytes, scheduled: np.ndarray) -> bool:
+    return bool(seq.blocks) and any(item.digest == digest and item.end > scheduled[seq.slot] for item in seq.media)

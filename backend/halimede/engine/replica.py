@@ -3,16 +3,16 @@
 import threading
 import time
 import traceback
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 
 from loguru import logger
 
 from halimede.config.engine import EngineConfig
+from halimede.engine.loop import StepLoop
 from halimede.engine.queue import RequestQueue
-from halimede.engine.scheduler import Scheduler, Step
-from halimede.protocol.errors import ErrorKind, RequestError
+from halimede.engine.scheduler import Scheduler
+from halimede.protocol.errors import DeviceLost, ErrorKind, RequestError
 from halimede.protocol.request import EngineStats
 from halimede.protocol.step import Capabilities, Executor, Footprint
 
@@ -63,6 +63,7 @@ class Replica:
         self.totals = EngineStats()
         self.problem = ""  # why it last stopped serving
         self.stuck: threading.Thread | None = None  # a step thread that would not end
+        self.lost = False  # its device cannot be used again by this process
         self._index = index
         self._config = config
         self._queue = queue
@@ -101,7 +102,7 @@ class Replica:
             thread.join(min(timeout, STOP_SECONDS))
             if thread.is_alive():
                 self.stuck = thread
-            if not self.loaded.done() or self.loaded.exception():
+            if not self.loaded.done() or self.loaded.exception() or self.lost:
                 return
             stable = time.monotonic() - born > MAX_RETRY_SECONDS
             retry = 0.0 if stable else min(2 * retry + 0.05, MAX_RETRY_SECONDS)
@@ -133,6 +134,7 @@ class Replica:
             self._changed()
             self._run(executor, scheduler, fuse)
         except BaseException as error:
+            self.lost = isinstance(error, DeviceLost)
             if not self.loaded.done():
                 self.loaded.set_exception(error)
             elif executor and not fuse.reason:
@@ -143,16 +145,12 @@ class Replica:
                 executor.close()
 
     def _run(self, executor: Executor, scheduler: Scheduler, fuse: Fuse) -> None:
-        flying: deque[Step] = deque()
-        depth = executor.capabilities.depth
+        loop = StepLoop(scheduler, executor)
         while not fuse.reason:
             self._busy_since = time.monotonic()
-            while len(flying) < depth and (step := scheduler.schedule()):
-                executor.submit(step.plan)
-                flying.append(step)
-            if flying:
-                scheduler.update(flying.popleft(), executor.collect())
-            elif scheduler.running:  # each of them waits for an image
+            if loop.turn():
+                continue
+            if scheduler.running:  # each of them waits for an image
                 scheduler.images.changed.wait(POLL_SECONDS)
                 scheduler.images.changed.clear()
             else:

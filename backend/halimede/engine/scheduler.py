@@ -3,28 +3,47 @@
 import bisect
 import math
 from dataclasses import dataclass, field
+from operator import attrgetter
+
+import numpy as np
 
 from halimede.config.engine import EngineConfig
 from halimede.engine.blocks import BlockPool, Hit
-from halimede.engine.chunks import batch_media, make_chunk, take_result
+from halimede.engine.chunks import Step, step_media, take_result
 from halimede.engine.drafts import Drafter
 from halimede.engine.images import EncoderCache
 from halimede.engine.queue import RequestQueue
 from halimede.engine.sequence import Sequence
+from halimede.engine.slots import Slots
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.request import EngineOutput, EngineStats
-from halimede.protocol.step import ChunkResult, Executor, StepPlan
+from halimede.protocol.step import (
+    COLUMNS,
+    COUNT,
+    DRAFTS,
+    MASKED,
+    SAMPLES,
+    SLOT,
+    START,
+    Executor,
+    StepPlan,
+    StepResult,
+    table,
+)
 
 LOAD_IN_TOKENS = 64  # between replicas, one more running sequence weighs as much as this many cached tokens
 
+_ABORT, _MEDIA, _SLOT = map(attrgetter, ("abort", "media", "slot"))
+
 
 @dataclass(slots=True)
-class Step:
-    plan: StepPlan
-    budget: int
-    prefills: int  # sequences that may still read their prompt in this step
+class _Budget:
+    """What the step that is being put together may still take, and the prompts' chunks that it has."""
+
+    tokens: int
+    prefills: int  # sequences that may still read their prompt
     swaps: int  # victims that may still move to host space
-    seqs: list[Sequence] = field(default_factory=list)  # one per chunk
+    chunks: list[tuple[int, ...]] = field(default_factory=list)
 
 
 class Scheduler:
@@ -33,71 +52,63 @@ class Scheduler:
         self.images = EncoderCache(executor, config.step_timeout)
         self.footprint = executor.footprint
         self.pool = BlockPool(can.num_blocks, config.block_size, can.host_blocks)
+        self.slots = Slots(min(config.max_num_seqs, can.num_blocks), config.block_size)  # each has a block of its own
         self.running: list[Sequence] = []  # sorted, like `waiting`, the most urgent first
         self.waiting: list[Sequence] = []  # claimed from the queue and holding no blocks, mostly after preemption
+        self._order: np.ndarray | None = None  # the slots of `running`, until it changes
+        self._pictured = False  # whether any of them has images
         self._config = config
         self._can = can
         self._queue = queue
         self._totals = totals
         self._drafter = Drafter(config.speculative_tokens if can.speculation else 0, can.free_rows)
-        self._released: list[int] = []
-        self._steps = 0
         self._full = False  # the last sequence that it looked at did not fit
 
     def schedule(self) -> Step | None:
         """The next step, or None if nothing can run until a result or a request arrives."""
-        config = self._config
+        config, s = self._config, self.slots
         swaps = len(self.running) if config.max_swaps_per_step is None else config.max_swaps_per_step
-        budget = -(-config.max_num_batched_tokens // self._can.stages)  # a pipeline's batches share it
-        step = Step(StepPlan([]), budget, config.max_num_prefills or config.max_num_seqs, swaps)
-        for seq in [seq for seq in self.running + self.waiting if seq.abort]:
+        tokens = -(-config.max_num_batched_tokens // self._can.stages)  # a pipeline's batches share it
+        budget = _Budget(tokens, config.max_num_prefills or config.max_num_seqs, swaps)
+        for seq in list(filter(_ABORT, self.running + self.waiting)):
             self._end(seq, EngineOutput(error=seq.abort))
-        self._make_way(step)
-        self.images.trim()
+        self._make_way(budget)
+        self.images.trim(s.scheduled)
 
         # Decodes go first, so a long prompt delays them by one chunk at a time.
-        prefills = [seq for seq in self.running if seq.scheduled < max(seq.prompt_length, len(seq.tokens) - 1)]
-        self._decode(step, prefills)
+        order = self._running_slots()
+        reading = s.scheduled[order] < np.maximum(s.prompt_length[order], s.length[order] - 1)
+        prefills = s.seqs[order[reading]].tolist()
+        chunks, drafts = self._decode(budget, order[~reading] if prefills else order, not prefills)
         for seq in prefills:
-            self._admit(step, seq.priority)
+            self._admit(budget, seq.priority)
             if seq.blocks:
-                self._prefill(step, seq)
-        self._admit(step, math.inf)
+                self._prefill(budget, seq)
+        self._admit(budget, math.inf)
+        return self._step(np.hstack([chunks, table(budget.chunks, COLUMNS)]) if budget.chunks else chunks, drafts)
 
-        self.pool.host.flush(step.plan)
-        if not (
-            step.seqs or step.plan.swap_out or step.plan.swap_in
-        ):  # a sequence that waits for an image may need copies
-            return None
-        step.plan.released, self._released = self._released, []
-        step.plan.media = self.images.by_key(batch_media(step.seqs, step.plan.chunks))
-        self._steps += 1
-        self._totals.steps += 1
-        return step
-
-    def update(self, step: Step, results: list[ChunkResult]) -> None:
-        """Take the results of the oldest step in flight."""
-        totals, block_size = self._totals, self.pool.block_size
-        for seq, chunk, result in zip(step.seqs, step.plan.chunks, results, strict=True):
-            if chunk.blocks is not seq.blocks or seq.abort or seq.ended:  # it was preempted or stopped meanwhile
-                continue
-            try:
-                output = take_result(seq, chunk, result)
-            except RequestError as error:
-                self._end(seq, EngineOutput(error=error))
-                continue
-            if self._caches(seq) and seq.computed // block_size > len(seq.prefixes):
-                self.pool.publish(seq)
-            if output is None:
-                continue
-            totals.generated_tokens += len(output.tokens)
-            if chunk.drafts:
-                totals.drafted_tokens += chunk.drafts
-                totals.accepted_tokens += len(output.tokens) - 1
-            if output.finish is None:
-                seq.send(output)
-            else:
-                self._end(seq, output)
+    def update(self, step: Step, result: StepResult) -> None:
+        """Take the result of the oldest step in flight."""
+        s, chunks = self.slots, step.plan.chunks
+        if result.open_slots != step.open_slots:
+            raise RuntimeError(f"the runner holds {result.open_slots} sequences, and should hold {step.open_slots}")
+        slots, ends = chunks[SLOT].astype(np.intp), step.plan.logit_counts.cumsum()
+        tokens, lengths = result.tokens[ends - 1], chunks[START] + 2
+        live = s.tenancy[slots] == step.tenancy  # the others were preempted or stopped meanwhile
+        bare = live & s.bare[slots] & (lengths < s.limit[slots]) & ~s.may_end(tokens)
+        if step.drafts:
+            bare &= chunks[DRAFTS] == 0
+        if len(plain := slots[bare]):
+            s.append(plain, tokens[bare])
+            s.sent[plain] += self._can.pending_tokens
+            self._totals.generated_tokens += len(plain)
+            for slot in plain[s.computed[plain] % self.pool.block_size == 0].tolist():
+                self._publish(s.seqs[slot])
+        if len(plain) < len(slots):
+            for index in np.flatnonzero(live & ~bare).tolist():
+                seq = step.seqs[index]
+                if not (seq.abort or seq.ended):
+                    self._advance(seq, chunks[:, index].tolist(), step.drafts.get(seq, []), result, int(ends[index]))
 
     def bid(self, seq: Sequence, ahead: int) -> tuple[bool, int]:
         """Whether this replica is full, then its load less what it has cached of `seq`. Any thread may ask."""
@@ -108,59 +119,110 @@ class Scheduler:
     def _caches(self, seq: Sequence) -> bool:
         return seq.shares_blocks and self._can.prefix_reuse
 
-    def _decode(self, step: Step, prefills: list[Sequence]) -> None:
-        decodes = [seq for seq in self.running if seq not in prefills] if prefills else self.running
-        share = -(-len(decodes) // self._batches(len(decodes)))
-        speculate = not prefills and self._drafter.pays(share)
-        overlap = self._can.pending_tokens and not speculate
-        seqs = [seq for seq in decodes if seq.scheduled < len(seq.tokens) or (overlap and self._may_run_ahead(seq))]
-        del seqs[min(share, step.budget) :]
-        drafts = self._drafter.draft(seqs, step.budget - len(seqs)) if speculate else {}
+    def _running_slots(self) -> np.ndarray:
+        if self._order is None:
+            self._order = np.fromiter(map(_SLOT, self.running), np.intp, len(self.running))
+            self._pictured = any(map(_MEDIA, self.running))
+        return self._order
 
-        block_size = self.pool.block_size
-        for seq in seqs:
-            if seq.blocks and (seq.scheduled < len(seq.blocks) * block_size or self._grow(step, seq)):
-                draft_tokens = tuple(drafts.get(seq, ()))
-                if draft_tokens and not self.pool.grow(seq, seq.scheduled + 1 + len(draft_tokens)):
-                    draft_tokens = ()
-                self._add(step, seq, 1, draft_tokens)
+    def _step(self, chunks: np.ndarray, drafts: dict[Sequence, list[int]]) -> Step | None:
+        """Even with no chunk, a sequence that waits for an image may need copies, and an idle runner can free slots."""
+        s, plan = self.slots, StepPlan(chunks)
+        self.pool.host.flush(plan)
+        if not (len(plan) or plan.swap_out or plan.swap_in or (s.released and not self.running)):
+            return None
+        s.describe(plan, drafts)
+        slots = chunks[SLOT].astype(np.intp)
+        step = Step(plan, s.seqs[slots], s.tenancy[slots], s.open, drafts)
+        chunks[MASKED] = masked = s.constrained[slots] & chunks[SAMPLES]
+        step.ahead = plan.masked and bool((masked & (chunks[START] >= s.length[slots])).any())
+        self._running_slots()
+        if self._pictured:
+            plan.media = self.images.by_key(step_media(step))
+        self._totals.steps += len(plan) > 0
+        return step
+
+    def _advance(self, seq: Sequence, chunk: list[int], drafts: list[int], result: StepResult, end: int) -> None:
+        s, slot, totals = self.slots, seq.slot, self._totals
+        try:
+            output = take_result(seq, chunk, drafts, result, end)
+        except RequestError as error:
+            return self._end(seq, EngineOutput(error=error))
+        s.computed[slot], s.length[slot] = chunk[START] + chunk[COUNT], len(seq.tokens)
+        if drafts:  # the cache holds the wrong draft tokens too, until the next chunk overwrites them
+            s.computed[slot] = s.scheduled[slot] = len(seq.tokens) - 1
+        self._publish(seq)
+        if output is None:
+            return
+        if self._can.pending_tokens:
+            s.sent[slot] = len(seq.tokens)
+        s.bare[slot] = seq.constraint is None and output.logprobs is None
+        totals.generated_tokens += len(output.tokens)
+        if drafts:
+            totals.drafted_tokens += len(drafts)
+            totals.accepted_tokens += len(output.tokens) - 1
+        if output.finish is None:
+            seq.send(output)
+        else:
+            self._end(seq, output)
+
+    def _publish(self, seq: Sequence) -> None:
+        if self._caches(seq):
+            self.pool.publish(seq, self.slots.computed[seq.slot])
+
+    def _decode(self, budget: _Budget, slots: np.ndarray, alone: bool) -> tuple[np.ndarray, dict[Sequence, list[int]]]:
+        """The chunks of these sequences' next tokens, and their drafts. `alone` says that no prompt is being read."""
+        s, share = self.slots, -(-len(slots) // self._batches(len(slots)))
+        speculate = alone and self._drafter.pays(share)
+        known = s.length[slots]
+        if self._can.pending_tokens and not speculate:  # it may be given the token that a step in flight is drawing
+            known += known < s.limit[slots] - 1
+        slots = slots[s.scheduled[slots] < known][: min(share, budget.tokens)]
+        if len(full := slots[s.scheduled[slots] >= s.room[slots]]):
+            for seq in s.seqs[full].tolist():
+                if seq.blocks:
+                    self._grow(budget, seq)
+            slots = slots[s.scheduled[slots] < s.room[slots]]
+
+        chunks = np.zeros((COLUMNS, len(slots)), np.int32)
+        chunks[SLOT], chunks[START], chunks[COUNT], chunks[SAMPLES] = slots, s.scheduled[slots], 1, 1
+        drafts = self._drafter.draft(s.seqs[slots].tolist(), budget.tokens - len(slots)) if speculate else {}
+        drafts = {seq: guess for seq, guess in drafts.items() if self._extend(seq, len(seq.tokens) + len(guess))}
+        if drafts:
+            chunks[DRAFTS] = [len(drafts.get(seq, ())) for seq in s.seqs[slots]]
+            chunks[COUNT] += chunks[DRAFTS]
+        s.scheduled[slots] += chunks[COUNT]
+        budget.tokens -= len(slots) + sum(map(len, drafts.values()))
+        return chunks, drafts
 
     def _batches(self, decodes: int) -> int:
         """A batch for each stage. Spare ones keep the stages busy through delays, once small batches cost no more."""
         can = self._can
         return can.stages if can.pending_tokens else min(max(decodes // (2 * can.free_rows), can.stages), can.depth)
 
-    def _may_run_ahead(self, seq: Sequence) -> bool:
-        """Whether the sequence can be given the token that the step in flight is drawing."""
-        drawing = seq.scheduled == len(seq.tokens) < seq.limit - 1 and seq.last_step == self._steps - 1
-        return drawing and not seq.uses_history and seq.constraint is None
+    def _prefill(self, budget: _Budget, seq: Sequence) -> None:
+        if not self._has_room(budget, seq):
+            return
+        start, length = int(self.slots.scheduled[seq.slot]), len(seq.tokens)
+        count = min(length - start, budget.tokens) if self._can.chunking else length - start
+        if count := self.images.runnable(seq, start, count):
+            self.slots.scheduled[seq.slot] = end = start + count
+            scored = 0 if seq.prompt_scores is None else min(end, length - 1) - start
+            budget.chunks.append((seq.slot, start, count, 0, scored, length <= end < seq.limit, 0))
+            budget.prefills -= 1
+            budget.tokens -= count
 
-    def _prefill(self, step: Step, seq: Sequence) -> None:
-        if self._has_room(step, seq):
-            left = len(seq.tokens) - seq.scheduled
-            if count := self.images.runnable(seq, min(left, step.budget) if self._can.chunking else left):
-                step.prefills -= 1
-                self._add(step, seq, count)
-
-    def _has_room(self, step: Step, seq: Sequence) -> bool:
-        if step.budget <= 0 or step.prefills <= 0:
+    def _has_room(self, budget: _Budget, seq: Sequence) -> bool:
+        if budget.tokens <= 0 or budget.prefills <= 0:
             return False
         # Without chunking, a prompt beyond the whole budget runs as the only prompt of its step.
-        alone = step.prefills == (self._config.max_num_prefills or self._config.max_num_seqs)
-        return self._can.chunking or alone or len(seq.tokens) <= step.budget
+        return self._can.chunking or not budget.chunks or len(seq.tokens) <= budget.tokens
 
-    def _add(self, step: Step, seq: Sequence, count: int, drafts: tuple[int, ...] = ()) -> None:
-        step.plan.chunks.append(make_chunk(seq, count, drafts))
-        step.seqs.append(seq)
-        step.budget -= count + len(drafts)
-        seq.scheduled += count + len(drafts)
-        seq.last_step = self._steps
-
-    def _admit(self, step: Step, below: float) -> None:
+    def _admit(self, budget: _Budget, below: float) -> None:
         """Start waiting sequences whose priority is below the given one, for as long as they fit."""
         twins: list[Sequence] = []
         computing = None
-        while (seq := self._first_waiting()) and seq.priority < below and self._has_room(step, seq):
+        while (seq := self._first_waiting()) and seq.priority < below and self._has_room(budget, seq):
             hits = self._place(seq, len(twins))
             self._full = hits is None
             if hits is None:
@@ -171,7 +233,8 @@ class Scheduler:
             elif not self._queue.claim(seq, self):
                 continue
             if computing is None:
-                computing = {self.pool.next_key(one) for one in self.running if one.computed < one.prompt_length}
+                s, order = self.slots, self._running_slots()
+                computing = set(map(self.pool.next_key, s.seqs[order[s.computed[order] < s.prompt_length[order]]]))
             if seq.abort:
                 self._drafter.forget(seq)
                 self._queue.end(seq, EngineOutput(error=seq.abort))
@@ -180,7 +243,7 @@ class Scheduler:
             else:
                 self._start(seq, hits)
                 computing.add(self.pool.next_key(seq))
-                self._prefill(step, seq)
+                self._prefill(budget, seq)
         if twins:
             self.waiting = sorted(self.waiting + twins)
 
@@ -202,44 +265,51 @@ class Scheduler:
         first = not seq.started
         self._queue.start(seq, self)
         self.pool.assign(seq, hits)
+        self.slots.assign(seq, cached := len(hits) * self.pool.block_size)
         bisect.insort(self.running, seq)
+        self._order = None
         if first:
-            seq.cached_tokens = seq.computed
+            seq.cached_tokens = cached
             self._totals.prompt_tokens += seq.prompt_length
-            self._totals.cached_tokens += seq.computed
+            self._totals.cached_tokens += cached
 
-    def _make_way(self, step: Step) -> None:
+    def _make_way(self, budget: _Budget) -> None:
         """Preempt for a waiting sequence that outranks the running ones in its way."""
         seq = self._first_waiting()
         while seq and self.running and seq.outranks(self.running[-1]) and self._place(seq) is None:
-            self._preempt(step)
+            self._preempt(budget)
 
-    def _grow(self, step: Step, seq: Sequence) -> bool:
+    def _grow(self, budget: _Budget, seq: Sequence) -> None:
         """Find a block for the sequence's next token, from less urgent ones if need be. The least urgent waits."""
-        while not self.pool.grow(seq, seq.scheduled + 1):
-            if self.running[-1] is seq:
-                return False
-            self._preempt(step)
-        return True
+        while not self._extend(seq, int(self.slots.scheduled[seq.slot]) + 1) and self.running[-1] is not seq:
+            self._preempt(budget)
 
-    def _preempt(self, step: Step) -> None:
+    def _extend(self, seq: Sequence, tokens: int) -> bool:
+        grown = self.pool.grow(seq, tokens)
+        self.slots.room[seq.slot] = len(seq.blocks) * self.pool.block_size
+        return grown
+
+    def _preempt(self, budget: _Budget) -> None:
         """The least urgent sequence leaves its blocks in the cache, and resumes from those that are still there."""
-        seq = self.running.pop()
+        seq = self.running[-1]
         if self._can.prefix_reuse:
-            self.pool.publish(seq)
-        self.pool.release(seq, swap=step.swaps > 0)
-        step.swaps -= 1
+            self.pool.publish(seq, self.slots.computed[seq.slot])
+        self._release(seq, swap=budget.swaps > 0)
+        budget.swaps -= 1
         bisect.insort(self.waiting, seq)
-        self._released.append(seq.id)
         self._totals.preemptions += 1
 
     def _end(self, seq: Sequence, output: EngineOutput) -> None:
         if seq.blocks:
-            self.running.remove(seq)
+            self._release(seq)
             self._full = False
-            self.pool.release(seq)
-            self._released.append(seq.id)
         else:
             self.waiting.remove(seq)
         self._drafter.forget(seq)
         self._queue.end(seq, output)
+
+    def _release(self, seq: Sequence, swap: bool = True) -> None:
+        self.running.remove(seq)
+        self._order = None
+        self.pool.release(seq, swap)
+        self.slots.release(seq)

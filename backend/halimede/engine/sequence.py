@@ -7,25 +7,24 @@ from loguru import logger
 
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.media import StepMedia
-from halimede.protocol.request import Constraint, EngineOutput, FinishReason, Media, PositionLogprobs, Sink
+from halimede.protocol.request import Constraint, EngineOutput, FinishReason, Media, Outbox, PositionLogprobs
 from halimede.protocol.step import Chunk, SamplingMetadata
 
 
 @dataclass(slots=True, eq=False)
 class Sequence:
-    """There are no prefill and decode phases: a sequence has tokens, and counts of those scheduled and computed."""
+    """While it runs, its counts of tokens scheduled and computed lie in its slot: see engine/slots.py."""
 
     id: int
     priority: int
     turn: int  # choice i of a call queues as if it had come i calls later, so that it holds back no other call
-    sink: Sink
+    outbox: Outbox
     tokens: list[int]  # the prompt, then the output
     prompt_length: int
     limit: int  # the sequence ends when it has this many tokens
     limit_reason: FinishReason
     ends: frozenset[int]  # tokens that stop it
     sampling: SamplingMetadata
-    uses_history: bool = False
     constraint: Constraint | None = None
     media: tuple[Media, ...] = ()
     batch_media: Callable[[list[Chunk]], StepMedia] | None = None
@@ -36,9 +35,7 @@ class Sequence:
 
     blocks: list[int] = field(default_factory=list)
     prefixes: list[int] = field(default_factory=list)  # the cache's names for the leading full blocks
-    scheduled: int = 0  # tokens given to the executor
-    computed: int = 0  # tokens whose results came back
-    last_step: int = 0
+    slot: int = -1
     cached_tokens: int = 0
 
     owner: object = None  # the scheduler that claimed it
@@ -56,11 +53,15 @@ class Sequence:
         return self.priority < other.priority or (extra and self < other)
 
     def send(self, output: EngineOutput) -> None:
-        """Hand an output to the caller. A sink that raises ends its own request and no other."""
         output.prompt_tokens = self.prompt_length
         output.cached_tokens = self.cached_tokens
+        self.outbox.pending.append(output)
+        self.notify(output)
+
+    def notify(self, output: EngineOutput | None = None) -> None:
+        """A reader that raises ends its own request and no other."""
         try:
-            self.sink(output)
+            self.outbox.notify(output)
         except Exception as error:
             logger.error("The receiver of request {} raised {}", self.id, type(error).__name__)
             self.abort = RequestError(ErrorKind.INTERNAL, "the output could not be delivered")

@@ -13,7 +13,7 @@ from typing import Any, Literal, Protocol
 import torch
 
 from halimede.kernels.formats import Weight
-from halimede.kernels.sampling import SamplerOutput, SamplingRow
+from halimede.kernels.sampling import SamplerOutput, SamplingRows
 
 Rows = Any
 """A back end's activations: a row per token. Only that back end's operations take them."""
@@ -98,6 +98,7 @@ class Experts:
 class Precision:
     weights: torch.dtype  # of those that are not quantized
     cache: torch.dtype
+    batch_invariant: bool = False  # sums keep one order whatever the batch, as they always do in the CPU kernels
 
 
 class Summing(Protocol):
@@ -208,7 +209,7 @@ class Kernels(ABC):
         """A function that runs `step`'s operations on the current batch and returns its live rows."""
 
     @abstractmethod
-    def sample(self, logits: torch.Tensor, choices: Sequence[SamplingRow]) -> list[SamplerOutput]:
+    def sample(self, logits: torch.Tensor, rows: SamplingRows) -> SamplerOutput:
         """A token for each row of `logits`, which may be overwritten."""
 
     def close(self) -> None:  # noqa: B027

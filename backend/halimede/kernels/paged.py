@@ -70,7 +70,7 @@ class TorchAttention:
 def _group_sequences(batch: Batch) -> list[_Group]:
     """Sequences of about the same shape go together, so padding at most doubles the queries and the keys."""
     device, count = batch.starts.device, batch.num_sequences
-    starts, lengths = map(np.array, download(batch.starts[: count + 1], batch.lengths[:count])())
+    starts, lengths = download(batch.starts[: count + 1], batch.lengths[:count])()
     news, alike = np.diff(starts), dict[tuple[int, int], list[int]]()
     for sequence, (new, length) in enumerate(zip(news.tolist(), lengths.tolist(), strict=True)):
         alike.setdefault(((new - 1).bit_length(), max((length - 1).bit_length(), 7)), []).append(sequence)

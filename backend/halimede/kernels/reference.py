@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halimede.kernels import sampling
+from halimede.kernels import torch_sampler
 from halimede.kernels.formats import Part, Quantized, format_name, segments
 from halimede.kernels.interface import Attention, Batch, Experts, Linear, Matrix, Norm, Precision, Rope
 from halimede.kernels.paged import PagedKernels, TorchAttention
+from halimede.kernels.sampling import SamplerOutput, SamplingRows
 
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
@@ -124,8 +125,8 @@ class ReferenceKernels(PagedKernels):
 
         return replay
 
-    def sample(self, logits: Tensor, choices: Sequence[sampling.SamplingRow]) -> list[sampling.SamplerOutput]:
-        return sampling.sample(logits, choices)
+    def sample(self, logits: Tensor, rows: SamplingRows) -> SamplerOutput:
+        return torch_sampler.sample(logits, rows)
 
 
 def _normalize(x: Tensor, norm: Norm | None) -> Tensor:

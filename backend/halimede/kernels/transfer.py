@@ -5,7 +5,6 @@ pinned buffer from reuse until its copy has ended.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,18 +16,18 @@ def upload(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int64)
     return host.to(device) if device.type in ("cpu", "meta") else host.pin_memory().to(device, non_blocking=True)
 
 
-def download(*tensors: torch.Tensor) -> Callable[[], list[Any]]:
-    """Start copying. The function returned waits for these copies, not for later work, and gives each as a list."""
+def download(*tensors: torch.Tensor) -> Callable[[], list[np.ndarray]]:
+    """Start copying. The function returned waits for these copies, not for later work, and gives each as an array."""
     device = tensors[0].device
     if device.type in ("cpu", "meta"):
-        return lambda: [tensor.tolist() for tensor in tensors]
+        return lambda: [tensor.numpy() for tensor in tensors]
     copies = [torch.empty(t.shape, dtype=t.dtype, pin_memory=True).copy_(t, non_blocking=True) for t in tensors]
     module = torch.get_device_module(device)
     done = module.Event()
     done.record(module.current_stream(device))
 
-    def wait() -> list[Any]:
+    def wait() -> list[np.ndarray]:
         done.synchronize()
-        return [copy.tolist() for copy in copies]
+        return [copy.numpy() for copy in copies]
 
     return wait

@@ -21,31 +21,38 @@ _engines: WeakSet[Engine] = WeakSet()  # of this process, which share its memory
 _loading = threading.Lock()
 
 
-def start_engine(config: EngineConfig) -> Engine:
+def start_engine(config: EngineConfig, in_process: bool = False) -> Engine:
     """Load the model, and return once it serves. Raises LoadError.
 
-    A single rank runs in this process. Several are each a process of their own.
+    A single rank on the CPU runs in this process. Several are each a process of their own, and so is one on an
+    accelerator, unless `in_process`: a fault that spoils the device's context then ends with that process.
     """
     layout = plan_layout(config)
     if layout.node:
         raise LoadError(f"node_rank: only node 0 takes requests; start node {layout.node} with `halimede serve`")
     checkpoint = open_checkpoint(config)
     with _loading if layout.nnodes == 1 else nullcontext():  # other nodes may keep it waiting for any time
-        _engines.add(engine := _start(config, checkpoint, layout))
+        _engines.add(engine := _start(config, checkpoint, layout, in_process))
     return engine
 
 
-def _start(config: EngineConfig, checkpoint: Checkpoint, layout: Layout) -> Engine:
+def _start(config: EngineConfig, checkpoint: Checkpoint, layout: Layout, in_process: bool) -> Engine:
+    from halimede.runner.defaults import accelerator, with_device_defaults
+    from halimede.runner.platform import check_context, choose_device
     from halimede.runner.runner import ModelRunner  # these bring in torch
     from halimede.runner.select import needs_ranks
+
+    config, accelerated = with_device_defaults(config, checkpoint, layout), accelerator(config) is not None
 
     def promised() -> int:
         return sum(engine.promised_bytes for engine in _engines.copy() if engine.config is not config)
 
     def start_runner(replica: int, fuse: Fuse) -> Executor:
+        for index in layout.devices.values() if accelerated else ():
+            check_context(choose_device(config, index))
         return ModelRunner(config, checkpoint, device_index=layout.devices[0, 0], promised=promised())
 
-    if not needs_ranks(config, checkpoint, layout):
+    if not needs_ranks(config, checkpoint, layout, accelerated and not in_process and sys.platform == "linux"):
         return Engine(config, checkpoint, start_runner)
     if sys.platform != "linux":
         raise LoadError("tensor, pipeline and data parallel sizes: more than one rank needs Linux")

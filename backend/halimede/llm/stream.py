@@ -1,16 +1,18 @@
 """One open request: the engine's threads put outputs in, and a front end reads responses out."""
 
 import time
-from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 
 from halimede.engine.engine import Engine
 from halimede.processing.output_processor import OutputProcessor
 from halimede.protocol import schema
 from halimede.protocol.errors import ErrorKind, RequestError, numbered, timed_out
-from halimede.protocol.request import EngineOutput, EngineRequest
+from halimede.protocol.request import EngineOutput, EngineRequest, Outbox
+
+_PENDING = attrgetter("pending")
 
 
 class RequestStream:
@@ -24,21 +26,27 @@ class RequestStream:
         self.started = False  # it has been answered, or handed to the engine
         self.unread = False  # `wake` has been called since the last read
         self.urgent = False  # an end or an error is pending, so a reader that paces itself should not wait
-        self.backlog = 0  # about how many values the next response will hold
         self.deadline = None if timeout is None else time.monotonic() + timeout
         self.first_output_at: float | None = None  # time.monotonic()
         self.last_output_at: float | None = None
         self.error: RequestError | None = None
         self._engine, self._wake, self._ticket = engine, wake, engine.ticket()
         self._ids: list[int] = []  # the engine's, for each choice
-        self._inbox: deque[tuple[int, EngineOutput]] = deque()
+        self._outboxes: list[Outbox] = []
+        self._muted: list[Outbox] = []  # they have woken the reader, and need not again until it has read
+        self._values, self._token_values = 0, 1  # that the next response holds so far, and that a token adds
         self._outputs: OutputProcessor | None = None
         self._answer: schema.Response | None = None
         self._ended = False
 
+    @property
+    def backlog(self) -> int:
+        """About how many values the next response will hold."""
+        return self._values + self._token_values * sum(map(len, map(_PENDING, self._outboxes)))
+
     def answer(self, response: schema.Response) -> None:
         """For a request that needs no engine."""
-        self._answer, self.backlog, self.started = response, schema.count_values(response), True
+        self._answer, self._values, self.started = response, schema.count_values(response), True
         self._signal(urgent=True)
 
     def submit(self, request: schema.GenerateRequest, choices: list[EngineRequest], outputs: OutputProcessor) -> None:
@@ -56,11 +64,12 @@ class RequestStream:
                 raise timed_out()
             with numbered(index // n, len(choices) // n):
                 timed = replace(choice, ticket=self._ticket, timeout=left)
-                self._ids.append(self._engine.submit(timed, partial(self._receive, index)))
+                self._outboxes.append(Outbox(partial(self._receive, index), listening=self._eager))
+                self._ids.append(self._engine.submit(timed, self._outboxes[-1]))
         if self.error is not None:  # set by another thread, which could not know the last id
             self._stop_all()
         self.started = True
-        if self._inbox:
+        if any(map(_PENDING, self._outboxes)):
             self._signal(urgent=True)
 
     def cancel(self) -> None:
@@ -83,28 +92,35 @@ class RequestStream:
             self._ended = True
             raise self.error
         if response:
-            self._ended, self.backlog = response["final"], 0
+            self._ended, self._values = response["final"], 0
         return response
 
     def _process(self, outputs: OutputProcessor) -> schema.Response | None:
-        while self._inbox and self.error is None:
-            index, output = self._inbox.popleft()
-            if output.error is None:
-                for stopped in outputs.add(index, output):
-                    self._engine.cancel(self._ids[stopped])
-            elif not outputs.has_finished(index):
-                self.error = output.error
-                self._stop_all()
+        while self._muted:
+            self._muted.pop().listening = True
+        for index, outbox in enumerate(self._outboxes):
+            for output in outbox.take() if outbox.pending and self.error is None else ():
+                if output.error is None:
+                    self._values += len(output.tokens) * self._token_values
+                    for stopped in outputs.add(index, output):
+                        self._engine.cancel(self._ids[stopped])
+                elif not outputs.has_finished(index):
+                    self.error = output.error
+                    self._stop_all()
         return outputs.take()
 
-    def _receive(self, index: int, output: EngineOutput) -> None:
-        self.backlog += len(output.tokens) * self._token_values + output.prompt_tokens * self._prompt_values[index]
-        self._prompt_values[index] = 0
-        self.last_output_at = time.monotonic()
-        self.first_output_at = self.first_output_at or self.last_output_at
-        self._inbox.append((index, output))
-        if self.started and (self._eager or output.final):
-            self._signal(output.final)
+    def _receive(self, index: int, output: EngineOutput | None) -> None:
+        if output is None:
+            self._outboxes[index].listening = False
+            self._muted.append(self._outboxes[index])
+        else:
+            self._values += output.prompt_tokens * self._prompt_values[index]
+            self._prompt_values[index] = 0
+            self.last_output_at = time.monotonic()
+            self.first_output_at = self.first_output_at or self.last_output_at
+        final = output is not None and output.final
+        if self.started and (self._eager or final):
+            self._signal(final)
 
     def _signal(self, urgent: bool) -> None:
         if not self.unread or (urgent and not self.urgent):

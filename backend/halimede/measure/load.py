@@ -90,7 +90,8 @@ def run_load(
     try:
         go.set()
         for thread in clients:
-            thread.join()
+            while thread.is_alive():
+                thread.join(0.2)  # a signal that comes just before a wait does not end it
     except KeyboardInterrupt:
         stop.set()
     elapsed = now() - started

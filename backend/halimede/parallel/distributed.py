@@ -31,18 +31,24 @@ class SharedRegion(Protocol):
 
 class DistributedCommunicator:
     def __init__(
-        self, parallel: ParallelState, store: dist.Store, device: torch.device, region: SharedRegion | None = None
+        self,
+        parallel: ParallelState,
+        store: dist.Store,
+        device: torch.device,
+        region: SharedRegion | None = None,
+        ordered: bool = False,
     ) -> None:
-        """Every rank of the replica must call this."""
+        """Every rank of the replica must call this. If `ordered`, sums are in rank order on a device too."""
         tp, self._parallel = parallel.tp_size, parallel
         self._rank = rank = parallel.pp_rank * tp + parallel.tp_rank
         stages = [range(stage * tp, (stage + 1) * tp) for stage in range(parallel.pp_size)]
         self._stage = stages[parallel.pp_rank]
         dist.init_process_group("gloo", store=store, rank=rank, world_size=tp * parallel.pp_size, timeout=NO_TIMEOUT)
 
-        self._on_cpu = device.type == "cpu"
+        on_cpu = device.type == "cpu"
+        self._ordered = ordered or on_cpu
         backend = collectives(device)
-        self._everyone = self._stage_group = None if self._on_cpu else dist.new_group(None, NO_TIMEOUT, backend)
+        self._everyone = self._stage_group = None if on_cpu else dist.new_group(None, NO_TIMEOUT, backend)
         if tp > 1 and parallel.pp_size > 1:
             self._stage_group = [dist.new_group(list(ranks), NO_TIMEOUT, backend) for ranks in stages][parallel.pp_rank]
 
@@ -57,7 +63,7 @@ class DistributedCommunicator:
     def all_reduce(self, rows: torch.Tensor) -> None:
         if self._stage_region and self.summing and rows.dtype == torch.float32:
             self._stage_region.all_reduce(rows, self.summing)
-        elif self._on_cpu:  # gloo's own all_reduce adds in an order that depends on the tensor's size
+        elif self._ordered:  # a library's own all_reduce adds in an order that depends on the tensor's size
             parts = [torch.empty_like(rows) for _ in self._stage]
             dist.all_gather(parts, rows, self._stage_group)
             rows.copy_(sum(parts[1:], parts[0]))

@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Collection
+from itertools import filterfalse
 
 from halimede.processing.tokenizer import Tokenizer
 from halimede.protocol.params import SamplingParams
@@ -10,7 +11,7 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Detokenizer:
-    """Takes one token at a time, so the text and the point where it stops do not depend on how tokens are grouped.
+    """The text and the point where it stops do not depend on how tokens are grouped.
 
     Text is held back while it ends inside a character or could be the start of a stop string.
     """
@@ -47,6 +48,10 @@ class Detokenizer:
                 self._held = tail
                 return text[:start]
         return text
+
+    def add_all(self, tokens: list[int]) -> str:
+        """The same for several tokens, in an output that has no stop strings and no special tokens to keep."""
+        return self._utf8.decode(b"".join(map(self._token_bytes, filterfalse(self._hidden.__contains__, tokens))))
 
     def flush(self) -> str:
         """What was held back, once the output has ended."""

@@ -84,6 +84,7 @@ class _Choice:
         self.delta: schema.ChoiceDelta = {"index": index, "text": "", "token_ids": []}
         self._inputs, self._request = inputs, request
         self._tools = ToolParser(inputs.tool_format, functions) if functions else None
+        self._plain = not (functions or request.sampling.stop)  # nothing in the text can end it
         self._detokenizer = None
         if (tokenizer := inputs.tokenizer) and request.sampling.detokenize:
             markers = [inputs.tool_format.opening, inputs.tool_format.closing] if functions else []
@@ -93,6 +94,10 @@ class _Choice:
     def add(self, output: EngineOutput) -> int:
         """Take the output's tokens up to the choice's end, and return their count."""
         delta, detokenizer, tools = self.delta, self._detokenizer, self._tools
+        if self._plain and output.finish is None and output.logprobs is None:
+            delta["token_ids"] += output.tokens
+            delta["text"] += detokenizer.add_all(output.tokens) if detokenizer else ""
+            return len(output.tokens)
         end = len(output.tokens) if output.finish is FinishReason.STOP else None
         for count, token in enumerate(output.tokens, 1):
             delta["token_ids"].append(token)

@@ -5,8 +5,8 @@ often missing or wrong, and a wrong class gives wrong ids without complaint.
 """
 
 import re
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +43,7 @@ class Tokenizer:
         self.bos_id = self.token_id(self.named_tokens.get("bos_token", ""))
         self.eos_id = self.token_id(self.named_tokens.get("eos_token", ""))
         self._byte_level = backend.decoder is not None and backend.decoder.decode(["Ġa", "Ċ"]) == " a\n"
-        self._bytes: dict[int, bytes] = {}
+        self.token_bytes: Callable[[int], bytes] = cache(self._spell)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Batch calls release the GIL; single ones do not.
@@ -59,18 +59,13 @@ class Tokenizer:
         """The token as the vocabulary spells it."""
         return self.backend.id_to_token(token) or ""
 
-    def token_bytes(self, token: int) -> bytes:
-        """What the token adds to a text that has already begun. It may be part of a character."""
-        if token not in self._bytes:
-            self._bytes[token] = self._spell(token)
-        return self._bytes[token]
-
     @cached_property
     def longest_token(self) -> int:
         """No token stands for more characters than this."""
         return max(map(len, self.backend.get_vocab()))
 
     def _spell(self, token: int) -> bytes:
+        """What the token adds to a text that has already begun. It may be part of a character."""
         piece = self.piece(token)
         if not piece or token in self._added:
             return piece.encode()

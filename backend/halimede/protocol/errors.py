@@ -43,6 +43,10 @@ class LoadError(ValueError):
     """A setting or checkpoint that stops the load. The text names the key or file."""
 
 
+class DeviceLost(LoadError):
+    """Only a new process can use the device again."""
+
+
 def timed_out() -> RequestError:
     return RequestError(ErrorKind.DEADLINE, "the request did not end within its timeout")
 

@@ -9,6 +9,7 @@ from halimede.protocol.errors import InvalidRequest, first_problem
 
 MAX_LOGPROBS = 20
 MAX_LISTED_TOKENS = 1024
+MAX_BANNED_TOKENS = 2 * MAX_LISTED_TOKENS  # a request's stop tokens with the model's own
 MAX_CHOICES = 128
 MAX_GUIDED_CHOICES = 16384
 MAX_STOPS = 64

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from itertools import groupby
 from typing import Any, NamedTuple, Protocol
 
 from halimede.protocol.errors import RequestError
@@ -78,8 +79,30 @@ class EngineOutput:
         return self.finish is not None or self.error is not None
 
 
-Sink = Callable[[EngineOutput], None]
-"""Receives a request's outputs, in order, on an engine thread. It must only hand them on, never block."""
+class Outbox:
+    """A request's outputs, in order. The engine's threads put them in, and one reader takes them out.
+
+    Most outputs are one token and nothing else. They lie here as bare ids, which cost the engine no call, and the
+    reader hears of them only while it is `listening`. A first or a last output is never bare.
+    """
+
+    __slots__ = ("_ended", "listening", "notify", "pending")
+
+    def __init__(self, notify: Callable[[EngineOutput | None], None], listening: bool = True) -> None:
+        """`notify` is called on an engine thread, with the output or with None for a bare id. It must not block."""
+        self.notify, self.listening, self._ended = notify, listening, False
+        self.pending: list[Any] = []
+
+    def take(self) -> list[EngineOutput]:
+        """All that is pending. A run of bare ids becomes one output."""
+        items, outputs = self.pending[:], list[EngineOutput]()
+        del self.pending[: len(items)]
+        for kind, run in groupby(items, type):
+            if not self._ended:  # a step that was given up for hung may still end, and add to a request that failed
+                alike = list(run)
+                outputs += alike if kind is EngineOutput else [EngineOutput(alike)]
+                self._ended = outputs[-1].final
+        return outputs
 
 
 @dataclass(slots=True)

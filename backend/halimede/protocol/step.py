@@ -1,71 +1,123 @@
 """What the scheduler asks of the model in one step, and the answer.
 
-A plan is complete in itself: whoever runs it keeps nothing between steps but the KV cache.
+The runner keeps each running sequence's tokens, block table and sampling settings in a slot. A plan carries only what
+has changed, so its size does not depend on the sequences' lengths.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
+
 from halimede.protocol.media import StepImage, StepMedia
 from halimede.protocol.params import SamplingParams
 from halimede.protocol.request import Media, PositionLogprobs
 
 PENDING = -1
-"""In `Chunk.tokens`: the token that the previous step samples for this request, not yet known to the scheduler."""
+"""In `Chunk.tokens`: a token that the runner has sampled, and the scheduler has not yet heard of."""
+
+SLOT, START, COUNT, DRAFTS, SCORED, SAMPLES, MASKED, COLUMNS = range(8)
+"""The rows of `StepPlan.chunks`. A chunk is a run of one sequence's tokens to put through the model.
+
+START    the position of its first token; the cache holds all before it
+COUNT    its tokens
+DRAFTS   this many of its last tokens are drafts, and a token is sampled after each of them too
+SCORED   for prompt logprobs: this many of its first tokens score the token that follows them
+SAMPLES  1 if the token that follows it is to be sampled, 0 while it ends inside known tokens
+MASKED   1 if its tokens are sampled under masks, which come with `Executor.constrain`
+"""
+
+NO_CELLS = np.zeros((3, 0), np.int32)
 
 
 @dataclass(slots=True)
 class SamplingMetadata:
-    """Asks for the token that follows a chunk."""
+    """How one sequence picks its tokens."""
 
     params: SamplingParams
     seed: int  # below 2**64; the random number is a function of this and the position alone
     prompt_length: int
-    history: Sequence[int] = ()  # every token up to the chunk's end, drafts included; only if `needs_history`
     banned: Sequence[int] = ()  # end tokens, ruled out at each position that falls short of min_tokens
-    mask: bytes | None = None  # from Constraint.mask
-
-
-def needs_history(params: SamplingParams) -> bool:
-    return (
-        params.watermark
-        or params.repetition_penalty != 1
-        or params.frequency_penalty != 0
-        or params.presence_penalty != 0
-    )
 
 
 @dataclass(slots=True)
 class Chunk:
-    """Consecutive tokens of one request to run through the model."""
+    """One chunk in full: as a processor's `batch_media` sees it, and as self-tests write a step by hand."""
 
     request_id: int
     tokens: Sequence[int]
-    start: int  # the position of tokens[0]; the cache holds all before it
+    start: int
     blocks: Sequence[int]  # the request's block table, covering at least start + len(tokens)
     sampling: SamplingMetadata | None = None  # None while the chunk ends inside known tokens
-    drafts: int = 0  # this many of the last tokens are guesses to check
-    targets: Sequence[int] = ()  # for prompt logprobs: the token that follows each of the first len(targets)
-    top_targets: int = 0  # alternatives to list beside each target
-    media: Sequence[Media] = ()  # all of the request's, for EngineRequest.batch_media; a runner reads StepPlan.media
+    drafts: int = 0
+    scored: int = 0
+    media: Sequence[Media] = ()  # all of the request's
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class StepPlan:
-    chunks: list[Chunk]
-    released: list[int] = field(default_factory=list)  # requests that ended or were preempted since the last plan
-    swap_out: list[tuple[int, int]] = field(default_factory=list)  # (block, host block): copied first
-    swap_in: list[tuple[int, int]] = field(default_factory=list)  # (host block, block): copied next
+    """The runner takes its parts in this order: released, new, tokens, blocks, the swaps, and then the chunks."""
+
+    chunks: np.ndarray  # int32 [COLUMNS, chunks]
+    released: list[int] = field(default_factory=list)  # slots whose sequence ended or was preempted
+    new: list[tuple[int, SamplingMetadata]] = field(default_factory=list)  # slots that get a sequence
+    tokens: np.ndarray = field(default_factory=lambda: NO_CELLS)  # int32 [3, n]: slot, position, token
+    blocks: np.ndarray = field(default_factory=lambda: NO_CELLS)  # int32 [3, n]: slot, place in its table, block
+    swap_out: list[tuple[int, int]] = field(default_factory=list)  # (block, host block)
+    swap_in: list[tuple[int, int]] = field(default_factory=list)  # (host block, block)
     media: StepMedia | None = None
 
+    @classmethod
+    def of(cls, chunks: Sequence[Chunk]) -> "StepPlan":
+        """A plan that rests on no earlier one. Each chunk's request_id is its slot."""
+        columns = [
+            (c.request_id, c.start, len(c.tokens), c.drafts, c.scored, c.sampling is not None, 0) for c in chunks
+        ]
+        tokens = [(c.request_id, at, t) for c in chunks for at, t in enumerate(c.tokens, c.start) if t != PENDING]
+        blocks = [(c.request_id, place, block) for c in chunks for place, block in enumerate(c.blocks)]
+        new = [(c.request_id, c.sampling or SamplingMetadata(SamplingParams(), 0, 0)) for c in chunks]
+        return cls(table(columns, COLUMNS), [], new, table(tokens, 3), table(blocks, 3))
 
-@dataclass(slots=True)
-class ChunkResult:
-    tokens: list[int] = field(default_factory=list)  # with a draw: the drafts that were right, then one more token
-    logprobs: list[PositionLogprobs] | None = None  # one per token, if params.logprobs is set
-    targets: list[PositionLogprobs] | None = None  # one per Chunk.targets
-    error: str | None = None  # this request alone failed; its blocks must not be cached
+    def __len__(self) -> int:
+        return self.chunks.shape[1]
+
+    @property
+    def masked(self) -> bool:
+        return bool(np.count_nonzero(self.chunks[MASKED]))
+
+    @property
+    def logit_counts(self) -> np.ndarray:
+        """Each chunk's rows of logits: those that score the prompt, then one for each draft, and its last token's."""
+        return self.chunks[SCORED] + self.chunks[DRAFTS] + 1
+
+    def token_rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """The slot and the position of every token of the step."""
+        slots, starts, counts = self.chunks[:DRAFTS]
+        if np.count_nonzero(counts - 1) == 0:
+            return slots, starts
+        return slots.repeat(counts), starts.repeat(counts) + places_within(counts)
+
+
+@dataclass(slots=True, eq=False)
+class StepResult:
+    """By row of logits, in the order of `StepPlan.logit_counts`."""
+
+    tokens: np.ndarray  # negative where the row failed
+    logprobs: dict[int, PositionLogprobs] = field(default_factory=dict)
+    errors: dict[int, str] = field(default_factory=dict)  # a row fails its request alone, and no block of it is cached
+    open_slots: int = 0  # that hold a sequence, so that a leak cannot go unseen
+
+
+def table(rows: Sequence[Sequence[int]], width: int) -> np.ndarray:
+    """The columns of these rows, as int32 [width, rows]."""
+    return np.array(rows, np.int32).reshape(-1, width).T
+
+
+def places_within(counts: np.ndarray) -> np.ndarray:
+    """0, 1, 2 and so on, starting again after each count."""
+    ends = counts.cumsum()
+    return np.arange(ends[-1]) - (ends - counts).repeat(counts)
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +132,7 @@ class Capabilities:
     free_rows: int = 4  # a step of this many tokens takes about as long as a step of one; beyond, time grows with them
     depth: int = 1  # plans that may be submitted and not yet collected
     stages: int = 1  # plans that can run at the same time
-    pending_tokens: bool = False  # takes PENDING, for a draw with no history, mask or drafts
+    pending_tokens: bool = False  # a sampled token reaches its slot on every rank, so a step may run ahead on it
     image_tokens: int = 0  # of encoded images that it has room to keep; 0 if it encodes none
 
 
@@ -103,10 +155,13 @@ class Executor(Protocol):
     footprint: Footprint
 
     def submit(self, plan: StepPlan) -> None:
-        """Start a step. The plan's sequences are read before this returns, so the caller may then change them."""
+        """Start a step. If it is masked, `constrain` comes before the next `submit`."""
 
-    def collect(self) -> list[ChunkResult]:
-        """Wait for the oldest submitted step: a result for each of its chunks."""
+    def constrain(self, masks: np.ndarray) -> None:
+        """Let the last step sample. uint8 [rows, bytes]: a `Constraint.mask` for each row of its masked chunks."""
+
+    def collect(self) -> StepResult:
+        """Wait for the oldest submitted step."""
 
     def encode(self, key: bytes, image: StepImage, done: Callable[[str | None], None]) -> None:
         """Encode an image beside the steps. Any thread then calls `done`, with the cause if it failed."""

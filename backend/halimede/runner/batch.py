@@ -7,7 +7,8 @@ import torch
 
 from halimede.kernels.interface import Batch
 from halimede.kernels.transfer import upload
-from halimede.protocol.step import PENDING, Chunk
+from halimede.protocol.step import COUNT, SLOT, START, Chunk, StepPlan
+from halimede.runner.state import RunnerState
 
 
 class BatchWriter:
@@ -22,67 +23,76 @@ class BatchWriter:
         self._columns, self._tables = columns.numpy(), self.batch.block_tables.numpy()
         self._logits_indices = self.batch.logits_indices.numpy()
 
-    def write(self, chunks: Sequence[Chunk]) -> None:
-        size, tables = self.batch.block_size, self._tables
-        tokens: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
-        starts, lengths = [0], []
-        for index, chunk in enumerate(chunks):
-            blocks, end = chunk.blocks, chunk.start + len(chunk.tokens)
-            used = -(-end // size)
-            tables[index, :used] = blocks[:used]
-            tokens += chunk.tokens
-            positions += range(chunk.start, end)
-            slots += [blocks[position // size] * size + position % size for position in range(chunk.start, end)]
-            starts.append(len(tokens))
-            lengths.append(end)
-        for index, values in enumerate((tokens, positions, slots, starts, lengths)):
-            self._columns[index, : len(values)] = values
-        self.batch.num_tokens, self.batch.num_sequences = len(tokens), len(chunks)
+    def write(self, plan: StepPlan, state: RunnerState) -> None:
+        batch, chunks, tables = self.batch, plan.chunks, state.tables.numpy()
+        (slots, positions), size, count = plan.token_rows(), batch.block_size, len(plan)
+        token_ids, own_positions, cache_slots = self._columns[:3, : len(slots)]
+        places, offsets = np.divmod(positions, size)
+        token_ids[:], own_positions[:] = state.tokens.numpy()[slots, positions], positions
+        cache_slots[:] = tables[slots, places] * size + offsets
+        self._columns[3, 1 : count + 1], self._columns[4, :count] = (
+            chunks[COUNT].cumsum(),
+            chunks[START] + chunks[COUNT],
+        )
+        used = places.max() + 1
+        self._tables[:count, :used] = tables[chunks[SLOT], :used]
+        batch.num_tokens, batch.num_sequences = len(slots), count
 
-    def pick(self, rows: Sequence[int]) -> None:
+    def write_chunks(self, chunks: Sequence[Chunk]) -> None:
+        """For a step that is written by hand, outside a runner. The chunks' request ids must differ."""
+        size, plan = self.batch.block_size, StepPlan.of(chunks)
+        state = RunnerState(plan.chunks[SLOT].max() + 1, self._tables.shape[1] * size, size)
+        state.apply(plan)
+        self.write(plan, state)
+
+    def pick(self, rows: Sequence[int] | np.ndarray) -> None:
         self._logits_indices[: len(rows)] = rows
         self.batch.num_logits = len(rows)
 
 
 class StagedWriter(BatchWriter):
-    """For kernels that run behind the host. Their buffers are filled by copies that queue in order with the steps."""
+    """For kernels that run behind the host. The device fills their buffers from the state, in order with the steps."""
 
     def __init__(self, *limits: int, device: torch.device) -> None:
         super().__init__(*limits)
         self._device = device
         self.batch, self._device_columns = _allocate(*self._limits, device)
-        self.drawn = torch.empty(0), dict[int, int]()  # the last step's tokens, and where each request's is
 
-    def write(self, chunks: Sequence[Chunk], padded_to: int = 0) -> None:
-        """With `padded_to`, each token becomes a sequence of its own, and idle ones follow up to that count.
+    def write(self, plan: StepPlan, state: RunnerState, padded_to: int = 0, flat: bool = False) -> None:
+        """Idle tokens follow up to `padded_to`. They store nothing, and attend to one slot of block 0.
 
-        A step's keys are all stored before any is read, so the tokens of one chunk still see each other.
+        With `flat`, each token is a sequence of its own. A step's keys are all stored before any is read, so the tokens
+        of one chunk still see each other.
         """
-        if padded_to and any(len(chunk.tokens) > 1 for chunk in chunks):
-            chunks = [
-                Chunk(chunk.request_id, [token], position, chunk.blocks)
-                for chunk in chunks
-                for position, token in enumerate(chunk.tokens, chunk.start)
-            ]
-        super().write(chunks)
-        batch, count, device = self.batch, len(chunks), self._device
-        tokens, positions, slots, starts, lengths = self._columns
-        if padded_to:  # an idle token stores nothing, and attends to the first slot of whichever block it finds
-            idle = slice(count, padded_to)
-            tokens[idle], positions[idle], slots[idle], lengths[idle] = 0, 0, -1, 1
-            starts[: padded_to + 1] = np.arange(padded_to + 1)
+        batch, chunks, (slots, positions) = self.batch, plan.chunks, plan.token_rows()
+        live, count = len(slots), padded_to if flat else len(plan)
+        rows = max(padded_to, live)
+        host = np.zeros((7, max(rows, count + 1)), np.int32)
+        owners, places, own_positions, offsets, starts, lengths, holders = host
+        owners[:], offsets[:] = state.spare, -1
+        owners[:live], own_positions[:live] = slots, positions
+        places[:live], offsets[:live] = np.divmod(positions, batch.block_size)
+        if flat:
+            starts[:], lengths[:], holders[:] = np.arange(len(starts)), own_positions + 1, owners
+        else:
+            starts[1 : count + 1], lengths[:count] = chunks[COUNT].cumsum(), chunks[START] + chunks[COUNT]
+            holders[:count] = chunks[SLOT]
 
-        self._device_columns.copy_(upload(self._columns, device, np.int32))
-        used = slice(count), slice(-(-int(lengths[:count].max(initial=0)) // batch.block_size))
-        batch.block_tables[used] = upload(self._tables[used], device, np.int32)
-        drawn, places = self.drawn
-        if pending := [(starts[i], places[c.request_id]) for i, c in enumerate(chunks) if c.tokens[0] == PENDING]:
-            rows, sources = upload(np.transpose(pending), device)
-            batch.token_ids[rows] = drawn[sources].int()
+        given, used = upload(host, state.device, np.int32), places.max() + 1
+        given[3].add_(state.tables[given[0], given[1]], alpha=batch.block_size)
+        given[1] = state.tokens[given[0], given[2]]
+        self._device_columns[:, : host.shape[1]] = given[1:6]
+        batch.block_tables[:count, :used] = state.tables[:, :used][given[6, :count]]
+        batch.num_tokens, batch.num_sequences = live, live if flat else count
 
-    def pick(self, rows: Sequence[int]) -> None:
+    def write_idle(self, sequences: int) -> None:
+        """Nothing but idle tokens, to capture graphs with."""
+        batch = self.batch
+        for buffer, value in (self._device_columns, 0), (batch.block_tables, 0), (batch.slots, -1), (batch.lengths, 1):
+            buffer.fill_(value)
+        torch.arange(sequences + 1, out=batch.starts[: sequences + 1])
+
+    def pick(self, rows: Sequence[int] | np.ndarray) -> None:
         self.batch.logits_indices[: len(rows)] = upload(rows, self._device, np.int32)
         self.batch.num_logits = len(rows)
 

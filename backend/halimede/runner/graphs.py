@@ -1,21 +1,30 @@
-"""Replays small steps as CUDA graphs, padded to a few fixed sizes. Capture has run only against stand-ins for CUDA."""
+"""Replays steps as CUDA graphs, padded to a few fixed sizes. Capture has run only against stand-ins for CUDA."""
 
 import bisect
 import gc
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from halimede.kernels.gpu.backend import GpuKernels
-from halimede.protocol.step import Chunk
+from halimede.protocol.step import COUNT, StepPlan
 from halimede.runner.batch import StagedWriter
 
-_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
-_LONGEST_CHUNK = 17  # a token and its drafts. In a graph each token reads the context alone, which a prompt should not
+# Beyond the largest, launches take less time than the device's work.
+_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 512, 32), *range(512, 1025, 64))
+_PIECEWISE_SIZES = (32, 64, 96, *range(128, 512, 64), *range(512, 1025, 128))
+_LONGEST_CHUNK = (
+    17  # a token and its drafts. In a flat graph each token reads the context alone, which a prompt should not
+)
+
+
+class Shape(NamedTuple):
+    size: int
+    flat: bool  # each token is a sequence, and attention is captured too. Otherwise it runs between the pieces
 
 
 class Graphs:
@@ -25,47 +34,47 @@ class Graphs:
     """
 
     def __init__(self, kernels: GpuKernels, writer: StagedWriter, step: Callable[[], Tensor]) -> None:
-        self._kernels, self._step = kernels, step
-        largest = min(len(kernels.batch.lengths), _SIZES[-1])
-        self.sizes = [size for size in _SIZES if size < largest] + [largest]
-        self._captured: dict[int, tuple[list[Callable[[], object]], Tensor]] = {}
+        self._kernels, self._step, batch = kernels, step, kernels.batch
+        self._sizes = {True: _up_to(_SIZES, len(batch.lengths)), False: _up_to(_PIECEWISE_SIZES, len(batch.token_ids))}
+        self._captured: dict[Shape, tuple[list[Callable[[], object]], Tensor]] = {}
         module = torch.get_device_module(kernels.device)
         if hasattr(module, "CUDAGraph"):
-            writer.write([], padded_to=largest)
+            writer.write_idle(self._sizes[True][-1])
             self._capture_all(module)
 
-    def size_for(self, chunks: Sequence[Chunk]) -> int:
-        """The size to pad a step to, or 0 if it is to run as it is."""
-        counts = [len(chunk.tokens) for chunk in chunks]
-        if not 0 < sum(counts) <= self.sizes[-1] or max(counts) > _LONGEST_CHUNK:
-            return 0
-        return self.sizes[bisect.bisect_left(self.sizes, sum(counts))]
+    def shape_for(self, plan: StepPlan) -> Shape | None:
+        """What to pad a step to, or None if it is to run as it is."""
+        tokens = plan.chunks[COUNT].sum()
+        flat = bool(tokens <= self._sizes[True][-1] and plan.chunks[COUNT].max() <= _LONGEST_CHUNK)
+        sizes = self._sizes[flat]
+        return Shape(sizes[bisect.bisect_left(sizes, tokens)], flat) if tokens <= sizes[-1] else None
 
-    def run(self, size: int) -> Tensor:
+    def run(self, shape: Shape) -> Tensor:
         """The rows are valid until the next step: all graphs share one pool of memory."""
-        if size not in self._captured:
-            return self._padded(size, partial(_call, self._kernels.batch.num_tokens))
-        parts, rows = self._captured[size]
+        if shape not in self._captured:
+            return self._padded(shape, partial(_call, self._kernels.batch.num_tokens))
+        parts, rows = self._captured[shape]
         for part in parts:
             part()
         return rows
 
     def _capture_all(self, module: Any) -> None:
         stream, pool = module.Stream(), module.graph_pool_handle()
+        shapes = sorted(Shape(size, flat) for flat, sizes in self._sizes.items() for size in sizes)
         gc.collect()  # to destroy an older engine's graphs now: during a capture that is an error
         module.synchronize()
         with module.stream(stream), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # before a first call, or after a last
             # What cannot be captured happens first: compiling, and cuBLAS and NCCL setting themselves up.
-            for size in self.sizes:
-                self._padded(size, lambda function, rows: None)
+            for shape in shapes:
+                self._padded(shape, lambda function, rows: None)
             module.synchronize()
             module.empty_cache()
-            for size in reversed(self.sizes):  # the smaller ones then fit in the memory of the largest
-                self._capture(module, pool, size)
+            for shape in reversed(shapes):  # the smaller ones then fit in the memory of the largest
+                self._capture(module, pool, shape)
         module.synchronize()
 
-    def _capture(self, module: Any, pool: object, size: int) -> None:
+    def _capture(self, module: Any, pool: object, shape: Shape) -> None:
         batch, graphs = self._kernels.batch, []
         parts: list[Callable[[], object]] = []
 
@@ -81,17 +90,23 @@ class Graphs:
 
         begin()
         try:
-            self._captured[size] = parts, self._padded(size, cut)
+            self._captured[shape] = parts, self._padded(shape, cut)
         finally:
             graphs[-1].capture_end()
 
-    def _padded(self, size: int, interrupt: Callable[[Callable[..., object], Sequence[Tensor]], None]) -> Tensor:
-        k, live = self._kernels, self._kernels.batch.num_tokens
-        k.interrupt, k.batch.num_tokens, k.batch.num_sequences = interrupt, size, size
+    def _padded(self, shape: Shape, interrupt: Callable[[Callable[..., object], Sequence[Tensor]], None]) -> Tensor:
+        k, batch = self._kernels, self._kernels.batch
+        tokens, sequences = batch.num_tokens, batch.num_sequences
+        k.interrupt, k.piecewise = interrupt, 0 if shape.flat else self._sizes[False][-1]
+        batch.num_tokens, batch.num_sequences = shape.size, shape.size if shape.flat else sequences
         try:
             return self._step()
         finally:
-            k.interrupt, k.batch.num_tokens, k.batch.num_sequences = None, live, live
+            k.interrupt, k.piecewise, batch.num_tokens, batch.num_sequences = None, 0, tokens, sequences
+
+
+def _up_to(sizes: Sequence[int], limit: int) -> list[int]:
+    return [size for size in sizes if size < limit] + [limit] * (limit <= sizes[-1])
 
 
 def _call(live: int, function: Callable[..., object], rows: Sequence[Tensor]) -> None:

@@ -2,21 +2,25 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
+import numpy as np
 import torch
 
+from halimede.config.checkpoint import Checkpoint
 from halimede.kernels.interface import Kernels
 from halimede.models.vision.features import FeatureCache
 from halimede.protocol.errors import LoadError
 from halimede.protocol.step import Capabilities, StepPlan
 from halimede.runner.batch import BatchWriter
 from halimede.runner.platform import Platform
+from halimede.runner.state import RunnerState
 
 
 class Model(ABC):
     """Its constructor loads the weights. The runner then sizes the KV cache, and calls `start`."""
 
+    checkpoint: Checkpoint
     platform: Platform
     kernels: Kernels  # those that sample
     writer: BatchWriter
@@ -24,15 +28,15 @@ class Model(ABC):
     block_bytes: dict[torch.device, int]  # of one KV block, on each device that holds a part of it
     rooms: dict[torch.device, tuple[int, int]]  # from DeviceMemory.room, for each accelerator
     features: FeatureCache | None = None
-    failures: dict[int, str]  # of the last step, by the chunk's index: those that failed alone
+    failures: dict[int, str]  # of the last step, by row of logits: those that failed alone
 
     @abstractmethod
     def start(self, blocks: int, host_blocks: int) -> tuple[Capabilities, list[torch.Tensor]]:
         """Make a KV cache of this size. Gives what the model can do, and the tensors that hold the blocks."""
 
     @abstractmethod
-    def forward(self, plan: StepPlan, logits_indices: Sequence[int]) -> Iterator[torch.Tensor]:
-        """Run a step, and give the logits of these rows, some at a time. Each lot is valid until the next is taken."""
+    def forward(self, plan: StepPlan, state: RunnerState, logits_indices: np.ndarray) -> Iterator[torch.Tensor]:
+        """Start a step's layers, if it has any chunk. These rows' logits follow in lots, each valid until the next."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -1,27 +1,27 @@
 """One rank's part of a native family: recorded once on our kernels, and replayed at every step."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
+import numpy as np
 import torch
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.kernels.interface import Rows
-from halimede.kernels.sampling import TorchSampler
 from halimede.models.registry import family
 from halimede.models.weights.opening import describe_source, open_weights
 from halimede.parallel.state import Communicator, ParallelState
 from halimede.protocol.errors import LoadError
-from halimede.protocol.params import MAX_LOGPROBS, SamplingParams
-from halimede.protocol.step import Capabilities, Chunk, SamplingMetadata, StepPlan
+from halimede.protocol.step import Capabilities, StepPlan
 from halimede.runner.batch import StagedWriter
 from halimede.runner.cache import DeviceMemory, allocate_cache
 from halimede.runner.model import Model, short_of_memory
 from halimede.runner.platform import choose_platform
-from halimede.runner.sampling import step_rows
+from halimede.runner.rehearsal import rehearse
+from halimede.runner.state import RunnerState
 
 if TYPE_CHECKING:
     from halimede.kernels.gpu.backend import GpuKernels
@@ -41,7 +41,7 @@ class NativeModel(Model):
         communicator: Communicator | None,
         device_index: int,
     ) -> None:
-        self.parallel, self._communicator, self.failures = parallel, communicator, {}
+        self.checkpoint, self.parallel, self._communicator, self.failures = checkpoint, parallel, communicator, {}
         decoder_class, weights = family(checkpoint), open_weights(config, checkpoint)
         self.platform = platform = choose_platform(config, weights.dtype, device_index, communicator)
         memory = None if platform.device.type == "cpu" else DeviceMemory(platform.device)
@@ -77,19 +77,18 @@ class NativeModel(Model):
             self._capture(self.writer)
         can = Capabilities(blocks, host_blocks, image_tokens=self.decoder.image_tokens)
         if self.platform.queued:
-            alone = not self._communicator  # only a lone rank both samples a token and embeds it
-            can = replace(can, free_rows=_DEVICE_FREE_ROWS, depth=2 if alone else 1, pending_tokens=alone)
+            can = replace(can, free_rows=_DEVICE_FREE_ROWS, depth=2)
         return can, [self.kernels.cache]
 
-    def forward(self, plan: StepPlan, logits_indices: Sequence[int]) -> Iterator[torch.Tensor]:
-        size = self._graphs.size_for(plan.chunks) if self._graphs else 0
-        cast(StagedWriter, self.writer).write(plan.chunks, size) if size else self.writer.write(plan.chunks)
-        self.decoder.begin_step(plan)
-        self._hidden = self._graphs.run(size) if self._graphs and size else self._body()
-        most = len(self.kernels.batch.logits_indices)
-        for start in range(0, len(logits_indices), most):
-            self.writer.pick(logits_indices[start : start + most])
-            yield self._head()
+    def forward(self, plan: StepPlan, state: RunnerState, logits_indices: np.ndarray) -> Iterator[torch.Tensor]:
+        if len(plan):
+            if shape := self._graphs and self._graphs.shape_for(plan):
+                cast(StagedWriter, self.writer).write(plan, state, *shape)
+            else:
+                self.writer.write(plan, state)
+            self.decoder.begin_step(plan)
+            self._hidden = self._graphs.run(shape) if self._graphs and shape else self._body()
+        return self._logits(logits_indices)
 
     def close(self) -> None:
         self.kernels.close()
@@ -142,28 +141,15 @@ class NativeModel(Model):
     def _buffer(self, rows: int, width: int) -> torch.Tensor:
         return torch.empty(rows, width, dtype=self.kernels.dtype, device=self.kernels.device)
 
-    def _rehearse(self) -> None:
-        """Run the steps that need the most memory, on a cache of one block. This also compiles their kernels."""
-        self._record(1)
-        batch, length = self.kernels.batch, self.decoder.checkpoint.max_model_len
-        tokens, sequences, table = len(batch.token_ids), len(batch.lengths), [0] * batch.block_tables.shape[1]
-        sampling = SamplingMetadata(SamplingParams(top_k=50, top_p=0.9, typical_p=0.9, logprobs=MAX_LOGPROBS), 0, 0)
-        prompts = [[0] * min(length, tokens - start) for start in range(0, tokens, length)][:sequences]
-        scored = [
-            Chunk(0, ids, length - len(ids), table, sampling, targets=ids[: len(batch.logits_indices) - 1])
-            for ids in prompts
-        ]
-        self._try(scored)
-        self._try([Chunk(0, [0], min(length, 1024) - 1, table, sampling)] * sequences)
-        for count in (1, 32):  # small steps take other variants of the kernels
-            self._try([Chunk(0, prompts[0][:count], 0, table)])
+    def _logits(self, indices: np.ndarray) -> Iterator[torch.Tensor]:
+        most = self.kernels.batch.logits_indices.shape[0]
+        for start in range(0, len(indices), most):
+            self.writer.pick(indices[start : start + most])
+            yield self._head()
 
-    def _try(self, chunks: list[Chunk]) -> None:
-        indices, rows, _ = step_rows(chunks if self.parallel.last else [])
-        for logits in self.forward(StepPlan(chunks), indices):
-            if self.parallel.samples:
-                TorchSampler(logits, rows[: len(logits)])
-            del rows[: len(logits)]
+    def _rehearse(self) -> None:
+        self._record(1)
+        rehearse(self, self.parallel, self._communicator)
 
     def _capture(self, writer: StagedWriter) -> None:
         from halimede.runner.graphs import Graphs  # it brings in Triton

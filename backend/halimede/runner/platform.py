@@ -12,14 +12,14 @@ from loguru import logger
 from halimede.config.devices import find_devices
 from halimede.config.engine import EngineConfig
 from halimede.config.host import cpu_count
-from halimede.kernels.cpu.target import HOST, TARGET
 from halimede.kernels.interface import Batch, Kernels, Precision
 from halimede.kernels.reference import ReferenceKernels
 from halimede.parallel.state import Communicator
-from halimede.protocol.errors import LoadError
+from halimede.protocol.errors import DeviceLost, LoadError
 from halimede.protocol.step import Footprint
 from halimede.runner.batch import BatchWriter, StagedWriter
 from halimede.runner.selftest import find_fault
+from halimede.runner.state import DeviceState, RunnerState
 
 Kind = Literal["cpu", "gpu", "reference"]
 
@@ -55,12 +55,20 @@ class Platform:
         """The weights' type is that of each format that has over a hundredth of them."""
         common = [name for name, count in formats.most_common() if 100 * count > formats.total()]
         weights, cache = " and ".join(common) or _name(self.precision.weights), _name(self.precision.cache)
-        kernels, lazy = TARGET.name if self.kind == "cpu" else self.kind, block_bytes * (self.device.type == "cpu")
+        kernels, lazy = str(self.kind), block_bytes * (self.device.type == "cpu")
+        if self.kind == "cpu":
+            from halimede.kernels.cpu.target import TARGET  # a GPU host need not have LLVM
+
+            kernels = TARGET.name
         return Footprint(str(self.device), kernels, weights, cache, weight_bytes, lazy)
 
     def writer(self, *limits: int) -> BatchWriter:
         """Takes BatchWriter's arguments."""
         return StagedWriter(*limits, device=self.device) if self.queued else BatchWriter(*limits)
+
+    def state(self, slots: int, max_model_len: int) -> RunnerState:
+        limits = slots, max_model_len, self.config.block_size
+        return DeviceState(*limits, self.device) if self.queued else RunnerState(*limits)
 
     def kernels(self, batch: Batch) -> Kernels:
         if self.kind == "cpu":
@@ -82,6 +90,9 @@ def choose_platform(
     kind = _choose_kernels(config, device, precision, communicator)
     if kind != "gpu" and config.attn in ("flash-attn", "torch"):
         logger.warning("attn {} has no effect on the {} kernels", config.attn, kind)
+    if config.batch_invariant and (kind == "reference" or (kind == "gpu" and config.attn in ("flash-attn", "torch"))):
+        using = "the torch kernels" if kind == "reference" else f"attn {config.attn}"
+        raise LoadError(f"batch_invariant: only our own kernels keep a fixed order of sums, and this would use {using}")
     return Platform(config, device, precision, kind)
 
 
@@ -96,6 +107,14 @@ def choose_device(config: EngineConfig, index: int = 0) -> torch.device:
     return torch.device(kind, index)
 
 
+def check_context(device: torch.device) -> None:
+    """After some errors, every later call on a device fails, for as long as the process lives."""
+    try:
+        torch.get_device_module(device).synchronize()
+    except RuntimeError as error:
+        raise DeviceLost(f"{device} is unusable in this process: {error}") from None
+
+
 def _choose_precision(config: EngineConfig, stored: torch.dtype, device: torch.device) -> Precision:
     weights = stored if config.dtype == "auto" else getattr(torch, config.dtype)
     cache = torch.float16  # on CPU: it moves logits a fifth as far as a bfloat16 one
@@ -106,7 +125,7 @@ def _choose_precision(config: EngineConfig, stored: torch.dtype, device: torch.d
         cache = weights
     if config.kv_cache_dtype != "auto":
         cache = getattr(torch, config.kv_cache_dtype)
-    return Precision(weights, cache)
+    return Precision(weights, cache, config.batch_invariant)
 
 
 def limit_threads(config: EngineConfig) -> None:
@@ -131,6 +150,8 @@ def _choose_kernels(
         return "gpu"
 
     if device.type == "cpu":
+        from halimede.kernels.cpu.target import HOST
+
         kind: Kind = "cpu"
         fault = None if HOST else "the CPU kernels need Linux on AArch64, or on x86-64 with AVX2"
     elif config.kernels == "cpu":

@@ -1,23 +1,20 @@
-"""Runs step plans on one rank: the model gives logits, and the sampler turns them into each chunk's result."""
+"""Runs step plans on one rank: loads the model, sizes its KV cache, and keeps the steps in order."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
-from typing import cast
 
-import torch
+import numpy as np
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
-from halimede.kernels.sampling import SamplerOutput, TorchSampler
 from halimede.parallel.state import Communicator, ParallelState
 from halimede.protocol.media import StepImage
-from halimede.protocol.step import ChunkResult, StepPlan
-from halimede.runner.batch import StagedWriter
+from halimede.protocol.step import StepPlan, StepResult
 from halimede.runner.cache import count_blocks
 from halimede.runner.platform import limit_threads
-from halimede.runner.sampling import result_of, step_rows
 from halimede.runner.select import load_model
+from halimede.runner.steps import Sample, Stepper, Wait
 from halimede.runner.swap import HostBlocks, count_host_blocks
 
 
@@ -48,20 +45,38 @@ class ModelRunner:
                 for device, size in model.block_bytes.items()
             )
             largest = max(model.block_bytes.values())
-            self.capabilities, caches = model.start(least(blocks), least(count_host_blocks(config, largest)))
+            can, caches = model.start(least(blocks), least(count_host_blocks(config, largest)))
+            self._stepper = Stepper(model, min(config.max_num_seqs, can.num_blocks), parallel, communicator)
         except BaseException:
             model.close()
             raise
+        feeds = self._stepper.feeds_itself
+        self.capabilities = replace(can, pending_tokens=feeds, depth=can.depth if feeds else 1)
         self.footprint = model.platform.footprint(model.weight_bytes, largest, model.kernels.formats)
         self._host_blocks = [HostBlocks(cache) for cache in caches]
-        self._results: deque[Callable[[], list[ChunkResult]]] = deque()
+        self._results: deque[Wait] = deque()
+        self._unsampled: Sample | None = None
+
+    @property
+    def awaits_masks(self) -> bool:
+        return self._unsampled is not None
 
     def submit(self, plan: StepPlan) -> None:
+        self._stepper.apply(plan)
         for blocks in self._host_blocks:
             blocks.move(plan)
-        self._results.append(self._run(plan) if plan.chunks else list)
+        sample = self._stepper.start(self.model, plan)
+        if self.parallel.samples and plan.masked:
+            self._unsampled = sample
+        else:
+            self._results.append(sample(None))
 
-    def collect(self) -> list[ChunkResult]:
+    def constrain(self, masks: np.ndarray) -> None:
+        sample, self._unsampled = self._unsampled, None
+        assert sample
+        self._results.append(sample(masks))
+
+    def collect(self) -> StepResult:
         return self._results.popleft()()
 
     def encode(self, key: bytes, image: StepImage, done: Callable[[str | None], None]) -> None:
@@ -73,36 +88,6 @@ class ModelRunner:
             self.model.features.forget(keys)
 
     def close(self) -> None:
-        self._host_blocks = []
+        self._host_blocks, self._unsampled = [], None
+        vars(self).pop("_stepper", None)
         self.model.close()
-
-    def _run(self, plan: StepPlan) -> Callable[[], list[ChunkResult]]:
-        """Start a step. The function returned waits for its results."""
-        chunks, writer = plan.chunks, self.model.writer
-        indices, rows, bounds = step_rows(chunks if self.parallel.last else [])
-        writer.batch.greedy = all(row.greedy for row in rows)
-        sample = TorchSampler if isinstance(writer, StagedWriter) else self.kernels.sample
-        parts: list[Iterable[SamplerOutput]] = []
-        for logits in self.model.forward(plan, indices):
-            if self.parallel.samples:
-                parts.append(sample(logits, rows[: len(logits)]))
-            del rows[: len(logits)]
-        if not self.parallel.samples:
-            return list
-        if isinstance(writer, StagedWriter):
-            places = {chunk.request_id: end - 1 for chunk, end in zip(chunks, bounds[1:], strict=True)}
-            writer.drawn = torch.cat([part.tokens for part in cast(list[TorchSampler], parts)]), places
-        # The caller may change a chunk's sequences before it collects.
-        chunks = [replace(c, tokens=[*c.tokens], targets=[*c.targets]) if c.drafts or c.targets else c for c in chunks]
-        failures, overflow = self.model.failures, self.model.platform.overflow
-
-        def results() -> list[ChunkResult]:
-            outputs = [one for part in parts for one in part]
-            return [
-                ChunkResult(error=failures[i])
-                if i in failures
-                else result_of(c, outputs[bounds[i] : bounds[i + 1]], overflow)
-                for i, c in enumerate(chunks)
-            ]
-
-        return results

@@ -12,11 +12,14 @@ from halimede.runner.model import Model
 from halimede.runner.native import NativeModel
 
 
-def needs_ranks(config: EngineConfig, checkpoint: Checkpoint, layout: Layout) -> bool:
-    """Whether the layout takes a process for each rank. Refuses one that cannot work, and reads no weights."""
+def needs_ranks(config: EngineConfig, checkpoint: Checkpoint, layout: Layout, isolate: bool = False) -> bool:
+    """Whether the layout takes a process for each rank. Refuses one that cannot work, and reads no weights.
+
+    With `isolate`, even a single rank gets one.
+    """
     tp, pp = config.tensor_parallel_size, config.pipeline_parallel_size
     if not layout.sharded:
-        return False
+        return isolate
     if is_native(config, checkpoint):
         check_layout(checkpoint, tp, pp)
         return True

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,13 +16,23 @@ from halimede.kernels.paged import PagedKernels
 from halimede.kernels.reference import ReferenceKernels
 from halimede.kernels.samples import FORMS, random_quantized
 from halimede.protocol.errors import LoadError
-from halimede.protocol.step import Chunk
+from halimede.protocol.params import SamplingParams
+from halimede.protocol.step import MASKED, Chunk, SamplingMetadata, StepPlan
 from halimede.runner.batch import StagedWriter
+from halimede.runner.sampling import SamplingSettings
+from halimede.runner.state import DeviceState
 
 MakeKernels = Callable[[Batch, Precision], PagedKernels]
 
 _MIXED = ((0, 37), (150, 1), (15, 2), (0, 1), (70, 19))  # each sequence's (cached, new) tokens
 _LONGEST = 2304
+_CONTROLS: list[dict[str, Any]] = [
+    {"temperature": 0, "watermark": True},
+    {"temperature": 1.5, "top_k": 20},
+    {"top_p": 0.8, "logit_bias": {7: 3}},
+    {"min_p": 0.02, "repetition_penalty": 1.5, "frequency_penalty": 0.5, "watermark": True},
+    {"typical_p": 0.7},
+]
 
 
 class Harness:
@@ -68,7 +79,7 @@ def _linear(harness: Harness, rows: int, outputs: int, inputs: int, **options: A
 def _lookups(harness: Harness, forms: Sequence[str] = ()) -> Iterator[Tensor]:
     """A rank's part of the vocabulary, with one id below it and one above."""
     k = harness.kernels
-    harness.writer.write([Chunk(0, [3, 12, 49, 50, 10], 7, [0])])
+    harness.writer.write_chunks([Chunk(0, [3, 12, 49, 50, 10], 7, [0])])
     harness.writer.pick([4, 0, 2])
     k.batch.rope_positions[1:] = 20
     axes = k.constant(torch.arange(48) % len(k.batch.rope_positions), torch.int32)
@@ -124,10 +135,25 @@ def _attention(
         lambda: k.attention(harness.rows(k.batch.num_tokens, width), layer, k.rotary(rope) if rotated else None)
     )
     for now in (shapes, [(cached + new, 1) for cached, new in shapes]):
-        harness.writer.write(
-            [Chunk(0, [0] * new, cached, table) for table, (cached, new) in zip(tables, now, strict=True)]
-        )
+        harness.writer.write_chunks([Chunk(i, [0] * new, cached, tables[i]) for i, (cached, new) in enumerate(now)])
         yield step().reshape(-1, dim)
+
+
+def _sampling(harness: Harness) -> Iterator[Tensor]:
+    """Each control, then all together, under a mask. The tokens come as one-hot rows, so that no wrong one is near."""
+    k, vocab, history = harness.kernels, 300, [5, 9, 5, 200]
+    together = {name: value for control in _CONTROLS[1:] for name, value in control.items()}
+    params = [SamplingParams(logprobs=2, **control) for control in (*_CONTROLS, together)]
+    plan = StepPlan.of([Chunk(i, history, 0, [0], SamplingMetadata(p, i, 2)) for i, p in enumerate(params)])
+    plan.chunks[MASKED, -1] = 1
+    settings = SamplingSettings(state := DeviceState(len(params), 16, 16, k.device), vocab)
+    state.apply(plan)
+    settings.apply(plan)
+    rows = settings.rows(plan)
+    rows.add_masks(np.full((1, 30), 0b1101_1011, np.uint8), vocab)
+    tokens, scored = k.sample(2 * harness.rows(len(params), vocab), rows.sampling).wait()
+    yield torch.eye(vocab)[tokens]
+    yield torch.tensor([[each.logprob, each.top[1][1]] for each in scored.values()])
 
 
 def tolerance(dtype: torch.dtype) -> float:
@@ -150,10 +176,13 @@ class SelfTest:
     cache: torch.dtype | None = None
     block_size: int = 16
     axes: int = 1
+    invariant: bool = False
 
     def error(self, make: MakeKernels, device: torch.device, precision: Precision) -> float:
         """The worst row's relative error, as a share of what rounding explains: a pass is at most 1, and not NaN."""
-        precision = replace(precision, cache=self.cache or precision.cache)
+        precision = replace(
+            precision, cache=self.cache or precision.cache, batch_invariant=self.invariant or precision.batch_invariant
+        )
         sides = (make, device), (ReferenceKernels, torch.device("cpu"))
         found, wanted = (
             [rows.float().cpu() for rows in self.run(Harness(*side, precision, self.block_size, self.axes))]
@@ -171,6 +200,7 @@ SELF_TESTS = [
     SelfTest("LayerNorm", partial(_norm, width=4100, biased=True, adding=False)),
     SelfTest("embedding, sums and gathers", _lookups, basic=True),
     SelfTest("positions with three axes", _lookups, axes=3),
+    SelfTest("sampling", _sampling, basic=True),
     SelfTest("gated SiLU", partial(_linear, rows=3, outputs=2200, inputs=72, **_GATED), basic=True),
     SelfTest("GELU", partial(_linear, rows=2, outputs=50, inputs=64, biased=True, activation="gelu_tanh", scale=0.5)),
     SelfTest("ReLU", partial(_linear, rows=2, outputs=50, inputs=64, activation="relu")),
@@ -198,6 +228,9 @@ SELF_TESTS = [
     ),
     SelfTest("attention, heads of 256, no RoPE", partial(_attention, heads=(2, 1, 256), rotated=0)),
     SelfTest("attention, int8 cache", partial(_attention, heads=(4, 2, 64)), cache=torch.int8),
+    SelfTest("attention, unsplit", partial(_attention, heads=(80, 80, 16), shapes=((40, 3), (5, 1), (0, 2), (17, 1)))),
+    SelfTest("attention, fixed order", partial(_attention, heads=(4, 2, 64), window=70), invariant=True),
+    SelfTest("matmul, fixed order", partial(_linear, rows=35, outputs=140, inputs=136, **_GATED), invariant=True),
     SelfTest("attention, split long context", partial(_attention, heads=(4, 1, 128), shapes=((2100, 3), (5, 1)))),
 ]
 

@@ -9,15 +9,16 @@ import struct
 from collections.abc import AsyncGenerator, Coroutine, Generator, Iterator, Sequence
 from contextlib import aclosing, contextmanager, suppress
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import grpc
 from tritonclient.grpc import service_pb2 as messages
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
-from halimede.protocol import schema
+from halimede.protocol import groups, schema
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.large_json import HEAVY_BYTES, HEAVY_VALUES
+from halimede.serving.inbox import Inbox
 
 PROBE_SECONDS = 5.0  # of silence from Triton, after which AsyncClient asks whether it lives
 LOST_SECONDS = 15.0  # for the answer
@@ -125,6 +126,7 @@ class AsyncClient:
         self._tasks: set[asyncio.Task[None]] = set()
         self._watcher: asyncio.Task[None] | None = None
         self._heard = 0  # responses so far
+        self._group, self._inboxes = secrets.token_hex(16), dict[str, Inbox]()
 
     @cached_property
     def _channel(self) -> Any:
@@ -153,15 +155,20 @@ class AsyncClient:
         request = await asyncio.to_thread(_request, target, sent) if _is_heavy(call) else _request(target, sent)
         request.parameters[schema.PARTS_PARAMETER].bool_param = True
         parts: list[bytes] = []
-        inbox: asyncio.Queue[Any] = asyncio.Queue()
+        inbox, name = Inbox(), call_id or ""
+        if isinstance(call, schema.GenerateRequest) and call.stream:
+            request.parameters[groups.GROUP_PARAMETER].string_param = self._group
+            self._inboxes[name] = inbox
         reader = self._spawn(self._read(request, inbox))
         if self._watcher is None or self._watcher.done():
             self._watcher = asyncio.create_task(self._watch())
         try:
-            while not isinstance(response := await inbox.get(), RequestError):
+            while not isinstance(data := await inbox.get(), RequestError):
                 if not inbox.empty():
                     await asyncio.sleep(0)  # a backlog must not keep the loop to itself
-                if (data := _content(response)).startswith(schema.MORE):
+                if isinstance(data, dict):
+                    yield cast(schema.Response, data)
+                elif data.startswith(schema.MORE):
                     parts.append(data[1:])
                 elif data:
                     heavy, data, parts = parts or len(data) > HEAVY_BYTES, b"".join([*parts, data]), []
@@ -172,26 +179,37 @@ class AsyncClient:
                     yield reply
                     if reply["final"]:
                         return
-            raise response
+            raise data
         except RequestError:
             call_id = None
             raise
         finally:
+            self._inboxes.pop(name, None)
             if call_id:
                 self._spawn(self._leave(call_id, reader))
 
-    async def _read(self, request: Any, inbox: asyncio.Queue[Any]) -> None:
+    async def _read(self, request: Any, inbox: Inbox) -> None:
         """On a task of its own, because gRPC cancels a stream whose reader is cancelled."""
         try:
             with _grpc_errors(self.url):
                 stream = self._stub.ModelStreamInfer(iter([request]))
                 while (response := await stream.read()) is not grpc.aio.EOF:
                     self._heard += 1
-                    inbox.put_nowait(response)
+                    self._deliver(response, inbox)
         except RequestError as error:
-            inbox.put_nowait(error)
+            inbox.own(error)
         finally:
-            inbox.put_nowait(_cut_short(self.url))
+            inbox.own(_cut_short(self.url))
+
+    def _deliver(self, response: Any, inbox: Inbox) -> None:
+        if response.error_message:
+            inbox.own(schema.decode_error(response.error_message))
+        elif (data := _content(response)).startswith(groups.SHARED):
+            for call_id, number, reply in groups.read_shared(data):
+                if call_id in self._inboxes:
+                    self._inboxes[call_id].place(number, reply)
+        elif data:
+            inbox.own(data)
 
     async def _watch(self) -> None:
         """Ends the open calls when Triton's host vanishes, which TCP does not notice while nothing is being sent.

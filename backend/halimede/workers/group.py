@@ -11,17 +11,19 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.layout import Layout
 from halimede.engine.replica import Fuse
 from halimede.protocol.errors import LoadError
 from halimede.protocol.media import StepImage
-from halimede.protocol.step import Capabilities, ChunkResult, Footprint, StepPlan
+from halimede.protocol.step import Capabilities, Footprint, StepPlan, StepResult
 from halimede.workers.connection import Connection, pack
 from halimede.workers.process import RankProcesses
 from halimede.workers.rendezvous import Rendezvous
-from halimede.workers.wire import PlanWriter, read_results
+from halimede.workers.wire import read_result, write_plan
 
 LOAD_SILENCE = 30.0  # seconds; importing libraries can hold a loading rank's heartbeat back
 
@@ -43,7 +45,6 @@ class RankGroup:
         self._processes = RankProcesses(config, checkpoint, layout)
         self._links: dict[int, Connection] = {}
         self._inbox: queue.SimpleQueue[tuple[int, list[Any]] | None] = queue.SimpleQueue()
-        self._writer = PlanWriter()
         self._turns = itertools.cycle(range(config.tensor_parallel_size))
         self._encoding: dict[bytes, tuple[list[int], Callable[[str | None], None]]] = {}  # with the ranks still at it
         self._patience = max(config.rank_timeout, LOAD_SILENCE)
@@ -57,12 +58,15 @@ class RankGroup:
         self._patience = config.rank_timeout
 
     def submit(self, plan: StepPlan) -> None:
-        self._send(self._links, "plan", self._writer.write(plan))
+        self._send(self._links, "plan", write_plan(plan))
 
-    def collect(self) -> list[ChunkResult]:
+    def constrain(self, masks: np.ndarray) -> None:
+        self._send([len(self._links) - self._config.tensor_parallel_size], "masks", masks)  # the rank that samples
+
+    def collect(self) -> StepResult:
         if (received := self._inbox.get()) is None:
             raise RuntimeError(self._fuse.reason)
-        return read_results(received[1][1])
+        return read_result(received[1][1])
 
     def encode(self, key: bytes, image: StepImage, done: Callable[[str | None], None]) -> None:
         """The ranks of a stage take turns, since the sum over them gives every rank the features."""
@@ -140,10 +144,8 @@ class RankGroup:
             weight_bytes=sum(part.weight_bytes for part in parts),
             lazy_block_bytes=sum(parts[rank].lazy_block_bytes for rank in self._layout.ranks(self._replica, 0)),
         )
-        stages = self._config.pipeline_parallel_size
-        depth = 2 * stages if stages > 1 else 1
-        # A PENDING token would be known to the rank that samples, and not to the one that embeds it.
-        self.capabilities = replace(Capabilities(**ready[0][0]), stages=stages, depth=depth, pending_tokens=False)
+        stages, can = self._config.pipeline_parallel_size, Capabilities(**ready[0][0])
+        self.capabilities = replace(can, stages=stages, depth=2 * stages) if stages > 1 else can
 
     def _watch(self) -> None:
         tick = min(self._config.rank_timeout / 5, 60)

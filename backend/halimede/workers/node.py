@@ -14,6 +14,7 @@ from halimede.config.checkpoint import Checkpoint, open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.layout import Layout, plan_layout
 from halimede.protocol.errors import LoadError
+from halimede.runner.defaults import with_device_defaults
 from halimede.runner.select import needs_ranks
 from halimede.workers.connection import Connection, keep_alive
 from halimede.workers.identity import identity
@@ -28,7 +29,7 @@ def serve_node(config: EngineConfig) -> int:
     """Run until SIGTERM or SIGINT. Raises LoadError if node 0 refuses this node."""
     layout, checkpoint = plan_layout(config), open_checkpoint(config)
     needs_ranks(config, checkpoint, layout)  # refuses a layout that cannot work
-    node = Node(config, checkpoint, layout)
+    node = Node(with_device_defaults(config, checkpoint, layout), checkpoint, layout)
     replicas = {replica for replica, _ in layout.devices}
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ThreadPoolExecutor(len(replicas)) as threads:

@@ -1,7 +1,7 @@
 """A rank's process: loads its part of the model, then runs the plans that arrive on its link.
 
-The driver sends `start`, `store` and then `plan`, `encode` and `forget`. A rank sends `alive` all along, `store` if it
-is rank 0, `ready`, `results` if it samples, `encoded`, and `failed` as its last word.
+The driver sends `start`, `store` and then `plan`, `masks`, `encode` and `forget`. A rank sends `alive` all along,
+`store` if it is rank 0, `ready`, `result` if it samples, `encoded`, and `failed` as its last word.
 """
 
 import contextlib
@@ -10,11 +10,13 @@ import gc
 import ipaddress
 import json
 import os
+import queue
 import signal
 import socket
 import sys
 import threading
 import traceback
+from collections.abc import Iterator
 from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -26,7 +28,7 @@ from halimede.config.engine import EngineConfig
 from halimede.config.layout import plan_layout
 from halimede.protocol.errors import LoadError
 from halimede.workers.connection import Connection
-from halimede.workers.wire import PlanReader, write_results
+from halimede.workers.wire import read_plan, write_result
 
 if TYPE_CHECKING:
     from halimede.runner.runner import ModelRunner
@@ -42,8 +44,15 @@ def main() -> None:
     brief = json.load(sys.stdin)
     config, link = EngineConfig(**brief["config"]), Connection(socket.socket(fileno=brief["link"]))
     threading.Thread(target=_beat, args=(link, min(config.rank_timeout / 5, 60)), daemon=True).start()
-    try:
+    with _last_word(link):
         _serve(_load(config, brief, link), link)
+
+
+@contextlib.contextmanager
+def _last_word(link: Connection) -> Iterator[None]:
+    """Any failure ends the process, and with it a device context that may be spoilt."""
+    try:
+        yield
     except BaseException as error:
         if not link.hung_up():
             if not isinstance(error, LoadError):
@@ -64,7 +73,6 @@ def _load(config: EngineConfig, brief: dict[str, Any], link: Connection) -> "Mod
     # These take seconds to import, so the heartbeat starts first.
     import torch.distributed as dist
 
-    from halimede.kernels.cpu.target import HOST
     from halimede.parallel.distributed import NO_TIMEOUT, DistributedCommunicator
     from halimede.parallel.state import ParallelState
     from halimede.runner.platform import choose_device
@@ -88,11 +96,14 @@ def _load(config: EngineConfig, brief: dict[str, Any], link: Connection) -> "Mod
             _, host, port = link.receive()
             store = dist.TCPStore(host, port, timeout=NO_TIMEOUT)
         near, region = layout.ranks(replica, layout.node), None
-        if device.type == "cpu" and HOST and len(near) > 1:
-            from halimede.kernels.cpu.collective import Region
+        if device.type == "cpu" and len(near) > 1:
+            from halimede.kernels.cpu.target import HOST
 
-            region = Region(brief["memory"], near)
-        communicator = DistributedCommunicator(parallel, store, device, region)
+            if HOST:
+                from halimede.kernels.cpu.collective import Region
+
+                region = Region(brief["memory"], near)
+        communicator = DistributedCommunicator(parallel, store, device, region, config.batch_invariant)
     runner = ModelRunner(config, open_checkpoint(config), parallel, communicator, index, brief["promised"])
     link.send("ready", asdict(runner.capabilities), asdict(runner.footprint))
     return runner
@@ -109,14 +120,31 @@ def _use_interface(address: str) -> None:
 
 def _serve(runner: "ModelRunner", link: Connection) -> None:
     gc.freeze()  # or a full collection would walk all of torch in the middle of a step
-    reader = PlanReader()
+
+    def answer() -> None:
+        result = runner.collect()
+        if runner.parallel.samples:
+            link.send("result", write_result(result))
+
+    def answer_all() -> None:
+        with _last_word(link):
+            while started.get():
+                answer()
+
+    # A device's step is waited for on another thread, so that this one can queue the next behind it.
+    started: queue.SimpleQueue[bool] = queue.SimpleQueue()
+    if queued := runner.model.platform.queued:
+        threading.Thread(target=answer_all, daemon=True).start()
+    finish = partial(started.put, True) if queued else answer
     while True:
         match link.receive():
-            case ["plan", plan]:
-                runner.submit(reader.read(plan))
-                results = runner.collect()
-                if runner.parallel.samples:
-                    link.send("results", write_results(results))
+            case ["plan", values]:
+                runner.submit(read_plan(values))
+                if not runner.awaits_masks:
+                    finish()
+            case ["masks", masks]:
+                runner.constrain(masks)
+                finish()
             case ["encode", key, image]:
                 runner.encode(key, image, partial(link.send, "encoded", key))
             case ["forget", keys]:

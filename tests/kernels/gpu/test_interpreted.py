@@ -35,7 +35,9 @@ def error_with_a_wider_window():
     from halimede.kernels.gpu import attention
 
     real = attention.attend
-    with mock.patch.object(attention, "attend", lambda q, a, *rest: real(q, replace(a, window=a.window + 1), *rest)):
+    with mock.patch.object(
+        attention, "attend", lambda q, a, *r, **k: real(q, replace(a, window=a.window + 1), *r, **k)
+    ):
         return error_of("attention, heads of 64, window", HALF)
 
 

@@ -14,6 +14,7 @@ from halimede.models.vision.encoder import Encoder
 from halimede.processing import processor as processors
 from halimede.processing.processor import load_processor
 from halimede.protocol.schema import TokenizeRequest
+from halimede.protocol.step import Chunk
 from tests.models.ranks import open_ranks
 from tests.pictures import conversation, load_image_oracle, make_image_checkpoint, noise, oracle_inputs
 from tests.runner.driver import all_logits
@@ -52,7 +53,10 @@ def chunked_logits(model, chunk, **settings):
         submit, sent = ranks.submit, set()
 
         def with_media(plan):
-            chunks = [replace(chunk, media=prompts[chunk.request_id].media) for chunk in plan.chunks]
+            chunks = [
+                Chunk(i, prompts[i].token_ids[start : start + count], start, (), media=prompts[i].media)
+                for i, start, count in plan.chunks[:3].T.tolist()
+            ]
             media = processor.batch_media(chunks)
             for image in (image for image in media["images"] if image["digest"] not in sent):
                 sent.add(image["digest"])

@@ -156,3 +156,32 @@ def test_metrics(triton):
         wait_until(lambda: triton.metric("halimede_requests_running") == 1)
         assert 0 < wait_until(lambda: triton.metric("halimede_kv_cache_usage_ratio")) < 1
         assert (triton.metric("halimede_requests_waiting"), triton.metric("halimede_ready")) == (0, 1)
+
+
+def test_a_clients_streams_share_responses_and_lose_nothing(triton):
+    def call(index):
+        sampling = SamplingParams(**ENDLESS | {"max_tokens": 400 + 9 * index, "logprobs": [None, 20][index % 8 == 7]})
+        return schema.GenerateRequest(prompts=[[7 + index]], sampling=sampling, stream=True)
+
+    async def read(client, index):
+        seen = []
+        async with aclosing(client.call(call(index))) as replies:
+            async for reply in replies:
+                seen.append(reply["choices"][0]["token_ids"])
+                if index % 8 == 3 and len(seen) == 2:  # its stream may be carrying the others' responses
+                    break
+        return seen
+
+    async def read_all():
+        client = AsyncClient(triton.grpc)
+        found = await asyncio.gather(*(read(client, index) for index in range(24)))
+        await client.close()
+        return found, client._heard
+
+    found, heard = asyncio.run(read_all())
+    with Client(triton.grpc) as alone:  # it asks for no group, as the first release's gateway does not
+        for index, parts in enumerate(found):
+            whole = alone.ask(call(index).model_copy(update={"stream": False}))["choices"][0]["token_ids"]
+            tokens = [token for part in parts for token in part]
+            assert tokens == (whole[: len(tokens)] if index % 8 == 3 else whole)
+    assert heard < sum(map(len, found)) / 2

@@ -23,7 +23,7 @@ from halimede.kernels.cpu.weight_cache import WeightCache
 from halimede.kernels.formats import Part, segments
 from halimede.kernels.interface import Attention, Batch, Experts, Kernels, Linear, Norm, Precision, Rope, Summing
 from halimede.kernels.memory import lazy_bytes
-from halimede.kernels.sampling import SamplerOutput, SamplingRow
+from halimede.kernels.sampling import SamplerOutput, SamplingRows
 
 _ROWS = 16  # of a task that treats each row alone
 _ALL = 1 << 30  # a block size that makes one task; also the window of a layer that has none
@@ -282,8 +282,8 @@ class CpuKernels(Kernels):
 
         return replay
 
-    def sample(self, logits: Tensor, choices: Sequence[SamplingRow]) -> list[SamplerOutput]:
-        return self._sampler(logits, choices)
+    def sample(self, logits: Tensor, rows: SamplingRows) -> SamplerOutput:
+        return self._sampler(logits, rows)
 
     def close(self) -> None:
         self._pool.close()

@@ -1,7 +1,6 @@
-"""The sampler of kernels/sampling.py as a native kernel: a task per row, and no sort."""
+"""The sampler as a native kernel: a task per row, and no sort."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -29,23 +28,39 @@ from halimede.kernels.cpu.simd import (
     total,
 )
 from halimede.kernels.sampling import (
+    BANNED,
+    BIASES,
+    FORCED,
+    FREQUENCY,
+    GREEN,
     HUGE,
+    INVERSE,
+    MASK,
+    MIN_P,
     NONE_ALLOWED,
     NOT_FINITE,
+    POSITION,
+    PRESENCE,
+    PROMPT,
+    REPETITION,
+    SLOT,
+    TOP,
+    TOP_K,
+    TOP_P,
+    TYPICAL_P,
+    UNIFORM,
     WATERMARK_BIAS,
+    WIDTH,
     SamplerOutput,
-    SamplingRow,
-    green_list,
+    SamplingRows,
+    SamplingState,
 )
 from halimede.protocol.params import MAX_LOGPROBS
 from halimede.protocol.request import PositionLogprobs
 
-# A row's int64s. Each list is an address followed by a length.
-_LOGITS, _VOCAB, _TOP_K, _FORCED, _TOP, _PROMPT = range(6)
-_HISTORY, _BANNED, _MASK, _GREEN, _BIAS_IDS, _BIASES, _INTEGERS = range(6, 20, 2)
-# Its float32s.
-_INVERSE, _TOP_P, _MIN_P, _TYPICAL_P, _REPETITION, _FREQUENCY, _PRESENCE, _UNIFORM, _FLOATS = range(9)
-# Its results: the token, then the alternatives; and their logprobs. The rank comes last.
+# The tables that a call reads. Each is an address, followed by the width of a row in bytes.
+_LOGITS, _MASKS, _TOKENS, _BIAS_IDS, _BIASES, _BANNED, _TABLES = range(0, 14, 2)
+# A row's results: the token, then the alternatives; and their logprobs. The rank comes last.
 _RESULTS = MAX_LOGPROBS + 2
 
 _ONE = 2.0**40  # weights, at most 1, are summed as integers in these units
@@ -55,35 +70,27 @@ _BUCKETS = 2048
 class Sampler:
     def __init__(self, pool: Pool, rows: int) -> None:
         count, tokens = torch.zeros(1, dtype=torch.int32), torch.zeros(rows, _RESULTS, dtype=torch.int32)
-        integers, floats = torch.zeros(rows, _INTEGERS, dtype=torch.int64), torch.zeros(rows, _FLOATS)
+        tables, given = torch.zeros(_TABLES, dtype=torch.int64), torch.zeros(rows, WIDTH, dtype=torch.int32)
         logprobs = torch.zeros(rows, _RESULTS)
         self._pool, self._program = pool, Program()
-        self._program.add(_sample, count, 1, 1, integers, floats, tokens, logprobs)
+        self._program.add(_sample, count, 1, 1, tables, given, given.view(torch.float32), tokens, logprobs)
         self._program.seal()
-        self._count, self._integers, self._floats = count.numpy(), integers.numpy(), floats.numpy()
+        self._count, self._tables, self._given = count.numpy(), tables.numpy(), given.numpy()
         self._tokens, self._logprobs = tokens.numpy(), logprobs.numpy()
+        self._state: SamplingState | None = None
 
-    def __call__(self, logits: torch.Tensor, choices: Sequence[SamplingRow]) -> list[SamplerOutput]:
-        vocab, address, alive = logits.shape[1], logits.data_ptr(), []
-        for row, c in enumerate(choices):
-            p, forced, top = c.params, -1 if c.forced is None else c.forced, -1 if c.top is None else min(c.top, vocab)
-            top_k = p.top_k if p.top_k < vocab else 0
-            self._integers[row] = (address + 4 * vocab * row, vocab, top_k, forced, top, c.prompt_length, *[0] * 12)
-            self._floats[row] = (
-                p.temperature and _bounded(1 / p.temperature),
-                *(p.top_p, p.min_p, p.typical_p, _bounded(p.repetition_penalty)),
-                *(p.frequency_penalty, p.presence_penalty, c.uniform),
-            )
-            for column, array in _lists(c, vocab).items():
-                self._integers[row, column : column + 2] = array.ctypes.data, len(array)
-                alive.append(array)
-        self._count[0] = len(choices)
+    def __call__(self, logits: torch.Tensor, rows: SamplingRows) -> SamplerOutput:
+        if rows.state is not self._state:
+            self._state = rows.state
+            self._tables[_TOKENS:] = [each for table in rows.state for each in (table.data_ptr(), 4 * table.stride(0))]
+        count, vocab = logits.shape
+        self._count[0] = count
+        self._tables[:_TOKENS] = logits.data_ptr(), 4 * vocab, rows.masks.ctypes.data, rows.masks.shape[1]
+        self._given[:count] = rows.table
         self._pool.run(self._program)
-        tokens = self._tokens[: len(choices), 0].tolist()
-        return [
-            SamplerOutput(token, None if c.top is None or token < 0 else self._scored(row, min(c.top, vocab)))
-            for row, (c, token) in enumerate(zip(choices, tokens, strict=True))
-        ]
+        tokens, tops = self._tokens[:count, 0].copy(), rows.table[:, TOP]
+        scored = {row: self._scored(row, tops[row]) for row in (tops >= 0).nonzero()[0].tolist()}
+        return SamplerOutput(torch.from_numpy(tokens), lambda: (tokens, scored))
 
     def _scored(self, row: int, top: int) -> PositionLogprobs:
         tokens, logprobs = self._tokens[row].tolist(), self._logprobs[row].tolist()
@@ -92,29 +99,11 @@ class Sampler:
         )
 
 
-def _bounded(factor: float) -> float:
-    return min(max(factor, 1 / HUGE), HUGE)
-
-
-def _lists(choice: SamplingRow, vocab: int) -> dict[int, np.ndarray]:
-    lists, params = {}, choice.params
-    if len(choice.history):
-        lists[_HISTORY] = np.array(choice.history, np.int32)
-    if choice.banned:
-        lists[_BANNED] = np.array(list(choice.banned), np.int32)
-    if choice.mask is not None:
-        lists[_MASK] = np.frombuffer(choice.mask.ljust(vocab // 8 + 1, b"\0"), np.uint8)
-    if params.watermark:
-        lists[_GREEN] = green_list(choice.history[-1], vocab)
-    if params.logit_bias:
-        lists[_BIAS_IDS] = np.array(list(params.logit_bias), np.int32)
-        lists[_BIASES] = np.array(list(params.logit_bias.values()), np.float32)
-    return lists
-
-
-def _sample(row: int, _: int, __: int, scratch: Ptr, integers: Ptr, floats: Ptr, tokens: Ptr, logprobs: Ptr) -> None:
-    given, knobs, results = integers + row * _INTEGERS, floats + row * _FLOATS, tokens + row * _RESULTS
-    logits, vocab = as_floats(given[_LOGITS]), given[_VOCAB]
+def _sample(
+    row: int, _: int, __: int, scratch: Ptr, tables: Ptr, integers: Ptr, floats: Ptr, tokens: Ptr, logprobs: Ptr
+) -> None:
+    given, knobs, results = integers + row * WIDTH, floats + row * WIDTH, tokens + row * _RESULTS
+    logits, vocab = as_floats(_row(tables, _LOGITS, row)), tables[_LOGITS + 1] // 4
     size = (vocab + LANES - 1) // LANES * LANES
     scores, weights, broken = scratch, scratch + size, splat(0)
     for at in range(0, size, LANES):
@@ -125,48 +114,63 @@ def _sample(row: int, _: int, __: int, scratch: Ptr, integers: Ptr, floats: Ptr,
         results[0] = NOT_FINITE
         return
     most, whole = np.float32(0), 0.0
-    if given[_TOP] >= 0:
+    if given[TOP] >= 0:
         most = _largest(scores, size)
         whole = _weigh(weights, scores, size, most, np.float32(1))
 
-    token = given[_FORCED]
-    if token < 0:
-        _edit(scores, weights, given, knobs)
-        token = _draw(scores, weights, size, given, knobs) if knobs[_INVERSE] else _best(scores, size, given)
+    if given[FORCED]:
+        token = as_ints(_row(tables, _TOKENS, given[SLOT]))[given[POSITION]]
+    else:
+        _edit(scores, weights, tables, given, knobs)
+        token = (
+            _draw(scores, weights, size, tables, given, knobs) if knobs[INVERSE] else _best(scores, size, tables, given)
+        )
     results[0] = token
-    if given[_TOP] >= 0 and token >= 0:
-        _score(results, logprobs + row * _RESULTS, logits, vocab, given[_TOP], most + math.log(whole))
+    if given[TOP] >= 0 and token >= 0:
+        _score(results, logprobs + row * _RESULTS, logits, vocab, given[TOP], most + math.log(whole))
 
 
 @native
-def _edit(scores: Ptr, spare: Ptr, given: Ptr, knobs: Ptr) -> None:
-    for index in range(given[_BIAS_IDS + 1]):
-        scores[as_ints(given[_BIAS_IDS])[index]] += as_floats(given[_BIASES])[index]
-    history, length, penalty = as_ints(given[_HISTORY]), given[_HISTORY + 1], knobs[_REPETITION]
+def _row(tables: Ptr, table: int, row: int) -> int:
+    return tables[table] + row * tables[table + 1]
+
+
+@native
+def _has(tables: Ptr, mask: int, token: int) -> int:
+    return as_bytes(_row(tables, _MASKS, mask))[token >> 3] >> (token & 7) & 1
+
+
+@native
+def _edit(scores: Ptr, spare: Ptr, tables: Ptr, given: Ptr, knobs: Ptr) -> None:
+    slot = given[SLOT]
+    for index in range(given[BIASES]):
+        scores[as_ints(_row(tables, _BIAS_IDS, slot))[index]] += as_floats(_row(tables, _BIASES, slot))[index]
+    history, length, penalty = as_ints(_row(tables, _TOKENS, slot)), given[POSITION], knobs[REPETITION]
     if penalty != 1:
         for index in range(length):
             spare[history[index]] = scores[history[index]]
         for index in range(length):
             score = spare[history[index]]
             scores[history[index]] = max(score * penalty, -HUGE) if score < 0 else min(score / penalty, HUGE)
-    if knobs[_FREQUENCY] or knobs[_PRESENCE]:
-        for index in range(given[_PROMPT], length):
-            spare[history[index]] = knobs[_PRESENCE]
-        for index in range(given[_PROMPT], length):
-            scores[history[index]] -= knobs[_FREQUENCY] + spare[history[index]]
+    if knobs[FREQUENCY] or knobs[PRESENCE]:
+        for index in range(given[PROMPT], length):
+            spare[history[index]] = knobs[PRESENCE]
+        for index in range(given[PROMPT], length):
+            scores[history[index]] -= knobs[FREQUENCY] + spare[history[index]]
             spare[history[index]] = 0
-    for index in range(given[_BANNED + 1]):
-        scores[as_ints(given[_BANNED])[index]] = -math.inf
-    if given[_MASK]:
-        for token in range(given[_VOCAB]):
-            if not as_bytes(given[_MASK])[token >> 3] >> (token & 7) & 1:
+    for index in range(given[BANNED]):
+        scores[as_ints(_row(tables, _BANNED, slot))[index]] = -math.inf
+    if given[MASK] >= 0:
+        for token in range(tables[_LOGITS + 1] // 4):
+            if not _has(tables, given[MASK], token):
                 scores[token] = -math.inf
 
 
 @native
-def _best(scores: Ptr, size: int, given: Ptr) -> int:
-    for index in range(given[_GREEN + 1]):
-        scores[as_ints(given[_GREEN])[index]] += WATERMARK_BIAS
+def _best(scores: Ptr, size: int, tables: Ptr, given: Ptr) -> int:
+    for token in range(size if given[GREEN] >= 0 else 0):
+        if _has(tables, given[GREEN], token):
+            scores[token] += WATERMARK_BIAS
     most, token = _largest(scores, size), 0
     while largest(load(scores + token)) < most:
         token += LANES
@@ -176,30 +180,31 @@ def _best(scores: Ptr, size: int, given: Ptr) -> int:
 
 
 @native
-def _draw(scores: Ptr, weights: Ptr, size: int, given: Ptr, knobs: Ptr) -> int:
+def _draw(scores: Ptr, weights: Ptr, size: int, tables: Ptr, given: Ptr, knobs: Ptr) -> int:
     most, spare = _largest(scores, size), as_longs(weights + size)
     if most == -math.inf:
         return NONE_ALLOWED
-    whole = _weigh(weights, scores, size, most, knobs[_INVERSE])
-    if given[_TOP_K] > 0:
-        whole = _trim(weights, scores, size, _cut(scores, weights, size, 0.0, -given[_TOP_K], spare))
-    if knobs[_TOP_P] < 1:
+    whole = _weigh(weights, scores, size, most, knobs[INVERSE])
+    if given[TOP_K] > 0:
+        whole = _trim(weights, scores, size, _cut(scores, weights, size, 0.0, -given[TOP_K], spare))
+    if knobs[TOP_P] < 1:
         # Tokens this light cannot outweigh what is cut, even all together, so none of them is at the cut.
-        floor = (1 - knobs[_TOP_P]) * whole / size
-        mass = max(int(knobs[_TOP_P] * whole * _ONE), 1)
+        floor = (1 - knobs[TOP_P]) * whole / size
+        mass = max(int(knobs[TOP_P] * whole * _ONE), 1)
         whole = _trim(weights, scores, size, _cut(scores, weights, size, floor, mass, spare))
-    if knobs[_MIN_P]:
-        whole = _trim(weights, weights, size, knobs[_MIN_P])
-    if knobs[_TYPICAL_P] < 1:
-        _typicality(scores, weights, size, most, knobs[_INVERSE], whole)
-        mass = max(int(knobs[_TYPICAL_P] * whole * _ONE), 1)
+    if knobs[MIN_P]:
+        whole = _trim(weights, weights, size, knobs[MIN_P])
+    if knobs[TYPICAL_P] < 1:
+        _typicality(scores, weights, size, most, knobs[INVERSE], whole)
+        mass = max(int(knobs[TYPICAL_P] * whole * _ONE), 1)
         whole = _trim(weights, scores, size, _cut(scores, weights, size, 0.0, mass, spare))
-    if given[_GREEN]:
-        for index in range(given[_GREEN + 1]):
-            weights[as_ints(given[_GREEN])[index]] *= math.exp(WATERMARK_BIAS)
+    if given[GREEN] >= 0:
+        for token in range(size):
+            if _has(tables, given[GREEN], token):
+                weights[token] *= math.exp(WATERMARK_BIAS)
         whole = _trim(weights, weights, size, np.float32(0))
 
-    left, start, token = knobs[_UNIFORM] * whole, 0, 0
+    left, start, token = knobs[UNIFORM] * whole, 0, 0
     for at in range(0, size, LANES):
         part = total(load(weights + at))
         if part > 0:

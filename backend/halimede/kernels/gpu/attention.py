@@ -21,14 +21,17 @@ _NO_WINDOW = 1 << 30
 _TILE_BYTES = 16 << 10  # of queries, or of keys: more would overflow an AMD card's 64 KB of shared memory
 
 
-def attend(q: Tensor, layer: Attention, batch: Batch, cache: Tensor, scales: Tensor | None) -> Tensor:
+def attend(
+    q: Tensor, layer: Attention, batch: Batch, cache: Tensor, scales: Tensor | None, invariant: bool = False
+) -> Tensor:
+    """If `invariant`, every token has the same tile shape and goes through its context in the same runs of keys."""
     tokens, sequences, group = len(q), batch.num_sequences, layer.heads // layer.kv_heads
     width = max(triton.next_power_of_2(layer.head_dim), 16)
     keys = min(max(_TILE_BYTES // (width * max(q.itemsize, cache.itemsize)), 16), 64)
-    rows = max(triton.next_power_of_2(group), 16 if tokens == sequences else keys)
+    rows = max(triton.next_power_of_2(group), min(keys, 32) if invariant else 16 if tokens == sequences else keys)
     tiles = (tokens - sequences) // (rows // group) + sequences
     wanted = 16 if q.device.type == "cpu" else 512  # programs; the interpreter runs them one by one
-    splits = min(max(wanted // (tiles * layer.kv_heads), 1), _MAX_SPLITS)
+    splits = 1 if invariant else min(max(wanted // (tiles * layer.kv_heads), 1), _MAX_SPLITS)
 
     out = torch.empty_like(q)
     sums, weights = out, None
@@ -78,7 +81,7 @@ def _attend(
     at = ((start + tokens).to(tl.int64) * KV_HEADS + head) * GROUP + rows % GROUP
     queries = tl.load(q + at[:, None] * DIM + dims, dims < DIM, other=0.0)
 
-    low = tl.maximum(past + first - window + 1, 0)
+    low = tl.maximum(past + first - window + 1, 0) // KEYS * KEYS
     high = past + stop
     if weights is not None:
         span = ((high - low - 1) // (tl.num_programs(2) * KEYS) + 1) * KEYS

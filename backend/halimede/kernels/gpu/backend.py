@@ -5,19 +5,21 @@ It shares no operation with the reference kernels, which are its oracle.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halimede.kernels import sampling
+from halimede.kernels import torch_sampler
 from halimede.kernels.formats import format_name, joined, segments
-from halimede.kernels.gpu import attention, matmul, rowwise
+from halimede.kernels.gpu import attention, matmul, rowwise, sampler
 from halimede.kernels.gpu.flash import FlashAttention
 from halimede.kernels.gpu.packing import DeviceMatrix, to_device
 from halimede.kernels.gpu.store import store_kv
 from halimede.kernels.interface import Attention, Batch, Experts, Linear, Norm, Precision, Rope, Summing
 from halimede.kernels.paged import PagedKernels, TorchAttention
+from halimede.kernels.sampling import SamplerOutput, SamplingRows
 
 
 class GpuKernels(PagedKernels):
@@ -28,11 +30,14 @@ class GpuKernels(PagedKernels):
         self.device = batch.token_ids.device
         interpreted = self.device.type == "cpu" and precision.weights == torch.bfloat16  # which it cannot multiply
         self.dtype = torch.float32 if interpreted else precision.weights
-        self._sdpa = TorchAttention()
-        self._attend: Callable[..., Tensor] = self._sdpa if attn == "torch" else attention.attend
+        self._sdpa, self._invariant = TorchAttention(), precision.batch_invariant
+        own = partial(attention.attend, invariant=self._invariant)
+        self._attend: Callable[..., Tensor] = self._sdpa if attn == "torch" else own
         if attn == "flash-attn":
             self._attend = FlashAttention(batch.block_size, precision)
         self.interrupt: Callable[[Callable[..., object], Sequence[Tensor]], None] | None = None  # takes over `call`
+        self.piecewise = 0  # while attention is to be a `call`: the most tokens that such a step has
+        self._handed: dict[tuple[int, int], Tensor] = {}  # its queries and outputs, shared by all layers and graphs
 
     def prepare(self, dense: Linear) -> DeviceMatrix:
         return self.prepare_experts([dense])
@@ -67,21 +72,27 @@ class GpuKernels(PagedKernels):
         return buffer.narrow(0, 0, min(self.batch.num_logits if picked else self.batch.num_tokens, len(buffer)))
 
     def linear(self, x: Tensor, matrix: DeviceMatrix) -> Tensor:
-        if len(matrix.segments) == 1 and matrix.segments[0].format is None:
+        if len(matrix.segments) == 1 and matrix.segments[0].format is None and not self._invariant:
             return rowwise.activate(F.linear(x, matrix.segments[0].low, matrix.dense.bias), matrix.dense)
-        return matmul.matmul(x, matrix)
+        return matmul.matmul(x, matrix, self._invariant)
 
     def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         return rowwise.add_norm(x, residual, norm)
 
     def attention(self, qkv: Tensor, layer: Attention, angles: Tensor | None) -> Tensor:
-        cache = self.cache_views(layer)
-        q = store_kv(qkv, layer, None if angles is None else angles.contiguous(), self.batch, *cache)
-        out = self._attend(q, layer, self.batch, *cache)
-        return out.flatten(1).contiguous()
+        cache, heads = self.cache_views(layer), (layer.heads, layer.head_dim)
+        if self.piecewise and heads not in self._handed:
+            self._handed[heads] = qkv.new_zeros(2, self.piecewise, *heads)
+        q = self._handed[heads][0, : len(qkv)] if self.piecewise else qkv.new_empty(len(qkv), *heads)
+        store_kv(q, qkv, layer, None if angles is None else angles.contiguous(), self.batch, *cache)
+        if not self.piecewise:
+            return self._attend(q, layer, self.batch, *cache).flatten(1).contiguous()
+        out = self._handed[heads][1, : len(qkv)]
+        self.call(lambda q, out: out.copy_(self._attend(q, layer, self.batch, *cache)), q, out)
+        return out.flatten(1)
 
     def experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
-        return matmul.moe(x, router_logits, experts)
+        return matmul.moe(x, router_logits, experts, self._invariant)
 
     def call(self, function: Callable[..., object], *rows: Tensor) -> None:
         if self.interrupt:
@@ -99,5 +110,5 @@ class GpuKernels(PagedKernels):
 
         return replay
 
-    def sample(self, logits: Tensor, choices: Sequence[sampling.SamplingRow]) -> list[sampling.SamplerOutput]:
-        return list(sampling.TorchSampler(logits, choices))
+    def sample(self, logits: Tensor, rows: SamplingRows) -> SamplerOutput:
+        return torch_sampler.sample(logits, rows, sampler.draw)

@@ -23,19 +23,30 @@ class Routes(NamedTuple):
     pairs: int
 
 
-def matmul(x: Tensor, matrix: DeviceMatrix, routes: Routes | None = None, shares: Tensor | None = None) -> Tensor:
-    """With routes, the matrix has experts one after another, and the result has a row per pair."""
+def matmul(
+    x: Tensor, matrix: DeviceMatrix, invariant: bool, routes: Routes | None = None, shares: Tensor | None = None
+) -> Tensor:
+    """With routes, the matrix has experts one after another, and the result has a row per pair.
+
+    If `invariant`, the tile is the same for any number of rows, and so is the order of each sum.
+    """
     experts, tokens = routes.members.shape if routes else (1, len(x))
     width, bias = sum(len(weights.low) for weights in matrix.segments) // experts, matrix.dense.bias
     out, first = x.new_empty(routes.pairs if routes else tokens, width), 0
     # With few rows the time goes into reading weights, which narrow, deep tiles spread over more of the device.
     rows, columns, depth = (16, 32, 256) if len(out) <= 16 * experts else (64, 128, 128)
+    if invariant:
+        rows, columns, depth = 32, 64, 256
+    tiles = min(
+        len(out), (len(out) + experts * (rows - 1)) // rows
+    )  # each expert that has rows leaves one tile partly empty
     for weights in matrix.segments:
         outputs = len(weights.low) // experts
-        _matmul[triton.cdiv(tokens, rows), triton.cdiv(outputs, columns), experts](
+        _matmul[tiles, triton.cdiv(outputs, columns)](
             *(out[:, first:], x, None if bias is None else bias[first:], *(routes[:2] if routes else (None, None))),
             *(shares, tokens, *_arguments(weights)),
             *(outputs, width, len(out) // len(x), rows, columns, depth // x.itemsize),
+            *(experts, triton.next_power_of_2(experts)),
             num_stages=2 if torch.version.hip else 3,
         )
         first += outputs
@@ -59,15 +70,18 @@ def _arguments(w: DeviceWeights) -> tuple[object, ...]:
     return *tensors, w.inputs, w.depth, w.format.bits, w.format.floats, w.format.offset, w.block, w.format.run or GROUP
 
 
-def moe(x: Tensor, router_logits: Tensor, layer: Experts) -> Tensor:
-    """Routing stays on the device: every expert is launched, and a tile with no rows ends at once."""
+def moe(x: Tensor, router_logits: Tensor, layer: Experts, invariant: bool) -> Tensor:
+    """Routing stays on the device. The grid follows the number of pairs, and each tile finds its expert there."""
     (tokens, experts), top_k = router_logits.shape, layer.top_k
     chosen = x.new_empty(tokens * top_k, dtype=torch.int32)
     shares = x.new_empty(tokens * top_k, dtype=torch.float32)
     routes = Routes(chosen.new_empty(experts, tokens), chosen.new_empty(experts), len(chosen))
     _route[(tokens,)](chosen, shares, router_logits, experts, top_k, layer.normalize, triton.next_power_of_2(experts))
     _gather_members[(experts,)](routes.members, routes.counts, chosen, tokens, top_k, 1024)
-    return matmul(matmul(x, layer.up, routes), layer.down, routes, shares).view(tokens, top_k, -1).sum(dim=1)
+    parts = matmul(matmul(x, layer.up, invariant, routes), layer.down, invariant, routes, shares)
+    out = parts.new_empty(tokens, parts.shape[1])
+    _combine[tokens, triton.cdiv(out.shape[1], 1024)](out, parts, out.shape[1], top_k, 1024)
+    return out
 
 
 @triton.jit
@@ -150,16 +164,20 @@ def _matmul(
     INPUTS: tl.constexpr, DEPTH: tl.constexpr, BITS: tl.constexpr, FLOATS: tl.constexpr, OFFSET: tl.constexpr,
     BLOCK: tl.constexpr, RUN: tl.constexpr,
     OUTPUTS: tl.constexpr, STRIDE: tl.constexpr, FAN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    SPAN: tl.constexpr,
+    SPAN: tl.constexpr, EXPERTS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """Row r of `out` comes from row r // FAN of `x`."""
-    expert = tl.program_id(2).to(tl.int64)
+    expert = tl.full([], 0, tl.int64)
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     if members is not None:
-        count = tl.load(counts + expert)
-        if tl.program_id(0) * ROWS >= count:
+        every = tl.arange(0, WIDTH)
+        tiles = (tl.load(counts + every, every < EXPERTS, other=0) + ROWS - 1) // ROWS
+        earlier = tl.cumsum(tiles, 0) <= tl.program_id(0)
+        expert = tl.sum(earlier.to(tl.int64), 0)
+        if expert >= EXPERTS:
             return
-        live = rows < count
+        rows -= tl.sum(tl.where(earlier, tiles, 0), 0) * ROWS
+        live = rows < tl.load(counts + expert)
         rows = tl.load(members + expert * tokens + rows, live, other=0)
     else:
         live = rows < tokens
@@ -217,3 +235,13 @@ def _gather_members(members, counts, chosen, tokens, TOP_K: tl.constexpr, PAIRS:
         tl.store(members + expert * tokens + count + tl.cumsum(mine.to(tl.int32), 0) - 1, pairs, mine)
         count += tl.sum(mine.to(tl.int32), 0)
     tl.store(counts + expert, count)
+
+
+@triton.jit
+def _combine(out, parts, SIZE: tl.constexpr, TOP_K: tl.constexpr, COLUMNS: tl.constexpr):
+    """Adds each token's pairs, in the order of its choices."""
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.full([COLUMNS], 0.0, tl.float32)
+    for choice in range(TOP_K):
+        total += tl.load(parts + (token * TOP_K + choice) * SIZE + columns, columns < SIZE, other=0.0).to(tl.float32)
+    tl.store(out + token * SIZE + columns, total.to(out.dtype.element_ty), columns < SIZE)

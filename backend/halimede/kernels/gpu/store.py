@@ -10,10 +10,9 @@ from halimede.kernels.interface import Attention, Batch
 
 
 def store_kv(
-    qkv: Tensor, layer: Attention, angles: Tensor | None, batch: Batch, cache: Tensor, scales: Tensor | None
-) -> Tensor:
-    """Returns Q as [tokens, heads, dim]. A token whose slot is negative is padding, and is not stored."""
-    q = qkv.new_empty(len(qkv), layer.heads, layer.head_dim)
+    q: Tensor, qkv: Tensor, layer: Attention, angles: Tensor | None, batch: Batch, cache: Tensor, scales: Tensor | None
+) -> None:
+    """Fills `q`, which is [tokens, heads, dim]. A token whose slot is negative is padding, and is not stored."""
     group, q_norm, k_norm = layer.heads // layer.kv_heads, layer.q_norm, layer.k_norm
     _store_kv[len(qkv), layer.kv_heads](
         *(q, qkv, angles, batch.slots, cache, scales, cache.stride(0), 0 if scales is None else scales.stride(0)),
@@ -21,7 +20,6 @@ def store_kv(
         *(group, layer.kv_heads, layer.head_dim, 0 if angles is None else angles.shape[1] // 2, batch.block_size),
         *(triton.next_power_of_2(group + 2), triton.next_power_of_2(layer.head_dim)),
     )
-    return q
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from halimede.measure.trace import LoadRequest, Trace
 from halimede.protocol import schema
 from halimede.protocol.errors import RequestError
 from halimede.protocol.params import SamplingParams
-from halimede.protocol.request import EngineOutput, EngineRequest
+from halimede.protocol.request import EngineOutput, EngineRequest, Outbox
 
 
 class LocalEndpoint(NativeEndpoint):
@@ -35,13 +35,15 @@ class LocalEndpoint(NativeEndpoint):
         ended = threading.Event()
         errors: list[RequestError] = []
 
-        def sink(output: EngineOutput) -> None:
-            trace.add(len(output.tokens))
-            if output.final:
-                errors.extend([output.error] if output.error else [])
-                ended.set()
+        def read(_: EngineOutput | None) -> None:
+            for output in outbox.take():
+                trace.add(len(output.tokens))
+                if output.final:
+                    errors.extend([output.error] if output.error else [])
+                    ended.set()
 
-        self.engine.submit(EngineRequest(request.prompt, SamplingParams(**request.sampling), timeout=timeout), sink)
+        outbox = Outbox(read)
+        self.engine.submit(EngineRequest(request.prompt, SamplingParams(**request.sampling), timeout=timeout), outbox)
         ended.wait()
         if errors:
             raise errors[0]

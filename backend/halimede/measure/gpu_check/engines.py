@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
+import numpy as np
 import torch
 from safetensors.torch import save_file
 
@@ -18,9 +20,10 @@ from halimede.kernels.interface import Precision
 from halimede.llm.assemble import start_engine
 from halimede.protocol.errors import LoadError
 from halimede.protocol.params import SamplingParams
-from halimede.protocol.request import EngineOutput, EngineRequest, PositionLogprobs
+from halimede.protocol.request import EngineOutput, EngineRequest, Outbox, PositionLogprobs
 
 Verdict = tuple[bool | None, str]  # None: it does not apply on this machine
+Check = tuple[str, Callable[[], Verdict]]
 
 TOY = {
     "model_type": "llama",
@@ -40,9 +43,7 @@ _CONTROLS: list[dict[str, Any]] = [
 ]
 
 
-def checks(
-    name: str, device: torch.device, count: int, halves: list[str], folder: Path
-) -> Iterator[tuple[str, Callable[[], Verdict]]]:
+def checks(name: str, device: torch.device, count: int, halves: list[str], folder: Path) -> Iterator[Check]:
     toy = Toy(folder, name, small=device.type == "cpu")
     cases: dict[str, dict[str, Any]] = {dtype: {"dtype": dtype} for dtype in ["float32", *halves]}
     cases["int8 weights and cache"] = {"dtype": "float16", "quantization": "int8", "kv_cache_dtype": "int8"}
@@ -57,28 +58,29 @@ def checks(
         able = count > 1 or device.type == "cpu"
         check = partial(toy.against_reference, **{setting: 2})
         yield f"engine, {label}", check if able else lambda: (None, "needs two devices")
-    yield "graphs against eager", toy.graphs_against_eager
+    yield "engine, in a process of its own", partial(toy.against_reference, in_process=False)
+    yield "graphs against eager", partial(toy.same_tokens, enforce_eager=True)
+    yield "sampling against torch's", partial(toy.same_tokens, kernels="reference")
+    yield "the same bits under any load", partial(toy.same_bits, halves[-1])
+    yield "no compiling while serving", toy.never_compiles if device.type != "cpu" else lambda: (None, "needs a device")
     yield "no hidden wait in a step", toy.never_waits if device.type == "cuda" else lambda: (None, "needs CUDA")
 
 
 def generate(engine: Engine, requests: Sequence[EngineRequest]) -> list[list[EngineOutput]]:
     """Submit all at once, and give each one's outputs."""
-    inbox: queue.SimpleQueue[tuple[int, EngineOutput]] = queue.SimpleQueue()
+    finals: queue.SimpleQueue[EngineOutput] = queue.SimpleQueue()
 
-    def receive(index: int, output: EngineOutput) -> None:
-        inbox.put((index, output))
+    def notify(output: EngineOutput | None) -> None:
+        if output and output.final:
+            finals.put(output)
 
-    for index, request in enumerate(requests):
-        engine.submit(request, partial(receive, index))
-    outputs: list[list[EngineOutput]] = [[] for _ in requests]
-    running = len(requests)
-    while running:
-        index, output = inbox.get()
-        if output.error:
-            raise output.error
-        outputs[index].append(output)
-        running -= output.final
-    return outputs
+    outboxes = [Outbox(notify, listening=False) for _ in requests]
+    for request, outbox in zip(requests, outboxes, strict=True):
+        engine.submit(request, outbox)
+    for _ in requests:
+        if error := finals.get().error:
+            raise error
+    return [outbox.take() for outbox in outboxes]
 
 
 class Toy:
@@ -123,13 +125,35 @@ class Toy:
         """It fails unless drafts were checked and a request was preempted."""
         return self.against_reference(speculative_tokens=3, swap_space=0.1, num_blocks=2)
 
-    def graphs_against_eager(self) -> Verdict:
+    def same_tokens(self, **other: Any) -> Verdict:
         runs = []
-        for eager in (False, True):
-            with self._engine(enforce_eager=eager) as engine:
+        for settings in ({}, other):
+            with self._engine(**settings) as engine:
                 runs.append([one for run in self._run(engine, _CONTROLS) for one in run])
         same = sum(a.token == b.token and abs(a.logprob - b.logprob) <= 1e-3 for a, b in zip(*runs, strict=True))
         return same == len(runs[0]), f"{same} of {len(runs[0])} greedy and sampled tokens agree"
+
+    def same_bits(self, dtype: str, batch_invariant: bool = True) -> Verdict:
+        """All requests at once, against each alone and in other chunks."""
+        runs = []
+        limits: dict[str, Any]
+        for limits in ({}, {"max_num_seqs": 1, "max_num_batched_tokens": 13}):
+            with (
+                mock.patch.object(np, "matmul", _rows_alike),
+                self._engine(dtype=dtype, batch_invariant=batch_invariant, **limits) as engine,
+            ):
+                runs.append([one for run in self._run(engine, _CONTROLS) for one in run])
+        same = sum(a == b for a, b in zip(*runs, strict=True))
+        return same == len(runs[0]), f"{same} of {len(runs[0])} tokens have the same logprob, bit for bit"
+
+    def never_compiles(self) -> Verdict:
+        from triton import knobs
+
+        compiled: list[str] = []
+        with self._engine() as engine, knobs.runtime.scope():
+            knobs.runtime.jit_post_compile_hook = lambda **about: compiled.append(about["fn"].name)
+            self._run(engine, _CONTROLS)
+        return not compiled, f"after Ready it compiled {', '.join(compiled) or 'nothing'}"
 
     def never_waits(self) -> Verdict:
         """torch can raise at any wait for a whole stream. The step's own wait is for an event, which it allows."""
@@ -141,9 +165,11 @@ class Toy:
                 torch.cuda.set_sync_debug_mode("default")
             return True, f"none in {engine.stats().steps} steps"
 
-    def _engine(self, **settings: Any) -> contextlib.closing[Engine]:
+    def _engine(self, in_process: bool = True, **settings: Any) -> contextlib.closing[Engine]:
         values = self._settings | settings
-        return contextlib.closing(start_engine(EngineConfig(**{"kv_cache_dtype": values["dtype"]} | values)))
+        return contextlib.closing(
+            start_engine(EngineConfig(**{"kv_cache_dtype": values["dtype"]} | values), in_process)
+        )
 
     def _run(self, engine: Engine, controls: list[dict[str, Any]]) -> list[list[PositionLogprobs]]:
         requests = [
@@ -153,6 +179,11 @@ class Toy:
             for i, prompt in enumerate(self._prompts)
         ]
         return [[one for output in outputs for one in output.logprobs or ()] for outputs in generate(engine, requests)]
+
+
+def _rows_alike(a: np.ndarray, b: np.ndarray, dtype: Any) -> np.ndarray:
+    """For the interpreter's `tl.dot`. A card sums every row of a tile in one order, and numpy's BLAS does not."""
+    return np.einsum("ij,jk", a, b, dtype=dtype)
 
 
 def _flash(toy: Toy, device: torch.device) -> Verdict:

@@ -1,10 +1,9 @@
 """A model of Llama-3-8B's shape, on random weights, beside transformers and the device's measured limits."""
 
 import contextlib
-import gc
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import torch
 
 from halimede.config.engine import EngineConfig
 from halimede.llm.assemble import start_engine
-from halimede.measure.gpu_check.engines import TOY, Verdict, generate
+from halimede.measure.gpu_check.engines import TOY, Check, Verdict, generate
 from halimede.measure.roofline import ModelCost, shares
 from halimede.protocol.params import SamplingParams
 from halimede.protocol.request import EngineRequest
@@ -32,6 +31,8 @@ LLAMA_3_8B = {
 _BANDWIDTH_TARGET = 0.7  # with one stream
 _SPEED_UP_TARGET = 3  # with the most streams
 
+_Run = Callable[[torch.Tensor, int], int]  # from prompts and a count of tokens for each, the tokens written
+
 
 class Race:
     """Both sides read the same prompts and write as many tokens, greedily. Times include the prompts."""
@@ -41,30 +42,39 @@ class Race:
         self._toy = device.type == "cpu"
         self._shape: dict[str, Any] = (TOY if self._toy else LLAMA_3_8B) | {"dtype": dtype}
         self._streams, self._length = ((1, 2, 4), 2) if self._toy else ((1, 32, 256), 128)  # tokens in, and out
-        self._seconds: dict[tuple[str, int], float] = {}
 
-    def checks(self) -> Iterator[tuple[str, Callable[[], Verdict]]]:
-        yield "measuring the device", self._measure_limits
-        yield "timing halimede", self._time_ours
-        yield "timing transformers", self._time_transformers
-        for streams in self._streams:
-            yield f"streams = {streams}", partial(self._judge, streams)
+    def stages(self) -> dict[str, list[Check]]:
+        """They pass their figures on in files, since each is a process."""
+        verdicts = [(f"streams = {streams}", partial(self._judge, streams)) for streams in self._streams]
+        return {
+            "speed, halimede": [("measuring the device", self._measure_limits), ("timing halimede", self._time_ours)],
+            "speed, transformers": [("timing transformers", self._time_transformers), *verdicts],
+            "speed, --batch-invariant": [("the cost of --batch-invariant", self._time_invariant)],
+        }
+
+    def save(self, name: str, figures: object) -> None:
+        self._folder.mkdir(exist_ok=True)
+        (self._folder / f"{name}.json").write_text(json.dumps(figures))
+
+    def _saved(self, name: str) -> Any:
+        path = self._folder / f"{name}.json"
+        return json.loads(path.read_text()) if path.exists() else None
 
     def _measure_limits(self) -> Verdict:
         side = 128 if self._toy else 8192
         memory = torch.ones(2, 4 * side * side, device=self._device)  # 2 GiB: far beyond any cache
         square = torch.randn(side, side, dtype=getattr(torch, self._dtype), device=self._device)
         moving = min(self._best(memory.sum), self._best(lambda: memory[0].copy_(memory[1])))
-        self._limits = memory.nbytes / moving, 2 * side**3 / self._best(lambda: square @ square)
-        return True, f"{self._limits[0] / 1e9:.0f} GB/s, {self._limits[1] / 1e12:.3g} TFLOP/s in {self._dtype}"
+        limits = memory.nbytes / moving, 2 * side**3 / self._best(lambda: square @ square)
+        self.save("limits", limits)
+        return True, f"{limits[0] / 1e9:.0f} GB/s, {limits[1] / 1e12:.3g} TFLOP/s in {self._dtype}"
 
-    def _time_ours(self) -> Verdict:
-        self._folder.mkdir()
-        (self._folder / "config.json").write_text(json.dumps(self._shape))
+    def _time_ours(self, side: str = "halimede") -> Verdict:
+        self.save("config", self._shape)
         config = EngineConfig(
             **{"model": str(self._folder), "load_format": "dummy", "device": self._name, "kernels": "gpu"},
-            **{"max_model_len": 2 * self._length, "max_num_seqs": self._streams[-1], "max_num_batched_tokens": 4096},
-            enable_prefix_caching=False,
+            **{"max_model_len": 2 * self._length, "max_num_seqs": self._streams[-1], "enable_prefix_caching": False},
+            batch_invariant=side == "invariant",
         )
         with contextlib.closing(start_engine(config)) as engine:
 
@@ -73,40 +83,68 @@ class Race:
                 results = generate(engine, [EngineRequest(prompt, params) for prompt in prompts.tolist()])
                 return sum(len(output.tokens) for outputs in results for output in outputs)
 
-            return self._time("halimede", run)
+            return self._time(side, {"default": run})
+
+    def _time_invariant(self) -> Verdict:
+        passed, detail = self._time_ours("invariant")
+        if not (passed and (usual := self._saved("halimede"))):
+            return False, "the usual kernels were not timed" if passed else detail
+        costs = zip(self._streams, self._saved("invariant"), usual, strict=True)
+        text = ", ".join(f"{fixed / free:.2f} times the time at {streams}" for streams, fixed, free in costs)
+        return None if self._toy else True, f"{text} streams"
 
     def _time_transformers(self) -> Verdict:
         import transformers
+        from torch.nn.attention import SDPBackend, sdpa_kernel
 
-        gc.collect()
         with self._device:
             config = transformers.AutoConfig.for_model(**self._shape, eos_token_id=None)
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, self._dtype)).eval()
 
-        def run(prompts: torch.Tensor, count: int) -> int:
+        def run(attention: str, backends: list[SDPBackend], prompts: torch.Tensor, count: int) -> int:
             ids = prompts.to(self._device)
-            out = model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=count)
+            model.set_attn_implementation(attention)
+            with sdpa_kernel(backends):
+                out = model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=count)
             return out.cpu().numel() - prompts.numel()
 
-        return self._time("transformers", run)
+        # cuDNN's kernel is the fastest on some cards, but plans again for each new length.
+        usual = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+        ways: dict[str, _Run] = {name: partial(run, name, usual) for name in ("sdpa", "eager")}
+        ways["sdpa with cuDNN"] = partial(run, "sdpa", [SDPBackend.CUDNN_ATTENTION, *usual])
+        for version in (2, 3):
+            if not self._toy and getattr(transformers.utils, f"is_flash_attn_{version}_available", bool)():
+                ways[f"flash_attention_{version}"] = partial(run, f"flash_attention_{version}", usual)
+        return self._time("transformers", ways)
 
-    def _time(self, side: str, run: Callable[[torch.Tensor, int], int]) -> Verdict:
+    def _time(self, side: str, ways: dict[str, _Run]) -> Verdict:
+        """Each way is warmed up and then tried on a few tokens, and the fastest is timed."""
+        seconds, chosen = [], []
         for streams in self._streams:
             generator = torch.Generator().manual_seed(streams)
             prompts = torch.randint(self._shape["vocab_size"], (streams, self._length), generator=generator)
-            run(prompts, min(self._length, 4))  # warming up
-            began = time.perf_counter()
-            if (written := run(prompts, self._length)) != streams * self._length:
+            trials = {}
+            for name, run in ways.items():
+                for count in (2, 8):
+                    trials[name] = _timed(run, prompts, min(self._length, count))[0]
+            chosen.append(min(trials, key=trials.__getitem__))
+            taken, written = _timed(ways[chosen[-1]], prompts, self._length)
+            if written != streams * self._length:
                 return False, f"{streams} streams wrote {written} tokens, not {streams * self._length}"
-            self._seconds[side, streams] = time.perf_counter() - began
-        return True, f"{self._length} tokens in and {self._length} out for each stream"
+            seconds.append(taken)
+        self.save(side, seconds)
+        times = ", ".join(f"{taken:.2f} s with {name} attention" for taken, name in zip(seconds, chosen, strict=True))
+        return True, f"{self._length} tokens in and {self._length} out for each stream: {times}"
 
     def _judge(self, streams: int) -> Verdict:
-        ours, theirs = (self._seconds.get((side, streams)) for side in ("halimede", "transformers"))
-        cost = ModelCost.of(self._shape, {})
-        if not (ours and theirs and cost):
+        figures, cost = (
+            [self._saved(name) for name in ("halimede", "transformers", "limits")],
+            ModelCost.of(self._shape, {}),
+        )
+        if not (all(figures) and cost):
             return False, "a side was not timed"
-        used = shares(cost.steps(streams, self._length, self._length), self._limits, ours)
+        ours, theirs = (seconds[self._streams.index(streams)] for seconds in figures[:2])
+        used = shares(cost.steps(streams, self._length, self._length), figures[2], ours)
         text = (
             f"{streams * self._length / ours:.1f} tokens/s, {theirs / ours:.2f} times transformers; "
             f"{used['bandwidth_share']:.0%} of the bandwidth, {used['flop_share']:.0%} of the FLOPs"
@@ -130,3 +168,9 @@ class Race:
             module.synchronize()
             times.append((time.perf_counter() - began) / 10)
         return min(times)
+
+
+def _timed(run: _Run, prompts: torch.Tensor, count: int) -> tuple[float, int]:
+    began = time.perf_counter()
+    written = run(prompts, count)
+    return time.perf_counter() - began, written

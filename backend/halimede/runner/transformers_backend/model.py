@@ -1,8 +1,9 @@
 """A model on transformers' code. It is a replica's only rank, and holds all of that replica's devices."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack
 
+import numpy as np
 import torch
 from loguru import logger
 
@@ -11,11 +12,12 @@ from halimede.config.engine import EngineConfig
 from halimede.config.layout import plan_layout
 from halimede.kernels.interface import Kernels
 from halimede.protocol.errors import LoadError
-from halimede.protocol.step import Capabilities, Chunk, StepPlan
+from halimede.protocol.step import Capabilities, StepPlan
 from halimede.runner.batch import BatchWriter
 from halimede.runner.cache import DeviceMemory, allocate_cache
 from halimede.runner.model import Model
 from halimede.runner.platform import Platform, choose_device, choose_platform
+from halimede.runner.state import RunnerState
 from halimede.runner.transformers_backend.forward import Baseline, Forward
 from halimede.runner.transformers_backend.loading import load_module, spread
 from halimede.runner.transformers_backend.own_cache import OwnCache
@@ -29,6 +31,8 @@ class TransformersModel(Model):
     """Its attention is ours, on the paged cache, where the code allows that. Otherwise it keeps its own cache."""
 
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint, device_index: int) -> None:
+        if config.batch_invariant:
+            raise LoadError("batch_invariant: only native families keep a fixed order of sums, and this is not one")
         several = config.tensor_parallel_size * config.pipeline_parallel_size > 1
         indices = list(plan_layout(config).devices.values()) if several else [device_index]
         devices = [choose_device(config, index) for index in reversed(indices)][::-1]  # the first ends up current
@@ -38,7 +42,7 @@ class TransformersModel(Model):
         if several:
             logger.info("Layers by device: {}", ", ".join(f"{n} on {d}" for n, d in zip(counts, devices, strict=True)))
         self.weight_bytes = sum(parameter.nbytes for parameter in module.parameters())
-        self._config, self._checkpoint, self.failures = config, checkpoint, {}
+        self._config, self.checkpoint, self.failures = config, checkpoint, {}
         self._forward = Forward(module, devices[0], checkpoint.vocab_size)
         self._by_device: dict[torch.device, Kernels] = {}
         self._writers: list[BatchWriter] = []
@@ -62,19 +66,27 @@ class TransformersModel(Model):
         self._paged = Paged(self._forward, self._layers, self._by_device)
         return Capabilities(blocks, host_blocks), [k.cache for k in self._by_device.values()]
 
-    def forward(self, plan: StepPlan, logits_indices: Sequence[int]) -> Iterator[torch.Tensor]:
+    def forward(self, plan: StepPlan, state: RunnerState, logits_indices: np.ndarray) -> Iterator[torch.Tensor]:
+        if self.own_cache:
+            self.own_cache.release(plan.released)
+        if not len(plan):
+            return iter(())
+        slots, positions = plan.token_rows()
+        tokens, rows = state.read_tokens(slots, positions)()[0].tolist(), logits_indices.tolist()
         with torch.no_grad():
             if self.own_cache:
-                logits, self.failures = self.own_cache.step(plan, logits_indices)
+                logits, self.failures = self.own_cache.step(plan, tokens, rows)
             else:
-                logits = self._run_paged(plan.chunks, logits_indices)
-        yield from logits.split(_SAMPLED_ROWS)
+                for writer in self._writers:
+                    writer.write(plan, state)
+                logits = self._paged.logits(tokens, positions.tolist(), rows)
+        return iter(logits.split(_SAMPLED_ROWS))
 
     def close(self) -> None:
         self._resources.close()
 
     def _check(self) -> Baseline:
-        forward, checkpoint = self._forward, self._checkpoint
+        forward, checkpoint = self._forward, self.checkpoint
         try:
             baseline = Baseline(forward, min(_BASELINE_TOKENS, checkpoint.max_model_len))
         except Exception as error:  # this runs the model's code, which may raise anything
@@ -118,13 +130,13 @@ class TransformersModel(Model):
         self.block_bytes = {self.kernels.device: token_bytes * self._config.block_size}
 
     def _largest_step(self) -> None:
-        rows = range(min(self._config.max_num_batched_tokens, self._checkpoint.max_model_len))
+        rows = range(min(self._config.max_num_batched_tokens, self.checkpoint.max_model_len))
         self._forward([0] * len(rows), rows, rows)
 
     def _open_kernels(self, device: torch.device) -> Platform:
         # torch's threads do the matmuls here, and a second pool of spinning threads would fight them for the cores.
         config = self._config.model_copy(update={"threads": 1, "enforce_eager": True})
-        tokens, length = config.max_num_batched_tokens, self._checkpoint.max_model_len
+        tokens, length = config.max_num_batched_tokens, self.checkpoint.max_model_len
         platform = choose_platform(config, self._forward.model.dtype, device.index or 0)
         choose_device(config, self._forward.device.index or 0)  # the first stays the current one
         writer = platform.writer(tokens, min(tokens, config.max_num_seqs), length, config.block_size, _SAMPLED_ROWS)
@@ -132,9 +144,3 @@ class TransformersModel(Model):
         self._by_device[device] = platform.kernels(writer.batch)
         self._resources.callback(self._by_device[device].close)
         return platform
-
-    def _run_paged(self, chunks: list[Chunk], logits_indices: Sequence[int]) -> torch.Tensor:
-        for writer in self._writers:
-            writer.write(chunks)
-        positions = [chunk.start + row for chunk in chunks for row in range(len(chunk.tokens))]
-        return self._paged.logits([token for chunk in chunks for token in chunk.tokens], positions, logits_indices)

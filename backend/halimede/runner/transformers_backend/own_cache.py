@@ -1,11 +1,10 @@
 """Runs requests one after another, each with the cache that the model's own code keeps."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from halimede.protocol.step import Chunk, StepPlan
+from halimede.protocol.step import DRAFTS, Chunk, StepPlan
 from halimede.runner.transformers_backend.forward import Baseline, Forward
 
 
@@ -14,24 +13,27 @@ class OwnCache:
 
     def __init__(self, forward: Forward, baseline: Baseline) -> None:
         self._forward = forward
-        self._kept: dict[int, Any] = {}  # by request: its cache, or its tokens
+        self._kept: dict[int, Any] = {}  # by slot: its cache, or its tokens
         self.caches = True
         self.caches = self._passes(baseline)
         self._kept.clear()
 
-    def step(self, plan: StepPlan, logits_indices: Sequence[int]) -> tuple[torch.Tensor, dict[int, str]]:
-        """The logits, and by its index the cause of each chunk that failed. Others have caches of their own."""
-        for request_id in plan.released:
-            self._kept.pop(request_id, None)
-        parts, failures, first = [], {}, 0
-        for index, chunk in enumerate(plan.chunks):
-            rows = [row - first for row in logits_indices if first <= row < first + len(chunk.tokens)]
-            first += len(chunk.tokens)
+    def release(self, slots: list[int]) -> None:
+        for slot in slots:
+            self._kept.pop(slot, None)
+
+    def step(self, plan: StepPlan, tokens: list[int], logits_indices: list[int]) -> tuple[torch.Tensor, dict[int, str]]:
+        """The logits, and the cause for each of their rows whose chunk failed. Others have caches of their own."""
+        parts, failures, first, done = [], dict[int, str](), 0, 0
+        for slot, start, count in plan.chunks[:DRAFTS].T.tolist():
+            rows = [row - first for row in logits_indices if first <= row < first + count]
             try:
-                parts.append(self.logits(chunk, rows))
+                parts.append(self.logits(Chunk(slot, tokens[first : first + count], start, ()), rows))
             except Exception as error:  # such as running out of memory
-                failures[index] = f"the model's code failed: {type(error).__name__}: {error}"
+                cause = f"the model's code failed: {type(error).__name__}: {error}"
+                failures |= dict.fromkeys(range(done, done + len(rows)), cause)
                 parts.append(torch.zeros(len(rows), self._forward.vocab_size, device=self._forward.device))
+            first, done = first + count, done + len(rows)
         return torch.cat(parts), failures
 
     def logits(self, chunk: Chunk, rows: list[int]) -> torch.Tensor:

@@ -186,6 +186,8 @@ class _Server:
 def _relay_log(log: BufferedReader) -> None:
     with log:
         while data := log.read1():
+            if data.rpartition(b"\n")[2].startswith(b"E"):  # Triton writes a line in pieces
+                data += log.readline()
             with suppress(OSError, ValueError):
                 sys.stderr.buffer.write(_NO_DRIVER.sub(b"", data))
                 sys.stderr.flush()

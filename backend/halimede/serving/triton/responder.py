@@ -1,9 +1,4 @@
-"""The one thread that answers Triton's requests. It also looks for cancellations, and passes the metrics on.
-
-A response costs about half a millisecond of CPU between the stub, the server and a client, which on a CPU host is
-taken from the model. So a request's first and last responses go at once, and those between share a budget of responses
-a second: the more streams there are, the more tokens each response holds. No token waits longer than MAX_DELAY_SECONDS.
-"""
+"""The one thread that answers Triton's requests. It also looks for cancellations, and passes the metrics on."""
 
 import math
 import threading
@@ -17,19 +12,19 @@ from typing import Any
 import triton_python_backend_utils as pb
 from loguru import logger
 
-from halimede.config.host import cpu_count
 from halimede.llm.frontend import Frontend
 from halimede.llm.stream import RequestStream
+from halimede.protocol import groups
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.large_json import HEAVY_VALUES
 from halimede.protocol.schema import Response
 from halimede.serving.dialects.triton import TritonDialect
+from halimede.serving.dialects.triton.native import NativeDialect, as_tensors
 from halimede.serving.triton.metrics import TritonMetrics
+from halimede.serving.triton.pacing import Flow, Pacing
 from halimede.serving.triton.tensors import Tensors
 
-RESPONSES_PER_CORE = 60  # a second: about 3% of that core
-GAP_SECONDS = 0.025  # added between a stream's responses, unless response_rate is set: too short for a reader to see
-MAX_DELAY_SECONDS = 1.0
+SHARED_VALUES = 256  # a larger response goes on its own stream, even in a group
 POLL_SECONDS = 0.2
 STUCK_SECONDS = 2.0  # in one call to the server
 POLLS_AT_ONCE = 32  # streams asked whether their client has left, in turn; each asks the server and waits
@@ -54,7 +49,7 @@ class _Open:
     dialect: TritonDialect
     opened_at: float
     source: RequestStream | None = None
-    sent_at: float | None = None
+    flow: Flow | None = None  # from its first response on
     encoding: "Future[_Encoded] | None" = None  # a large reply, on another thread
 
 
@@ -79,15 +74,14 @@ class Responder:
         self.deadline = math.inf  # past it, every open request fails
         self._frontend = frontend
         self._metrics = metrics
-        self._rate = frontend.engine.config.response_rate or RESPONSES_PER_CORE * cpu_count()
-        self._gap = 0 if frontend.engine.config.response_rate else GAP_SECONDS
+        self._pacing = Pacing(frontend.engine.config.response_rate)
+        self._carriers: dict[Flow, _Open] = {}  # of each group that has entries: a stream that is sure to be open
         self._woken: deque[_Open] = deque()
         self._signal = threading.Event()
         self._sleeps_until = math.inf
         self._closing = False
         self._open: dict[_Open, None] = {}  # in the order of their next poll
         self._unread: set[_Open] = set()
-        self._flowing = 0  # open streams that have had a response
         self._seen_at = time.monotonic()
         self._encoders = ThreadPoolExecutor(4, thread_name_prefix="halimede-reply")
         self._thread = threading.Thread(target=self._run, name="halimede-sender", daemon=True)
@@ -120,9 +114,9 @@ class Responder:
                 self._signal.set()
 
     def _due(self, stream: _Open) -> float:
-        if stream.sent_at is None or stream.source is None or stream.source.urgent or stream.encoding:
+        if stream.flow is None or stream.source is None or stream.source.urgent or stream.encoding:
             return 0
-        return stream.sent_at + min(self._gap + self._flowing / self._rate, MAX_DELAY_SECONDS)
+        return self._pacing.due(stream.flow)
 
     def _run(self) -> None:
         poll_at = publish_at = 0.0
@@ -167,11 +161,26 @@ class Responder:
                 self._fail(stream, error.renamed(stream.dialect.names))
             except Exception as error:
                 self._fail(stream, internal_error(error))
+        while self._carriers:
+            flow, carrier = self._carriers.popitem()
+            entries, flow.entries, flow.sent_at = flow.entries, [], now
+            try:
+                self._respond(carrier, as_tensors(groups.shared(entries)))
+            except Exception as error:  # the client notices the gap in the others' numbers
+                self._fail(carrier, internal_error(error))
+
+    def _respond(self, stream: _Open, tensors: Tensors, final: bool = False) -> None:
+        response = pb.InferenceResponse([pb.Tensor(name, values) for name, values in tensors.items()])
+        stream.sender.send(response, flags=_FINAL if final else 0)
+        self._metrics.count("responses", 1)
 
     def _send(self, stream: _Open, now: float) -> None:
         assert stream.source is not None
         self._seen_at = time.monotonic()
-        if stream.encoding is None and stream.source.backlog > HEAVY_VALUES and not self._closing:
+        backlog, flow = stream.source.backlog, stream.flow
+        if flow and flow.group and backlog <= SHARED_VALUES and not stream.encoding:
+            return self._share(stream, flow, stream.source.read())
+        if stream.encoding is None and backlog > HEAVY_VALUES and not self._closing:
             stream.encoding = self._encoders.submit(_encode, stream)
             stream.encoding.add_done_callback(lambda _: self._wake(stream))
         if stream.encoding and not stream.encoding.done():
@@ -181,9 +190,7 @@ class Responder:
             return self._wake(stream) if stream.source.unread else None
         reply, responses = encoded
         while responses:
-            response = pb.InferenceResponse([pb.Tensor(name, values) for name, values in responses.pop(0).items()])
-            stream.sender.send(response, flags=_FINAL if reply["final"] and not responses else 0)
-            self._metrics.count("responses", 1)
+            self._respond(stream, responses.pop(0), reply["final"] and not responses)
             if stream.encoding and responses and not self._closing:  # other streams go between a large reply's parts
                 return self._wake(stream)
         if stream.encoding:
@@ -191,11 +198,29 @@ class Responder:
             if stream.source.unread:  # its waking came while it was being encoded
                 self._wake(stream)
         if reply["final"]:
-            self._metrics.finished(stream.dialect.request, stream.source, reply, stream.opened_at)
-            self._forget(stream)
+            self._finish(stream, reply)
+        elif flow is None:
+            stream.flow = self._pacing.join(
+                stream.dialect.group if isinstance(stream.dialect, NativeDialect) else None, now
+            )
         else:
-            self._flowing += stream.sent_at is None
-            stream.sent_at = now  # the same for all of one pass, so that they fall due together again
+            flow.sent_at = now  # the same for all of one pass, so that they fall due together again
+
+    def _share(self, stream: _Open, flow: Flow, reply: Response | None) -> None:
+        assert isinstance(stream.dialect, NativeDialect)
+        if reply and reply["final"]:
+            parts = list(stream.dialect.write(reply))
+            for tensors in parts:
+                self._respond(stream, tensors, tensors is parts[-1])
+            self._finish(stream, reply)
+        elif reply:
+            flow.entries.append(stream.dialect.entry(reply))
+            self._carriers[flow] = stream
+
+    def _finish(self, stream: _Open, reply: Response) -> None:
+        assert stream.source is not None
+        self._metrics.finished(stream.dialect.request, stream.source, reply, stream.opened_at)
+        self._forget(stream)
 
     def _poll(self) -> None:
         budget = POLLS_AT_ONCE
@@ -214,6 +239,8 @@ class Responder:
         stream.source.cancel()
         self._metrics.failed(error)
         try:
+            if isinstance(stream.dialect, NativeDialect) and stream.dialect.shared:
+                self._respond(stream, stream.dialect.before_error())
             send_error(stream.sender, error)
         except Exception as problem:  # the final flag has gone out already, with a response that Triton refused
             logger.error("A request's error could not be sent: {}", problem)
@@ -221,6 +248,7 @@ class Responder:
 
     def _forget(self, stream: _Open) -> None:
         stream.sender = None  # Triton unloads a model only once every response sender is gone
-        self._flowing -= stream.sent_at is not None
+        if stream.flow:
+            self._pacing.leave(stream.flow)
         self._unread.discard(stream)
         del self._open[stream]

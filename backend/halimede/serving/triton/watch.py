@@ -58,7 +58,7 @@ class Watch:
     def _run(self, engine: Engine, responder: Responder, link: LauncherLink, itself: ModelName) -> None:
         unloadable = any(word.startswith("--model-control-mode") for word in psutil.Process(os.getppid()).cmdline())
         while True:
-            if engine.dead:  # it restarts its ranks by itself, but not a thread that is stuck in this process
+            if engine.dead:  # it restarts its ranks by itself, but not a thread or a device of this process
                 link.report({"broken": "The engine cannot recover"})
             elif responder.healthy:
                 link.report({"open": len(responder)})

@@ -22,7 +22,7 @@ def read_request(inputs: Tensors, parameters: str, timeout: float | None, config
         raise InvalidRequest("inputs", f"give exactly one of INPUT_IDS, text_input and {schema.INPUT_NAME}")
     if schema.INPUT_NAME in inputs:
         _allow_only(inputs, schema.INPUT_NAME)
-        return NativeDialect(inputs, timeout, schema.PARTS_PARAMETER in parameters)
+        return NativeDialect(inputs, timeout, schema.read_object(parameters or "{}", "parameters"))
     options = {"timeout": timeout} | schema.read_object(parameters or "{}", "parameters")
     if given := scalar(inputs, "sampling_parameters"):
         options |= schema.read_object(given, "sampling_parameters")

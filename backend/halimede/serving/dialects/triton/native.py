@@ -1,21 +1,47 @@
 """Halimede's own form: the schema itself, as JSON in one tensor."""
 
+import itertools
 from collections.abc import Iterator
+from typing import Any
 
-from halimede.protocol import schema
+from halimede.protocol import groups, schema
+from halimede.protocol.errors import InvalidRequest
 from halimede.serving.dialects.base import Dialect
 from halimede.serving.triton.tensors import Tensors, scalar, strings
 
 
 class NativeDialect(Dialect[schema.AnyRequest, Iterator[Tensors]]):
-    def __init__(self, inputs: Tensors, timeout: float | None, in_parts: bool) -> None:
-        self.names, self._in_parts = {}, in_parts
+    def __init__(self, inputs: Tensors, timeout: float | None, parameters: dict[str, Any]) -> None:
+        self.names, self._in_parts = {}, schema.PARTS_PARAMETER in parameters
         self.request = schema.decode_request(scalar(inputs, schema.INPUT_NAME))
-        if isinstance(self.request, schema.GenerateRequest) and self.request.timeout is None:
-            self.request.timeout = timeout
+        self.group: str | None = None  # see protocol/groups.py
+        self.shared = False  # whether any response has gone on the group's way
+        self._call_id, self._numbers = "", itertools.count()
+        if isinstance(self.request, schema.GenerateRequest):
+            self.request.timeout = timeout if self.request.timeout is None else self.request.timeout
+            if (group := parameters.get(groups.GROUP_PARAMETER)) is not None:
+                if not (isinstance(group, str) and 16 <= len(group) <= 128 and self.request.call_id):
+                    raise InvalidRequest(
+                        groups.GROUP_PARAMETER, "must be 16 to 128 random characters, beside a call_id"
+                    )
+                self.group, self._call_id = group, self.request.call_id
 
     def write(self, response: schema.Response) -> Iterator[Tensors]:
         data = schema.encode_response(response)
         size = schema.PART_BYTES if self._in_parts else len(data)
         for start in range(0, len(data), size):
-            yield {schema.OUTPUT_NAME: strings([schema.MORE * (start + size < len(data)) + data[start : start + size]])}
+            part = schema.MORE * (start + size < len(data)) + data[start : start + size]
+            yield as_tensors(groups.numbered(next(self._numbers), part) if self.group else part)
+
+    def entry(self, response: schema.Response) -> groups.Entry:
+        """In place of `write`, for a response that will share a message with others of its group."""
+        self.shared = True
+        return self._call_id, next(self._numbers), response
+
+    def before_error(self) -> Tensors:
+        """An error has no room for a number, so this goes ahead of it if it could overtake a shared response."""
+        return as_tensors(groups.numbered(next(self._numbers)))
+
+
+def as_tensors(message: bytes) -> Tensors:
+    return {schema.OUTPUT_NAME: strings([message])}

@@ -1,0 +1,63 @@
+"""Runs each stage in a process of its own, so that a crash, a hang or a spoilt device context ends only that one."""
+
+import json
+import os
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from halimede.measure.gpu_check.engines import Check
+
+
+class Report:
+    """Prints each result, and adds it to a file of JSON lines, as it comes."""
+
+    def __init__(self, path: Path, title: str) -> None:
+        self._path, self._began, self._failures, self._lock = path, time.monotonic(), 0, threading.Lock()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps({"machine": title}) + "\n")
+        print(title, flush=True)
+
+    def add(self, label: str, passed: bool | None, detail: str) -> None:
+        with self._lock, self._path.open("a") as file:
+            self._failures += passed is False
+            print({True: "ok  ", False: "FAIL", None: "skip"}[passed], f"{label}: {detail}", flush=True)
+            print(json.dumps({"check": label, "passed": passed, "detail": detail}), file=file)
+
+    def end(self) -> int:
+        """The exit status."""
+        print(
+            f"{f'{self._failures} failed' if self._failures else 'Passed'}, in {time.monotonic() - self._began:.0f} s"
+        )
+        return int(self._failures > 0)
+
+
+def run_stage(name: str, command: Sequence[str], deadline: float, report: Report) -> None:
+    """The command calls `run_checks`. It is killed at the deadline, which is a time.monotonic()."""
+    if deadline <= time.monotonic():
+        return report.add(name, False, "no time was left for it; run it with --only")
+    with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log) as process:
+        timer = threading.Timer(deadline - time.monotonic(), process.kill)
+        timer.start()
+        for line in process.stdout or ():
+            report.add(*json.loads(line))
+        status = process.wait()
+        timer.cancel()
+        if status:
+            log.seek(0)
+            fate = "ran out of time" if deadline <= time.monotonic() else f"ended with status {status}"
+            report.add(name, False, f"its process {fate}; its log ends: {log.read()[-1000:].decode(errors='replace')}")
+
+
+def run_checks(checks: Sequence[Check]) -> None:
+    with os.fdopen(os.dup(1), "w", buffering=1) as results:
+        os.dup2(2, 1)  # libraries print their own notes
+        for label, check in checks:
+            try:
+                passed, detail = check()
+            except Exception as error:  # the other checks still tell something
+                passed, detail = False, f"{type(error).__name__}: {error}"
+            print(json.dumps([label, passed, detail]), file=results)
