@@ -187,8 +187,9 @@ def test_attention(cache, tolerance, dim, window, block_size, last):
         return lambda qkv: k.attention(qkv, layer, k.rotary(rope))
 
     blocks = torch.randperm(80, generator=torch.Generator().manual_seed(0)).tolist()
-    first = [Chunk(0, [0] * 510, 0, blocks[:40])]
-    second = [Chunk(0, [0] * last, 510, blocks[:40]), Chunk(1, [0] * 3, 0, blocks[40:])]
+    long, short = blocks[: 640 // block_size], blocks[-1:]
+    first = [Chunk(0, [0] * 510, 0, long)]
+    second = [Chunk(0, [0] * last, 510, long), Chunk(1, [0] * 3, 0, short)]
     ours, expected = on_both(Precision(torch.bfloat16, cache), build, [first, second], randn(510, 10 * dim), block_size)
     assert (ours - expected).abs().max() < tolerance
 

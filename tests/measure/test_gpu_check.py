@@ -69,7 +69,7 @@ def test_only_the_fixed_order_gives_the_same_bits_under_any_load(tmp_path):
 )
 def test_a_stage_that_crashes_or_hangs_keeps_its_results(tmp_path, ending, fate):
     code = f"""import os, time; print('["first", true, "fine"]', flush=True); {ending}"""
-    report = stages.Report(tmp_path / "lines", "a card")
+    report = stages.CheckLog(tmp_path / "lines", "a card")
     stages.run_stage("stage", [sys.executable, "-c", code], time.monotonic() + 3, report)
     _, first, last = map(json.loads, (tmp_path / "lines").read_text().splitlines())
     assert first == {"check": "first", "passed": True, "detail": "fine"}

@@ -53,14 +53,14 @@ def test_eight_threads_share_batches_and_get_their_own_text(handler, monkeypatch
 
     alone, sizes, submit, gate = [call(number) for number in range(8)], [], ModelRunner.submit, threading.Event()
     monkeypatch.setattr(
-        ModelRunner, "submit", lambda r, plan: (gate.wait(60), sizes.append(len(plan.chunks)), submit(r, plan))
+        ModelRunner, "submit", lambda r, plan: (gate.wait(60), sizes.append(len(plan)), submit(r, plan))
     )
     with ThreadPoolExecutor(8) as pool:
         together = pool.map(call, range(8))
         wait_until(lambda: (stats := handler.llm.engine.stats()).running + stats.waiting == 8)
         gate.set()
         assert list(together) == alone
-    assert max(sizes) == 8 and len(sizes) <= 25
+    assert max(sizes) == 8 and sum(map(bool, sizes)) <= 25
 
 
 @pytest.mark.parametrize(

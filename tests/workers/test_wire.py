@@ -24,7 +24,7 @@ def ends():
 
 def test_plans_arrive_whole(ends):
     params = SamplingParams(top_k=10**30, logit_bias={7: -1.5}, temperature=1e-30, seed=2**64 - 1, watermark=True)
-    sampling = SamplingMetadata(params, 2**64 - 1, 3, [1, 2, 3])
+    sampling = SamplingMetadata(params, 2**64 - 1, 3, (1, 2, 3))
     full = StepPlan.of([Chunk(5, [3, 9], 2, [8], sampling, 1), Chunk(6, [1, 4], 0, [0], None, 0, 1)])
     media = {"images": [{"digest": b"d"}], "positions": None}
     for plan in (replace(full, released=[5], swap_out=[(1, 2)], swap_in=[(3, 4)], media=media), StepPlan.of([])):

@@ -306,6 +306,7 @@ class Scheduler:
         else:
             self.waiting.remove(seq)
         self._drafter.forget(seq)
+        seq.media = ()  # its pixels go before its caller hears of the end, and sends more
         self._queue.end(seq, output)
 
     def _release(self, seq: Sequence, swap: bool = True) -> None:

@@ -89,11 +89,19 @@ class RequestStream:
             return None
         response = self._process(self._outputs) if self._outputs and self.started else self._answer
         if self.error is not None:
-            self._ended = True
+            self._end()
             raise self.error
         if response:
-            self._ended, self._values = response["final"], 0
+            self._values = 0
+            if response["final"]:
+                self._end()
         return response
+
+    def _end(self) -> None:
+        """The outboxes refer back to this stream. Left so, its prompts and images would wait for a collection."""
+        self._ended, self._outputs = True, None
+        for outbox in self._outboxes:
+            outbox.notify = lambda _: None
 
     def _process(self, outputs: OutputProcessor) -> schema.Response | None:
         while self._muted:

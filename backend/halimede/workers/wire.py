@@ -32,7 +32,10 @@ def read_plan(values: list[Any]) -> StepPlan:
     return StepPlan(
         _table(chunks, COLUMNS),
         released,
-        [(slot, SamplingMetadata(SamplingParams(**json.loads(params)), *rest)) for slot, params, *rest in new],
+        [
+            (slot, SamplingMetadata(SamplingParams(**json.loads(params)), seed, length, tuple(banned)))
+            for slot, params, seed, length, banned in new
+        ],
         _table(tokens, 3),
         _table(blocks, 3),
         [(block, slot) for block, slot in swap_out],

@@ -30,6 +30,7 @@ def _auto_round(source, folder, *names):
     from auto_round import AutoRound
 
     quickly = {"iters": 0, "disable_opt_rtn": True, "disable_model_free": True, "device_map": "cpu"}
+    quickly["amp"] = False  # where a CPU has bfloat16 it would use that, and put the float32 originals back in the twin
     gc.freeze()  # it collects after every layer
     for name in names:
         layout, settings = AUTO_ROUND[name]

@@ -36,7 +36,7 @@ def rounded(source, tmp_path_factory):
     ("name", "flag"), [("awq", "awq_marlin"), ("gptq", "gptq"), ("gptq-8", None), ("llm-compressor", None)]
 )
 def test_auto_rounds_checkpoints(rounded, name, flag):
-    check(rounded / name, rounded / f"{name}-twin", rounding=0.01, quantization=flag)  # its twin holds bfloat16
+    check(rounded / name, rounded / f"{name}-twin", rounding=0.01, quantization=flag)  # its scales are float16
 
 
 def test_gptq_with_act_order_in_its_second_format(rounded, tmp_path):

@@ -12,6 +12,7 @@ from halimede import LLM, LoadError, RequestError, SamplingParams
 from halimede.runner.runner import ModelRunner
 from halimede.runner.transformers_backend.loading import spread
 from tests.checkpoints import edit_json, make_checkpoint, oracle_logits
+from tests.engine.fakes import wait_until
 from tests.models.ranks import open_ranks
 from tests.runner.driver import all_logits, random_tokens
 from tests.servers import tritonserver, write_repository
@@ -143,8 +144,8 @@ def test_preempted_requests_start_their_cache_again_and_ended_ones_drop_it(forei
     with LLM(foreign("mamba"), **SETTINGS | {"num_blocks": 8, "max_num_batched_tokens": 512}) as llm:
         assert_greedy(foreign("mamba"), tokens_of(generate(llm)))
         assert llm.engine.stats().preemptions > 0
-        llm.generate([5, 6], SamplingParams(max_tokens=1))
-    assert max(held) > 1 and held[-1] == 1
+        wait_until(lambda: held[-1] == 0)
+    assert max(held) > 1
 
 
 def test_a_failure_in_the_models_code_ends_only_its_request(foreign, tmp_path):

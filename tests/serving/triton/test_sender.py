@@ -160,7 +160,9 @@ def test_metrics(triton):
 
 def test_a_clients_streams_share_responses_and_lose_nothing(triton):
     def call(index):
-        sampling = SamplingParams(**ENDLESS | {"max_tokens": 400 + 9 * index, "logprobs": [None, 20][index % 8 == 7]})
+        sampling = SamplingParams(
+            ignore_eos=True, seed=index, max_tokens=400 + 9 * index, logprobs=[None, 20][index % 8 == 7]
+        )
         return schema.GenerateRequest(prompts=[[7 + index]], sampling=sampling, stream=True)
 
     async def read(client, index):

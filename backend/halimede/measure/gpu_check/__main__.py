@@ -18,7 +18,7 @@ from halimede.config.host import cpu_count
 from halimede.kernels.interface import Precision
 from halimede.measure.gpu_check import engines, speed
 from halimede.measure.gpu_check.engines import Check, Verdict
-from halimede.measure.gpu_check.stages import Report, run_checks, run_stage
+from halimede.measure.gpu_check.stages import CheckLog, run_checks, run_stage
 from halimede.protocol.errors import LoadError
 from halimede.runner.platform import has_bfloat16
 from halimede.runner.selftest import SELF_TESTS, SelfTest
@@ -60,7 +60,7 @@ def main() -> int:
         shared, alone = _stages(name, device, count, Path(folder))
         if not any(args.only in stage for stage in shared | alone):
             parser.error(f"--only: the stages are {json.dumps([*shared, *alone])}")
-        report = Report(args.output, f"{title}, torch {torch.__version__}")
+        report = CheckLog(args.output, f"{title}, torch {torch.__version__}")
 
         def run(end: float, stage: str) -> None:
             if args.only in stage:

@@ -12,7 +12,7 @@ from pathlib import Path
 from halimede.measure.gpu_check.engines import Check
 
 
-class Report:
+class CheckLog:
     """Prints each result, and adds it to a file of JSON lines, as it comes."""
 
     def __init__(self, path: Path, title: str) -> None:
@@ -35,7 +35,7 @@ class Report:
         return int(self._failures > 0)
 
 
-def run_stage(name: str, command: Sequence[str], deadline: float, report: Report) -> None:
+def run_stage(name: str, command: Sequence[str], deadline: float, report: CheckLog) -> None:
     """The command calls `run_checks`. It is killed at the deadline, which is a time.monotonic()."""
     if deadline <= time.monotonic():
         return report.add(name, False, "no time was left for it; run it with --only")
