@@ -1,8 +1,10 @@
 """A model without tensors that has a real KV cache: a wrong, stale or missing entry changes the tokens."""
 
+import math
 import queue
 import random
 import threading
+import time
 from collections import deque
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,7 +21,7 @@ from halimede.engine.scheduler import Scheduler
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.params import SamplingParams
 from halimede.protocol.request import EngineRequest, EngineStats, Outbox, PositionLogprobs
-from halimede.protocol.step import COUNT, Capabilities, Footprint, StepResult
+from halimede.protocol.step import COUNT, Capabilities, DraftTokens, Footprint, StepResult
 
 BLOCK, VOCAB, EOS, POISON = 16, 100, 99, 98
 CHECKPOINT = Checkpoint(Path("fake"), {}, {}, VOCAB, 512, frozenset({EOS}))
@@ -102,8 +104,12 @@ class Slotted:
 
 
 class FakeExecutor(Slotted):
-    def __init__(self, num_blocks=64, **can):
+    """Its clock runs by the rows of each step. Its draft model, if it has one, is right `skill` times in a hundred."""
+
+    def __init__(self, num_blocks=64, skill=75, row_cost=None, pass_cost=0.1, **can):
         super().__init__()
+        self.skill, self.pass_cost, self.now, self.draft_cache, self.draft_rows = skill, pass_cost, 0.0, {}, 0
+        self.cost = row_cost or (lambda rows: math.hypot(1, rows / (2 * self.capabilities.free_rows)))
         self.capabilities = Capabilities(num_blocks, **can)
         self.cache, self.host = {}, {}
         self.rows, self.swapped_in, self.pending, self.most_in_flight = 0, 0, 0, 0
@@ -122,7 +128,7 @@ class FakeExecutor(Slotted):
             self.cache[block] = list(self.host[slot])
         self.swapped_in += len(plan.swap_in)
         assert len(set(plan.chunks[0])) == len(plan)
-        self._masked = plan
+        self._masked, self.now = plan, self.now + self.cost(plan.chunks[COUNT].sum())
         if not plan.masked:
             self.constrain([])
 
@@ -140,6 +146,28 @@ class FakeExecutor(Slotted):
             self.before_collect()
         self._drawn.popleft()
         return self._results.popleft()
+
+    def propose(self, plan, masks):
+        assert not (self._masked or plan.swap_in or plan.swap_out)
+        self.apply(plan)
+        found, masks = DraftTokens([], []), deque(map(bytes, () if masks is None else masks))
+        self.now += self.pass_cost * self.cost(plan.chunks[COUNT].sum())
+        for slot, start, count, _, _, _, masked in plan.chunks.T.tolist():
+            own, context = self.slots[slot], []
+            assert start + count <= self.capabilities.draft_length
+            for position in range(start + count):
+                context.append(entry(context, own.tokens[position], position, ()))
+                place = own.blocks[position // BLOCK], position % BLOCK
+                assert position >= start or self.draft_cache[place] == context[-1]
+                self.draft_cache[place] = context[-1]
+            self.draft_rows += count
+            params, mask = own.sampling.params, masks.popleft() if masked else None
+            history = [token for _, token in context] if needs_history(params) else ()
+            token = pick(context, params, own.sampling.seed, history, (), mask if mask and any(mask) else None)
+            found.tokens.append(token if context[-1][0] % 1009 % 100 < self.skill else (token + 1) % 90)
+            found.confidences.append(0.5)
+        assert not masks
+        return found
 
     def close(self):
         self.closed = True
@@ -235,7 +263,8 @@ class Bench:
         self.executor, self.checkpoint = executor or FakeExecutor(), checkpoint
         self.config = EngineConfig(model="fake", **settings)
         self.queue, self.totals = RequestQueue(self.config.max_queue_size), EngineStats()
-        self.scheduler = Scheduler(self.config, self.executor, self.queue, self.totals)
+        clock = (lambda: self.executor.now) if hasattr(self.executor, "now") else time.perf_counter
+        self.scheduler = Scheduler(self.config, self.executor, self.queue, self.totals, clock)
         self.queue.enlist(self.scheduler)
         self.steps, self._schedule, self.scheduler.schedule = [], self.scheduler.schedule, self._noted
         self.pool, self._loop, self._count = self.scheduler.pool, StepLoop(self.scheduler, self.executor), 0
@@ -273,7 +302,10 @@ class Bench:
 
 def assert_clean(scheduler, seqs):
     pool, host = scheduler.pool, scheduler.pool.host
-    assert not (seqs.open or len(seqs) or scheduler.running or scheduler.waiting or scheduler._drafter._proposers)
+    assert not (seqs.open or len(seqs) or scheduler.running or scheduler.waiting)
+    assert not any(
+        getattr(each, name, None) for each in scheduler._drafter.proposers for name in ("_matchers", "_followers")
+    )
     assert not any(pool._users)
     slots = scheduler.slots  # `update` has held `open` against the runner's own count at every step
     assert sorted(slots._free) == list(range(len(slots.seqs))) and slots.open == len(slots.released)

@@ -31,18 +31,23 @@ class Limited:
     def __init__(self, runner, **can):
         self.capabilities = replace(runner.capabilities, **can)
         self.footprint = runner.footprint
-        self.constrain = runner.constrain
+        self.constrain, self.now, self.passes = runner.constrain, 0.0, 0
         self.collect, self._runner, self.swapped_in = runner.collect, runner, 0
 
     def submit(self, plan):
         self.swapped_in += len(plan.swap_in)
+        self.now += 1  # a clock by which drafts pay, whatever the machine does
         self._runner.submit(plan)
+
+    def propose(self, plan, masks):
+        self.now, self.passes = self.now + 0.05, self.passes + 1
+        return self._runner.propose(plan, masks)
 
 
 @pytest.fixture(scope="module", params=["float16", "int8"])
 def model(request, tiny_model):
     settings = {"num_blocks": 64, "swap_space": 0.01, "kv_cache_dtype": request.param, "kernels": "cpu"}
-    config = EngineConfig(model=str(tiny_model), **settings)
+    config = EngineConfig(model=str(tiny_model), self_draft=True, **settings)
     checkpoint = open_checkpoint(config)
     with contextlib.closing(ModelRunner(config, checkpoint)) as runner:
         yield runner, checkpoint
@@ -68,10 +73,11 @@ def workload(count):
 def test_tokens_and_logprobs_are_bit_equal_to_a_solo_run_under_any_load(model):
     (runner, checkpoint), requests = model, workload(28)
     solo = [Bench(Limited(runner), checkpoint, enable_prefix_caching=False).run(one)[0].result for one in requests]
-    seen = dict.fromkeys(["preemptions", "cached_tokens", "accepted_tokens", "swapped_in"], 0)
+    seen = dict.fromkeys(["preemptions", "cached_tokens", "accepted_tokens", "swapped_in", "passes"], 0)
     for seed in range(24):
         rng = random.Random(seed)
         can = {"num_blocks": rng.choice([7, 9, 14, 64]), "host_blocks": rng.choice([0, 4, 40])}
+        can["draft_length"] = rng.choice([0, 40, 512])
         bench = Bench(
             Limited(runner, **can, depth=rng.choice([1, 1, 3]), free_rows=rng.choice([4, 16])),
             checkpoint,
@@ -94,7 +100,7 @@ def test_tokens_and_logprobs_are_bit_equal_to_a_solo_run_under_any_load(model):
             else:
                 assert stream.result == expected
         for name in seen:
-            seen[name] += getattr(bench.executor if name == "swapped_in" else bench.totals, name)
+            seen[name] += getattr(bench.executor if name in ("swapped_in", "passes") else bench.totals, name)
     assert all(seen.values()), seen
 
 

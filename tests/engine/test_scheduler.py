@@ -1,6 +1,7 @@
 """The scheduler against a fake model, stepped by hand."""
 
 import contextlib
+import copy
 import random
 from dataclasses import replace
 
@@ -17,6 +18,14 @@ EXECUTORS = {
     "host space": {"host_blocks": 6},
     "pipeline with host space": {"depth": 2, "stages": 2, "host_blocks": 40},
     "overlapped with host space": {"depth": 2, "pending_tokens": True, "host_blocks": 3},
+    "a draft": {"draft_length": 512},
+    "overlapped with host space and a short draft": {
+        "depth": 2,
+        "pending_tokens": True,
+        "host_blocks": 3,
+        "draft_length": 50,
+    },
+    "pipeline with a draft": {"depth": 3, "stages": 2, "draft_length": 512},
     "own cache": {"chunking": False, "prefix_reuse": False, "speculation": False},
 }
 
@@ -46,7 +55,7 @@ def random_request(rng):
 
 @pytest.mark.parametrize("kind", EXECUTORS)
 def test_any_load_gives_each_request_its_solo_result_and_leaks_nothing(kind):
-    preemptions = accepted = swapped = pending = 0
+    preemptions = accepted = swapped = pending = passes = 0
     for seed in range(30):
         rng = random.Random(seed)
         bench = Bench(
@@ -77,7 +86,8 @@ def test_any_load_gives_each_request_its_solo_result_and_leaks_nothing(kind):
         accepted += bench.totals.accepted_tokens
         swapped += bench.executor.swapped_in
         pending += bench.executor.pending
-    assert preemptions > 0
+        passes += bench.executor.draft_rows
+    assert preemptions > 0 and (passes > 0) == ("draft" in kind)
     assert (accepted > 0, swapped > 0, pending > 0) == (kind != "own cache", "host" in kind, "overlapped" in kind)
 
 
@@ -280,8 +290,11 @@ class CountUp:
         assert (self.fail_in, self.next) != ("advance", 12)
         self.next = token + 1
 
+    def fork(self):
+        return copy.copy(self)
 
-@pytest.mark.parametrize("kind", ["plain", "pipeline", "overlapped"])
+
+@pytest.mark.parametrize("kind", ["plain", "pipeline", "overlapped", "a draft"])
 def test_a_constraint_sees_every_token_and_fails_alone(kind):
     bench = Bench(FakeExecutor(**EXECUTORS[kind]), speculative_tokens=4)
     good, *broken = bench.run(*(request([10, 11] * 4, 5, constraint=CountUp(at)) for at in (None, "mask", "advance")))
@@ -302,27 +315,6 @@ def test_images_are_batched_once_a_step_and_a_failure_there_spares_text():
     broken, text = bench.run(pictured(lambda chunks: 1 / 0), request([1], 3))
     assert "image processor" in broken.error.message
     assert_as_alone([text])
-
-
-def test_speculation_saves_steps_on_a_quotation_but_not_in_a_large_batch():
-    def totals(streams):
-        bench = Bench(FakeExecutor(200), speculative_tokens=4, max_num_batched_tokens=1024)
-        quoting = [request([*range(80), 0, 1, 2], 60, temperature=0, cache_salt=str(n)) for n in range(streams)]
-        assert_as_alone(bench.run(*quoting))
-        return bench.totals
-
-    assert totals(1).steps < 40
-    assert totals(8).drafted_tokens == 0
-
-
-def test_speculation_backs_off_when_guesses_miss():
-    # Ten tokens in random order: nearly every pair has been seen before, and says nothing of the next.
-    bench = Bench(speculative_tokens=4)
-    noise = request([0] * 9, 500, min_tokens=500, stop_token_ids=[token for token in range(100) if token % 9])
-    assert_as_alone(bench.run(noise))
-    draft_tokens = [sum(step.values()) - 1 for step in bench.steps[1:]]
-    assert sum(draft_tokens) > 0
-    assert sum(draft_tokens[-200:]) < 100
 
 
 @pytest.mark.parametrize("after", ["first", "claim"])

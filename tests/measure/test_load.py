@@ -193,7 +193,7 @@ class Calling:
         self.function(request)
         trace.add(1)
 
-    def cache_counts(self):
+    def counters(self):
         return None
 
 

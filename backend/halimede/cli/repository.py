@@ -4,13 +4,14 @@ import argparse
 import os
 import shlex
 from pathlib import Path
+from typing import Any
 
 from halimede.config.flags import add_engine_flags, engine_config
 from halimede.config.hub import split_type
 from halimede.protocol.errors import LoadError
 from halimede.serving.launcher.repository import triton_model_name, write_repository
 
-_MAY_BE_PATHS = ("model", "tokenizer", "chat_template", "allowed_local_media_path")
+_MAY_BE_PATHS = ("model", "draft_model", "tokenizer", "chat_template", "allowed_local_media_path")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,10 +24,9 @@ def run(args: argparse.Namespace) -> int:
     config = engine_config(args)
     if config.node_rank:
         raise LoadError("--node-rank: only node 0 runs Triton; start the other nodes with `halimede serve`")
-    given = {name: os.path.expanduser(getattr(config, name) or "") for name in _MAY_BE_PATHS}
-    local = {name: os.path.abspath(path) for name, path in given.items() if os.path.exists(path)}
-    base, tag = split_type(given["model"])
-    local |= {"model": f"{os.path.abspath(base)}:{tag}"} if tag and os.path.isdir(base) else {}
+    local: dict[str, Any] = {name: _absolute(path) for name in _MAY_BE_PATHS if (path := getattr(config, name))}
+    if (speculation := config.speculative_config) and isinstance(speculation.get("model"), str):
+        local["speculative_config"] = speculation | {"model": _absolute(speculation["model"])}
     config = config.model_copy(update=local)  # Triton may be started from anywhere
 
     repository = args.folder.expanduser()
@@ -36,3 +36,11 @@ def run(args: argparse.Namespace) -> int:
     write_repository(config, repository)
     print(f"Wrote {folder}. Serve it with: tritonserver --model-repository={shlex.quote(str(repository))}")
     return 0
+
+
+def _absolute(name: str) -> str:
+    """A hub name, or any other text that is no path, stays as it is."""
+    path, (base, tag) = os.path.expanduser(name), split_type(os.path.expanduser(name))
+    if tag and os.path.isdir(base):
+        return f"{os.path.abspath(base)}:{tag}"
+    return os.path.abspath(path) if os.path.exists(path) else name

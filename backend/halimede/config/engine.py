@@ -88,7 +88,14 @@ class EngineConfig(BaseModel):
     max_num_batched_tokens: int = Field(default=512, ge=1, description="the token budget of a step (more on a GPU)")
     max_num_prefills: int | None = Field(default=None, ge=1, description="requests that read their prompt in a step")
     max_queue_size: int = Field(default=4096, ge=1, description="waiting requests; more are refused as overloaded")
-    speculative_tokens: int = Field(default=0, ge=0, le=16, description="tokens to guess from n-grams of the context")
+
+    speculative_config: dict[str, Any] | None = Field(
+        default=None, description="vLLM's JSON for a draft model or n-grams; the output stays the same"
+    )
+    draft_model: str | None = Field(default=None, min_length=1, description="a small model with the same vocabulary")
+    self_draft: bool = Field(default=False, description="draft with an int4 copy of the model, made at load")
+    num_draft_tokens: int | None = Field(default=None, ge=0, description="the most tokens in a draft (default: 7)")
+    speculative_tokens: int = Field(default=0, ge=0, le=16, description="the same; alone, it drafts from n-grams")
 
     block_size: int = Field(default=16, ge=16, le=256, multiple_of=16, description="tokens per KV block")
     num_blocks: int | None = Field(default=None, ge=1, description="KV blocks (default: sized from memory)")
@@ -175,12 +182,12 @@ class EngineConfig(BaseModel):
             raise ValueError("takes host or host:port, with no scheme, path or wildcard")
         return hosts
 
-    @field_validator("limit_mm_per_prompt", "mm_processor_kwargs", mode="before")
+    @field_validator("limit_mm_per_prompt", "mm_processor_kwargs", "speculative_config", mode="before")
     @classmethod
     def _vllm_object(cls, value: Any, info: ValidationInfo) -> Any:
         with contextlib.suppress(TypeError, ValueError, RecursionError):
             value = json.loads(value)
-        if info.field_name == "mm_processor_kwargs" or not isinstance(value, dict):
+        if info.field_name != "limit_mm_per_prompt" or not isinstance(value, dict):
             return value
         if any(count for kind, count in value.items() if kind != "image"):
             raise ValueError("only images are supported")

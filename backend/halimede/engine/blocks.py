@@ -24,6 +24,7 @@ class BlockPool:
         self.size = size
         self.block_size = block_size
         self.host = HostSpace(host_blocks)
+        self.drafted: set[int] = set()  # full blocks whose tokens the draft model's cache holds too
         self._users: list[int] = []  # per block that was ever handed out; the rest have never touched memory
         self._free: list[int] = []
         self._evictable: OrderedDict[int, bool] = OrderedDict()  # block: may move to host space; oldest first
@@ -135,6 +136,7 @@ class BlockPool:
             if swap:
                 self.host.store(key, name, block)
         self._users[block] = 1
+        self.drafted.discard(block)
         return block
 
     def _key(self, seq: Sequence, index: int, parent: Hashable) -> Hashable:

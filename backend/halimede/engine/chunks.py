@@ -4,12 +4,13 @@ These features live here, so that the scheduler deals in token counts and blocks
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 
 from halimede.engine.sequence import Sequence
+from halimede.engine.speculation.draft import Draft
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.media import StepMedia
 from halimede.protocol.request import EngineOutput, FinishReason
@@ -26,14 +27,19 @@ class Step:
     seqs: np.ndarray  # one per chunk
     tenancy: np.ndarray  # of each one's slot
     open_slots: int
-    drafts: dict[Sequence, list[int]] = field(default_factory=dict)
+    drafts: dict[Sequence, Draft]
+    began: float
+    decodes: bool  # it reads no prompt
     ahead: bool = False  # a grammar of it needs the token of an earlier step, which is still in flight
 
 
 def step_media(step: Step) -> StepMedia | None:
     chunks = []
     for seq, (_, start, count, drafts, scored, samples, _) in zip(step.seqs, step.plan.chunks.T.tolist(), strict=True):
-        tokens = [*(seq.tokens[start : start + count - drafts] or [PENDING]), *step.drafts.get(seq, ())]
+        tokens = [
+            *(seq.tokens[start : start + count - drafts] or [PENDING]),
+            *(step.drafts[seq].tokens if drafts else ()),
+        ]
         sampling = seq.sampling if samples else None
         chunks.append(Chunk(seq.id, tokens, start, seq.blocks, sampling, drafts, scored, seq.media))
     return batch_media(step.seqs.tolist(), chunks)
@@ -55,11 +61,18 @@ def fill_masks(step: Step) -> np.ndarray:
     """For `Executor.constrain`. A sequence that has failed or ended gets an empty mask, and its token is dropped."""
     masks: list[bytes] = []
     for seq in step.seqs[step.plan.chunks[MASKED] > 0]:
+        if seq in step.drafts:
+            masks += step.drafts[seq].masks
+            continue
         try:
             masks.append(b"" if seq.abort or seq.ended else _guarded("the output constraint", seq.constraint.mask))
         except RequestError as error:
             seq.abort = error
             masks.append(b"")
+    return mask_table(masks)
+
+
+def mask_table(masks: list[bytes]) -> np.ndarray:
     width = max(1, *map(len, masks))
     return np.frombuffer(b"".join(mask.ljust(width, b"\0") for mask in masks), np.uint8).reshape(-1, width)
 
@@ -99,6 +112,7 @@ def take_result(
     wanted = samples and seq.sampling.params.logprobs is not None
     logprobs = [result.logprobs[first + index] for index in range(len(tokens))] if wanted else None
     output, seq.prompt_scores = EngineOutput(tokens, logprobs, seq.prompt_scores, finish=finish), None
+    output.drafted = len(drafts)
     return output
 
 

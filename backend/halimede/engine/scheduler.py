@@ -2,19 +2,25 @@
 
 import bisect
 import math
+import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
 import numpy as np
 
 from halimede.config.engine import EngineConfig
+from halimede.config.speculation import read_speculation
 from halimede.engine.blocks import BlockPool, Hit
 from halimede.engine.chunks import Step, step_media, take_result
-from halimede.engine.drafts import Drafter
 from halimede.engine.images import EncoderCache
 from halimede.engine.queue import RequestQueue
 from halimede.engine.sequence import Sequence
 from halimede.engine.slots import Slots
+from halimede.engine.speculation.draft import Draft, Proposer
+from halimede.engine.speculation.drafter import Drafter
+from halimede.engine.speculation.model import ModelProposer
+from halimede.engine.speculation.ngram import NgramProposer
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.request import EngineOutput, EngineStats
 from halimede.protocol.step import (
@@ -47,7 +53,14 @@ class _Budget:
 
 
 class Scheduler:
-    def __init__(self, config: EngineConfig, executor: Executor, queue: RequestQueue, totals: EngineStats) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        executor: Executor,
+        queue: RequestQueue,
+        totals: EngineStats,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
         can = executor.capabilities
         self.images = EncoderCache(executor, config.step_timeout)
         self.footprint = executor.footprint
@@ -61,7 +74,13 @@ class Scheduler:
         self._can = can
         self._queue = queue
         self._totals = totals
-        self._drafter = Drafter(config.speculative_tokens if can.speculation else 0, can.free_rows)
+        speculation = read_speculation(config)
+        proposers: list[Proposer] = [NgramProposer(*speculation.lookup)]
+        if can.draft_length:
+            budget = config.max_num_batched_tokens
+            proposers.append(ModelProposer(executor, self.slots, self.pool, budget, self._extend, clock))
+        off = not can.speculation or (speculation.draft and not can.draft_length)
+        self._drafter = Drafter(proposers, 0 if off else speculation.tokens, can.free_rows, clock)
         self._full = False  # the last sequence that it looked at did not fit
 
     def schedule(self) -> Step | None:
@@ -85,13 +104,16 @@ class Scheduler:
             if seq.blocks:
                 self._prefill(budget, seq)
         self._admit(budget, math.inf)
-        return self._step(np.hstack([chunks, table(budget.chunks, COLUMNS)]) if budget.chunks else chunks, drafts)
+        if budget.chunks:
+            chunks = np.hstack([chunks, table(budget.chunks, COLUMNS)])
+        return self._step(chunks, drafts, not budget.chunks)
 
     def update(self, step: Step, result: StepResult) -> None:
         """Take the result of the oldest step in flight."""
         s, chunks = self.slots, step.plan.chunks
         if result.open_slots != step.open_slots:
             raise RuntimeError(f"the runner holds {result.open_slots} sequences, and should hold {step.open_slots}")
+        self._drafter.timed(step.began, len(result.tokens) * step.decodes)
         slots, ends = chunks[SLOT].astype(np.intp), step.plan.logit_counts.cumsum()
         tokens, lengths = result.tokens[ends - 1], chunks[START] + 2
         live = s.tenancy[slots] == step.tenancy  # the others were preempted or stopped meanwhile
@@ -108,7 +130,8 @@ class Scheduler:
             for index in np.flatnonzero(live & ~bare).tolist():
                 seq = step.seqs[index]
                 if not (seq.abort or seq.ended):
-                    self._advance(seq, chunks[:, index].tolist(), step.drafts.get(seq, []), result, int(ends[index]))
+                    drafts = step.drafts[seq].tokens if seq in step.drafts else []
+                    self._advance(seq, chunks[:, index].tolist(), drafts, result, int(ends[index]))
 
     def bid(self, seq: Sequence, ahead: int) -> tuple[bool, int]:
         """Whether this replica is full, then its load less what it has cached of `seq`. Any thread may ask."""
@@ -125,15 +148,15 @@ class Scheduler:
             self._pictured = any(map(_MEDIA, self.running))
         return self._order
 
-    def _step(self, chunks: np.ndarray, drafts: dict[Sequence, list[int]]) -> Step | None:
+    def _step(self, chunks: np.ndarray, drafts: dict[Sequence, Draft], decodes: bool) -> Step | None:
         """Even with no chunk, a sequence that waits for an image may need copies, and an idle runner can free slots."""
         s, plan = self.slots, StepPlan(chunks)
         self.pool.host.flush(plan)
         if not (len(plan) or plan.swap_out or plan.swap_in or (s.released and not self.running)):
             return None
-        s.describe(plan, drafts)
+        s.describe(plan, {seq: draft.tokens for seq, draft in drafts.items()})
         slots = chunks[SLOT].astype(np.intp)
-        step = Step(plan, s.seqs[slots], s.tenancy[slots], s.open, drafts)
+        step = Step(plan, s.seqs[slots], s.tenancy[slots], s.open, drafts, self._drafter.now(), decodes)
         chunks[MASKED] = masked = s.constrained[slots] & chunks[SAMPLES]
         step.ahead = plan.masked and bool((masked & (chunks[START] >= s.length[slots])).any())
         self._running_slots()
@@ -144,6 +167,9 @@ class Scheduler:
 
     def _advance(self, seq: Sequence, chunk: list[int], drafts: list[int], result: StepResult, end: int) -> None:
         s, slot, totals = self.slots, seq.slot, self._totals
+        if drafts and any(end - 1 - len(drafts) <= row < end for row in result.errors):
+            seq.speculates, s.scheduled[slot] = False, s.computed[slot]  # a wrong draft token may be what overflowed
+            return
         try:
             output = take_result(seq, chunk, drafts, result, end)
         except RequestError as error:
@@ -159,6 +185,7 @@ class Scheduler:
         s.bare[slot] = seq.constraint is None and output.logprobs is None
         totals.generated_tokens += len(output.tokens)
         if drafts:
+            totals.drafts += 1
             totals.drafted_tokens += len(drafts)
             totals.accepted_tokens += len(output.tokens) - 1
         if output.finish is None:
@@ -170,7 +197,7 @@ class Scheduler:
         if self._caches(seq):
             self.pool.publish(seq, self.slots.computed[seq.slot])
 
-    def _decode(self, budget: _Budget, slots: np.ndarray, alone: bool) -> tuple[np.ndarray, dict[Sequence, list[int]]]:
+    def _decode(self, budget: _Budget, slots: np.ndarray, alone: bool) -> tuple[np.ndarray, dict[Sequence, Draft]]:
         """The chunks of these sequences' next tokens, and their drafts. `alone` says that no prompt is being read."""
         s, share = self.slots, -(-len(slots) // self._batches(len(slots)))
         speculate = alone and self._drafter.pays(share)
@@ -186,13 +213,14 @@ class Scheduler:
 
         chunks = np.zeros((COLUMNS, len(slots)), np.int32)
         chunks[SLOT], chunks[START], chunks[COUNT], chunks[SAMPLES] = slots, s.scheduled[slots], 1, 1
-        drafts = self._drafter.draft(s.seqs[slots].tolist(), budget.tokens - len(slots)) if speculate else {}
-        drafts = {seq: guess for seq, guess in drafts.items() if self._extend(seq, len(seq.tokens) + len(guess))}
+        drafts = (
+            self._drafter.draft(s.seqs[slots].tolist(), budget.tokens - len(slots), self._extend) if speculate else {}
+        )
         if drafts:
-            chunks[DRAFTS] = [len(drafts.get(seq, ())) for seq in s.seqs[slots]]
+            chunks[DRAFTS] = [len(drafts[seq].tokens) if seq in drafts else 0 for seq in s.seqs[slots]]
             chunks[COUNT] += chunks[DRAFTS]
         s.scheduled[slots] += chunks[COUNT]
-        budget.tokens -= len(slots) + sum(map(len, drafts.values()))
+        budget.tokens -= len(slots) + sum(len(draft.tokens) for draft in drafts.values())
         return chunks, drafts
 
     def _batches(self, decodes: int) -> int:

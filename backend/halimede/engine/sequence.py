@@ -37,6 +37,7 @@ class Sequence:
     prefixes: list[int] = field(default_factory=list)  # the cache's names for the leading full blocks
     slot: int = -1
     cached_tokens: int = 0
+    speculates: bool = True
 
     owner: object = None  # the scheduler that claimed it
     started: bool = False

@@ -11,6 +11,7 @@ from halimede.config.engine import EngineConfig
 from halimede.config.layout import Layout, plan_layout
 from halimede.engine.engine import Engine
 from halimede.engine.replica import Fuse
+from halimede.llm.draft import check_draft
 from halimede.protocol.errors import LoadError
 from halimede.protocol.step import Executor
 from halimede.workers.group import RankGroup
@@ -31,6 +32,7 @@ def start_engine(config: EngineConfig, in_process: bool = False) -> Engine:
     if layout.node:
         raise LoadError(f"node_rank: only node 0 takes requests; start node {layout.node} with `halimede serve`")
     checkpoint = open_checkpoint(config)
+    check_draft(config, checkpoint)
     with _loading if layout.nnodes == 1 else nullcontext():  # other nodes may keep it waiting for any time
         _engines.add(engine := _start(config, checkpoint, layout, in_process))
     return engine

@@ -29,6 +29,7 @@ class Run:
     started: float
     elapsed: float
     cached_share: float | None
+    accepted_share: float | None = None  # of the draft tokens that the server checked
 
     @property
     def returned(self) -> list[Trace]:
@@ -85,7 +86,7 @@ def run_load(
     clients = [threading.Thread(target=client, args=[i], daemon=True) for i in range(min(concurrency, len(requests)))]
     for thread in clients:
         thread.start()
-    before = endpoint.cache_counts()
+    before = endpoint.counters()
     started = now()
     try:
         go.set()
@@ -97,14 +98,15 @@ def run_load(
     elapsed = now() - started
     with lock:
         traces = [ended[index] for index in sorted(ended)]
-    return Run(
-        traces, len(requests), len(clients), started, elapsed, _cached_share(traces, before, endpoint.cache_counts())
-    )
+    after = endpoint.counters()
+    grown = {name: after[name] - before[name] for name in after} if before and after else {}
+    accepted = grown["accepted_tokens"] / grown["drafted_tokens"] if grown.get("drafted_tokens") else None
+    return Run(traces, len(requests), len(clients), started, elapsed, _cached_share(traces, grown), accepted)
 
 
-def _cached_share(traces: list[Trace], before: tuple[int, int] | None, after: tuple[int, int] | None) -> float | None:
-    if before and after:
-        cached, total = after[0] - before[0], after[1] - before[1]
+def _cached_share(traces: list[Trace], grown: dict[str, int]) -> float | None:
+    if grown:
+        cached, total = grown["cached_tokens"], grown["prompt_tokens"]
     else:
         told = [trace for trace in traces if trace.error is None and trace.cached_tokens is not None]
         cached, total = sum(trace.cached_tokens or 0 for trace in told), sum(trace.prompt_tokens for trace in told)

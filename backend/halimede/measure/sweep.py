@@ -37,6 +37,7 @@ _COLUMNS = [
     ("token/s", "tokens_per_second", ".1f"),
     ("peak MB", "peak_memory_mb", ".0f"),
     ("cached", "cached_share", ".0%"),
+    ("accepted", "accepted_share", ".0%"),
     ("bandwidth", "bandwidth_share", ".0%"),
     ("FLOPs", "flop_share", ".0%"),
     ("of limit", "limit_share", ".0%"),
@@ -97,6 +98,7 @@ def sweep(
             "tokens_per_second": run.token_rate,
             "peak_memory_mb": peak.bytes / 1e6 or None,
             "cached_share": run.cached_share,
+            "accepted_share": run.accepted_share,
             "problems": problems(run),
         }
         yield row

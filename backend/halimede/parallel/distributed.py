@@ -58,7 +58,6 @@ class DistributedCommunicator:
         self._to_next = region if rank + tp in near else None
         self._from_previous = region if rank - tp in near else None
         self._sending: deque[Any] = deque()
-        self._widths: dict[int, list[int]] = {}
 
     def all_reduce(self, rows: torch.Tensor) -> None:
         if self._stage_region and self.summing and rows.dtype == torch.float32:
@@ -71,13 +70,14 @@ class DistributedCommunicator:
             dist.all_reduce(rows, group=self._stage_group)
 
     def gather(self, part: torch.Tensor, whole: torch.Tensor | None) -> None:
-        region, widths = self._stage_region, self._stage_widths(part)
+        region, ranks = self._stage_region, len(self._stage)
         if whole is None:
             if region:
                 region.move(part, self._rank, _TO_SAMPLER, writing=True)
             else:
                 dist.send(part, self._stage[0], self._stage_group)
             return
+        widths = [len(ParallelState(rank, ranks).share(whole.shape[1])) for rank in range(ranks)]
         own, *others = whole.split(widths, dim=1)
         own.copy_(part)
         for sender, columns in zip(self._stage[1:], others, strict=True):
@@ -107,12 +107,3 @@ class DistributedCommunicator:
         least = torch.tensor([value])
         dist.all_reduce(least, dist.ReduceOp.MIN)
         return int(least)
-
-    def _stage_widths(self, part: torch.Tensor) -> list[int]:
-        width = part.shape[1]
-        if width not in self._widths:
-            widths = torch.zeros(len(self._stage), dtype=torch.int64, device=part.device)
-            widths[self._parallel.tp_rank] = width
-            dist.all_reduce(widths, group=self._stage_group)
-            self._widths[width] = widths.tolist()
-        return self._widths[width]

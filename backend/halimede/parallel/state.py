@@ -44,7 +44,7 @@ class Communicator(Protocol):
         """Replace `rows` by the sum over this stage's ranks; on CPU, added in rank order."""
 
     def gather(self, part: torch.Tensor, whole: torch.Tensor | None) -> None:
-        """Put the ranks' `part`s side by side, in rank order, into `whole` on tp_rank 0. Their widths may differ."""
+        """Put the ranks' `part`s side by side, in rank order, into `whole` on tp_rank 0. Each is its rank's `share`."""
 
     def send(self, rows: torch.Tensor) -> None:
         """Pass activations to the same tp_rank of the next stage. `rows` may be overwritten once this returns."""

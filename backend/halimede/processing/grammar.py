@@ -108,6 +108,9 @@ class GrammarConstraint:
         self._matcher.consume_token(token)
         self._check()
 
+    def fork(self) -> "GrammarConstraint":
+        return GrammarConstraint(self._matcher.deep_copy(), self._mask_bytes, self._field)
+
     def _check(self) -> None:
         if self._matcher.is_error():
             lines = self._matcher.get_error().partition("<state>")[0].splitlines()

@@ -34,7 +34,12 @@ class OutputProcessor:
                 self._early.setdefault(first, []).append((index, output))
                 return []
             self._begin(index, first, output)
-        self._usage["completion_tokens"] += choice.add(output)
+        usage, count = self._usage, choice.add(output)
+        usage["completion_tokens"] += count
+        if output.drafted:
+            accepted = min(len(output.tokens) - 1, count)  # those past a stop string are in no answer
+            usage["accepted_tokens"] = usage.get("accepted_tokens", 0) + accepted
+            usage["rejected_tokens"] = usage.get("rejected_tokens", 0) + output.drafted - accepted
         self._touched.add(index)
         self._open -= choice.finished
         stopped: list[int] = [index] if choice.finished and not output.final else []

@@ -20,6 +20,9 @@ class Constraint(Protocol):
     def advance(self, token: int) -> None:
         """Take the chosen token. A RequestError from either method fails the request."""
 
+    def fork(self) -> "Constraint":
+        """A copy, to follow draft tokens with."""
+
 
 @dataclass(frozen=True, slots=True)
 class Media:
@@ -73,6 +76,7 @@ class EngineOutput:
     cached_tokens: int = 0  # prompt tokens that came from the prefix cache
     finish: FinishReason | None = None
     error: RequestError | None = None  # a cancelled request ends with ErrorKind.CANCELLED
+    drafted: int = 0  # draft tokens that the step checked. All of `tokens` but the last are those that were right
 
     @property
     def final(self) -> bool:
@@ -122,3 +126,4 @@ class EngineStats:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     restarts: int = 0
+    drafts: int = 0

@@ -179,7 +179,14 @@ class ChoiceDelta(TypedDict, total=False):
     prompt_logprobs: list[TokenLogprob]  # with sampling.prompt_logprobs, in its first delta: one per prompt token
 
 
-class Usage(TypedDict):
+class _DraftUsage(TypedDict, total=False):
+    """There once a draft has been checked."""
+
+    accepted_tokens: int
+    rejected_tokens: int
+
+
+class Usage(_DraftUsage):
     """Totals so far. Each prompt counts once, whatever `n` is."""
 
     prompt_tokens: int

@@ -6,7 +6,7 @@ has changed, so its size does not depend on the sequences' lengths.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -109,6 +109,13 @@ class StepResult:
     open_slots: int = 0  # that hold a sequence, so that a leak cannot go unseen
 
 
+class DraftTokens(NamedTuple):
+    """From one pass of a draft model, for each chunk of its plan."""
+
+    tokens: list[int]  # negative where the row failed
+    confidences: list[float]  # from 0 to 1
+
+
 def table(rows: Sequence[Sequence[int]], width: int) -> np.ndarray:
     """The columns of these rows, as int32 [width, rows]."""
     return np.array(rows, np.int32).reshape(-1, width).T
@@ -129,11 +136,12 @@ class Capabilities:
     chunking: bool = True
     prefix_reuse: bool = True
     speculation: bool = True
-    free_rows: int = 4  # a step of this many tokens takes about as long as a step of one; beyond, time grows with them
+    free_rows: int = 4  # a step of this many tokens is expected to take about as long as a step of one
     depth: int = 1  # plans that may be submitted and not yet collected
     stages: int = 1  # plans that can run at the same time
     pending_tokens: bool = False  # a sampled token reaches its slot on every rank, so a step may run ahead on it
     image_tokens: int = 0  # of encoded images that it has room to keep; 0 if it encodes none
+    draft_length: int = 0  # the context of its draft model; 0 if it has none
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,6 +170,12 @@ class Executor(Protocol):
 
     def collect(self) -> StepResult:
         """Wait for the oldest submitted step."""
+
+    def propose(self, plan: StepPlan, masks: np.ndarray | None) -> DraftTokens:
+        """Run a plan on the draft model, after all submitted steps, and wait for it. It writes no token to a slot.
+
+        The draft's cache has the same blocks as the model's, and the same slots serve both.
+        """
 
     def encode(self, key: bytes, image: StepImage, done: Callable[[str | None], None]) -> None:
         """Encode an image beside the steps. Any thread then calls `done`, with the cause if it failed."""

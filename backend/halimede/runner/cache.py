@@ -21,7 +21,7 @@ class DeviceMemory:
 
     def __init__(self, device: torch.device) -> None:
         self._module, self._index = torch.get_device_module(device), device.index
-        self._free_at_start = self._free()[0]
+        self.free_at_start = self._free()[0]
 
     def room(self, share: float, largest_steps: Callable[[], None], graphs: bool) -> tuple[int, int]:
         """The bytes that are left beside the largest step: in all, and within this rank's share of the device."""
@@ -32,7 +32,7 @@ class DeviceMemory:
         largest_steps()
         needed = module.max_memory_reserved(self._index) - held + _GRAPH_BYTES * graphs
         free, total = self._free()
-        return free - needed, min(int(total * share) - (self._free_at_start - free), free) - needed
+        return free - needed, min(int(total * share) - (self.free_at_start - free), free) - needed
 
     def _free(self) -> tuple[int, int]:
         gc.collect()

@@ -28,6 +28,7 @@ class Model(ABC):
     block_bytes: dict[torch.device, int]  # of one KV block, on each device that holds a part of it
     rooms: dict[torch.device, tuple[int, int]]  # from DeviceMemory.room, for each accelerator
     features: FeatureCache | None = None
+    speculates = True  # it can check draft tokens
     failures: dict[int, str]  # of the last step, by row of logits: those that failed alone
 
     @abstractmethod

@@ -10,7 +10,7 @@ import torch
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
-from halimede.kernels.interface import Rows
+from halimede.kernels.interface import Kernels, Rows
 from halimede.models.registry import family
 from halimede.models.weights.opening import describe_source, open_weights
 from halimede.parallel.state import Communicator, ParallelState
@@ -33,6 +33,8 @@ _DEVICE_FREE_ROWS = 64  # an estimate: well below a GPU's ratio of FLOPs to byte
 
 
 class NativeModel(Model):
+    device_bytes = 0  # that it needs of an accelerator, apart from the KV cache
+
     def __init__(
         self,
         config: EngineConfig,
@@ -40,17 +42,20 @@ class NativeModel(Model):
         parallel: ParallelState,
         communicator: Communicator | None,
         device_index: int,
+        beside: Kernels | None = None,
     ) -> None:
+        """A draft model is loaded `beside` its target's kernels, and shares their threads."""
+        replica = None if beside else communicator  # only some of the ranks have a draft
         self.checkpoint, self.parallel, self._communicator, self.failures = checkpoint, parallel, communicator, {}
         decoder_class, weights = family(checkpoint), open_weights(config, checkpoint)
-        self.platform = platform = choose_platform(config, weights.dtype, device_index, communicator)
+        self.platform = platform = choose_platform(config, weights.dtype, device_index, replica)
         memory = None if platform.device.type == "cpu" else DeviceMemory(platform.device)
         tokens, length = config.max_num_batched_tokens, checkpoint.max_model_len
         logit_rows = _DEVICE_LOGIT_ROWS if platform.queued else _LOGIT_ROWS
         self.writer = platform.writer(
             tokens, min(tokens, config.max_num_seqs), length, config.block_size, logit_rows, decoder_class.rope_axes
         )
-        self.kernels = k = platform.kernels(self.writer.batch)
+        self.kernels = k = platform.kernels(self.writer.batch, beside)
         self._graphs: Graphs | None = None
         try:
             with short_of_memory("the weights", "raise tensor_parallel_size, or set quantization to int8 or int4"):
@@ -61,11 +66,12 @@ class NativeModel(Model):
                 k.loaded()
             self.features, self.weight_bytes = self.decoder.features, k.weight_bytes
             self.block_bytes, self.rooms = {k.device: k.block_bytes}, {}
-            if communicator:  # every rank's weights are in memory before any measures what is left
-                communicator.minimum(0)
+            if replica:  # every rank's weights are in memory before any measures what is left
+                replica.minimum(0)
             with short_of_memory("the largest step", "lower max_num_batched_tokens, max_num_seqs or max_model_len"):
                 if memory:
                     self.rooms[k.device] = memory.room(config.gpu_memory_utilization, self._rehearse, platform.graphed)
+                    self.device_bytes = memory.free_at_start - self.rooms[k.device][0]
         except BaseException:
             self.close()
             raise

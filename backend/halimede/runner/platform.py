@@ -70,11 +70,12 @@ class Platform:
         limits = slots, max_model_len, self.config.block_size
         return DeviceState(*limits, self.device) if self.queued else RunnerState(*limits)
 
-    def kernels(self, batch: Batch) -> Kernels:
+    def kernels(self, batch: Batch, beside: Kernels | None = None) -> Kernels:
         if self.kind == "cpu":
             from halimede.kernels.cpu.backend import CpuKernels
 
-            return CpuKernels(batch, self.precision, self.config.threads or cpu_count())
+            threads = beside.pool if isinstance(beside, CpuKernels) else self.config.threads or cpu_count()
+            return CpuKernels(batch, self.precision, threads)
         if self.kind == "gpu":
             from halimede.kernels.gpu.backend import GpuKernels
 

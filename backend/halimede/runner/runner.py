@@ -10,8 +10,9 @@ from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.parallel.state import Communicator, ParallelState
 from halimede.protocol.media import StepImage
-from halimede.protocol.step import StepPlan, StepResult
+from halimede.protocol.step import DraftTokens, StepPlan, StepResult
 from halimede.runner.cache import count_blocks
+from halimede.runner.draft import DraftModel, load_draft
 from halimede.runner.platform import limit_threads
 from halimede.runner.select import load_model
 from halimede.runner.steps import Sample, Stepper, Wait
@@ -38,21 +39,35 @@ class ModelRunner:
         self.parallel = parallel
         self.model = model = load_model(config, checkpoint, parallel, communicator, device_index)
         self.kernels = model.kernels
+        self._draft: DraftModel | None = None
         least: Callable[[int], int] = communicator.minimum if communicator else int
         try:
+            self._draft = load_draft(config, model, parallel, communicator)
+            draft = self._draft.model if self._draft else None
+            sizes, rooms = dict(model.block_bytes), dict(model.rooms)
+            if draft:
+                device = draft.kernels.device
+                sizes[device] = sizes.get(device, 0) + draft.kernels.block_bytes
+                if device in rooms:
+                    rooms[device] = rooms[device][0] - draft.device_bytes, rooms[device][1] - draft.device_bytes
+            draft_length = -least(-draft.checkpoint.max_model_len if draft else 0)  # and all have loaded by now
             blocks = min(
-                count_blocks(config, checkpoint.max_model_len, size, model.rooms.get(device), promised)
-                for device, size in model.block_bytes.items()
+                count_blocks(config, checkpoint.max_model_len, size, rooms.get(device), promised)
+                for device, size in sizes.items()
             )
-            largest = max(model.block_bytes.values())
-            can, caches = model.start(least(blocks), least(count_host_blocks(config, largest)))
+            host_blocks = count_host_blocks(config, max(model.block_bytes.values()))
+            can, caches = model.start(least(blocks), least(host_blocks))
+            if draft:
+                draft.start(can.num_blocks, 0)
             self._stepper = Stepper(model, min(config.max_num_seqs, can.num_blocks), parallel, communicator)
         except BaseException:
-            model.close()
+            self.close()
             raise
-        feeds = self._stepper.feeds_itself
-        self.capabilities = replace(can, pending_tokens=feeds, depth=can.depth if feeds else 1)
-        self.footprint = model.platform.footprint(model.weight_bytes, largest, model.kernels.formats)
+        feeds, draft_bytes = self._stepper.feeds_itself, draft.weight_bytes if draft else 0
+        depth = can.depth if feeds else 1
+        self.capabilities = replace(can, pending_tokens=feeds, depth=depth, draft_length=draft_length)
+        weight_bytes = model.weight_bytes + draft_bytes
+        self.footprint = model.platform.footprint(weight_bytes, max(sizes.values()), model.kernels.formats)
         self._host_blocks = [HostBlocks(cache) for cache in caches]
         self._results: deque[Wait] = deque()
         self._unsampled: Sample | None = None
@@ -79,6 +94,10 @@ class ModelRunner:
     def collect(self) -> StepResult:
         return self._results.popleft()()
 
+    def propose(self, plan: StepPlan, masks: np.ndarray | None) -> DraftTokens:
+        self._stepper.apply(plan)
+        return self._draft.propose(self._stepper, plan, masks) if self._draft else DraftTokens([], [])
+
     def encode(self, key: bytes, image: StepImage, done: Callable[[str | None], None]) -> None:
         assert self.model.features
         self.model.features.encode(key, image["arrays"], done)
@@ -90,4 +109,7 @@ class ModelRunner:
     def close(self) -> None:
         self._host_blocks, self._unsampled = [], None
         vars(self).pop("_stepper", None)
+        draft, self._draft = self._draft, None
+        if draft:
+            draft.model.close()
         self.model.close()

@@ -25,7 +25,7 @@ class Stepper:
         self, model: Model, slots: int, parallel: ParallelState, communicator: Communicator | None = None
     ) -> None:
         self.state = model.platform.state(slots, model.checkpoint.max_model_len)
-        self._settings = SamplingSettings(self.state, model.checkpoint.vocab_size)
+        self.settings = SamplingSettings(self.state, model.checkpoint.vocab_size)
         self._parallel = parallel
         # On a device, the ranks of a lone stage share their tokens, so that the next step need not wait for the host.
         self._peers = communicator if model.platform.queued and parallel.pp_size == 1 else None
@@ -34,12 +34,12 @@ class Stepper:
     def apply(self, plan: StepPlan) -> None:
         self.state.apply(plan)
         if self._parallel.last:
-            self._settings.apply(plan)
+            self.settings.apply(plan)
 
     def start(self, model: Model, plan: StepPlan) -> Sample:
         """Start the model's layers. The function returned takes the step's masks, if any, and starts the rest."""
         state, parallel, open_slots = self.state, self._parallel, len(self.state.open)
-        rows = self._settings.rows(plan) if parallel.last and len(plan) else None
+        rows = self.settings.rows(plan) if parallel.last and len(plan) else None
         logits = model.forward(plan, state, _NO_TOKENS if rows is None else rows.indices)
 
         def sample(masks: np.ndarray | None) -> Wait:

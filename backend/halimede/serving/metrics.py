@@ -22,6 +22,7 @@ COUNTERS = {
     "cached_tokens": "Prompt tokens served from the prefix cache",
     "generated_tokens": "Tokens generated",
     "preemptions": "Requests that gave up their KV blocks",
+    "drafts": "Drafts that were checked, each for one request in one step",
     "drafted_tokens": "Tokens proposed as drafts",
     "accepted_tokens": "Draft tokens that were accepted",
     "restarts": "Replicas restarted",

@@ -19,7 +19,7 @@ from halimede.config.layout import Layout
 from halimede.engine.replica import Fuse
 from halimede.protocol.errors import LoadError
 from halimede.protocol.media import StepImage
-from halimede.protocol.step import Capabilities, Footprint, StepPlan, StepResult
+from halimede.protocol.step import Capabilities, DraftTokens, Footprint, StepPlan, StepResult
 from halimede.workers.connection import Connection, pack
 from halimede.workers.process import RankProcesses
 from halimede.workers.rendezvous import Rendezvous
@@ -45,6 +45,7 @@ class RankGroup:
         self._processes = RankProcesses(config, checkpoint, layout)
         self._links: dict[int, Connection] = {}
         self._inbox: queue.SimpleQueue[tuple[int, list[Any]] | None] = queue.SimpleQueue()
+        self._proposed: queue.SimpleQueue[DraftTokens | None] = queue.SimpleQueue()
         self._turns = itertools.cycle(range(config.tensor_parallel_size))
         self._encoding: dict[bytes, tuple[list[int], Callable[[str | None], None]]] = {}  # with the ranks still at it
         self._patience = max(config.rank_timeout, LOAD_SILENCE)
@@ -67,6 +68,12 @@ class RankGroup:
         if (received := self._inbox.get()) is None:
             raise RuntimeError(self._fuse.reason)
         return read_result(received[1][1])
+
+    def propose(self, plan: StepPlan, masks: np.ndarray | None) -> DraftTokens:
+        self._send(self._links, "propose", write_plan(plan), masks)
+        if (proposed := self._proposed.get()) is None:
+            raise RuntimeError(self._fuse.reason)
+        return proposed
 
     def encode(self, key: bytes, image: StepImage, done: Callable[[str | None], None]) -> None:
         """The ranks of a stage take turns, since the sum over them gives every rank the features."""
@@ -101,6 +108,7 @@ class RankGroup:
 
     def _end(self) -> None:
         self._inbox.put(None)
+        self._proposed.put(None)
         self._processes.kill()
         for link in self._links.values():
             link.cut()
@@ -174,6 +182,8 @@ class RankGroup:
                     return f"failed: {message[1]}"
                 if message[0] == "encoded":
                     self._encoded(rank, *message[1:])
+                elif message[0] == "proposed":
+                    self._proposed.put(DraftTokens(*message[1:]))
                 elif message[0] != "alive":
                     self._inbox.put((rank, message))
         except (OSError, LookupError, TypeError) as error:

@@ -8,6 +8,7 @@ from pathlib import Path
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.layout import Layout
+from halimede.config.speculation import open_draft, read_speculation
 from halimede.protocol.errors import LoadError
 
 _OWN_SETTINGS = {
@@ -18,6 +19,7 @@ _OWN_SETTINGS = {
         "chat_template",
         "served_model_name",
     ),  # paths and names; the files are compared
+    *("speculative_config", "draft_model"),  # the same
     *("node_rank", "master_addr", "master_port", "device_ids", "threads", "response_rate"),
     *("allowed_media_domains", "allowed_local_media_path", "limit_mm_per_prompt", "mm_processor_kwargs"),
     *("max_image_pixels", "max_image_bytes", "media_timeout"),  # only node 0 reads images
@@ -31,6 +33,15 @@ def identity(config: EngineConfig, checkpoint: Checkpoint, layout: Layout) -> di
     facts = {f"the version of {package}": _version(package) for package in ("halimede", "torch")}
     settings = config.model_dump(exclude=_OWN_SETTINGS) | {"nnodes": layout.nnodes}
     facts |= {name: json.dumps(value) for name, value in settings.items()}
+    speculation = read_speculation(config)
+    if (draft := open_draft(config, checkpoint, speculation)) and (own := speculation.draft):
+        facts["the draft's settings"] = json.dumps([own.quantization, draft.max_model_len, speculation.draft_ranks])
+        facts |= {f"the draft's {name.removeprefix('the ')}": value for name, value in _files(own, draft).items()}
+    return facts | _files(config, checkpoint)
+
+
+def _files(config: EngineConfig, checkpoint: Checkpoint) -> dict[str, str]:
+    facts = {}
     for key, value in checkpoint.config.items():
         if key not in ("_name_or_path", "transformers_version"):
             facts[f"{key} in config.json"] = json.dumps(value, sort_keys=True)

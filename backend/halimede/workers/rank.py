@@ -1,7 +1,7 @@
 """A rank's process: loads its part of the model, then runs the plans that arrive on its link.
 
-The driver sends `start`, `store` and then `plan`, `masks`, `encode` and `forget`. A rank sends `alive` all along,
-`store` if it is rank 0, `ready`, `result` if it samples, `encoded`, and `failed` as its last word.
+The driver sends `start`, `store` and then `plan`, `masks`, `propose`, `encode` and `forget`. A rank sends `alive` all
+along, `store` if it is rank 0, `ready`, `result` and `proposed` if it samples, `encoded`, and last `failed`.
 """
 
 import contextlib
@@ -145,6 +145,10 @@ def _serve(runner: "ModelRunner", link: Connection) -> None:
             case ["masks", masks]:
                 runner.constrain(masks)
                 finish()
+            case ["propose", values, masks]:
+                proposed = runner.propose(read_plan(values), masks)
+                if runner.parallel.samples:
+                    link.send("proposed", *proposed)
             case ["encode", key, image]:
                 runner.encode(key, image, partial(link.send, "encoded", key))
             case ["forget", keys]:

@@ -52,11 +52,11 @@ class CpuKernels(Kernels):
     device = torch.device("cpu")
     dtype = torch.float32
 
-    def __init__(self, batch: Batch, precision: Precision, threads: int) -> None:
+    def __init__(self, batch: Batch, precision: Precision, threads: int | Pool) -> None:
         super().__init__(batch, precision)
-        self._memory, self._pool = WeightMemory(), Pool(threads)
+        self._memory, self.pool = WeightMemory(), threads if isinstance(threads, Pool) else Pool(threads)
         self._weight_cache: WeightCache | None = None
-        self._sampler = Sampler(self._pool, len(batch.logits_indices))
+        self._sampler = Sampler(self.pool, len(batch.logits_indices))
         counts = _integers(6)
         self._counts = counts.numpy()
         self._tokens, self._sequences, self._logits_indices, self._screened, self._unscreened, self._listed = (
@@ -76,7 +76,7 @@ class CpuKernels(Kernels):
         return attention.PAGE * (layer.head_dim + _padded(layer.head_dim) + scales)
 
     def keep_weights(self, source: str) -> None:
-        self._weight_cache = WeightCache(source, self._memory, self._pool.threads)
+        self._weight_cache = WeightCache(source, self._memory, self.pool.threads)
 
     def loaded(self) -> None:
         if self._weight_cache:
@@ -221,7 +221,7 @@ class CpuKernels(Kernels):
             counts, jobs = _integers(2), _integers(4 * max(len(batch.positions), attention.SPLIT_TOKENS * segments))
             partials = _lazy((attention.SPLIT_TOKENS * layer.heads, segments, _padded(layer.head_dim) + LANES))
             job_tokens = max(_JOB_ROWS * layer.kv_heads // layer.heads, 1)
-            split_below = -(-4 * self._pool.threads // layer.kv_heads)
+            split_below = -(-4 * self.pool.threads // layer.kv_heads)
             limits = (job_tokens, split_below, window)
             self._program.add(
                 attention.plan, self._sequences, _ALL, 1, counts, jobs, batch.starts, batch.positions, *limits
@@ -286,14 +286,14 @@ class CpuKernels(Kernels):
         return self._sampler(logits, rows)
 
     def close(self) -> None:
-        self._pool.close()
+        self.pool.close()
         if self._weight_cache:
             self._weight_cache.close()
 
     def _cut(self) -> None:
         program, self._program = self._program.seal(), Program()
         if program.length:
-            self._steps.append(partial(self._pool.run, program))
+            self._steps.append(partial(self.pool.run, program))
 
     def _new(self, like: Buffer, width: int, dtype: torch.dtype = torch.float32) -> Buffer:
         free = self._free[len(like.tensor), width, dtype]

@@ -51,8 +51,8 @@ class Endpoint(ABC):
         """Stream a load test's request to its end, adding each response to the trace."""
         raise RequestError(ErrorKind.INVALID, f"{type(self).__name__} cannot be load-tested")
 
-    def cache_counts(self) -> tuple[int, int] | None:
-        """The server's totals of (cached, all) prompt tokens, where its responses do not carry them."""
+    def counters(self) -> dict[str, int] | None:
+        """The server's totals, by the names in EngineStats, if it tells them."""
         return None
 
     @abstractmethod

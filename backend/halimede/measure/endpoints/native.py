@@ -27,12 +27,11 @@ class NativeEndpoint(Endpoint):
     def max_model_len(self) -> int:
         return self.description["max_model_len"]
 
-    def cache_counts(self) -> tuple[int, int] | None:
+    def counters(self) -> dict[str, int] | None:
         try:
-            stats = self.ask(schema.DescribeRequest(memory=False))["description"]["stats"]
+            return self.ask(schema.DescribeRequest(memory=False))["description"]["stats"]
         except RequestError:  # another backend that speaks the token form, or a server that has gone
             return None
-        return stats["cached_tokens"], stats["prompt_tokens"]
 
     def tokenize(self, text: str, chat: bool = False) -> list[int]:
         return self.ask(schema.TokenizeRequest(**source(text, chat)))["token_ids"][0]

@@ -53,6 +53,7 @@ def checks(name: str, device: torch.device, count: int, halves: list[str], folde
     for label, settings in cases.items():
         yield f"engine, {label}", partial(toy.against_reference, **settings)
     yield "engine, speculation, swapping", Toy(folder, name, small=device.type == "cpu", crowded=True).crowded
+    yield "engine, a draft model", Toy(folder, name, small=device.type == "cpu", crowded=True).drafted
     yield "engine, --attn flash-attn", partial(_flash, toy, device)
     for label, setting in (("-tp 2", "tensor_parallel_size"), ("-pp 2", "pipeline_parallel_size")):
         able = count > 1 or device.type == "cpu"
@@ -125,6 +126,11 @@ class Toy:
         """It fails unless drafts were checked and a request was preempted."""
         return self.against_reference(speculative_tokens=3, swap_space=0.1, num_blocks=2)
 
+    def drafted(self) -> Verdict:
+        """The same with a draft model. It looks for n-grams that are too long to match."""
+        lookup = {"prompt_lookup_min": 99, "num_speculative_tokens": 3}
+        return self.against_reference(self_draft=True, speculative_config=lookup, swap_space=0.1, num_blocks=2)
+
     def same_tokens(self, **other: Any) -> Verdict:
         runs = []
         for settings in ({}, other):
@@ -136,8 +142,8 @@ class Toy:
     def same_bits(self, dtype: str, batch_invariant: bool = True) -> Verdict:
         """All requests at once, against each alone and in other chunks."""
         runs = []
-        limits: dict[str, Any]
-        for limits in ({}, {"max_num_seqs": 1, "max_num_batched_tokens": 13}):
+        alone: dict[str, Any] = {"max_num_seqs": 1, "max_num_batched_tokens": 13}
+        for limits in (dict[str, Any](), alone):
             with (
                 mock.patch.object(np, "matmul", _rows_alike),
                 self._engine(dtype=dtype, batch_invariant=batch_invariant, **limits) as engine,

@@ -56,6 +56,7 @@ class TransformersModel(Model):
                 self._use_paged(trace(self._forward, baseline))
             except Unsuited as reason:
                 self._use_own_cache(baseline, str(reason))
+                self.speculates = False
             self._resources = self._resources.pop_all()
 
     def start(self, blocks: int, host_blocks: int) -> tuple[Capabilities, list[torch.Tensor]]:

@@ -148,9 +148,15 @@ def token_bytes(token: schema.TokenLogprob) -> bytes:
 
 
 def _usage(usage: schema.Usage) -> Json:
-    return {
+    written: Json = {
         "prompt_tokens": usage["prompt_tokens"],
         "completion_tokens": usage["completion_tokens"],
         "total_tokens": usage["prompt_tokens"] + usage["completion_tokens"],
         "prompt_tokens_details": {"cached_tokens": usage["cached_tokens"]},
     }
+    if "accepted_tokens" in usage:
+        written["completion_tokens_details"] = {
+            "accepted_prediction_tokens": usage["accepted_tokens"],
+            "rejected_prediction_tokens": usage["rejected_tokens"],
+        }
+    return written
