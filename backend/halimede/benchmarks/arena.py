@@ -1,12 +1,15 @@
 """Runs one contender on one workload. A contender starts when it is first needed, and then waits idle."""
 
+import json
 import math
 import random
 import re
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -22,11 +25,11 @@ from halimede.config.checkpoint import Checkpoint, open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.host import cpu_count
 from halimede.measure.datasets import find_dataset, read_records
-from halimede.measure.endpoints.base import Endpoint
+from halimede.measure.endpoints.base import Completion, Endpoint
 from halimede.measure.load import Run, run_load
 from halimede.measure.machine import PeakMemory, family
 from halimede.measure.processes import Failed, HalimedeServer
-from halimede.measure.prompts import random_requests, text_requests
+from halimede.measure.prompts import random_requests
 from halimede.measure.roofline import ModelCost
 from halimede.measure.trace import LoadRequest
 from halimede.protocol import schema
@@ -35,6 +38,7 @@ from halimede.protocol.params import SamplingParams
 
 QUANTIZED_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SPECULATIVE_TOKENS = 7
+LLAMA_DRAFTS = ["--spec-draft-n-max", "3"]
 STAND_IN = Path(__file__).with_name("stand_in")
 SAMPLED = {
     "temperature": 0.8,
@@ -66,6 +70,7 @@ class Arena:
         self._warm: set[Hashable] = set()
         self._stack = ExitStack()
         self._context: list[int] = []
+        self._answers: dict[Hashable, list[Completion]] = {}
 
     def missing(self, contender: Contender, workload: Workload) -> str | None:
         """Why this cannot be run here, if it cannot."""
@@ -81,6 +86,8 @@ class Arena:
             return f"--release-python: no file {path}" if path else "needs --release-python"
         if contender.gguf and not ((file := self._gguf(contender)) and file.is_file()):
             return f"--gguf-dir: no file {file}" if file else "needs --gguf-dir"
+        if contender.draft == "small-int8" and not Path(self._draft(contender)).is_file():
+            return f"--gguf-dir: no file {self._draft(contender)}"
         try:
             _checkpoint(self._model(contender))
             if workload.kind == "perplexity":
@@ -189,11 +196,23 @@ class Arena:
 
     def _answer(self, contender: Contender, workload: Workload, pair: int) -> float:
         prompts = texts.QUESTIONS if workload.kind == "chat" else [texts.QUOTE.format(text) for text in texts.PASSAGES]
-        self._generate(contender, Workload("rate", 1, 8, 2))
-        endpoint = self._halimede(contender).triton
-        sampling = {"temperature": 0, "max_tokens": workload.output_len, "cache_salt": str(random.random())}
-        requests = text_requests([prompts[pair % len(prompts)]], [sampling], endpoint.client, chat=True)
-        return _complete(endpoint, requests, 1).token_rate
+        endpoint, peer = self._endpoint(contender, workload), contender.kind == "llama.cpp"
+
+        def ask(index: int, tokens: int = workload.output_len) -> Completion:
+            cold = {"cache_prompt": False} if peer else {"cache_salt": str(random.random())}
+            sampling = {"temperature": workload.temperature, "seed": index, "max_tokens": tokens}
+            return endpoint.generate(prompts[index % len(prompts)], chat=True, **sampling, **cold)
+
+        if (contender, workload) not in self._warm:
+            self._warm.add((contender, workload))
+            ask(pair - 1, 4)
+        with ThreadPoolExecutor(workload.streams) as threads:
+            began = time.perf_counter()
+            answers = list(threads.map(ask, range(pair * workload.streams, (pair + 1) * workload.streams)))
+            seconds = time.perf_counter() - began
+        if not peer and self._answers.setdefault((self._model(contender), workload, pair), answers) != answers:
+            raise Failed("its text differs from that of the other side")
+        return sum(answer.length for answer in answers) / seconds
 
     def _perplexity(self, contender: Contender, workload: Workload) -> float:
         sampling = SamplingParams(max_tokens=0, prompt_logprobs=0)
@@ -253,12 +272,14 @@ class Arena:
         return server.gateway if contender.kind == "gateway" else server.triton
 
     def _halimede(self, contender: Contender) -> HalimedeServer:
-        key = self._model(contender), contender.release, contender.stand_in, *_flags(contender)
+        key = self._model(contender), contender.release, contender.stand_in, *self._flags(contender)
         return self._keep(key, lambda: self._launch(contender))
 
     def _launch(self, contender: Contender, environment: dict[str, str] | None = None) -> HalimedeServer:
         path = Path(self._model(contender)) if contender.gguf else _checkpoint(self._model(contender)).path
-        return HalimedeServer(path, _flags(contender), environment or _environment(contender), self._python(contender))
+        return HalimedeServer(
+            path, self._flags(contender), environment or _environment(contender), self._python(contender)
+        )
 
     def _llama(self, contender: Contender, workload: Workload) -> LlamaServer:
         """A server for each workload, with just its slots and context and the faster of its two attention kernels."""
@@ -267,6 +288,8 @@ class Arena:
         slot = 256 * math.ceil((workload.input_len + workload.output_len + 1) / 256)
         flash = "on" if workload.streams > 1 or workload.kind == "first_token" else "off"
         flags = ["-np", str(workload.streams), "-c", str(workload.streams * slot), "-fa", flash]
+        if contender.draft:
+            flags += ["--spec-type", "draft-simple", "-md", self._draft(contender), *LLAMA_DRAFTS]
         if "llama.cpp" not in self.versions:
             told = subprocess.run([program, "--version"], capture_output=True, text=True, check=False)
             self.versions["llama.cpp"] = (told.stdout + told.stderr).partition("version: ")[2].partition("\n")[0]
@@ -293,13 +316,34 @@ class Arena:
         return str(self._gguf(contender)) if contender.gguf else self._original(contender)
 
     def _original(self, contender: Contender) -> str:
-        if contender.gguf or contender.int4:
+        if contender.gguf or contender.int4 or contender.largest:
             return self.setup.quantized_model
         return self.setup.large_model if contender.large else self.setup.model
 
     def _gguf(self, contender: Contender) -> Path | None:
         name = f"{Path(self._original(contender)).name}-{contender.gguf or ('q8_0' if contender.int8 else 'f16')}.gguf"
         return self.setup.gguf_dir / name if self.setup.gguf_dir else None
+
+    def _draft(self, contender: Contender) -> str:
+        if contender.draft == "small-int8":
+            return str(self._gguf(Contender("", "triton", int8=True)))
+        return str(_checkpoint(self.setup.model).path)
+
+    def _flags(self, contender: Contender) -> list[str]:
+        flags = {
+            "--quantization=int8": contender.int8,
+            "--quantization=int4": contender.int4,
+            "--kv-cache-dtype=int8": contender.int8_cache,
+            f"--speculative-tokens={SPECULATIVE_TOKENS}": contender.speculative,
+            "--self-draft": contender.draft == "self",
+            "--response-rate=1000000": contender.unpaced,
+        }
+        if contender.draft not in ("", "self"):
+            loading = {"load_format": "dummy" if contender.draft == "random" else "auto"}
+            flags[
+                f"--speculative-config={json.dumps({'model': self._draft(contender), 'draft_load_config': loading})}"
+            ] = True
+        return [flag for flag, wanted in flags.items() if wanted]
 
     @cached_property
     def _problems(self) -> list[str]:
@@ -310,17 +354,6 @@ class Arena:
 @cache
 def _checkpoint(model: str) -> Checkpoint:
     return open_checkpoint(EngineConfig(model=model))
-
-
-def _flags(contender: Contender) -> list[str]:
-    flags = {
-        "--quantization=int8": contender.int8,
-        "--quantization=int4": contender.int4,
-        "--kv-cache-dtype=int8": contender.int8_cache,
-        f"--speculative-tokens={SPECULATIVE_TOKENS}": contender.speculative,
-        "--response-rate=1000000": contender.unpaced,
-    }
-    return [flag for flag, wanted in flags.items() if wanted]
 
 
 def _environment(contender: Contender) -> dict[str, str]:

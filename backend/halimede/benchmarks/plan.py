@@ -20,6 +20,7 @@ class Workload:
     requests: int = 0  # where there are more than streams
     sampled: bool = False  # with top-p and penalties, not greedy
     penalised: bool = False  # greedy, with a repetition penalty
+    temperature: float = 0  # of chat
     no_kernel_cache: bool = False
 
     @property
@@ -40,6 +41,8 @@ class Contender:
     gguf: str = ""  # the type of the GGUF file that it serves, if that is a 4-bit one
     int8_cache: bool = False
     speculative: bool = False
+    largest: bool = False  # runs the third model at 16 bits
+    draft: Literal["", "small", "small-int8", "self", "random"] = ""  # small is the first model
     release: bool = False  # the first release, not this code
     stand_in: float | None = None  # no kernel runs, and a step takes this many seconds
     ranks: int = 1
@@ -137,6 +140,28 @@ def _four_bits() -> list[Comparison]:
     return [*plan, Comparison("start-large", "Warm start, against the first model's", *sides, ">=", 1 / 1.5, 3)]
 
 
+def _drafts() -> list[Comparison]:
+    """The largest model with and without a draft. Every text must equal that of the run without."""
+    chat, plain = Workload("chat", output_len=128), Contender("Halimede 16-bit", "triton", largest=True)
+    small = replace(plain, label="with the 135M", draft="small")
+    packed = Contender("Halimede Q4_K_M", "triton", gguf="q4_k_m")
+    packed_small = replace(packed, label="Q4_K_M with the 135M at 8 bits", draft="small-int8")
+    peer = replace(packed_small, label="llama.cpp with the same pair", kind="llama.cpp")
+    plan = [
+        _versus("draft-greedy", small, plain, chat, 1.7, "Chat"),
+        _versus("draft-sampled", small, plain, replace(chat, temperature=0.7), 1.4, "Chat at temperature 0.7"),
+        _versus("draft-self", replace(plain, label="with its int4 copy", draft="self"), plain, chat, 1.3, "Chat"),
+        _versus("draft-4bit", packed_small, packed, chat, 1.3, "Chat"),
+        _versus("draft-llama", packed_small, peer, chat, 1, "Chat"),
+        _versus("draft-random", replace(plain, label="with random weights", draft="random"), plain, chat, 0.95, "Chat"),
+    ]
+    plan = [replace(each, pairs=10, noisy=False) for each in plan]  # a pair for each question
+    for streams, tokens in ((8, 64), (32, 48)):
+        crowd = Workload("chat", streams, output_len=tokens)
+        plan.append(_versus(f"draft-{streams}", small, plain, crowd, 0.95, f"Chat, {streams} streams"))
+    return plan
+
+
 def _host() -> list[Comparison]:
     """What lies around the model, beside the first release."""
     plain, tiny = Workload("step", 256, 2048), Workload("step", 256, 1024, penalised=True)
@@ -212,7 +237,7 @@ def _comparisons() -> list[Comparison]:
     first = Workload("start", no_kernel_cache=True)
     plan.append(Comparison("start-warm", "Warm start", (OURS, Workload("start")), None, "<=", 15))
     plan.append(Comparison("start-first", "Very first start", (OURS, first), None, "<=", 90, pairs=1))
-    return plan + _host()
+    return plan + _drafts() + _host()
 
 
 COMPARISONS = _comparisons()
