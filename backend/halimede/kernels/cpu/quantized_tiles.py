@@ -18,7 +18,7 @@ from halimede.kernels.cpu.target import TARGET
 from halimede.kernels.formats import FP4_DOUBLED, GROUP
 
 FRACTION = 8  # prefetch positions are kept in 1/256 bytes
-_HEIGHTS = [height for height in (1, 2, 3, 4, 6, 8, 10, 12) if height <= TILE_ROWS]  # others take the next one up
+_HEIGHTS = [height for height in (1, 2, 3, 4, 5, 6, 8, 10, 12) if height <= TILE_ROWS]  # others take the next one up
 
 _UNROLLED = 4  # sums; with more, a whole group's code is too long for the processor's cache of decoded instructions
 _N = types.int64
