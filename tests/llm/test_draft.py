@@ -114,7 +114,8 @@ def test_the_drafts_cache_is_inside_the_budget(tiny_model):
     ],
     ids=str,
 )
-def test_ranks(tiny_model, plain, layout, ranks):
+def test_ranks(tiny_model, plain, layout, ranks, monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)  # as in conda's Python
     draft = {"model": str(tiny_model), "draft_tensor_parallel_size": ranks}
     found, accepted = answers(tiny_model, speculative_config=draft, num_blocks=12, **layout)
     assert accepted > 0.3

@@ -38,15 +38,13 @@ def to_fp8(weight: Tensor) -> Quantized:
     return _in_slabs(weight, convert, bits=8, floats=True)
 
 
-def to_searched(weight: Tensor, bits: int, mins: bool, importance: Tensor | None = None) -> Quantized:
-    """Each GROUP's scale, and its min if it has one, are those of the least squared error among some tries.
-
-    `importance` weighs the error of each input.
-    """
+def to_searched(weight: Tensor, bits: int, mins: bool) -> Quantized:
+    """Each GROUP's scale, and its min if it has one, are those of the least squared error among some tries."""
     depth = weight.shape[1] + -weight.shape[1] % GROUP
     per_block = math.gcd(depth, _BLOCK) // GROUP if depth > _BLOCK else depth // GROUP
-    weights = torch.ones(weight.shape[1]) if importance is None else importance.float()
-    weights = F.pad(weights / weights.mean(), (0, depth - len(weights))).view(-1, GROUP) + 1e-3
+    weights = (
+        F.pad(torch.ones(weight.shape[1]), (0, depth - weight.shape[1])).view(-1, GROUP) + 1e-3
+    )  # padding is light
     top, middle = (1 << bits) - 1, 0 if mins else 1 << (bits - 1)
 
     def two_levels(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """Starts and ends the processes of one replica's ranks on this machine."""
 
 import contextlib
+import ctypes
 import json
 import os
 import signal
@@ -26,7 +27,7 @@ class RankProcesses:
         config = self._config.model_dump() | {"model": str(self._checkpoint.path.resolve()), "threads": threads}
         path = os.pathsep.join(map(os.path.abspath, sys.path))
         environment = os.environ | {"PYTHONPATH": path, "PYTHONSAFEPATH": "1", "OMP_NUM_THREADS": str(threads)}
-        memory = os.memfd_create("halimede")
+        memory = _shared_memory()
         try:
             for rank, connection in connections.items():
                 command = [sys.executable, "-m", "halimede.workers.rank", f"replica={replica}", f"rank={rank}"]
@@ -63,3 +64,11 @@ class RankProcesses:
         self.kill()
         for process in self.by_rank.values():
             process.wait()
+
+
+def _shared_memory() -> int:
+    """An empty file in memory. conda's Pythons are built for an old libc, so they lack `os.memfd_create`."""
+    close_on_exec = 1
+    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"halimede", close_on_exec)) < 0:
+        raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
+    return descriptor

@@ -15,6 +15,7 @@ from halimede.kernels import torch_sampler
 from halimede.kernels.formats import format_name, joined, segments
 from halimede.kernels.gpu import attention, matmul, rowwise, sampler
 from halimede.kernels.gpu.flash import FlashAttention
+from halimede.kernels.gpu.interpreter import mend_interpreter
 from halimede.kernels.gpu.packing import DeviceMatrix, to_device
 from halimede.kernels.gpu.store import store_kv
 from halimede.kernels.interface import Attention, Batch, Experts, Linear, Norm, Precision, Rope, Summing
@@ -28,6 +29,8 @@ class GpuKernels(PagedKernels):
     def __init__(self, batch: Batch, precision: Precision, attn: str = "default") -> None:
         super().__init__(batch, precision)
         self.device = batch.token_ids.device
+        if self.device.type == "cpu":
+            mend_interpreter()
         interpreted = self.device.type == "cpu" and precision.weights == torch.bfloat16  # which it cannot multiply
         self.dtype = torch.float32 if interpreted else precision.weights
         self._sdpa, self._invariant = TorchAttention(), precision.batch_invariant

@@ -1,6 +1,7 @@
 """The whole engine on a small random model, against the torch kernels in float32 on the CPU."""
 
 import contextlib
+import importlib.util
 import json
 import queue
 import random
@@ -47,11 +48,12 @@ def checks(name: str, device: torch.device, count: int, halves: list[str], folde
     toy = Toy(folder, name, small=device.type == "cpu")
     cases: dict[str, dict[str, Any]] = {dtype: {"dtype": dtype} for dtype in ["float32", *halves]}
     cases["int8 weights and cache"] = {"dtype": "float16", "quantization": "int8", "kv_cache_dtype": "int8"}
-    cases |= {f"{name} weights": {"dtype": "float16", "quantization": name} for name in ("int4", "fp8")}
+    cases["fp8 weights"] = {"dtype": "float16", "quantization": "fp8"}
     cases["--attn torch"] = {"attn": "torch"}
     cases["torch kernels"] = {"kernels": "reference"}
     for label, settings in cases.items():
         yield f"engine, {label}", partial(toy.against_reference, **settings)
+    yield "engine, int4 weights", partial(_int4, toy)
     yield "engine, speculation, swapping", Toy(folder, name, small=device.type == "cpu", crowded=True).crowded
     yield "engine, a draft model", Toy(folder, name, small=device.type == "cpu", crowded=True).drafted
     yield "engine, --attn flash-attn", partial(_flash, toy, device)
@@ -128,8 +130,8 @@ class Toy:
 
     def drafted(self) -> Verdict:
         """The same with a draft model. It looks for n-grams that are too long to match."""
-        lookup = {"prompt_lookup_min": 99, "num_speculative_tokens": 3}
-        return self.against_reference(self_draft=True, speculative_config=lookup, swap_space=0.1, num_blocks=2)
+        drafts = {"quantization": "int8", "prompt_lookup_min": 99, "num_speculative_tokens": 3}
+        return self.against_reference(self_draft=True, speculative_config=drafts, swap_space=0.1, num_blocks=2)
 
     def same_tokens(self, **other: Any) -> Verdict:
         runs = []
@@ -190,6 +192,12 @@ class Toy:
 def _rows_alike(a: np.ndarray, b: np.ndarray, dtype: Any) -> np.ndarray:
     """For the interpreter's `tl.dot`. A card sums every row of a tile in one order, and numpy's BLAS does not."""
     return np.einsum("ij,jk", a, b, dtype=dtype)
+
+
+def _int4(toy: Toy) -> Verdict:
+    if not importlib.util.find_spec("numba"):
+        return None, "quantizing at load needs numba; the 4-bit kernels are checked without it"
+    return toy.against_reference(dtype="float16", quantization="int4")
 
 
 def _flash(toy: Toy, device: torch.device) -> Verdict:
