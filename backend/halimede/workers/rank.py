@@ -96,7 +96,7 @@ def _load(config: EngineConfig, brief: dict[str, Any], link: Connection) -> "Mod
             _, host, port = link.receive()
             store = dist.TCPStore(host, port, timeout=NO_TIMEOUT)
         near, region = layout.ranks(replica, layout.node), None
-        if device.type == "cpu" and len(near) > 1:
+        if device.type == "cpu" and config.kernels != "gpu" and len(near) > 1:
             from halimede.kernels.cpu.target import HOST
 
             if HOST:
