@@ -129,3 +129,19 @@ def test_a_draft_token_that_overflows_fails_no_request():
     poisoned = submit(bench, request([1, 2], 9, logit_bias={POISON: 1}))
     bench.run()
     assert (poisoned.tokens, poisoned.error.kind) == ([POISON], ErrorKind.INTERNAL)
+
+
+@pytest.mark.parametrize("slow_passes", [1, 6])
+def test_a_draft_that_once_looked_slow_is_timed_again(slow_passes):
+    bench = drafting(skill=90, pass_cost=0.3)
+    executor, propose, delays = bench.executor, bench.executor.propose, [6] * slow_passes
+
+    def delayed(*arguments):
+        executor.now += delays.pop() if delays else 0
+        return propose(*arguments)
+
+    executor.propose = delayed
+    for _ in range(slow_passes):
+        before = bench.totals.accepted_tokens
+        bench.run(*chatting(1, 300))
+    assert bench.totals.accepted_tokens - before > 150

@@ -8,6 +8,8 @@ import numpy as np
 _ROWS = np.unique([*range(1, 9), *(count << shift for shift in range(1, 19) for count in (5, 6, 8))]).astype(float)
 _FADE = 0.99  # of a size's evidence, with every step
 _SURE = 1.2  # evidence: two recent steps
+_RELAX = 0.0005  # a step, of the gap between a size and the larger ones
+_DRIFT = 0.15  # of the level, after which a size is timed again
 _OUTLIER = math.log(2)
 
 
@@ -21,26 +23,35 @@ class CostCurve:
         self._guess = np.log(np.hypot(1, _ROWS / (2 * free_rows)))
         self._level, self._shape, self._evidence = 0.0, np.zeros(len(_ROWS)), np.zeros(len(_ROWS))
         self._curve = np.exp(self._guess)
+        self._last, self._changes = -1, np.zeros(len(_ROWS))  # the last step's size, and the steps that changed to each
+        self._timed_at = np.zeros(len(_ROWS))  # the level at each size's last step
 
     def seconds(self, rows: np.ndarray | int) -> np.ndarray:
         return np.interp(rows, _ROWS, self._curve)
 
     def knows(self, rows: int) -> bool:
-        return bool(self._evidence[_nearest(rows)] >= _SURE)
+        size = _nearest(rows)
+        return bool(self._evidence[size] >= _SURE and abs(self._level - self._timed_at[size]) < _DRIFT)
 
     def add(self, rows: int, seconds: float) -> None:
         size, shape, evidence = _nearest(rows), self._shape, self._evidence
         error = math.log(max(seconds, 1e-9)) - math.log(np.interp(rows, _ROWS, np.exp(self._logs())))
         evidence *= _FADE
         evidence[size] += 1
+        changed, self._last = size != self._last, size
+        self._changes *= _FADE
+        self._changes[size] += changed
         if not self.measured or (error < 0 and evidence.sum() < 2):  # the very first step may have been cold
             self._level, self.measured = self._level + error, True
         else:
-            error, own = min(max(error, -_OUTLIER), _OUTLIER), 0.7 / evidence[size]
+            # Only a change of size tells the shape from the level, so a long run of one size does not outweigh it.
+            own = 0.7 / (self._changes if changed else evidence)[size]
+            error = min(max(error, -_OUTLIER), _OUTLIER)
             shape[size] += own * error
+            shape[size + 1 :] += own * error / (1 + evidence[size + 1 :])  # larger sizes, as far as they are unknown
             self._level += 0.15 * (1 - own) * error
-        shape[size + 1 :] += 0.002 * (shape[size] - shape[size + 1 :])  # a size that once looked dear is tried again
-        seen = evidence > 0
+        shape[size + 1 :] += _RELAX * (shape[size] - shape[size + 1 :])  # a size that once looked dear is tried again
+        self._timed_at[size], seen = self._level, evidence > 0
         self._shape = np.interp(_ROWS, _ROWS[seen], shape[seen])
         self._curve = np.minimum.accumulate(np.exp(self._logs())[::-1])[::-1]  # fewer rows never cost more
 

@@ -20,6 +20,8 @@ from halimede.engine.speculation.draft import Draft
 from halimede.protocol.step import COLUMNS, Executor, StepPlan, table
 
 _HORIZON = 64  # steps, over which reading a context has to pay for itself
+_TRIAL = 3  # passes that read no context, after which their time is believed
+_STALE = 500  # steps without a pass, after which it no longer is
 
 
 @dataclass(slots=True)
@@ -49,11 +51,14 @@ class ModelProposer:
         """A pass takes up to `budget` tokens. `extend` finds blocks for so many of a sequence's tokens."""
         self._executor, self._slots, self._pool, self._budget = executor, slots, pool, budget
         self._extend, self._clock, self._can = extend, clock, executor.capabilities
-        self._passes = CostCurve(self._can.free_rows)
+        self._passes, self._timings, self._idle = CostCurve(self._can.free_rows), 0, 0
         self._kinds: dict[tuple[bool, bool], Acceptance] = defaultdict(Acceptance)
         self._followers: dict[int, _Follower] = {}
 
     def propose(self, drafts: list[Draft], prices: Prices) -> None:
+        self._idle += 1
+        if self._idle == _STALE:
+            self._passes, self._timings = CostCurve(self._can.free_rows), 0
         rows = prices.rows + sum(len(draft.tokens) for draft in drafts if draft.seq.media)
         price = prices.rate * float(self._seconds(len(drafts), prices)) / len(drafts)
         kept = {draft: self._kept(draft, price) for draft in drafts if not draft.seq.media}  # it is shown no images
@@ -145,6 +150,7 @@ class ModelProposer:
         began = self._clock()
         result = self._executor.propose(plan, mask_table(masks) if masks else None)
         self._passes.add(self._budget - left, seconds := self._clock() - began)
+        self._timings, self._idle = self._timings + (self._budget - left <= 2 * len(running)), 0
         prices.spent += min(seconds, float(self._passes.seconds(2 * len(running))))  # less the reading of contexts
 
         grown = []
@@ -158,6 +164,9 @@ class ModelProposer:
         return grown
 
     def _seconds(self, rows: np.ndarray | int, prices: Prices) -> np.ndarray:
-        if self._passes.measured:
-            return self._passes.seconds(rows)
-        return 0.1 * prices.steps.seconds(rows)  # a guess that is low enough for it to be tried
+        """Without recent timings it errs low: a draft that looked too slow would never be timed again."""
+        hope = 0.1 * prices.steps.seconds(rows)
+        if not self._passes.measured:
+            return hope
+        seconds = self._passes.seconds(rows)
+        return seconds if self._timings >= _TRIAL else np.minimum(seconds, hope + seconds - self._passes.seconds(1))
