@@ -29,6 +29,7 @@ SAVED = {
     "array.jsonl": json.dumps(RECORDS, indent=2).encode(),
     "spread.txt": "\n".join(json.dumps(record, indent=2) for record in RECORDS).encode(),
     "commas.csv": TABLE.format(",").encode(),
+    "pasted.csv": ("```csv\n" + TABLE.format(",") + "```\n").encode(),
     "tabs.tsv": TABLE.format("\t").encode("utf-16"),
     "excel.csv": ("My sums;\n;\n" + TABLE.format(";").replace("question", "QUESTION ") + ";\n")
     .replace("\n", "\r\n")
@@ -40,6 +41,11 @@ SAVED = {
 def test_every_way_of_saving_gives_the_same_records(tmp_path, name):
     (tmp_path / name).write_bytes(SAVED[name])
     assert read_records(tmp_path / name, FIELDS) == RECORDS
+
+
+def test_a_nul_from_a_fixed_width_export_does_not_change_the_encoding(tmp_path):
+    (tmp_path / "a.csv").write_bytes("question\nWhat?\0\nOù est le café?\n".encode())
+    assert read_records(tmp_path / "a.csv", ["question"])[1] == {"question": "Où est le café?"}
 
 
 def test_unicode_line_separators_stay_inside_their_record(tmp_path):

@@ -56,7 +56,7 @@ def _doubt(reading: CharsetMatch) -> tuple[int, float, int]:
     many. So Unicode comes first, and then a reading that is everyday Chinese or Korean."""
     place = min(_ENCODINGS.index(name) for name in reading.could_be_from_charset if name in _ENCODINGS)
     encoding, text = _ENCODINGS[place], str(reading)
-    if encoding in _UNICODE and "\0" not in text:
+    if (encoding in _UNICODE and "\0" not in text) or (encoding == "utf_8" and not text.isascii()):
         return 0, reading.chaos, place
     wide = re.sub("[\0-\x7f]+", "", text)
     chinese = encoding == "gb18030" and len(wide.encode("gb2312", "ignore")) > 1.6 * len(wide)

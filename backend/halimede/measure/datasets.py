@@ -117,7 +117,7 @@ def _rows_below(header: list[str], lines: list[str], delimiter: str, first: int)
         for cells in reader:
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise ValueError(f"line {line}: has more cells than the header; quote text that holds {delimiter!r}")
-            if any(cell.strip() for cell in cells) and cells != header:
+            if any(cell.strip() for cell in cells) and cells not in (header, ["```"]):  # a fence ends a pasted table
                 yield line, list(zip(header, cells, strict=False))
             line = first + reader.line_num
     except csv.Error as error:
