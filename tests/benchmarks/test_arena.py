@@ -54,6 +54,11 @@ def test_each_contender_does_all_of_its_work(arena, contender, workload):
     assert 0 < arena.measure(contender, workload, 0) < math.inf
 
 
+def test_the_stand_in_takes_the_kernels_place_inside_triton(arena):
+    contender = plan.Contender("", "gateway", stand_in=0.3)
+    assert arena.measure(contender, Workload("first_event", 1, 8, 2, 2), 0) >= 300  # it sleeps for that long
+
+
 def test_a_run_that_falls_short_gives_no_figure(arena):
     with pytest.raises(Failed, match="it made 4 tokens, not 10"):
         arena.measure(plan.OURS, Workload("rate", 1, 1020, 10), 0)  # the context ends at 1,024

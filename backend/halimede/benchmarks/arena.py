@@ -19,7 +19,7 @@ from typing import Any
 
 from halimede.benchmarks import texts
 from halimede.benchmarks.events import events_per_second
-from halimede.benchmarks.peers import Library, LlamaServer, Script
+from halimede.benchmarks.peers import STAND_IN, Library, LlamaServer, Script, StandInServer
 from halimede.benchmarks.plan import Contender, Workload
 from halimede.config.checkpoint import Checkpoint, open_checkpoint
 from halimede.config.engine import EngineConfig
@@ -39,7 +39,6 @@ from halimede.protocol.params import SamplingParams
 QUANTIZED_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SPECULATIVE_TOKENS = 7
 LLAMA_DRAFTS = ["--spec-draft-n-max", "3"]
-STAND_IN = Path(__file__).with_name("stand_in")
 SAMPLED = {
     "temperature": 0.8,
     "top_p": 0.9,
@@ -129,10 +128,10 @@ class Arena:
             case "step" | "step_bytes":
                 return self._step(contender, workload)
             case "events":
-                return events_per_second(self._halimede(contender).port, workload.streams, workload.output_len)
+                return events_per_second(self._stand_in(contender).port, workload.streams, workload.output_len)
             case "first_event":
                 requests = random_requests(workload.requests, workload.input_len, workload.output_len, 1000)
-                run = _complete(self._halimede(contender).gateway, requests, 1)
+                run = _complete(self._stand_in(contender).gateway, requests, 1)
                 return 1000 * median(trace.times[0] - trace.sent for trace in run.traces)
 
     def close(self) -> None:
@@ -272,14 +271,17 @@ class Arena:
         return server.gateway if contender.kind == "gateway" else server.triton
 
     def _halimede(self, contender: Contender) -> HalimedeServer:
-        key = self._model(contender), contender.release, contender.stand_in, *self._flags(contender)
-        return self._keep(key, lambda: self._launch(contender))
+        return self._keep((self._model(contender), *self._flags(contender)), lambda: self._launch(contender))
+
+    def _stand_in(self, contender: Contender) -> StandInServer:
+        python, model = self._python(contender), _checkpoint(self._model(contender)).path
+        return self._keep(
+            contender, lambda: StandInServer(python, model, self._flags(contender), _environment(contender))
+        )
 
     def _launch(self, contender: Contender, environment: dict[str, str] | None = None) -> HalimedeServer:
         path = Path(self._model(contender)) if contender.gguf else _checkpoint(self._model(contender)).path
-        return HalimedeServer(
-            path, self._flags(contender), environment or _environment(contender), self._python(contender)
-        )
+        return HalimedeServer(path, self._flags(contender), environment)
 
     def _llama(self, contender: Contender, workload: Workload) -> LlamaServer:
         """A server for each workload, with just its slots and context and the faster of its two attention kernels."""

@@ -1,13 +1,17 @@
-"""The peers' processes."""
+"""The processes of the peers, and of a Halimede whose kernels are stood in for."""
 
 import json
+import os
+import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
 from halimede.measure.endpoints.openai import OpenAIEndpoint
-from halimede.measure.processes import Child, free_ports
+from halimede.measure.processes import Child, Failed, free_ports
+
+STAND_IN = Path(__file__).with_name("stand_in")
 
 
 class LlamaServer(Child):
@@ -19,6 +23,36 @@ class LlamaServer(Child):
     def connect(self) -> None:
         self.wait_for_health(self.port)
         self.endpoint = OpenAIEndpoint(f"http://127.0.0.1:{self.port}")
+
+
+class StandInServer:
+    """Triton and a gateway of that Python's Halimede. The stub ignores PYTHONPATH, so model.py runs the stand-in."""
+
+    def __init__(self, python: Path, model: Path, flags: Sequence[str], environment: Mapping[str, str]) -> None:
+        self.port, grpc_port, metrics_port = free_ports(3)
+        halimede = [python, "-m", "halimede.cli"]
+        with ExitStack() as stack:
+            repository = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            writer = stack.enter_context(closing(Child([*halimede, "repository", model, repository, *flags])))
+            if writer.process.wait():
+                raise writer.failure("the repository was not written")
+            (file,) = repository.glob("*/1/model.py")
+            file.write_text(
+                f"{file.read_text()}\nimport runpy\nrunpy.run_path({str(STAND_IN / 'sitecustomize.py')!r})\n"
+            )
+            ports = [f"--grpc-port={grpc_port}", "--allow-http=false", f"--metrics-port={metrics_port}"]
+            triton = [python.with_name("tritonserver"), f"--model-repository={repository}", *ports]
+            self._triton = stack.enter_context(closing(Child(triton, environment)))
+            gateway = [*halimede, "serve", f"--triton-url=127.0.0.1:{grpc_port}", f"--port={self.port}"]
+            self._gateway = stack.enter_context(closing(Child(gateway)))
+            self.close = stack.pop_all().close
+
+    def connect(self) -> None:
+        try:
+            self._gateway.wait_for_health(self.port, 180)
+        except Failed:
+            raise self._triton.failure("the server did not start") from None
+        self.gateway = OpenAIEndpoint(f"http://127.0.0.1:{self.port}", api_key=os.environ.get("HALIMEDE_API_KEY"))
 
 
 class Script(Child):

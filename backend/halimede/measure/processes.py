@@ -66,18 +66,12 @@ class Child:
 
 
 class HalimedeServer(Child):
-    def __init__(
-        self,
-        model: Path | str,
-        flags: Sequence[str],
-        environment: Mapping[str, str] | None = None,
-        python: Path | str = sys.executable,
-    ) -> None:
+    def __init__(self, model: Path | str, flags: Sequence[str], environment: Mapping[str, str] | None = None) -> None:
         ports = dict(zip(("--port", "--grpc-port", "--http-port", "--metrics-port"), free_ports(4), strict=True))
         self.port, self.grpc_port = ports["--port"], ports["--grpc-port"]
         if "--no-triton" in flags:
             ports = {"--port": self.port}
-        command = [python, "-m", "halimede.cli", "serve", model, "--host", "127.0.0.1", *flags]
+        command = [sys.executable, "-m", "halimede.cli", "serve", model, "--host", "127.0.0.1", *flags]
         super().__init__([*command, *(f"{flag}={port}" for flag, port in ports.items())], environment)
         self._clients = ExitStack()
 

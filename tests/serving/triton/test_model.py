@@ -139,3 +139,10 @@ def test_the_mindie_samples_serve_on_two_ranks(tmp_path, tiny_model):
         assert len(joined(responses)) == 512 and responses[-1]["IBIS_EOS_ATTR"][0] == 6
         assert len(server.stub().children()) == 2
         assert (tmp_path / "t.log").read_text().count("have no effect") == 1
+
+
+def test_a_plug_in_on_the_python_path_is_found(tiny_model, tmp_path):
+    (tmp_path / "torch_npu.py").write_text("raise OSError('this one has no driver')")
+    repository = write_repository(tmp_path / "models", model=tiny_model)
+    with tritonserver(repository, env={"PYTHONPATH": str(tmp_path)}) as server:
+        assert "torch_npu, which failed to load: this one has no driver" in server.log()

@@ -4,6 +4,7 @@ import gc
 import json
 import math
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,7 @@ class TritonPythonModel:
         try:
             _unlink_shared_memory()
             _check_numpy()
+            _follow_python_path()
             self._config = for_instance(_read_settings(model, name), gpus, device)
             self._engine = start_engine(self._config)
             try:
@@ -124,3 +126,9 @@ def _unlink_shared_memory() -> None:
         name = os.fsdecode(Path("/proc/self/cmdline").read_bytes().split(b"\0")[2])  # the stub's second argument
         if f"/dev/shm/{name}\n" in Path("/proc/self/maps").read_text():
             Path("/dev/shm", name).unlink()
+
+
+def _follow_python_path() -> None:
+    """The stub of Python 3.11 and later ignores PYTHONPATH, and vendors' toolkits put their packages there."""
+    folders = [os.path.abspath(folder) for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
+    sys.path += [folder for folder in folders if folder not in sys.path]
