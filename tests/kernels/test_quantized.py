@@ -1,9 +1,11 @@
 """Each quantized form on the CPU kernels, the screened head, and quantizing at load."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
-from halimede.kernels.cpu import backend
+from halimede.kernels.cpu import backend, screen
 from halimede.kernels.formats import LazyWeight
 from halimede.kernels.interface import Linear
 from halimede.kernels.quantize import to_fp8, to_searched
@@ -72,6 +74,7 @@ def test_the_parts_of_one_matrix_keep_their_own_formats():
 
 def test_a_screened_head_finds_the_very_largest_logit_from_few_strips(monkeypatch):
     monkeypatch.setattr(backend, "_SCREEN_FROM_BYTES", 0)
+    monkeypatch.setattr(screen, "Timer", lambda: Mock(start=lambda rows: True))
     weight = randn(8000, 64).bfloat16()
     weight[4000:] = weight[:4000]  # each output has a rival in another strip, which differs by one rounding or none
     weight[4000::2, 0] *= 1 + 2**-7
@@ -89,6 +92,18 @@ def test_a_screened_head_finds_the_very_largest_logit_from_few_strips(monkeypatc
         assert all(map(torch.equal, results[0].max(dim=1), results[1].max(dim=1)))
         assert (results[0] == results[1]).float().mean() < 0.5
     k.close()
+
+
+def test_a_head_is_screened_only_while_that_is_faster():
+    now = 0
+    timer = screen.Timer(lambda: now)
+    for screened_seconds, low, high in ((0.7, 90, 100), (1.5, 0, 10), (0.7, 90, 100)):
+        ways = []
+        for _ in range(300):
+            ways.append(timer.start(1))
+            now += screened_seconds if ways[-1] else 1
+            timer.stop()
+        assert low < sum(ways[-100:]) < high
 
 
 def test_searched_scales_beat_rounding_to_the_range():

@@ -5,7 +5,7 @@ min-p, typical-p, watermark. Tokens that tie at a cut are all kept.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -57,7 +57,7 @@ class SamplingRows:
     masks: np.ndarray  # uint8 [any, mask_bytes]: token t is bit t % 8 of byte t // 8
 
     def __getitem__(self, rows: slice) -> "SamplingRows":
-        return replace(self, table=self.table[rows])
+        return SamplingRows(self.state, self.table[rows], self.masks)
 
 
 class SamplerOutput(NamedTuple):

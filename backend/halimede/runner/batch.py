@@ -24,11 +24,11 @@ class BatchWriter:
         self._logits_indices = self.batch.logits_indices.numpy()
 
     def write(self, plan: StepPlan, state: RunnerState) -> None:
-        batch, chunks, tables = self.batch, plan.chunks, state.tables.numpy()
+        batch, chunks, (tokens, tables) = self.batch, plan.chunks, state.arrays
         (slots, positions), size, count = plan.token_rows(), batch.block_size, len(plan)
         token_ids, own_positions, cache_slots = self._columns[:3, : len(slots)]
         places, offsets = np.divmod(positions, size)
-        token_ids[:], own_positions[:] = state.tokens.numpy()[slots, positions], positions
+        token_ids[:], own_positions[:] = tokens[slots, positions], positions
         cache_slots[:] = tables[slots, places] * size + offsets
         self._columns[3, 1 : count + 1], self._columns[4, :count] = (
             chunks[COUNT].cumsum(),

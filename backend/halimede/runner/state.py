@@ -1,6 +1,7 @@
 """Each running sequence's tokens, block table and lists for sampling, in a slot on the runner's device."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -26,6 +27,11 @@ class RunnerState:
         lists = self._table(MAX_LISTED_TOKENS), self._table(MAX_LISTED_TOKENS).view(torch.float32)
         self.sampling = SamplingState(self.tokens, *lists, self._table(MAX_BANNED_TOKENS))
 
+    @cached_property
+    def arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        """`tokens` and `tables`, if they are in the host's memory."""
+        return self.tokens.numpy(), self.tables.numpy()
+
     def apply(self, plan: StepPlan) -> None:
         self.open.difference_update(plan.released)
         for slot, sampling in plan.new:
@@ -40,7 +46,7 @@ class RunnerState:
 
     def write_tokens(self, slots: np.ndarray, positions: np.ndarray, tokens: Tensor) -> None:
         """Those of rows that failed become 0, so that a step which is already queued can embed them."""
-        self.tokens.numpy()[slots, positions] = np.maximum(tokens.numpy(), 0)
+        self.arrays[0][slots, positions] = np.maximum(tokens.numpy(), 0)
 
     def read_tokens(self, slots: np.ndarray, positions: np.ndarray) -> Callable[[], list[np.ndarray]]:
         """As `download` does, it waits only for the work that was queued before."""

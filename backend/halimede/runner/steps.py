@@ -48,7 +48,8 @@ class Stepper:
             model.writer.batch.greedy = rows.greedy
             if parallel.samples:
                 rows.add_masks(masks, model.checkpoint.vocab_size)
-            parts, first = list[SamplerOutput](), 0
+            parts: list[SamplerOutput] = []
+            first = 0
             for lot in logits:
                 if parallel.samples:
                     parts.append(model.kernels.sample(lot, rows.sampling[first : first + len(lot)]))

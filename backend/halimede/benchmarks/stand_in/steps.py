@@ -41,6 +41,8 @@ def main() -> None:
         Path(folder, "config.json").write_text(json.dumps(TINY))
         settings = {"load_format": "dummy", "max_num_batched_tokens": 16384, "tensor_parallel_size": int(sys.argv[1])}
         with LLM(folder, num_blocks=40000, **settings) as llm:
+            # The first call sets things up while its first request already runs, alone.
+            llm.generate([{"prompt_token_ids": [1]}] * 2, SamplingParams(max_tokens=2))
             print(json.dumps({"version": __version__}), flush=True)
             for call in map(json.loads, sys.stdin):
                 marks.clear()

@@ -4,7 +4,7 @@ import ctypes
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import cast
 
 import torch
@@ -66,6 +66,7 @@ class CpuKernels(Kernels):
         self._plans: dict[tuple[int, ...], tuple[Tensor, Tensor, Tensor]] = {}
         self._program = Program()
         self._steps: list[Callable[[], object]] = []
+        self._timer: screen.Timer | None = None  # if this recording has a screened head
 
     def layer_bytes(self, layer: Attention) -> int:
         pages = layer.kv_heads * self.batch.block_size // attention.PAGE
@@ -131,6 +132,7 @@ class CpuKernels(Kernels):
         if matrix.screen is None:
             return self.linear(x, matrix)
         out, norms = self._new(x, matrix.outputs), matrix.screen.segments[0].panels.tensors["norms"]
+        self._timer = screen.Timer()
         self._multiply(out, Buffer(x.tensor, self._unscreened), matrix)
         x, jobs = Buffer(x.tensor, self._screened), _integers(3 * matrix.segments[0].panels.strips)
         self._multiply(out, x, matrix.screen)
@@ -268,16 +270,19 @@ class CpuKernels(Kernels):
     def record(self, step: Callable[[], Buffer]) -> Callable[[], Tensor]:
         result = step()
         self._cut()
-        steps, self._steps, self._plans = self._steps, [], {}
+        steps, timer, self._steps, self._timer, self._plans = self._steps, self._timer, [], None, {}
         batch, counts, live = self.batch, self._counts, _live(result)
         _return_freed_memory()
 
         def replay(_: Buffer = result) -> Tensor:  # holding the result keeps later recordings out of its memory
             logits = batch.num_logits
-            screened = logits if batch.greedy and logits <= screen.MOST_ROWS else 0
+            choice = timer if batch.greedy and logits <= screen.MOST_ROWS else None
+            screened = logits if choice and choice.start(logits) else 0
             counts[:] = batch.num_tokens, batch.num_sequences, logits, screened, logits - screened, 0
             for run in steps:
                 run()
+            if choice:
+                choice.stop()
             return live()
 
         return replay
@@ -305,7 +310,8 @@ class CpuKernels(Kernels):
 
 def _live(rows: Buffer) -> Callable[[], Tensor]:
     tensor, count = rows.tensor, rows.count.numpy()
-    return lambda: tensor[: count.item()]
+    first = lru_cache(16)(lambda rows: tensor[:rows])  # a step leaves torch's code cold, and a slice then takes 50 µs
+    return lambda: first(count.item())
 
 
 def _block_rows(row_bytes: int, tile_rows: int, cached_bytes: int) -> int:

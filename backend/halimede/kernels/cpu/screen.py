@@ -9,6 +9,8 @@ in full, so the largest logit and its place are exactly those of the whole head.
 """
 
 import math
+import time
+from collections.abc import Callable
 
 import torch
 
@@ -18,6 +20,26 @@ from halimede.kernels.quantize import to_searched
 
 MOST_ROWS = 4  # past these, arithmetic and not reading is what a head costs
 _SLAB = 4096  # rows
+_RETRY = 16  # steps, after which the slower way is timed again
+
+
+class Timer:
+    """Screening pays only where memory is slow and the text leaves few strips, so each step goes the faster way."""
+
+    def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._clock, self._steps = clock, 0
+        self._seconds = [[0.0, 0.0] for _ in range(MOST_ROWS + 1)]  # by rows: of the whole head, and screened
+
+    def start(self, rows: int) -> bool:
+        """Whether to screen."""
+        self._steps += 1
+        whole, screened = self._ways = self._seconds[rows]
+        self._way, self._began = (screened <= whole) != (self._steps % _RETRY == 0), self._clock()
+        return self._way
+
+    def stop(self) -> None:
+        seconds, mean = self._clock() - self._began, self._ways[self._way]
+        self._ways[self._way] = mean + (min(seconds, 2 * mean) - mean) / 4 if 0 < mean < 2 * seconds else seconds
 
 
 def make_screen(weight: Part, bits: int) -> tuple[Quantized, torch.Tensor]:

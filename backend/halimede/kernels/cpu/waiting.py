@@ -14,7 +14,7 @@ from halimede.kernels.cpu.simd import I32, I64, Pointer, Ptr, call, primitive
 _X86 = platform.machine() == "x86_64"
 _FUTEX = 202 if _X86 else 98
 _SPINS = 200  # about 5 microseconds
-_YIELDS = 600  # a few hundred more if nothing else wants the core: enough to span the gap between two steps
+_YIELDS = 4000  # about 2 ms more if nothing else wants the core: enough to span the gap between two steps
 
 
 @primitive(types.int64, Pointer)
