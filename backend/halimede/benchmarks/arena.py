@@ -38,7 +38,7 @@ from halimede.protocol.params import SamplingParams
 
 QUANTIZED_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SPECULATIVE_TOKENS = 7
-LLAMA_DRAFTS = ["--spec-draft-n-max", "3"]
+LLAMA_DRAFTS = ["--spec-draft-n-max", "3", "--spec-draft-p-min", "0.75"]
 SAMPLED = {
     "temperature": 0.8,
     "top_p": 0.9,
