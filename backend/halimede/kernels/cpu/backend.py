@@ -310,7 +310,7 @@ class CpuKernels(Kernels):
 
 def _live(rows: Buffer) -> Callable[[], Tensor]:
     tensor, count = rows.tensor, rows.count.numpy()
-    first = lru_cache(16)(lambda rows: tensor[:rows])  # a step leaves torch's code cold, and a slice then takes 50 µs
+    first = lru_cache(16)(lambda live: tensor[:live])  # a step leaves torch's code cold, and a slice then takes 50 µs
     return lambda: first(count.item())
 
 

@@ -29,17 +29,23 @@ class Timer:
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         self._clock, self._steps = clock, 0
         self._seconds = [[0.0, 0.0] for _ in range(MOST_ROWS + 1)]  # by rows: of the whole head, and screened
+        self._rows, self._screening, self._began = 0, False, 0.0  # of the step that is running
 
     def start(self, rows: int) -> bool:
         """Whether to screen."""
         self._steps += 1
-        whole, screened = self._ways = self._seconds[rows]
-        self._way, self._began = (screened <= whole) != (self._steps % _RETRY == 0), self._clock()
-        return self._way
+        whole, screened = self._seconds[rows]
+        self._screening = screened > whole if self._steps % _RETRY == 0 else screened <= whole
+        self._rows, self._began = rows, self._clock()
+        return self._screening
 
     def stop(self) -> None:
-        seconds, mean = self._clock() - self._began, self._ways[self._way]
-        self._ways[self._way] = mean + (min(seconds, 2 * mean) - mean) / 4 if 0 < mean < 2 * seconds else seconds
+        means = self._seconds[self._rows]
+        seconds, mean = self._clock() - self._began, means[self._screening]
+        if 0 < mean < 2 * seconds:
+            means[self._screening] += (min(seconds, 2 * mean) - mean) / 4
+        else:  # the first timing, or the mean is of cold steps
+            means[self._screening] = seconds
 
 
 def make_screen(weight: Part, bits: int) -> tuple[Quantized, torch.Tensor]:
