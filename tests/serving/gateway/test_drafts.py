@@ -9,7 +9,7 @@ from halimede.cli import main
 from halimede.measure.endpoints import TritonEndpoint
 from halimede.measure.load import run_load
 from halimede.measure.trace import LoadRequest
-from tests.servers import fetch, halimede_serve, wait_until
+from tests.servers import fetch, halimede_serve
 
 # One token over and over is always worth drafting, whatever this machine's timings are.
 REPEATS = {"temperature": 0, "max_tokens": 60, "logit_bias": {500: 100}}
@@ -19,7 +19,6 @@ REPEATS = {"temperature": 0, "max_tokens": 60, "logit_bias": {500: 100}}
 def server(tiny_model):
     with halimede_serve(tiny_model, "--draft-model", tiny_model.name, cwd=tiny_model.parent) as server:
         complete(server, max_tokens=1)
-        wait_until(lambda: "halimede_responses_total{" in fetch(server.metrics)[1])
         yield server
 
 

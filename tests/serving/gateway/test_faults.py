@@ -26,9 +26,9 @@ USER = [{"role": "user", "content": "hi"}]
 
 
 @contextmanager
-def serve(backend):
+def serve(backend, **options):
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        port, server = listener.getsockname()[1], make_server(create_app(backend))
+        port, server = listener.getsockname()[1], make_server(create_app(backend, **options))
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         url = f"http://127.0.0.1:{port}"
@@ -149,6 +149,17 @@ def test_an_engine_that_is_down_is_503(tmp_path):
         assert fetch(f"{gateway.url}/health")[0] == 200
         gateway.engine.close()
         assert fetch(f"{gateway.url}/health")[0] == fetch(f"{gateway.url}/v1/completions", {"prompt": "hi"})[0] == 503
+
+
+def test_health_waits_for_the_last_port_that_triton_opens(gateway):
+    with socket.socket() as metrics:
+        metrics.bind(("127.0.0.1", 0))
+        port = metrics.getsockname()[1]
+        with serve(LocalClient(gateway.engine), metrics_url=f"http://127.0.0.1:{port}/metrics") as front:
+            status, text = fetch(f"{front.url}/health")
+            assert status == 503 and f"port {port} is not open" in text
+            metrics.listen()
+            assert fetch(f"{front.url}/health")[0] == 200
 
 
 def test_a_triton_that_is_down_is_503():

@@ -102,6 +102,8 @@ class _Routes:
     async def health(self, _: Request) -> Response:
         if not (await self._describe())["ready"]:
             raise RequestError(ErrorKind.UNAVAILABLE, "the engine is not ready")
+        if self._metrics_url:
+            await _check_listening(self._metrics_url)  # Triton opens gRPC first, and this port last
         return JSONResponse({"status": "healthy"})
 
     async def metrics(self, _: Request) -> Response:
@@ -152,6 +154,15 @@ class _Routes:
     def _card(self, known: schema.Description) -> dict[str, Any]:
         card = {"id": known["name"], "object": "model", "created": self._started, "owned_by": "halimede"}
         return card | {"root": known["model"], "max_model_len": known["max_model_len"]}
+
+
+async def _check_listening(url: str) -> None:
+    address = httpx.URL(url)
+    try:
+        _, connection = await asyncio.wait_for(asyncio.open_connection(address.host, address.port), _ANSWER_SECONDS)
+    except (OSError, asyncio.TimeoutError):
+        raise RequestError(ErrorKind.UNAVAILABLE, f"Triton's port {address.port} is not open") from None
+    connection.close()
 
 
 async def _relay(url: str) -> bytes:
