@@ -6,30 +6,34 @@ with tritonserver(write_repository(tmp_path, model=str(tiny_model))) as server:
 
 import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
 import time
 import urllib.error
 import urllib.request
+from collections import deque
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
 
+from halimede.measure.processes import reserve_port
 from halimede.serving.client import Client
 from halimede.serving.triton import programs
 
 ROOT = Path(__file__).parents[1]
 START_SECONDS = 300  # the very first start compiles the kernels, maybe on a busy machine
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_RESERVATIONS = deque()
 
 
 def free_ports(count):
-    with ExitStack() as held:
-        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [bound.getsockname()[1] for bound in sockets]
+    """The ports of the latest calls stay reserved: Triton binds only after loading, while other tests open sockets."""
+    _RESERVATIONS.append(held := ExitStack())
+    if len(_RESERVATIONS) > 8:
+        _RESERVATIONS.popleft().close()
+    return [reserve_port(held) for _ in range(count)]
 
 
 def wait_until(condition, seconds=60, what=None):
@@ -63,13 +67,13 @@ def alive(process):
 class Server:
     """A process and its addresses. Leaving the `with` block ends it and all that it started."""
 
-    def __init__(self, command, ports, ready_url, wait=True, env=None, cwd=None):
+    def __init__(self, command, ports, *ready_urls, wait=True, env=None, cwd=None):
         self.port, self.grpc_port, self.http_port, self.metrics_port = ports
         self.url = f"http://127.0.0.1:{self.port}"  # the gateway
         self.grpc = f"127.0.0.1:{self.grpc_port}"
         self.http = f"http://127.0.0.1:{self.http_port}"
         self.metrics = f"http://127.0.0.1:{self.metrics_port}/metrics"
-        self._ready_url = ready_url
+        self._ready_urls = ready_urls
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         with self._log.open("wb") as log:
@@ -92,7 +96,7 @@ class Server:
         return self._log.read_text(errors="replace")
 
     def ready(self):
-        return fetch(self._ready_url, timeout=5)[0] == 200
+        return all(fetch(url, timeout=5)[0] == 200 for url in self._ready_urls)
 
     def wait_ready(self, seconds=START_SECONDS):
         with suppress(AssertionError):
@@ -164,7 +168,10 @@ def tritonserver(repository, *flags, **options):
     command = [program, f"--model-repository={repository}"]
     for name, port in zip(("grpc", "http", "metrics"), ports[1:], strict=True):
         command += [f"--{name}-address=127.0.0.1", f"--{name}-port={port}"]
-    return Server([*command, *flags], ports, f"http://127.0.0.1:{ports[2]}/v2/health/ready", **options)
+    ready = [f"http://127.0.0.1:{ports[2]}/v2/health/ready"]
+    if "--allow-metrics=false" not in flags:
+        ready.append(f"http://127.0.0.1:{ports[3]}/metrics")  # Triton opens this port last
+    return Server([*command, *flags], ports, *ready, **options)
 
 
 def write_repository(folder, name="tiny", pbtxt='backend: "python"\n', **settings):

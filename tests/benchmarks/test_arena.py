@@ -54,9 +54,13 @@ def test_each_contender_does_all_of_its_work(arena, contender, workload):
     assert 0 < arena.measure(contender, workload, 0) < math.inf
 
 
-def test_the_stand_in_takes_the_kernels_place_inside_triton(arena):
+def test_the_stand_in_takes_the_kernels_place_inside_triton_on_loopback(arena):
+    before = set(psutil.Process().children())
     contender = plan.Contender("", "gateway", stand_in=0.3)
     assert arena.measure(contender, Workload("first_event", 1, 8, 2, 2), 0) >= 300  # it sleeps for that long
+    sockets = [each for server in set(psutil.Process().children()) - before for each in server.net_connections("tcp")]
+    hosts = {each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == psutil.CONN_LISTEN}
+    assert hosts == {"127.0.0.1"}
 
 
 def test_a_run_that_falls_short_gives_no_figure(arena):

@@ -37,7 +37,7 @@ def test_the_health_check_finds_the_port_of_the_launch_line():
     ports = free_ports(4)
     command = [ROOT / "docker/entrypoint.sh", "--triton-url", f"127.0.0.1:{ports[1]}", f"--port={ports[0]}"]
     path = {"PATH": f"{os.path.dirname(sys.executable)}:{os.defpath}"}
-    with Server(command, ports, None, wait=False, env=path) as server:
+    with Server(command, ports, wait=False, env=path) as server:
         wait_until(lambda: "Waiting" in server.log())
         check = [sys.executable, ROOT / "docker/healthcheck.py", str(server.process.pid)]
         result = subprocess.run(check, capture_output=True, text=True)

@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from halimede.measure.endpoints.openai import OpenAIEndpoint
-from halimede.measure.processes import Child, Failed, free_ports
+from halimede.measure.processes import Child, Failed, reserve_port
 
 STAND_IN = Path(__file__).with_name("stand_in")
 
 
 class LlamaServer(Child):
     def __init__(self, program: Path, model: Path, threads: int, flags: Sequence[str]) -> None:
-        (self.port,) = free_ports(1)
+        with ExitStack() as held:  # not kept: llama-server binds before it loads, and may not set SO_REUSEADDR
+            self.port = reserve_port(held)
         fixed = ["--host", "127.0.0.1", "--offline", "--no-ui", "--cache-ram", 0, "--threads-http", 36]
         super().__init__([program, "-m", model, "--port", self.port, "-t", threads, "-tb", threads, *fixed, *flags])
 
@@ -29,9 +30,9 @@ class StandInServer:
     """Triton and a gateway of that Python's Halimede. The stub ignores PYTHONPATH, so model.py runs the stand-in."""
 
     def __init__(self, python: Path, model: Path, flags: Sequence[str], environment: Mapping[str, str]) -> None:
-        self.port, grpc_port, metrics_port = free_ports(3)
         halimede = [python, "-m", "halimede.cli"]
         with ExitStack() as stack:
+            self.port, grpc_port, metrics_port = (reserve_port(stack) for _ in range(3))
             repository = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             writer = stack.enter_context(closing(Child([*halimede, "repository", model, repository, *flags])))
             if writer.process.wait():
@@ -41,6 +42,7 @@ class StandInServer:
                 f"{file.read_text()}\nimport runpy\nrunpy.run_path({str(STAND_IN / 'sitecustomize.py')!r})\n"
             )
             ports = [f"--grpc-port={grpc_port}", "--allow-http=false", f"--metrics-port={metrics_port}"]
+            ports += ["--grpc-address=127.0.0.1", "--metrics-address=127.0.0.1"]
             triton = [python.with_name("tritonserver"), f"--model-repository={repository}", *ports]
             self._triton = stack.enter_context(closing(Child(triton, environment)))
             gateway = [*halimede, "serve", f"--triton-url=127.0.0.1:{grpc_port}", f"--port={self.port}"]

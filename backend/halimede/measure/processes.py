@@ -67,24 +67,30 @@ class Child:
 
 class HalimedeServer(Child):
     def __init__(self, model: Path | str, flags: Sequence[str], environment: Mapping[str, str] | None = None) -> None:
-        ports = dict(zip(("--port", "--grpc-port", "--http-port", "--metrics-port"), free_ports(4), strict=True))
+        self._held = ExitStack()
+        ports = {flag: reserve_port(self._held) for flag in ("--port", "--grpc-port", "--http-port", "--metrics-port")}
         self.port, self.grpc_port = ports["--port"], ports["--grpc-port"]
         if "--no-triton" in flags:
             ports = {"--port": self.port}
         command = [sys.executable, "-m", "halimede.cli", "serve", model, "--host", "127.0.0.1", *flags]
         super().__init__([*command, *(f"{flag}={port}" for flag, port in ports.items())], environment)
-        self._clients = ExitStack()
 
     def connect(self) -> None:
         self.start_seconds = self.wait_for_health(self.port)
-        self.triton = self._clients.enter_context(closing(TritonEndpoint(f"127.0.0.1:{self.grpc_port}")))
+        self.triton = self._held.enter_context(closing(TritonEndpoint(f"127.0.0.1:{self.grpc_port}")))
         self.gateway = OpenAIEndpoint(f"http://127.0.0.1:{self.port}", api_key=os.environ.get("HALIMEDE_API_KEY"))
 
     def close(self) -> None:
-        self._clients.close()
+        self._held.close()
         super().close()
 
 
-def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+def reserve_port(held: ExitStack) -> int:
+    """A loopback port that the kernel hands to no one else while `held` is open.
+
+    Nothing listens on it, so a server that sets SO_REUSEADDR can bind it, however long it loads first.
+    """
+    bound = held.enter_context(socket.socket())
+    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    bound.bind(("127.0.0.1", 0))
+    return bound.getsockname()[1]
