@@ -1,7 +1,6 @@
 """Servers to measure: started on free loopback ports, and ended together with their children."""
 
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from halimede.measure.endpoints.openai import OpenAIEndpoint
 from halimede.measure.endpoints.triton import TritonEndpoint
 from halimede.measure.machine import family
 from halimede.protocol.http import is_healthy
+from halimede.serving.launcher.ports import reserve
 
 _START_SECONDS = 600
 
@@ -86,11 +86,4 @@ class HalimedeServer(Child):
 
 
 def reserve_port(held: ExitStack) -> int:
-    """A loopback port that the kernel hands to no one else while `held` is open.
-
-    Nothing listens on it, so a server that sets SO_REUSEADDR can bind it, however long it loads first.
-    """
-    bound = held.enter_context(socket.socket())
-    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    bound.bind(("127.0.0.1", 0))
-    return bound.getsockname()[1]
+    return reserve(held, "127.0.0.1").getsockname()[1]

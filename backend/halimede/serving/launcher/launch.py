@@ -58,7 +58,7 @@ def serve_through_triton(
         grpc, http, metrics = (address(local, port[each]) for each in wanted)
         ready = f"Ready: OpenAI API at {gateway.url}; Triton model {name} at {grpc} (gRPC) and {http} (HTTP)"
         with gateway.running(AsyncClient(grpc, name), config.shutdown_timeout, f"http://{metrics}/metrics"):
-            supervisor.run((local, port["metrics"]), gateway.healthy, lambda: logger.info(ready))
+            supervisor.run(gateway.healthy, lambda: logger.info(ready))
 
 
 def serve_in_process(front: GatewaySettings, config: EngineConfig) -> None:

@@ -30,12 +30,21 @@ def address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def reserve(held: ExitStack, host: str, port: int = 0) -> socket.socket:
+    """A socket whose port the kernel picks for no one else while `held` is open.
+
+    It does not listen, so a server that names the port and sets SO_REUSEADDR can bind it, however long it loads first.
+    """
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    bound = held.enter_context(socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP))
+    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    bound.bind((host, port))
+    return bound
+
+
 def _bind(held: ExitStack, host: str, port: int) -> socket.socket:
     with ExitStack() as opened:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        bound = opened.enter_context(socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP))
-        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        bound.bind((host, port))
+        bound = reserve(opened, host, port)
         if sys.platform == "linux":  # until somebody listens, the kernel lets others bind too: a named lock does not
             lock = opened.enter_context(socket.socket(socket.AF_UNIX))
             lock.bind("\0halimede {} {}".format(*bound.getsockname()))

@@ -58,14 +58,14 @@ class Supervisor:
             *flags,
         ]
 
-    def run(self, port: tuple[str, int], healthy: Callable[[], bool], on_ready: Callable[[], None]) -> None:
-        """Serve until told to stop. Ready means that `port`, the last that Triton opens, answers, and `healthy`."""
+    def run(self, healthy: Callable[[], bool], on_ready: Callable[[], None]) -> None:
+        """Serve until told to stop. Ready means that the model has loaded, and `healthy`."""
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphaned workers become ours to end
         served, failures = False, 0
         while not self._stopping():
             server = _Server(self._command, self._socket_path)
             try:
-                while not (self._stopping() or (server.ready(port) and healthy())):
+                while not (self._stopping() or (server.loaded() and healthy())):
                     server.watch()
                 if not self._stopping():
                     logger.info("Triton is serving again") if served else on_ready()
@@ -109,12 +109,8 @@ class _Server:
         )
         self._relay.start()
 
-    def ready(self, port: tuple[str, int]) -> bool:
-        with suppress(OSError):
-            if self._open is not None:
-                socket.create_connection(port, timeout=1).close()
-                return True
-        return False
+    def loaded(self) -> bool:
+        return self._open is not None
 
     def watch(self) -> None:
         """Take the reports of one tick."""
