@@ -34,6 +34,7 @@ test: lint
 	$(PYTEST) -m "not long" $(ARGS)
 
 test-all: lint
+	$(BIN)/python -m pip install --quiet --constraint build/constraints.txt --editable '.[dev-all]'
 	$(PYTEST) $(ARGS)
 
 bench: $(INSTALLED)

@@ -8,8 +8,8 @@ import json
 import pytest
 from pydantic import ValidationError
 
-from halimede.processing.grammar import MAX_SCHEMA_CHARACTERS, MAX_SCHEMA_DEPTH, MAX_TOOL_SCHEMA_CHARACTERS
 from halimede.processing.input_processor import MAX_PROMPT_CHARACTERS
+from halimede.processing.lark import MAX_SCHEMA_CHARACTERS, MAX_SCHEMA_DEPTH, MAX_TOOL_SCHEMA_CHARACTERS
 from halimede.processing.tokenizer import Tokenizer
 from halimede.processing.tools import MAX_TOOLS
 from halimede.protocol import params, schema

@@ -1,6 +1,7 @@
 """Whatever a request holds, it is answered or refused as the caller's mistake, and the engine serves on."""
 
 import json
+import re
 import threading
 
 import numpy as np
@@ -25,6 +26,22 @@ MESSAGES = [
     {"role": "tool", "tool_call_id": "1", "content": "ok"},
     {"role": "assistant", "content": [{"type": "refusal", "refusal": "no"}]},
 ]
+TEXT = {"type": "text", "text": "hi"}
+FUNCTION, INPUT_SCHEMA = {"type": "function", "name": "f", "parameters": SCHEMA}, {"name": "f", "input_schema": SCHEMA}
+ITEMS = [
+    {"role": "user", "content": [{"type": "input_text", "text": "hi"}]},
+    {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "so"}]},
+    {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+    {"type": "function_call_output", "call_id": "1", "output": "ok"},
+]
+TURNS = [
+    {"role": "user", "content": [TEXT, {"type": "document", "source": {"type": "text", "data": "d"}}]},
+    {
+        "role": "assistant",
+        "content": [{"type": "thinking", "thinking": "so"}, {"type": "tool_use", "id": "1", "name": "f", "input": {}}],
+    },
+    {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": [TEXT], "is_error": True}]},
+]
 ONE = {"max_tokens": 1}  # the scripted model does not follow a grammar
 SAMPLING = {"max_tokens": 4, "stop": ["x"], "stop_token_ids": [5], "logit_bias": {"7": 1}, "seed": 1}
 OPTIONS = [*SamplingParams.model_fields, "priority", "timeout", "cache_salt", "stream", "guided_decoding", "best_of"]
@@ -38,6 +55,20 @@ BODIES = {
         {"messages": MESSAGES, "echo": True, "logprobs": True, "top_logprobs": 1, "chat_template_kwargs": {"a": 1}},
         {"messages": MESSAGES[:1], "tools": TOOLS, "tool_choice": "auto", "stream": True, **ONE},
     ],
+    "/v1/responses": [
+        {"input": ITEMS, "instructions": "i", "tools": [FUNCTION], "reasoning": {"effort": "low"}, "stream": True},
+        {"input": "hi", "text": {"format": {"type": "text"}}, "include": [], "max_output_tokens": 2, "store": True},
+    ],
+    "/v1/messages": [
+        {"messages": TURNS, "system": [TEXT], "tools": [INPUT_SCHEMA], "stream": True, "max_tokens": 2},
+        {
+            "messages": TURNS[:1],
+            "thinking": {"type": "enabled", "budget_tokens": 9},
+            "tool_choice": {"type": "none"},
+            **ONE,
+        },
+    ],
+    "/v1/messages/count_tokens": [{"messages": TURNS, "tools": [INPUT_SCHEMA], "output_config": {"effort": "low"}}],
     "/tokenize": [{"prompt": "hi", "return_token_strs": True}, {"messages": MESSAGES, "tools": TOOLS}],
     "/detokenize": [{"tokens": [5, 6], "skip_special_tokens": True}],
 }
@@ -56,6 +87,7 @@ CALLS = [
 ]
 DTYPES = {"BOOL": bool, "FP32": np.float32, "INT32": np.int32, "UINT64": np.uint64}
 REFUSALS = {ErrorKind.INVALID: 400, ErrorKind.DEADLINE: 504}  # the second for a tiny timeout
+CODES = {*(kind.value for kind in REFUSALS), "context_length_exceeded", "invalid_request_error", "timeout_error"}
 
 
 def encoded(document):
@@ -155,6 +187,6 @@ def test_gateway(gateway, path, data):
     assert response.status_code in (200, *REFUSALS.values()), response.text
     events = response.text.removesuffix("data: [DONE]\n\n").split("\n\n")
     for event in filter(None, events):
-        answer = json.loads(event.removeprefix("data: "), parse_constant=pytest.fail)
-        if "error" in answer:
-            assert ErrorKind(answer["error"]["code"]) in REFUSALS, answer
+        answer = json.loads(re.sub("^(event: .*\n)?data: ", "", event), parse_constant=pytest.fail)
+        if answer.get("error"):
+            assert answer["error"].get("code", answer["error"]["type"]) in CODES, answer

@@ -1,18 +1,19 @@
 import random
 
 import pytest
+import tokenizers
 
 from halimede.config.engine import EngineConfig
 from halimede.config.hub import find_model
 from halimede.processing.detokenizer import Detokenizer
-from halimede.processing.tokenizer import load_tokenizer
+from halimede.processing.tokenizer import Tokenizer, load_tokenizer
 from halimede.protocol.params import SamplingParams
 
 
 class Pieces:
     """A tokenizer whose tokens are the given strings."""
 
-    special_ids = frozenset()
+    special_ids, spaces_tokens = frozenset(), False
 
     def __init__(self, pieces):
         self.token_bytes = lambda token: pieces[token].encode()
@@ -68,3 +69,15 @@ def test_the_text_ends_where_a_plain_search_says():
         text = next((text for text in texts if any(stop in text for stop in stops)), texts[-1])
         end = min((text.find(stop) for stop in stops if stop in text), default=None)
         assert "".join(run(pieces, stop=stops)[0]) == text[:end]
+
+
+@pytest.mark.parametrize(("spaces", "text"), [(True, " a <x> <y> a"), (False, " a <x><y> a")])
+def test_spaces_between_special_tokens(spaces, text):
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
+    backend.add_special_tokens(["<x>", "<y>"])
+    params = SamplingParams(skip_special_tokens=False, spaces_between_special_tokens=spaces)
+    assert "".join(map(Detokenizer(Tokenizer(backend), params).add, [0, 1, 2, 0])) == text
+
+
+def test_no_stop_trim_keeps_the_stop_string():
+    assert Detokenizer(Pieces(["a.b"]), SamplingParams(stop=".", no_stop_trim=True)).add(0) == "a."

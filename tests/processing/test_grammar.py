@@ -5,7 +5,8 @@ import re
 
 import pytest
 
-from halimede.processing.grammar import MAX_SCHEMA_CHARACTERS, MAX_SCHEMA_DEPTH, Grammars, shape_rule
+from halimede.processing.grammar import Grammars
+from halimede.processing.lark import MAX_SCHEMA_CHARACTERS, MAX_SCHEMA_DEPTH
 from halimede.protocol.errors import InvalidRequest
 from halimede.protocol.params import StructuredOutputs
 
@@ -13,7 +14,8 @@ CHOICES = ['say "yes"', "a\\b/c", "多行\n\t\x7f", "🙂", "a", "ab"]
 
 
 def constraint(tokenizer, **shape):
-    return Grammars(tokenizer, 1003, [2]).constraint(f"start: {shape_rule(StructuredOutputs(**shape))}", "shape")
+    grammars = Grammars(tokenizer, 1003, [2])
+    return grammars.constraint(grammars.write(lambda lark: lark.shape(StructuredOutputs(**shape)), "shape"), "shape")
 
 
 def wander(tokenizer, rng, **shape):
@@ -43,10 +45,10 @@ def test_json_has_no_free_whitespace(byte_level):
 
 @pytest.mark.parametrize(("kind", "time"), [("date", ""), ("date-time", "T10:00:00Z")])
 def test_29_february_needs_a_leap_year(byte_level, kind, time):
-    grammars, rule = Grammars(byte_level, 1003, [2]), shape_rule(StructuredOutputs(json={"format": kind}))
+    fresh = constraint(byte_level, json={"format": kind})
     for year in [1900, 2000, *range(2010, 2030)]:
         for day, exists in (("02-29", calendar.isleap(year)), ("02-28", True), ("12-31", True), ("04-31", False)):
-            grammar = grammars.constraint(f"start: {rule}", "shape")
+            grammar = fresh.fork()
             with contextlib.nullcontext() if exists else pytest.raises(InvalidRequest):
                 for token in [*byte_level.encode(f'"{year}-{day}{time}"'), 2]:
                     grammar.advance(token)

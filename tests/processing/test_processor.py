@@ -55,6 +55,9 @@ def test_where_a_template_comes_from(folder):
     assert (render(processor(folder), USER), render(processor(folder), USER, tools=TOOLS)) == ("plain", "1")
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": "{{ eos_token }}"}))
     assert render(processor(folder), USER) == "<|im_end|>"
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text("{{ tools[0].function.name }}")
+    assert render(processor(folder), USER, tools=TOOLS) == "add"
     (folder / "chat_template.jinja").write_text("{{ 'é' }}\n{{ mood }}", "utf-8-sig", newline="\r\n")
     assert render(processor(folder), USER, chat_template_kwargs={"mood": "calm"}) == "é\ncalm"
     (folder / "other").write_text("{{ 'file' }}", "utf-16")
@@ -92,7 +95,7 @@ def test_text_parts_and_the_developer_role(folder):
         ({"role": "user"}, "messages.0.content"),
         ({"role": "king", "content": ""}, "messages.0.role"),
         ({"role": "assistant", "tool_calls": [{}]}, "messages.0.tool_calls.0"),
-        ({"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}, "function.arguments"),
+        ({"role": "assistant", "reasoning": 7}, "messages.0.reasoning"),
     ],
 )
 def test_a_bad_message_is_refused_by_name(folder, message, words):
@@ -114,7 +117,37 @@ def test_a_template_that_knows_no_tools_gets_them_as_text(folder):
     text = render(processor(folder), *HISTORY, tools=TOOLS)
     assert text.startswith("<|im_start|>system\n") and json.dumps(TOOLS[0]) in text
     assert 'assistant\n<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call><|im_end|>' in text
-    assert "user\n<tool_response>\n2\n</tool_response><|im_end|>" in text
+    assert "user\nThe call returned:\n2\n\nIf that is enough" in text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [('{"a": 1, "b": "Os', {"a": 1, "b": "Os"}), ('{"', {}), ("", {}), ("[1", {"_unparsed": "[1"})],
+)
+def test_a_call_that_was_cut_off_is_taken_back(folder, arguments, shown):
+    call = CALL | {"function": {"name": "add", "arguments": arguments}}
+    assert json.dumps(shown) in render(processor(folder), USER, {"role": "assistant", "tool_calls": [call]})
+
+
+STRICT_TURNS = (
+    "{% for m in messages %}{% if (m.role == 'user') != (loop.index is odd) or m.role == 'system' %}"
+    "{{ raise_exception('turns must alternate') }}{% endif %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+)
+SYSTEM_FIRST = (
+    "{% for m in messages %}{% if m.role == 'system' and not loop.first %}{{ raise_exception('too late') }}{% endif %}"
+    "[{{ m.role }}]{{ m.content }}{% endfor %}"
+)
+NO_SYSTEM = "{% for m in messages if m.role != 'system' %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+
+
+@pytest.mark.parametrize("template", [STRICT_TURNS, SYSTEM_FIRST, NO_SYSTEM])
+def test_an_agents_conversation_passes_a_strict_template_whole(folder, template):
+    roles = ["system", "developer", "user", "user", "assistant", "tool", "tool", "user", "developer", "user"]
+    messages = [{"role": role, "content": f"text {place}."} for place, role in enumerate(roles)]
+    messages[4]["tool_calls"] = [CALL, CALL]
+    text = render(processor(folder, chat_template=template), *messages, tools=TOOLS)
+    places = [text.index(message["content"]) for message in messages]
+    assert places == sorted(places) and json.dumps(TOOLS[0]) in text and text.count('{"a": 1}') == 2
 
 
 def test_a_registered_processor_is_chosen_by_model_type_and_given_the_images(folder):

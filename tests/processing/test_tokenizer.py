@@ -63,3 +63,13 @@ def test_ids_past_the_tokenizer_decode_to_nothing(byte_level):
     assert byte_level.size == 1000
     assert byte_level.decode([1001, *byte_level.encode("ok"), 1002]) == "ok"
     assert byte_level.token_bytes(1002) == b""
+
+
+def test_a_token_listed_only_in_the_config_has_the_id_that_transformers_gives(folder):
+    from transformers import AutoTokenizer
+
+    listed = {"1000": {"content": "<|turn_over|>", "special": True}, "1001": {"content": "<b>", "lstrip": True}}
+    edit_json(folder / "tokenizer_config.json", added_tokens_decoder=listed, eos_token="<|turn_over|>")
+    ours, text = load_tokenizer(folder), "hi <b> there<|turn_over|>"
+    assert ours.encode(text) == AutoTokenizer.from_pretrained(folder).encode(text)
+    assert ours.eos_id == ours.encode(text)[-1] == 1000 and 1001 not in ours.special_ids

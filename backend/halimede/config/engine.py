@@ -70,8 +70,9 @@ class EngineConfig(BaseModel):
     generation_config: Literal["auto", "vllm"] = Field(
         default="auto", description="vllm: take no sampling defaults from generation_config.json"
     )
-    tool_call_parser: Literal["auto", "hermes", "llama3_json"] = Field(
-        default="auto", description="the format of tool calls; auto follows the chat template"
+    tool_call_parser: str = Field(default="auto", description="the format of tool calls; auto follows the template")
+    reasoning_parser: str = Field(
+        default="auto", description="the format of reasoning; naming one takes it out of every chat reply's text"
     )
 
     allowed_media_domains: tuple[str, ...] = Field(default=(), description="hosts that images may be fetched from")

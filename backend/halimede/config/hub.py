@@ -17,7 +17,7 @@ from halimede.config.engine import EngineConfig
 from halimede.protocol.errors import LoadError
 
 OLDER_TOKENIZER_FILES = ("*.model", "vocab.json", "vocab.txt")
-_TOKENIZER_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.*")
+_TOKENIZER_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.*", "*_templates/*.jinja")
 _MODEL_FILES = ("config.json", "generation_config.json", "adapter_config.json", "*processor_config.json")
 _OWN_CODE_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")  # what a checkpoint's code may open
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.engine.sequence import Sequence
-from halimede.protocol.errors import InvalidRequest
+from halimede.protocol.errors import InvalidRequest, context_overflow
 from halimede.protocol.params import MAX_BANNED_TOKENS
 from halimede.protocol.request import EngineRequest, FinishReason, Media, Outbox
 from halimede.protocol.step import SamplingMetadata
@@ -20,13 +20,15 @@ def make_sequence(
     params = request.params.model_copy(deep=bool(request.params.logit_bias or request.params.stop_token_ids))
     _check_options(request, checkpoint.vocab_size)
     room = checkpoint.max_model_len - (params.max_tokens != 0)
-    tokens, media = _fit_prompt(request, min(room, config.max_input_len or room), config.truncation)
+    tokens, media = _fit_prompt(
+        request, min(room, config.max_input_len or room), config.truncation, checkpoint.max_model_len
+    )
     _check_ids("prompt", tokens, checkpoint.vocab_size)
 
     # The last token of an output is never run, so it needs no room in the cache.
     length, longest = len(tokens), min(checkpoint.max_model_len, capacity + 1)
     if length > capacity:
-        raise InvalidRequest("prompt", f"has {length} tokens, and the whole KV cache holds {capacity}")
+        raise context_overflow("prompt", longest, f"has {length} tokens, and the whole KV cache holds {capacity}")
     if params.max_tokens is not None:
         asked = min(params.max_tokens, config.max_output_len or params.max_tokens)
         if min(length + asked, checkpoint.max_model_len) > longest:
@@ -83,12 +85,14 @@ def _check_ids(field: str, tokens: list[int], vocab_size: int) -> None:
         raise InvalidRequest(field, f"token id {bad} is outside the vocabulary (0 to {vocab_size - 1})")
 
 
-def _fit_prompt(request: EngineRequest, limit: int, truncation: str) -> tuple[list[int], tuple[Media, ...]]:
+def _fit_prompt(
+    request: EngineRequest, limit: int, truncation: str, context: int
+) -> tuple[list[int], tuple[Media, ...]]:
     length = len(request.prompt)
     if length == 0:
         raise InvalidRequest("prompt", "is empty")
     if length > limit and truncation == "refuse":
-        raise InvalidRequest("prompt", f"has {length} tokens, and the limit is {limit}")
+        raise context_overflow("prompt", context, f"has {length} tokens, and the limit is {limit}")
     first = max(0, length - limit) if truncation == "cut_start" else 0
     try:
         tokens = list(map(operator.index, request.prompt[first : first + limit]))

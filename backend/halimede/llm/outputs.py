@@ -24,6 +24,7 @@ class CompletionOutput:
     finish_reason: str | None = None  # stop, length or tool_calls
     stop_reason: str | int | None = None
     tool_calls: list[schema.ToolCallDelta] = field(default_factory=list)  # index, id, name, arguments
+    reasoning: str | None = None
 
 
 @dataclass(slots=True)
@@ -62,6 +63,7 @@ def _completion(choice: schema.ChoiceDelta) -> CompletionOutput:
         choice.get("finish_reason"),
         choice.get("stop_reason"),
         choice.get("tool_calls", []),
+        choice.get("reasoning"),
     )
 
 

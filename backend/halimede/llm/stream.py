@@ -52,7 +52,7 @@ class RequestStream:
     def submit(self, request: schema.GenerateRequest, choices: list[EngineRequest], outputs: OutputProcessor) -> None:
         """Raises RequestError if the engine refuses any choice."""
         self._outputs, sampling, n = outputs, request.sampling, request.sampling.n
-        self._eager = request.stream or bool(sampling.stop) or not request.parallel_tool_calls
+        self._eager = request.stream or outputs.may_stop_early
         self._token_values = 1 + (sampling.logprobs or 0)
         echoes = request.return_prompt or sampling.prompt_logprobs is not None
         self._prompt_values = [echoes * (1 + (sampling.prompt_logprobs or 0))] * len(choices)

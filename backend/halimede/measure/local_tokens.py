@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from halimede.config.engine import EngineConfig
 from halimede.config.hub import find_tokenizer
-from halimede.processing.chat import load_chat_template
+from halimede.processing.chat.template import load_chat_template
 from halimede.processing.tokenizer import load_tokenizer
 from halimede.protocol.errors import LoadError
 from halimede.protocol.schema import PromptRequest
@@ -17,7 +18,7 @@ class LocalTokens:
         if tokenizer is None:
             raise LoadError(f"--model_path: {self._folder} has no tokenizer")
         self._tokenizer = tokenizer
-        self._template = load_chat_template(self._folder, tokenizer)
+        self._template = load_chat_template(self._folder, tokenizer, EngineConfig(model=model_path))
         self.has_chat_template = self._template is not None
 
     def tokenize(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:

@@ -26,6 +26,10 @@ class Detokenizer:
         self._utf8 = _Utf8Decoder(errors="replace")
         self._held = ""
         self._count = 0
+        shows_spaced = tokenizer.spaces_tokens and not params.skip_special_tokens
+        self._spaced = tokenizer.added_tokens if shows_spaced else {}
+        self._after_spaced = False
+        self.plain = not (params.stop or keep or self._spaced)  # so `add_all` will do
 
     def add(self, token: int) -> str:
         """The text that this token releases. Check `stopped_by` afterwards."""
@@ -33,6 +37,10 @@ class Detokenizer:
         if token in self._hidden and token not in self._keep:
             return ""
         text = self._utf8.decode(self._token_bytes(token))
+        if self._spaced:
+            adjoins, self._after_spaced = self._after_spaced, token in self._spaced
+            if self._after_spaced and (self._params.spaces_between_special_tokens or not adjoins):
+                text = " " + text
         stops = self._params.stop
         if not stops:
             return text
@@ -50,7 +58,7 @@ class Detokenizer:
         return text
 
     def add_all(self, tokens: list[int]) -> str:
-        """The same for several tokens, in an output that has no stop strings and no special tokens to keep."""
+        """The same for several tokens, in an output that is `plain`."""
         return self._utf8.decode(b"".join(map(self._token_bytes, filterfalse(self._hidden.__contains__, tokens))))
 
     def flush(self) -> str:

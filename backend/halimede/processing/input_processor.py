@@ -1,19 +1,18 @@
 """The way in: a request's text, messages, images and settings become engine requests, which hold only tokens."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from hashlib import sha256
 from typing import Any
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
-from halimede.processing.grammar import Grammars, shape_rule
 from halimede.processing.processor import Prompt, load_processor
-from halimede.processing.tools import Functions, choose_format, offered_functions, read_tools, tool_grammar
+from halimede.processing.replies.planner import ReplyPlanner
+from halimede.processing.tools import read_tools
 from halimede.protocol import schema
-from halimede.protocol.errors import InvalidRequest, LoadError, numbered
+from halimede.protocol.errors import InvalidRequest, LoadError, context_overflow, numbered
 from halimede.protocol.params import TEXT_FIELDS, SamplingParams
-from halimede.protocol.request import Constraint, EngineRequest
+from halimede.protocol.request import EngineRequest
 
 MAX_PROMPT_CHARACTERS = 4_000_000  # of all the prompts of a request
 
@@ -34,9 +33,7 @@ class InputProcessor:
         self.end_tokens = checkpoint.eos_token_ids | {
             t for t in [own_end] if t is not None and t < checkpoint.vocab_size
         }
-        self._grammars = Grammars(tokenizer, checkpoint.vocab_size, sorted(self.end_tokens)) if tokenizer else None
-        template = self.processor.chat_template
-        self.tool_format = choose_format(config.tool_call_parser, template.tool_source if template else "")
+        self._planner = ReplyPlanner(self.processor, self.end_tokens)
 
     def prompts(self, request: schema.PromptRequest, must_fit: bool = False) -> list[tuple[str | None, Prompt]]:
         """Each prompt's text, where it had one, and its ids. With `must_fit`, a hopeless text is not tokenized."""
@@ -51,13 +48,15 @@ class InputProcessor:
 
         texts = [source for source in sources if isinstance(source, str)]
         if (total := sum(map(len, texts))) > MAX_PROMPT_CHARACTERS:
-            raise InvalidRequest(field, f"has {total} characters, and the limit is {MAX_PROMPT_CHARACTERS}")
+            problem = f"has {total} characters, and the limit is {MAX_PROMPT_CHARACTERS}"
+            raise context_overflow(field, self.checkpoint.max_model_len, problem)
         prompts: list[tuple[str | None, Prompt]] = []
         for index, source in enumerate(sources):
             with numbered(index, len(sources)):
                 if isinstance(source, str):
                     self._check_text(source, field, must_fit)
-                    prompts.append((source, self.processor.process(source, images, add_special)))
+                    prompt = self.processor.process(source, images, add_special)
+                    prompts.append((self.processor.as_written(source), prompt))
                 else:
                     prompts.append((None, Prompt(source)))
         return prompts
@@ -67,12 +66,10 @@ class InputProcessor:
         params = self._with_defaults(request.sampling)
         if (total := params.n * len(request.prompts or [0])) > schema.MAX_PROMPTS:
             raise InvalidRequest("n", f"asks for {total} choices in all, and the limit is {schema.MAX_PROMPTS}")
-        functions = offered_functions(request)
-        constraint = self._constraint(request, params, functions)
         if params.stop:
             self.processor.need_tokenizer("stop")
-        if not params.detokenize and (params.stop or functions):
-            raise InvalidRequest("detokenize", "must be true with stop strings or tools")
+        if params.stop and not params.detokenize:
+            raise InvalidRequest("detokenize", "must be true with stop strings")
 
         values = {name: getattr(params, name) for name in params.model_fields_set - TEXT_FIELDS}
         if not params.ignore_eos and (unlisted := self.end_tokens - self.checkpoint.eos_token_ids):
@@ -80,7 +77,8 @@ class InputProcessor:
         truncates = params.truncate_prompt_tokens is not None or self.config.truncation != "refuse"
         results: list[EngineRequest] = []
         prompts = self.prompts(request, must_fit=not truncates)
-        for index, (text, prompt) in enumerate(prompts):
+        replies = self._planner.plan(request, params, prompts)
+        for index, ((text, prompt), reply) in enumerate(zip(prompts, replies, strict=True)):
             with numbered(index, len(prompts)):
                 ids = self._truncated(prompt, params)
             salt = (request.cache_salt or "").encode(errors="surrogatepass")  # for the cache of encoded images
@@ -96,7 +94,8 @@ class InputProcessor:
                         priority=request.priority,
                         timeout=request.timeout,
                         cache_salt=request.cache_salt,
-                        constraint=constraint(),
+                        constraint=reply.constraint(),
+                        reply=reply,
                         media=media,
                         batch_media=self.processor.batch_media,
                         text=text if ids is prompt.token_ids else None,
@@ -117,7 +116,7 @@ class InputProcessor:
     def _check_text(self, text: str, field: str, must_fit: bool) -> None:
         tokenizer, context = self.processor.need_tokenizer(field), self.checkpoint.max_model_len
         if must_fit and len(text) > context and len(text) > context * tokenizer.longest_token:
-            raise InvalidRequest(field, f"its {len(text)} characters cannot fit in max_model_len, {context} tokens")
+            raise context_overflow(field, context, f"its {len(text)} characters cannot fit in max_model_len")
         try:
             text.encode()
         except UnicodeEncodeError:
@@ -137,29 +136,6 @@ class InputProcessor:
         if keep < 1 or prompt.media:
             raise InvalidRequest("truncate_prompt_tokens", "cannot cut an image, or the whole prompt")
         return prompt.token_ids[-keep:]
-
-    def _constraint(
-        self, request: schema.GenerateRequest, params: SamplingParams, functions: Functions
-    ) -> Callable[[], Constraint | None]:
-        """A maker of each sample's constraint."""
-        forced = request.tool_choice not in (None, "auto", "none")
-        if forced and params.structured_outputs:
-            raise InvalidRequest("tool_choice", "cannot force a call when the output has a format of its own")
-        rule = shape_rule(params.structured_outputs) if params.structured_outputs else None
-        if not (forced or rule or any(function.get("strict") for function in functions.values())):
-            return lambda: None
-        for name in ("ignore_eos", "min_tokens"):
-            if getattr(params, name):
-                raise InvalidRequest(name, "cannot be combined with a grammar, which decides where the output ends")
-        field = "structured_outputs" if rule else "tools"
-        tokenizer, grammars = self.processor.need_tokenizer(field), self._grammars
-        assert grammars is not None
-        lark = f"start: {rule}"
-        if functions:
-            several = request.parallel_tool_calls and not isinstance(request.tool_choice, dict)
-            otherwise = None if forced else rule or "TEXT"
-            lark = tool_grammar(functions.values(), self.tool_format, tokenizer, several, otherwise)
-        return lambda: grammars.constraint(lark, field)
 
 
 def sampling_defaults(config: EngineConfig, checkpoint: Checkpoint) -> dict[str, Any]:

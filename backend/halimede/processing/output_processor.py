@@ -1,9 +1,9 @@
-"""The way out: the engine's tokens become a request's responses, with text, stops, logprobs and tool calls."""
+"""The way out: the engine's tokens become a request's responses, with text, stops, logprobs, reasoning and calls."""
 
 from halimede.processing.detokenizer import Detokenizer
 from halimede.processing.input_processor import InputProcessor
+from halimede.processing.replies.planner import Reply
 from halimede.processing.tokenizer import Tokenizer
-from halimede.processing.tools import ToolParser, offered_functions
 from halimede.protocol import schema
 from halimede.protocol.request import EngineOutput, EngineRequest, FinishReason, PositionLogprobs
 
@@ -15,8 +15,8 @@ class OutputProcessor:
 
     def __init__(self, inputs: InputProcessor, request: schema.GenerateRequest, choices: list[EngineRequest]) -> None:
         self._inputs, self._request, self._requests = inputs, request, choices
-        functions = frozenset(offered_functions(request))
-        self._choices = [_Choice(index, inputs, request, functions) for index in range(len(choices))]
+        self._choices = [_Choice(index, inputs, request, each.reply) for index, each in enumerate(choices)]
+        self.may_stop_early = bool(request.sampling.stop) or choices[0].reply.single  # before the engine does
         self._open = len(choices)
         self._touched: set[int] = set()
         self._usage: schema.Usage = {"prompt_tokens": 0, "cached_tokens": 0, "completion_tokens": 0}
@@ -34,7 +34,10 @@ class OutputProcessor:
                 self._early.setdefault(first, []).append((index, output))
                 return []
             self._begin(index, first, output)
-        usage, count = self._usage, choice.add(output)
+        usage, thought = self._usage, choice.reasoning_tokens
+        count = choice.add(output)
+        if choice.parser:
+            usage["reasoning_tokens"] = usage.get("reasoning_tokens", 0) + choice.reasoning_tokens - thought
         usage["completion_tokens"] += count
         if output.drafted:
             accepted = min(len(output.tokens) - 1, count)  # those past a stop string are in no answer
@@ -82,23 +85,23 @@ class OutputProcessor:
 class _Choice:
     """Gathers one choice's next delta."""
 
-    def __init__(
-        self, index: int, inputs: InputProcessor, request: schema.GenerateRequest, functions: frozenset[str]
-    ) -> None:
+    def __init__(self, index: int, inputs: InputProcessor, request: schema.GenerateRequest, reply: Reply) -> None:
         self.begun = self.finished = False
         self.delta: schema.ChoiceDelta = {"index": index, "text": "", "token_ids": []}
-        self._inputs, self._request = inputs, request
-        self._tools = ToolParser(inputs.tool_format, functions) if functions else None
-        self._plain = not (functions or request.sampling.stop)  # nothing in the text can end it
+        self.parser = reply.parser() if reply.parser else None
+        self._inputs, self._request, self._single = inputs, request, reply.single
         self._detokenizer = None
         if (tokenizer := inputs.tokenizer) and request.sampling.detokenize:
-            markers = [inputs.tool_format.opening, inputs.tool_format.closing] if functions else []
-            keep = [token for marker in markers if (token := tokenizer.token_id(marker)) is not None]
-            self._detokenizer = Detokenizer(tokenizer, request.sampling, keep)
+            self._detokenizer = Detokenizer(tokenizer, request.sampling, reply.markers)
+        self._plain = not self.parser and (not self._detokenizer or self._detokenizer.plain)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self.parser.reasoning_tokens if self.parser else 0
 
     def add(self, output: EngineOutput) -> int:
         """Take the output's tokens up to the choice's end, and return their count."""
-        delta, detokenizer, tools = self.delta, self._detokenizer, self._tools
+        delta, detokenizer, parser = self.delta, self._detokenizer, self.parser
         if self._plain and output.finish is None and output.logprobs is None:
             delta["token_ids"] += output.tokens
             delta["text"] += detokenizer.add_all(output.tokens) if detokenizer else ""
@@ -115,9 +118,7 @@ class _Choice:
             self._write(detokenizer.add(token))
             if detokenizer.stopped_by is not None:
                 delta["stop_reason"] = detokenizer.stopped_by
-            if detokenizer.stopped_by is not None or (
-                tools and tools.complete and not self._request.parallel_tool_calls
-            ):
+            if detokenizer.stopped_by is not None or (self._single and parser and parser.complete):
                 self._finish("stop")
                 return count
         if output.finish is not None:
@@ -126,25 +127,27 @@ class _Choice:
 
     def take(self) -> schema.ChoiceDelta:
         delta, self.delta = self.delta, {"index": self.delta["index"], "text": "", "token_ids": []}
-        if self._tools:
-            delta["text"], calls = self._tools.take()
+        if self.parser:
+            reasoning, delta["text"], calls = self.parser.take()
+            if reasoning and self._request.include_reasoning is not False:
+                delta["reasoning"] = reasoning
             if calls:
                 delta["tool_calls"] = calls
         return delta
 
     def _write(self, text: str) -> None:
-        if self._tools:
-            self._tools.feed(text)
+        if self.parser:
+            self.parser.feed(text)
         else:
             self.delta["text"] += text
 
     def _finish(self, reason: str) -> None:
         self.finished = True
-        if self._detokenizer:
-            self._write(self._detokenizer.flush())
-        if tools := self._tools:
-            tools.finish()
-            if reason == "stop" and tools.calls == tools.complete > 0:
+        if rest := self._detokenizer and self._detokenizer.flush():
+            self._write(rest)
+        if parser := self.parser:
+            parser.finish(cut_off=reason == "length")
+            if reason == "stop" and parser.calls == parser.complete > 0:
                 reason = "tool_calls"
         self.delta["finish_reason"] = reason
 

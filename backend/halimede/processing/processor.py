@@ -8,7 +8,8 @@ from typing import Any
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.hub import find_tokenizer
-from halimede.processing.chat import load_chat_template, read_messages
+from halimede.processing.chat.messages import read_messages
+from halimede.processing.chat.template import load_chat_template
 from halimede.processing.tokenizer import Tokenizer, load_tokenizer
 from halimede.protocol.errors import InvalidRequest, LoadError
 from halimede.protocol.media import StepImage, StepMedia
@@ -40,9 +41,7 @@ class Processor:
         self.tokenizer = load_tokenizer(folder, config.trust_remote_code)  # without one, only token ids are taken
         if config.tokenizer and self.tokenizer is None:
             raise LoadError(f"tokenizer: {folder} holds no tokenizer.json or tokenizer.model")
-        self.chat_template = (
-            load_chat_template(folder, self.tokenizer, config.chat_template) if self.tokenizer else None
-        )
+        self.chat_template = load_chat_template(folder, self.tokenizer, config) if self.tokenizer else None
 
     @property
     def crowded(self) -> bool:
@@ -55,6 +54,10 @@ class Processor:
         if self.chat_template is None:
             raise InvalidRequest("messages", "the model has no chat template; give it one with --chat-template")
         return self.chat_template.render(messages, call), images
+
+    def as_written(self, text: str) -> str:
+        """A prompt's text without the marks that `apply_chat_template` may have left in it for `process`."""
+        return text
 
     def process(self, text: str, images: Sequence[Any], add_special_tokens: bool) -> Prompt:
         """The ids of a text, and the tensors of its images."""

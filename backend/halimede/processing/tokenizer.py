@@ -1,7 +1,7 @@
 """Text to ids and back, from `tokenizer.json` read directly.
 
-`tokenizer_config.json` supplies only the names of special tokens. The class that it names is never consulted: it is
-often missing or wrong, and a wrong class gives wrong ids without complaint.
+`tokenizer_config.json` supplies only added tokens and the names of special ones. The class that it names is never
+consulted: it is often missing or wrong, and a wrong class gives wrong ids without complaint.
 """
 
 import re
@@ -19,6 +19,7 @@ from halimede.config.text import read_text
 from halimede.processing import gguf_tokenizer, sentencepiece
 from halimede.protocol.errors import LoadError
 
+_ADDED_TOKEN_OPTIONS = {"single_word", "lstrip", "rstrip", "normalized", "special"}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level vocabularies write a printable byte as itself, and the others as the characters from U+0100 on.
@@ -37,8 +38,11 @@ class Tokenizer:
         self.backend = backend
         self.settings = settings or {}  # tokenizer_config.json
         self.size = backend.get_vocab_size()
-        self._added = backend.get_added_tokens_decoder()
-        self.special_ids = frozenset(token for token, added in self._added.items() if added.special)
+        added = backend.get_added_tokens_decoder()
+        self.added_tokens: dict[int, str] = {token: each.content for token, each in added.items()}
+        self.special_ids = frozenset(token for token, each in added.items() if each.special)
+        # Without a decoder, or with WordPiece's, even a special token follows a space.
+        self.spaces_tokens = backend.decoder is None or backend.decoder.decode(["a", "<s>"]) == "a <s>"
         self.named_tokens = _named_tokens(self.settings)
         self.bos_id = self.token_id(self.named_tokens.get("bos_token", ""))
         self.eos_id = self.token_id(self.named_tokens.get("eos_token", ""))
@@ -67,7 +71,7 @@ class Tokenizer:
     def _spell(self, token: int) -> bytes:
         """What the token adds to a text that has already begun. It may be part of a character."""
         piece = self.piece(token)
-        if not piece or token in self._added:
+        if not piece or token in self.added_tokens:
             return piece.encode()
         if self._byte_level:
             return bytes(map(_BYTE_OF.__getitem__, piece)) if _BYTE_OF.keys() >= set(piece) else piece.encode()
@@ -92,7 +96,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer |
     file = folder / "tokenizer.json"
     if file.exists():
         try:
-            return Tokenizer(tokenizers.Tokenizer.from_str(read_text(file)), settings)
+            return Tokenizer(_with_added_tokens(tokenizers.Tokenizer.from_str(read_text(file)), settings), settings)
         except Exception as error:  # the library raises the bare type
             raise LoadError(f"{file}: not a readable tokenizer: {error}") from None
     if not any(any(folder.glob(pattern)) for pattern in OLDER_TOKENIZER_FILES):
@@ -102,6 +106,16 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer |
         return _from_sentencepiece(folder, settings) or _through_transformers(folder, settings, trust_remote_code)
     except Exception as error:  # both libraries raise whatever they meet
         raise LoadError(f"{file} is missing, and the older tokenizer files could not be converted: {error}") from None
+
+
+def _with_added_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> tokenizers.Tokenizer:
+    """A fine-tune may list its new tokens only in tokenizer_config.json. As in transformers, they take the next ids."""
+    known = {each.content for each in backend.get_added_tokens_decoder().values()}
+    for _, listed in sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda entry: int(entry[0])):
+        if listed["content"] not in known:
+            options = {key: listed[key] for key in listed.keys() & _ADDED_TOKEN_OPTIONS}
+            backend.add_tokens([tokenizers.AddedToken(listed["content"], **options)])
+    return backend
 
 
 def _from_sentencepiece(folder: Path, settings: dict[str, Any]) -> Tokenizer | None:

@@ -7,6 +7,8 @@ from enum import Enum
 
 from pydantic import ValidationError
 
+_OVERFLOW = "This model's maximum context length is"  # OpenAI's words, which LiteLLM and agents look for
+
 
 class ErrorKind(str, Enum):
     INVALID = "invalid_argument"
@@ -25,6 +27,11 @@ class RequestError(Exception):
         self.kind = kind
         self.message = message
         self.field = field
+
+    @property
+    def overflows(self) -> bool:
+        """Whether a shorter prompt would have been taken."""
+        return self.kind is ErrorKind.INVALID and self.message.startswith(_OVERFLOW)
 
     def renamed(self, names: Mapping[str, str]) -> "RequestError":
         """The same error, under the caller's own name for its field."""
@@ -45,6 +52,10 @@ class LoadError(ValueError):
 
 class DeviceLost(LoadError):
     """Only a new process can use the device again."""
+
+
+def context_overflow(field: str, context: int, problem: str) -> InvalidRequest:
+    return InvalidRequest(field, f"{_OVERFLOW} {context} tokens, and the prompt is too long: {problem}")
 
 
 def timed_out() -> RequestError:

@@ -22,6 +22,8 @@ TEXT_FIELDS = frozenset(
         "stop",
         "include_stop_str_in_output",
         "skip_special_tokens",
+        "spaces_between_special_tokens",
+        "thinking_token_budget",
         "detokenize",
         "truncate_prompt_tokens",
         "structured_outputs",
@@ -36,10 +38,17 @@ _IDLE_VALUES: dict[str, Any] = {
     "early_stopping": False,
     "length_penalty": 1,
     "logits_processors": [],
-    "spaces_between_special_tokens": True,
     "use_beam_search": False,
 }
 """vLLM's settings that are not implemented, each with the value that asks for nothing."""
+
+_SHAPE_OPTIONS = (
+    "disable_additional_properties",
+    "disable_any_whitespace",
+    "disable_fallback",
+    "structural_tag",
+    "whitespace_pattern",
+)
 
 TokenId = Annotated[int, Field(ge=0)]
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
@@ -65,11 +74,20 @@ class StructuredOutputs(StrictModel):
     json_object: bool | None = None
     regex: str | None = None
     choice: list[str] | None = Field(default=None, min_length=1, max_length=MAX_GUIDED_CHOICES)
+    grammar: str | None = Field(default=None, min_length=1)  # GBNF or Lark
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_defaults(cls, values: Any) -> Any:
+        """Clients send vLLM's other options at their defaults."""
+        if not isinstance(values, Mapping):
+            return values
+        return {key: value for key, value in values.items() if key not in _SHAPE_OPTIONS or value not in (None, False)}
 
     @model_validator(mode="after")
     def _exactly_one(self) -> "StructuredOutputs":
         if sum(value not in (None, False) for _, value in self) != 1:
-            raise ValueError("set exactly one of json, json_object, regex and choice")
+            raise ValueError("set exactly one of json, json_object, regex, choice and grammar")
         return self
 
 
@@ -80,7 +98,7 @@ class SamplingParams(BaseModel):
 
     temperature: float = Field(default=1.0, ge=0)  # 0 is greedy
     top_k: int = Field(default=0, ge=-1)  # 0 and -1 are off
-    top_p: float = Field(default=1.0, gt=0, le=1)
+    top_p: float = Field(default=1.0, ge=0, le=1)  # 0 keeps only the likeliest token
     min_p: float = Field(default=0.0, ge=0, le=1)
     typical_p: float = Field(default=1.0, gt=0, le=1)
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
@@ -105,6 +123,8 @@ class SamplingParams(BaseModel):
     detokenize: bool = True
     truncate_prompt_tokens: int | None = Field(default=None, ge=-1)  # keeps the last tokens; -1 keeps all that fit
     structured_outputs: StructuredOutputs | None = None
+    spaces_between_special_tokens: bool = True
+    thinking_token_budget: int | None = Field(default=None, ge=0)
 
     def __init__(self, /, **values: Any) -> None:
         try:
@@ -143,7 +163,10 @@ def _meant(values: dict[str, Any]) -> dict[str, Any]:
     for name, value in values.items():
         field = SamplingParams.model_fields.get(name)
         if field is None:
-            if name in _IDLE_VALUES and value in (None, _IDLE_VALUES[name]):
+            if (name in _IDLE_VALUES and value in (None, _IDLE_VALUES[name])) or (name, value) == (
+                "no_stop_trim",
+                None,
+            ):
                 continue
         elif value is None and name != "max_tokens":
             continue
@@ -152,4 +175,8 @@ def _meant(values: dict[str, Any]) -> dict[str, Any]:
         meant[name] = value
     if "guided_decoding" in meant and "structured_outputs" not in meant:  # its name in older vLLM
         meant["structured_outputs"] = meant.pop("guided_decoding")
+    if meant.get("thinking_token_budget") == -1:  # vLLM's "no limit"
+        del meant["thinking_token_budget"]
+    if (untrimmed := meant.pop("no_stop_trim", False)) is not False:  # SGLang's name, which vllm-router sends
+        meant["include_stop_str_in_output"] = untrimmed
     return meant

@@ -45,6 +45,7 @@ class EngineRequest:
     media: Sequence[Media] = ()
     batch_media: Callable[[Sequence[Any]], StepMedia] | None = None  # given a step's chunks, on the engine thread
     text: str | None = None  # that the prompt was made from, for its echo
+    reply: Any = None  # how the output processor reads what is generated
     ticket: int | None = None  # from Engine.ticket, shared by the choices of one call
     choice: int = 0  # its place among them
     samples: int = 1  # choices of each prompt, which compute that prompt once

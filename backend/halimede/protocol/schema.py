@@ -57,6 +57,8 @@ class PromptRequest(StrictModel):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    enable_thinking: bool | None = None
     add_special_tokens: bool | None = None  # unset: true for a text, false for messages, whose template writes them
 
     @model_validator(mode="after")
@@ -64,7 +66,13 @@ class PromptRequest(StrictModel):
         if (self.prompts is None) == (self.messages is None):
             raise InvalidRequest("prompts", "give either prompts or messages")
         if self.messages is None:
-            for name in ("tools", "chat_template_kwargs", "continue_final_message"):
+            for name in (
+                "tools",
+                "chat_template_kwargs",
+                "continue_final_message",
+                "reasoning_effort",
+                "enable_thinking",
+            ):
                 if getattr(self, name):
                     raise InvalidRequest(name, "needs messages")
         if self.images and not (self.prompts and len(self.prompts) == 1 and isinstance(self.prompts[0], str)):
@@ -78,6 +86,13 @@ class PromptRequest(StrictModel):
         if (parts := sum(map(len, self._lists("content", "tool_calls")))) > MAX_MESSAGES:
             raise InvalidRequest("messages", f"has {parts} parts and tool calls, and the limit is {MAX_MESSAGES}")
         return self
+
+    @property
+    def thinking(self) -> bool | None:
+        """Whether the model is to think first. None leaves it to the template."""
+        if self.enable_thinking is None and self.reasoning_effort is not None:
+            return self.reasoning_effort != "none"
+        return self.enable_thinking
 
     @property
     def has_media(self) -> bool:
@@ -107,10 +122,17 @@ class GenerateRequest(PromptRequest):
     return_prompt: bool = False
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
+    include_reasoning: bool | None = None  # either value takes it out of the text, and false then drops it
     priority: int = Field(default=0, ge=-(2**63), lt=2**63)  # lower goes first
     timeout: float | None = Field(default=None, gt=0)  # seconds
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
     call_id: RequestId | None = None
+
+    @property
+    def asks_for_reasoning(self) -> bool:
+        asked = self.thinking, self.include_reasoning, self.sampling.thinking_token_budget
+        switches = map(self.chat_template_kwargs.get, ("enable_thinking", "thinking", "reasoning_effort"))
+        return self.messages is not None and (any(each is not None for each in asked) or any(switches))
 
     @property
     def may_compile(self) -> bool:
@@ -171,6 +193,7 @@ class ChoiceDelta(TypedDict, total=False):
     text: str
     token_ids: list[int]
     logprobs: list[TokenLogprob]  # with sampling.logprobs: one per token
+    reasoning: str
     tool_calls: list[ToolCallDelta]
     finish_reason: str  # in its last delta: stop, length or tool_calls
     stop_reason: str | int  # the stop string or stop token, where one ended it
@@ -179,14 +202,13 @@ class ChoiceDelta(TypedDict, total=False):
     prompt_logprobs: list[TokenLogprob]  # with sampling.prompt_logprobs, in its first delta: one per prompt token
 
 
-class _DraftUsage(TypedDict, total=False):
-    """There once a draft has been checked."""
-
-    accepted_tokens: int
+class _OptionalUsage(TypedDict, total=False):
+    accepted_tokens: int  # once a draft has been checked
     rejected_tokens: int
+    reasoning_tokens: int  # where reasoning is told from text
 
 
-class Usage(_DraftUsage):
+class Usage(_OptionalUsage):
     """Totals so far. Each prompt counts once, whatever `n` is."""
 
     prompt_tokens: int
@@ -241,6 +263,15 @@ def read_object(data: bytes | str, field: str) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise InvalidRequest(field, "must be a JSON object")
     return values
+
+
+def read_arguments(text: str) -> dict[str, Any]:
+    """A call's arguments, whatever a model made of them: of those that were cut off, what had been written."""
+    try:
+        values = from_json(text or "{}", allow_partial="trailing-strings", allow_inf_nan=False)
+    except (ValueError, TypeError):
+        values = None
+    return values if isinstance(values, dict) else {"_unparsed": text}
 
 
 def encode_request(request: AnyRequest) -> bytes:

@@ -111,7 +111,8 @@ class SamplingSettings:
             p.temperature and _bounded(1 / p.temperature),
             _bounded(p.repetition_penalty),
         )
-        floats[s.TOP_P], floats[s.MIN_P], floats[s.TYPICAL_P] = cuts.top_p, cuts.min_p, cuts.typical_p
+        floats[s.TOP_P] = max(cuts.top_p, 1e-9)  # the likeliest token always stays
+        floats[s.MIN_P], floats[s.TYPICAL_P] = cuts.min_p, cuts.typical_p
         floats[s.FREQUENCY], floats[s.PRESENCE] = p.frequency_penalty, p.presence_penalty
         return row
 

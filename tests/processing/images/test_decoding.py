@@ -90,3 +90,19 @@ def test_a_damaged_file_is_read_or_refused(kind):
         except BadImage:
             refused += 1
     assert refused
+
+
+@pytest.mark.parametrize("exif", [b"Exif\0\0ZZZZ\0\0\0\x08", b"Exif\0\0MM\0*\0\0\0\x08\xff\xff\x01"])
+@pytest.mark.filterwarnings("ignore:.*EXIF")
+def test_damaged_exif_is_ignored(exif):
+    assert near(decode(file_of(RED_DOT, "JPEG", exif=exif), MANY), decode(file_of(RED_DOT, "JPEG"), MANY))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "end"), [("JPEG", {}, 2), ("JPEG", {"progressive": True}, 2), ("PNG", {}, 12)]
+)
+def test_a_file_that_lacks_only_its_end_marker_opens(kind, options, end):
+    whole = file_of(noise(64, 48), kind, **options)
+    assert near(decode(whole[:-end], MANY), decode(whole, MANY))
+    with pytest.raises(BadImage, match="corrupt"):
+        decode(whole[:-200], MANY)

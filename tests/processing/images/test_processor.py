@@ -107,7 +107,7 @@ def test_a_step_gets_each_image_that_it_touches_once(qwen3_vl):
         ({}, "<image>" * 17, 17, "17 images, more than limit_mm_per_prompt, 16"),
         ({"limit_mm_per_prompt": '{"image": 1, "video": 0}'}, "<image>" * 2, 2, "limit_mm_per_prompt, 1"),
         ({"max_image_pixels": 399}, "<image>", 1, "image.0: has 20 x 20 pixels, more than max_image_pixels"),
-        ({"max_model_len": 300}, "<image>" * 3, 3, "image.1: takes the images to 320 tokens; max_model_len is 300"),
+        ({"max_model_len": 300}, "<image>" * 3, 3, "image.1: .*: takes the images to 320 tokens; max_model_len is 300"),
     ],
     ids=range(6),
 )
@@ -160,3 +160,15 @@ def test_settings_are_read_from_either_file(idefics3):
         open_processor(idefics3)
     (idefics3 / "processor_config.json").write_text(f'{{"image_processor": {text}}}', encoding="utf-8-sig")
     assert open_processor(idefics3).settings == wanted
+
+
+@pytest.mark.parametrize("model_type", ["idefics3", "qwen3_vl"])
+def test_a_placeholder_in_the_users_text_stays_text(tmp_path, model_type):
+    processor = open_processor(write_small_files(tmp_path, model_type))
+    text, (placeholder,) = (
+        f"Is {processor.placeholder} a tag?",
+        processor.tokenizer.encode(processor.placeholder, False),
+    )
+    alone, beside = prompt_of(processor, text), prompt_of(processor, noise(32, 32), text)
+    assert placeholder not in alone.token_ids and text in processor.tokenizer.decode(alone.token_ids)
+    assert beside.token_ids.count(placeholder) == sum(item.end - item.start for item in beside.media) > 0

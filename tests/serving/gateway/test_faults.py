@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import openai
 import pytest
 
+from halimede.processing.replies.parser import HELD_CHARACTERS
 from halimede.processing.tokenizer import load_tokenizer
 from halimede.protocol.errors import LoadError
 from halimede.serving.client import AsyncClient
@@ -41,10 +42,10 @@ def serve(backend, **options):
 
 
 @contextmanager
-def scripted_gateway(folder, **settings):
-    engine, model = scripted_engine(write_folder(folder), **settings)
+def scripted_gateway(folder, api_keys=(), **settings):
+    engine, model = scripted_engine(folder if (folder / "config.json").exists() else write_folder(folder), **settings)
     tokenizer = load_tokenizer(folder)
-    with serve(LocalClient(engine)) as gateway:
+    with serve(LocalClient(engine), api_keys=api_keys) as gateway:
         gateway.engine, gateway.model, gateway.encode = engine, model, tokenizer.encode
         gateway.complete = lambda **fields: gateway.client.completions.create(**{"model": "m", "prompt": "hi"} | fields)
         gateway.chat = lambda **f: gateway.client.chat.completions.create(**{"model": "m", "messages": USER} | f)
@@ -89,9 +90,9 @@ def test_echo_with_logprobs_of_characters_that_span_tokens(gateway):
 
 
 def test_tool_calls_stream_in_pieces_that_the_sdk_joins(gateway):
-    call = '<tool_call>\n{"name": "add", "arguments": {"a": %d}}\n</tool_call>\n'
-    gateway.model.script = gateway.encode("Sure.\n" + call % 1 + call % 2)
-    gateway.model.pause_at = len(gateway.encode("Sure.\n" + call.partition("%")[0]))
+    call, long = '<tool_call>\n{"name": "add", "arguments": %s}\n</tool_call>\n', f'{{"{"a" * HELD_CHARACTERS}": 1}}'
+    gateway.model.script = gateway.encode("Sure.\n" + call % long + call % '{"a": 2}')
+    gateway.model.pause_at = len(gateway.encode("Sure.\n" + (call % long).partition("1")[0]))
     tools = [{"type": "function", "function": {"name": "add"}}]
     with gateway.client.chat.completions.stream(model="m", messages=USER, tools=tools) as stream:
         for event in stream:
@@ -101,7 +102,7 @@ def test_tool_calls_stream_in_pieces_that_the_sdk_joins(gateway):
     for choice in (streamed, gateway.chat(tools=tools).choices[0]):
         assert (choice.message.content, choice.finish_reason) == ("Sure.", "tool_calls")
         calls = choice.message.tool_calls
-        assert [(c.function.name, c.function.arguments) for c in calls] == [("add", '{"a": 1}'), ("add", '{"a": 2}')]
+        assert [(c.function.name, c.function.arguments) for c in calls] == [("add", long), ("add", '{"a": 2}')]
         assert calls[0].id != calls[1].id
 
 
@@ -207,9 +208,9 @@ def test_unknown_routes_and_methods_have_the_error_shape(gateway):
         ("chat", {"max_completion_tokens": -1}, "max_completion_tokens"),
         ("chat", {"top_logprobs": 2}, "top_logprobs"),
         ("chat", {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
-        ("chat", {"store": True}, "store"),
+        ("chat", {"web_search_options": {}}, "web_search_options"),
         ("chat", {"modalities": ["audio"]}, "modalities"),
-        ("chat", {"reasoning_effort": "high"}, "reasoning_effort"),
+        ("chat", {"reasoning_effort": "some"}, "reasoning_effort"),
         ("chat", {"chat_template": "{{ 1 }}"}, "chat_template"),
         ("chat", {"tool_choice": "sometimes"}, "tool_choice"),
         ("chat", {"stream_options": {"colour": 1}}, "stream_options.colour"),
@@ -253,7 +254,15 @@ def test_no_value_in_any_field_is_a_server_error(gateway):
 
 
 def test_fields_that_ask_for_nothing_are_taken(gateway):
-    idle = {"store": False, "user": "u", "metadata": {"a": "b"}, "audio": None, "use_beam_search": False, "tools": []}
+    routed = {"no_stop_trim": False, "return_hidden_states": False, "verbosity": "low", "prompt_cache_retention": "24h"}
+    idle = routed | {
+        "store": True,
+        "user": "u",
+        "metadata": {"a": "b"},
+        "audio": None,
+        "use_beam_search": False,
+        "tools": [],
+    }
     assert gateway.chat(extra_body=idle | {"response_format": {"type": "text"}}).choices[0].finish_reason == "stop"
 
 

@@ -3,12 +3,22 @@
 import io
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from halimede.processing.images.sources import BadImage
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # Pillow's others include some that run programs
 MAX_ASPECT_RATIO = 200  # a resize of a longer strip can take gigabytes
+
+_TURNS = {  # by EXIF orientation. Pillow's own function also rewrites the block, and fails on any damage there
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def decode(source: bytes | Image.Image, max_pixels: int) -> Image.Image:
@@ -20,7 +30,7 @@ def decode(source: bytes | Image.Image, max_pixels: int) -> Image.Image:
             raise BadImage(f"has {image.width} x {image.height} pixels, more than max_image_pixels, {max_pixels}")
         if not short or long > MAX_ASPECT_RATIO * short:
             raise BadImage(f"has {image.width} x {image.height} pixels, a ratio beyond {MAX_ASPECT_RATIO} to 1")
-        return _rgb(ImageOps.exif_transpose(image))
+        return _rgb(_upright(_loaded(image, source)))
     except BadImage:
         raise
     except Image.DecompressionBombError:
@@ -37,6 +47,28 @@ def _open(data: bytes) -> Image.Image:
     if image.format != "MPO" and getattr(image, "is_animated", False):  # phones put previews and depth maps in an MPO
         raise BadImage("has several frames or pages, and only still images are supported")
     return image
+
+
+def _loaded(image: Image.Image, source: bytes | Image.Image) -> Image.Image:
+    """A JPEG that lacks only its end marker is whole. One that lacks pixels would show whatever was put after it."""
+    try:
+        image.load()
+        return image
+    except OSError:
+        if image.format not in ("JPEG", "MPO") or not isinstance(source, bytes):
+            raise
+        ended, padded = (_open(source.removesuffix(b"\xff") + more + b"\xff\xd9") for more in (b"", b"\x55" * 64))
+        if ended.tobytes() != padded.tobytes():
+            raise
+        return ended
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    try:
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # a browser ignores damaged EXIF, in which Pillow meets many unrelated errors
+        return image
+    return image if turn is None else image.transpose(turn)
 
 
 def _rgb(image: Image.Image) -> Image.Image:

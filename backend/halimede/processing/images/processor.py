@@ -17,8 +17,12 @@ from halimede.processing.images.decoding import decode
 from halimede.processing.images.sources import BadImage, Sources
 from halimede.processing.images.store import PixelStore
 from halimede.processing.processor import Processor, Prompt
-from halimede.protocol.errors import InvalidRequest, LoadError
+from halimede.protocol.errors import InvalidRequest, LoadError, context_overflow
 from halimede.protocol.request import Media
+from halimede.protocol.schema import PromptRequest
+
+_NONCHARACTER = "\ufdd0"  # Unicode keeps it for a program's own use
+_CUT = "\ud800"  # a lone surrogate, which no prompt holds
 
 
 class ImageProcessor(Processor, ABC):
@@ -43,6 +47,33 @@ class ImageProcessor(Processor, ABC):
     def cut(self, image: Image.Image) -> tuple[str, list[Image.Image]]:
         """The text that stands for an upright RGB image, and a piece for each placeholder in that text."""
 
+    def apply_chat_template(self, call: PromptRequest) -> tuple[str, list[Any]]:
+        """Only the template places images. A placeholder in the caller's own text is marked, and stays text."""
+
+        def marked(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {marked(key): marked(each) for key, each in value.items()}
+            if isinstance(value, list):
+                return list(map(marked, value))
+            return value.replace(self.placeholder, self._marked) if isinstance(value, str) else value
+
+        return super().apply_chat_template(
+            call.model_copy(update=marked({"messages": call.messages, "tools": call.tools}))
+        )
+
+    def as_written(self, text: str) -> str:
+        return text.replace(self._marked, self.placeholder)
+
+    @property
+    def _marked(self) -> str:
+        return self.placeholder[0] + _NONCHARACTER + self.placeholder[1:]
+
+    def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        """The text is cut inside each marked placeholder, so that the tokenizer sees none."""
+        first, *rest = text.replace(self._marked, f"{self.placeholder[0]}{_CUT}{self.placeholder[1:]}").split(_CUT)
+        ids, tokenizer = super().process(first, (), add_special_tokens).token_ids, self.need_tokenizer("prompt")
+        return ids + [token for piece in rest for token in tokenizer.encode(piece, False)]
+
     def process(self, text: str, images: Sequence[Any], add_special_tokens: bool) -> Prompt:
         limit, around = self.config.limit_mm_per_prompt, text.split(self.placeholder)
         if len(images) > limit:
@@ -51,7 +82,7 @@ class ImageProcessor(Processor, ABC):
             counts = f"it has {len(around) - 1} for {len(images)}"
             raise InvalidRequest("image", f"the prompt needs one {self.placeholder} for each image, and {counts}")
         if not images:
-            return super().process(text, (), add_special_tokens)
+            return Prompt(self._tokenize(text, add_special_tokens))
 
         self._store.need_room()
         pieces: list[Image.Image] = []
@@ -68,8 +99,9 @@ class ImageProcessor(Processor, ABC):
             text, pieces = text + stand_in + around[index + 1], pieces + own
             total += sum(map(self._tokens, own))
             if total >= (most := self.checkpoint.max_model_len):
-                raise InvalidRequest(f"image.{index}", f"takes the images to {total} tokens; max_model_len is {most}")
-        return self._expand(super().process(text, (), add_special_tokens).token_ids, pieces)
+                problem = f"takes the images to {total} tokens; max_model_len is {most}"
+                raise context_overflow(f"image.{index}", most, problem)
+        return self._expand(self._tokenize(text, add_special_tokens), pieces)
 
     def _expand(self, short: list[int], pieces: list[Image.Image]) -> Prompt:
         """Repeat each placeholder once for every token of its piece."""

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+from pydantic_core import to_json
+
 from halimede.serving.dialects.base import Dialect, Request
 
 Json = dict[str, Any]
@@ -12,12 +14,24 @@ class HttpDialect(Dialect[Request, bytes]):
     """`write` gives a JSON body, or server-sent events if the request streams."""
 
     paths: ClassVar[Sequence[str]]  # each takes POST
+    key_header: ClassVar[str | None] = None  # takes the API key, as Authorization does
     streams = False
 
     def __init__(self, body: Json, model: str) -> None:
         """`model` is the served name. The body's own has been checked against it."""
         self.model = model
 
-    def last_events(self, error: bytes) -> bytes:
-        """The end of a stream that failed, given the error's JSON."""
-        return b"data: %b\n\n" % error
+    @staticmethod
+    def error(status: int, message: str, code: str | None, param: str | None) -> Json:
+        """The body of a refusal. This one is OpenAI's."""
+        kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+        return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+    def last_events(self, error: Json) -> bytes:
+        """The end of a stream that failed."""
+        return b"data: %b\n\n" % to_json(error)
+
+
+def event(kind: str, **fields: Any) -> bytes:
+    """A named server-sent event."""
+    return b"event: %b\ndata: %b\n\n" % (kind.encode(), to_json({"type": kind, **fields}))

@@ -1,6 +1,7 @@
 """The gateway's routes."""
 
 import asyncio
+import json
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
@@ -18,21 +19,18 @@ from halimede.protocol import schema
 from halimede.protocol.errors import ErrorKind, InvalidRequest, RequestError
 from halimede.protocol.large_json import HEAVY_VALUES
 from halimede.serving.dialects.http import HttpDialect
-from halimede.serving.dialects.openai.chat import ChatCompletions
-from halimede.serving.dialects.openai.completions import Completions
-from halimede.serving.dialects.openai.tokenize import Detokenize, Tokenize
+from halimede.serving.dialects.routes import BY_PATH
 from halimede.serving.gateway.http import (
     CatchFailures,
     RequireKey,
     UnknownModel,
     WhileConnected,
     aside,
+    dialect_at,
     failure,
     read_body,
 )
 from halimede.serving.metrics import exposition
-
-DIALECTS: list[type[HttpDialect[Any]]] = [ChatCompletions, Completions, Tokenize, Detokenize]
 
 _ANSWER_SECONDS = 10.0  # for health and metrics
 _STREAM_HEADERS = [
@@ -58,14 +56,13 @@ def create_app(client: EngineClient, api_keys: Sequence[str] = (), metrics_url: 
         yield
         await client.close()
 
-    async def on_error(_: Request, error: Exception) -> Response:
-        return failure(error)
+    async def on_error(request: Request, error: Exception) -> Response:
+        return failure(dialect_at(request.scope), error)
 
     app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
     routes = _Routes(client, metrics_url)
-    for dialect in DIALECTS:
-        for path in dialect.paths:
-            app.add_route(path, partial(routes.post, dialect), ["POST"])
+    for path, dialect in BY_PATH.items():
+        app.add_route(path, partial(routes.post, dialect), ["POST"])
     app.add_route("/models", routes.models)
     app.add_route("/v1/models", routes.models)
     app.add_route("/v1/models/{name:path}", routes.model)
@@ -124,10 +121,10 @@ class _Routes:
                         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
                     await send({"type": "http.response.body", "body": body, "more_body": not response["final"]})
         except RequestError as error:
-            refusal = failure(error.renamed(dialect.names))
+            refusal = failure(type(dialect), error.renamed(dialect.names))
             if not begun:
                 return await refusal(scope, receive, send)
-            await send({"type": "http.response.body", "body": dialect.last_events(bytes(refusal.body))})
+            await send({"type": "http.response.body", "body": dialect.last_events(json.loads(bytes(refusal.body)))})
 
     async def _served(self, name: str | None) -> schema.Description:
         def accepts(known: schema.Description) -> bool:

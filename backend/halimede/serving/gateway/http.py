@@ -1,4 +1,4 @@
-"""The gateway's HTTP manners: OpenAI's error shape, API keys, the body limit, and noticing that a client has left."""
+"""The gateway's HTTP manners: statuses, API keys, the body limit, and noticing that a client has left."""
 
 import asyncio
 import hashlib
@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from halimede.protocol import schema
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.large_json import HEAVY_BYTES
+from halimede.serving.dialects.routes import Kind, dialect_for
 
 T = TypeVar("T")
 
@@ -32,23 +33,28 @@ _STATUS = {
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
 
 
-def refusal(status: int, message: str, code: str | None = None, param: str | None = None) -> JSONResponse:
-    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-    error = {"message": message, "type": kind, "param": param, "code": code}
-    return JSONResponse({"error": error}, status, _HEADERS.get(status))
+def refusal(
+    dialect: Kind, status: int, message: str, code: str | None = None, param: str | None = None
+) -> JSONResponse:
+    return JSONResponse(dialect.error(status, message, code, param), status, _HEADERS.get(status))
 
 
-def failure(error: Exception) -> JSONResponse:
+def failure(dialect: Kind, error: Exception) -> JSONResponse:
     if isinstance(error, RequestError):
         message = f"{error.field}: {error.message}" if error.field else error.message
-        return refusal(_STATUS[error.kind], message, error.kind.value, error.field)
+        code = "context_length_exceeded" if error.overflows else error.kind.value
+        return refusal(dialect, _STATUS[error.kind], message, code, error.field)
     if isinstance(error, UnknownModel):
-        return refusal(404, str(error), "model_not_found", "model")
+        return refusal(dialect, 404, str(error), "model_not_found", "model")
     if isinstance(error, HTTPException):
-        response = refusal(error.status_code, error.detail)
+        response = refusal(dialect, error.status_code, error.detail)
         response.headers.update(error.headers or {})
         return response
-    return refusal(500, f"the gateway failed with {type(error).__name__}", ErrorKind.INTERNAL.value)
+    return refusal(dialect, 500, f"the gateway failed with {type(error).__name__}", ErrorKind.INTERNAL.value)
+
+
+def dialect_at(scope: Scope) -> Kind:
+    return dialect_for(scope.get("path", ""))
 
 
 class UnknownModel(Exception):
@@ -83,11 +89,14 @@ class RequireKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "lifespan" and scope["path"] != "/health":
-            scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-            digest = hashlib.sha256(key.strip()).digest()
-            if not sum(hmac.compare_digest(digest, known) for known in self._digests) or scheme.lower() != b"bearer":
+            dialect, headers = dialect_at(scope), dict(scope["headers"])
+            scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
+            keys = [key] * (scheme.lower() == b"bearer") + [headers.get((dialect.key_header or "").encode(), b"")]
+            digests = [hashlib.sha256(key.strip()).digest() for key in keys]
+            if not sum(hmac.compare_digest(digest, known) for digest in digests for known in self._digests):
                 message = "the Authorization header must be `Bearer` and a valid API key"
-                return await refusal(401, message, "invalid_api_key")(scope, receive, send)
+                message += f", or {dialect.key_header} must be one" if dialect.key_header else ""
+                return await refusal(dialect, 401, message, "invalid_api_key")(scope, receive, send)
         await self._app(scope, receive, send)
 
 
@@ -111,7 +120,7 @@ class CatchFailures:
             stack = "".join(traceback.format_tb(error.__traceback__)).rstrip()
             logger.error("A request failed in the gateway: {}\n{}", type(error).__name__, stack)
             if not begun:  # else uvicorn drops the connection, since the response is unfinished
-                await failure(error)(scope, receive, send)
+                await failure(dialect_at(scope), error)(scope, receive, send)
 
 
 class WhileConnected(Response):

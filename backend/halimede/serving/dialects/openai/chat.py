@@ -2,9 +2,12 @@
 
 from halimede.protocol import schema
 from halimede.protocol.errors import InvalidRequest
+from halimede.serving.dialects.fields import CHAT_FIELDS, meant, taken
 from halimede.serving.dialects.http import Json
-from halimede.serving.dialects.openai.fields import CHAT_FIELDS, meant, taken
 from halimede.serving.dialects.openai.generation import Generation, token_bytes
+
+# vllm-router writes these into every request, so together they do not ask for reasoning.
+_ROUTERS_DEFAULTS = ("include_reasoning", "separate_reasoning", "stream_reasoning")
 
 
 class ChatCompletions(Generation):
@@ -15,7 +18,12 @@ class ChatCompletions(Generation):
 
     def __init__(self, body: Json, model: str) -> None:
         super().__init__(body, model)
+        routed = all(body.get(name) is True for name in _ROUTERS_DEFAULTS)
         self.names, body = {"prompt": "messages", "logprobs": "top_logprobs"}, meant(body)
+        if body.pop("separate_reasoning", None) is True and not routed:  # SGLang's name
+            body.setdefault("include_reasoning", True)
+        if routed:
+            del body["include_reasoning"]
         if "messages" not in body:
             raise InvalidRequest("messages", "is required")
         wanted, top = body.pop("logprobs", False), body.pop("top_logprobs", 0)
@@ -25,7 +33,7 @@ class ChatCompletions(Generation):
             body["logprobs"] = top
         elif top:
             raise InvalidRequest("top_logprobs", "needs logprobs to be true")
-        self.read(body, taken(body, *CHAT_FIELDS, "tool_choice", "parallel_tool_calls"))
+        self.read(body, taken(body, *CHAT_FIELDS, "tool_choice", "parallel_tool_calls", "include_reasoning"))
 
     def content(self, choice: schema.ChoiceDelta, first: bool) -> Json:
         streams = self.request.stream
@@ -34,6 +42,8 @@ class ChatCompletions(Generation):
             message = {"role": "assistant", "content": self._echo() + choice["text"]}
         if not streams:
             message["refusal"] = None
+        if "reasoning" in choice:
+            message["reasoning"] = message["reasoning_content"] = choice["reasoning"]
         if "tool_calls" in choice:
             message["content"] = message["content"] or None
             message["tool_calls"] = [_tool_call(call, streams) for call in choice["tool_calls"]]

@@ -5,8 +5,8 @@ from collections import defaultdict
 
 from halimede.protocol import schema
 from halimede.protocol.errors import InvalidRequest
+from halimede.serving.dialects.fields import meant
 from halimede.serving.dialects.http import Json
-from halimede.serving.dialects.openai.fields import meant
 from halimede.serving.dialects.openai.generation import Generation, token_bytes
 
 

@@ -3,7 +3,6 @@
 import secrets
 import time
 from abc import abstractmethod
-from typing import Any
 
 from pydantic import BaseModel
 from pydantic_core import to_json
@@ -11,11 +10,10 @@ from pydantic_core import to_json
 from halimede.protocol import schema
 from halimede.protocol.errors import InvalidRequest
 from halimede.protocol.params import StrictModel
+from halimede.serving.dialects.fields import REQUEST_FIELDS, read_format, taken
 from halimede.serving.dialects.http import HttpDialect, Json
-from halimede.serving.dialects.openai.fields import taken
 
-_REQUEST_FIELDS = ("add_special_tokens", "cache_salt", "priority", "stream", "timeout")
-_GUIDED = {"guided_json": "json", "guided_regex": "regex", "guided_choice": "choice"}
+_GUIDED = {"guided_json": "json", "guided_regex": "regex", "guided_choice": "choice", "guided_grammar": "grammar"}
 
 
 class StreamOptions(StrictModel):
@@ -42,7 +40,7 @@ class Generation(HttpDialect[schema.GenerateRequest]):
         if isinstance(body.get("stream_options"), dict) and not body["stream_options"].get("include_obfuscation"):
             body["stream_options"].pop("include_obfuscation", None)
         self.options = options = schema.validate(ResponseOptions, taken(body, *ResponseOptions.model_fields))
-        fields |= taken(body, *_REQUEST_FIELDS)
+        fields |= taken(body, *REQUEST_FIELDS)
         for name in ("max_new_tokens", "max_completion_tokens"):
             if name in body:
                 body["max_tokens"], self.names["max_tokens"] = body.pop(name), name
@@ -70,7 +68,7 @@ class Generation(HttpDialect[schema.GenerateRequest]):
     def _read_output_format(self, body: Json) -> None:
         shapes = {name: {kind: body.pop(name)} for name, kind in _GUIDED.items() if name in body}
         shapes |= taken(body, "structured_outputs")
-        if shape := _read_response_format(body.pop("response_format", {"type": "text"})):
+        if shape := read_format(body.pop("response_format", {"type": "text"}), "response_format"):
             shapes["response_format"] = shape
         for name, shape in shapes.items():
             if "structured_outputs" in body:
@@ -80,7 +78,7 @@ class Generation(HttpDialect[schema.GenerateRequest]):
     def write(self, response: schema.Response) -> bytes:
         return self._events(response) if self.streams else self._whole(response)
 
-    def last_events(self, error: bytes) -> bytes:
+    def last_events(self, error: Json) -> bytes:
         return super().last_events(error) + b"data: [DONE]\n\n"
 
     def _whole(self, response: schema.Response) -> bytes:
@@ -129,20 +127,6 @@ class Generation(HttpDialect[schema.GenerateRequest]):
         return result
 
 
-def _read_response_format(value: Any) -> dict[str, Any] | None:
-    kind = value.get("type") if isinstance(value, dict) else None
-    if kind == "text":
-        return None
-    if kind == "json_object":
-        return {"json_object": True}
-    if kind != "json_schema":
-        raise InvalidRequest("response_format", "its type must be text, json_object or json_schema")
-    given = value["json_schema"].get("schema") if isinstance(value.get("json_schema"), dict) else None
-    if not isinstance(given, dict):
-        raise InvalidRequest("response_format", "needs a JSON schema in json_schema.schema")
-    return {"json": given}
-
-
 def token_bytes(token: schema.TokenLogprob) -> bytes:
     return bytes(token["bytes"]) if "bytes" in token else token["text"].encode()
 
@@ -154,9 +138,8 @@ def _usage(usage: schema.Usage) -> Json:
         "total_tokens": usage["prompt_tokens"] + usage["completion_tokens"],
         "prompt_tokens_details": {"cached_tokens": usage["cached_tokens"]},
     }
+    details = {"reasoning_tokens": usage["reasoning_tokens"]} if "reasoning_tokens" in usage else {}
     if "accepted_tokens" in usage:
-        written["completion_tokens_details"] = {
-            "accepted_prediction_tokens": usage["accepted_tokens"],
-            "rejected_prediction_tokens": usage["rejected_tokens"],
-        }
-    return written
+        details["accepted_prediction_tokens"] = usage["accepted_tokens"]
+        details["rejected_prediction_tokens"] = usage["rejected_tokens"]
+    return written | ({"completion_tokens_details": details} if details else {})

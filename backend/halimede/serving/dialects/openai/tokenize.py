@@ -3,8 +3,8 @@
 from halimede.protocol import schema
 from halimede.protocol.errors import InvalidRequest
 from halimede.protocol.large_json import dumps
+from halimede.serving.dialects.fields import CHAT_FIELDS, meant, taken
 from halimede.serving.dialects.http import HttpDialect, Json
-from halimede.serving.dialects.openai.fields import CHAT_FIELDS, meant, taken
 
 
 class Tokenize(HttpDialect[schema.TokenizeRequest]):

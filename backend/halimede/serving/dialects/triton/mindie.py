@@ -35,6 +35,8 @@ class MindieDialect(OptionsDialect):
         values |= {key: scalar(inputs, name) for key, name in tensors.items()}
         if "top_k" in tensors and values["top_k"] < 0:
             raise InvalidRequest("TOP_K", f"must be at least 0 (got {values['top_k']})")
+        if "top_p" in tensors and values["top_p"] == 0:  # MindIE's range leaves it out
+            raise InvalidRequest("TOP_P", "must be greater than 0 (got 0.0)")
         # A temperature in the JSON asks for sampling, as it does in vLLM. The tensor does so only with DO_SAMPLE.
         sample = boolean("do_sample", values.pop("do_sample", "temperature" in values.keys() - tensors.keys()))
         values.pop("stream", None)  # this form always streams
