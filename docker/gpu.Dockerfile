@@ -1,5 +1,5 @@
 # From the project's root: docker build -f docker/gpu.Dockerfile -t halimede:gpu .
-ARG BASE=nvcr.io/nvidia/tritonserver:25.08-py3
+ARG BASE=nvcr.io/nvidia/tritonserver:26.09-py3
 FROM $BASE
 
 # The Triton language compiles a small C launcher for its kernels at run time.

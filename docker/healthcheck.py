@@ -4,6 +4,7 @@ The argument is the process at or under which to look for it; by default 1, the 
 """
 
 import http.client
+import ssl
 import sys
 from pathlib import Path
 
@@ -24,6 +25,11 @@ def main(first: psutil.Process) -> str | None:
         return None  # only node 0 has a gateway
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(args.host, args.host)
     connection = http.client.HTTPConnection(host, args.port, timeout=12)
+    if args.ssl_certfile:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE  # it is this container's own server
+        context.load_cert_chain(args.ssl_certfile, args.ssl_keyfile)  # in case it asks clients for one
+        connection = http.client.HTTPSConnection(host, args.port, timeout=12, context=context)
     try:
         connection.request("GET", "/health")
         response = connection.getresponse()

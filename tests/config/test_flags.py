@@ -70,8 +70,8 @@ def test_a_bad_value_is_named(line, named):
         settings(line)
 
 
-@pytest.mark.parametrize("line", ["--max-model 5", "--enable-lora", "--port 70000"])
-def test_an_unknown_or_shortened_flag_is_refused(line, capsys):
+@pytest.mark.parametrize("line", ["--max-num 5", "--enable-magic", "--port 70000"])
+def test_an_unknown_or_ambiguous_flag_is_refused(line, capsys):
     with pytest.raises(SystemExit):
         settings(f"m {line}")
     assert line.split()[0] in capsys.readouterr().err.splitlines()[-1]

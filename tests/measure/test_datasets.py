@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from halimede.measure import datasets
-from halimede.measure.datasets import find_dataset, read_records
+from halimede.measure.datasets import find_dataset, read_prompts, read_records
 from halimede.protocol.errors import LoadError
 
 ROOT = Path(__file__).parents[2]
@@ -111,3 +111,20 @@ def test_a_missing_gsm8k_is_downloaded_and_a_bad_download_is_not_kept(tmp_path, 
     assert list(tmp_path.iterdir()) == [source]
     source.write_bytes(LINES.encode())
     assert read_records(find_dataset(wanted), FIELDS) == RECORDS
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("t.jsonl", '{"prompt": "One?", "output_len": 3}\n{"Prompt": " Two? "}'),
+        ("t.csv", "id;prompt\n1;One?\n2;Two?\n"),
+        (
+            "t.json",
+            '[{"id": 1, "conversations": [{"from": "gpt", "value": "Hi"}, {"from": "human", "value": "One?"}]},\n'
+            '{"conversations": []}, {"messages": [{"role": "system", "content": "s"}, {"role": "user", "content": "Two?"}]}]',
+        ),
+    ],
+)
+def test_traces_of_prompts_and_of_conversations(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert read_prompts(tmp_path / name) == ["One?", "Two?"]

@@ -26,7 +26,7 @@ SPOILS = [
     lambda prompt, options: ([*prompt, 10**6], options),
     lambda prompt, options: ([-1], options),
     lambda prompt, options: ([5] * 600, options),
-    lambda prompt, options: (prompt, options | {"top_p": 0}),
+    lambda prompt, options: (prompt, options | {"top_p": 2}),
     lambda prompt, options: (prompt, options | {"temperature": "warm"}),
     lambda prompt, options: (prompt, options | {"no_such_field": 1}),
 ]

@@ -3,10 +3,10 @@
 import argparse
 import importlib
 import os
-import re
 import sys
 from collections.abc import Sequence
 
+from halimede.cli.words import plain_words
 from halimede.config.extras import MissingExtra, naming_extras
 from halimede.config.flags import Parser
 from halimede.protocol.errors import LoadError, RequestError
@@ -15,6 +15,7 @@ COMMANDS = {
     "serve": "serve a model through Triton and the OpenAI API",
     "generate": "complete a prompt in this process",
     "chat": "talk to a model in the terminal",
+    "run-batch": "answer a file of OpenAI batch requests",
     "bench": "measure speed and memory",
     "eval": "measure accuracy on MMLU, C-Eval or GSM8K",
     "verify": "compare a system under test with a reference",
@@ -43,10 +44,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
             name, help=summary, description=summary, allow_abbrev=False, conflict_handler="resolve"
         )
         if name in argv[:1]:
-            module = importlib.import_module(f"halimede.cli.{name}")
+            module = importlib.import_module(f"halimede.cli.{name.replace('-', '_')}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
-            words = [hyphenated(argument, command) for argument in argv[1:]]
+            words = plain_words(argv[1:], command)
             words = module.with_card(command, words) if name == "serve" else words
             return command.parse_args(words, argparse.Namespace(command=name))
     return parser.parse_args(argv)
@@ -69,11 +70,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-
-
-def hyphenated(argument: str, parser: argparse.ArgumentParser) -> str:
-    """vLLM also takes its flags with underscores, as in --max_model_len."""
-    match = re.match(r"--\w[\w-]*(?==|$)", argument)
-    if match and (flag := match[0].replace("_", "-")) in parser._option_string_actions:
-        return flag + argument[match.end() :]
-    return argument

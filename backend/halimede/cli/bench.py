@@ -21,12 +21,12 @@ from halimede.config.engine import EngineConfig
 from halimede.config.flags import add_engine_flags, engine_config, model_name
 from halimede.measure import sweep
 from halimede.measure.commands import add_encoding_flag, number, output_file
-from halimede.measure.datasets import GSM8K_NAME
+from halimede.measure.datasets import GSM8K_NAME, find_dataset, read_prompts
 from halimede.measure.machine import describe_machine
 
 _MODEL, _LARGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 _SWEEP_FLAGS = ("url", "name", "api_key", "concurrency", "input_len", "output_len", "requests_per_stream", "timeout")
-_COMPARE_FLAGS = ("resume", "redo", "pairs", "minutes", "large_model", "quantized_model", "dataset", "encoding")
+_COMPARE_FLAGS = ("resume", "redo", "pairs", "minutes", "large_model", "quantized_model")
 _ENGINE_FLAGS = tuple(name for name in EngineConfig.model_fields if name != "model")
 
 
@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--minutes", type=number(float, inclusive=True), help="start no new group of runs after this long")
     add("--quantized-model", help="the model of the 4-bit rows (default: SmolLM2-1.7B-Instruct)")
     add("--large-model", help=f"the second model (default: {_LARGE_MODEL})")
-    add("--dataset", type=Path, help=f"questions and answers for perplexity (default: {GSM8K_NAME})")
+    add("--dataset", type=Path, help=f"text for perplexity (default: {GSM8K_NAME}); in a sweep, the prompts")
     add_encoding_flag(add)
     for flag, what in (
         ("llama-server", "a native build of llama.cpp's server"),
@@ -72,6 +72,12 @@ def run(args: argparse.Namespace) -> int:
         refuse(args, _SWEEP_FLAGS + _ENGINE_FLAGS, "the comparison's settings are fixed")
         return _compare(args)
     refuse(args, _COMPARE_FLAGS, "needs --compare")
+    refuse(
+        args,
+        ["input_len"] if args.dataset else ["encoding"],
+        "--dataset has its own" if args.dataset else "needs --dataset",
+    )
+    prompts = read_prompts(find_dataset(args.dataset.expanduser()), args.encoding) if args.dataset else []
     if args.url:
         refuse(args, (*_ENGINE_FLAGS, "model", "model_argument"), "the server at --url has its own; see --name")
         subject = sweep.connect_subject(args.url, args.name, args.api_key or os.environ.get("HALIMEDE_API_KEY"))
@@ -79,16 +85,16 @@ def run(args: argparse.Namespace) -> int:
         refuse(args, ("name", "api_key"), "needs --url")
         subject = sweep.start_subject(engine_config(args))
     with interrupt_on_termination(), closing(subject.endpoint):
-        return _sweep(args, subject)
+        return _sweep(args, subject, prompts)
 
 
-def _sweep(args: argparse.Namespace, subject: sweep.Subject) -> int:
-    grid = args.concurrency or [1, 8, 32], args.input_len or [64, 256], args.output_len or [128]
+def _sweep(args: argparse.Namespace, subject: sweep.Subject, prompts: list[str]) -> int:
+    grid = args.concurrency or [1, 8, 32], [16] if prompts else args.input_len or [64, 256], args.output_len or [128]
     output = args.output or Path("bench.json")
     rows: list[sweep.Row] = []
     limits = None
     try:
-        points = sweep.sweep(subject, grid, args.requests_per_stream or 1, args.warmup, args.timeout or 1800)
+        points = sweep.sweep(subject, grid, args.requests_per_stream or 1, args.warmup, args.timeout or 1800, prompts)
         rows.extend(tqdm(points, total=math.prod(map(len, grid)), unit="point"))
         limits = sweep.add_shares(subject, rows)  # last, so that its buffers stay out of the peak memory
     finally:

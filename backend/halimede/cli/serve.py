@@ -4,40 +4,26 @@ import argparse
 import os
 
 from halimede.cli.guards import refuse
+from halimede.cli.launch_line import TLS_FLAGS, TRITON_FLAGS, add_launch_flags, add_tensorrt_flag, launch_config
+from halimede.cli.words import plain_words
 from halimede.config import extras
 from halimede.config.engine import EngineConfig
-from halimede.config.flags import add_engine_flags, engine_config, model_name
+from halimede.config.flags import model_name
+from halimede.config.vllm import ARGUMENTS
 from halimede.protocol.errors import LoadError
+from halimede.serving.gateway.settings import GatewaySettings, api_keys, checked_tls
 from halimede.serving.triton import programs
-
-_TRITON_FLAGS = ("grpc_port", "http_port", "metrics_port", "triton_host", "triton_arg")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    gateway = parser.add_argument_group("the OpenAI gateway")
-    host = os.environ.get("HALIMEDE_HOST") or "127.0.0.1"
-    gateway.add_argument("--host", default=host, help="its address (default: $HALIMEDE_HOST, else 127.0.0.1)")
-    gateway.add_argument("--port", type=port, default=8000, help="its port (default: 8000)")
-    gateway.add_argument(
-        "--api-key", action="append", help="a key that clients may send (default: $HALIMEDE_API_KEY or $VLLM_API_KEY)"
-    )
-    where = gateway.add_mutually_exclusive_group()
+    where = parser.add_mutually_exclusive_group()
     where.add_argument("--no-triton", action="store_true", help="run the engine in this process")
     where.add_argument("--triton-url", metavar="HOST:PORT", help="run only the gateway, in front of this gRPC address")
-
-    triton = parser.add_argument_group("Triton, whose ports ask for no key")
-    for name, default in (("grpc", 8001), ("http", 8003), ("metrics", 8002)):
-        triton.add_argument(f"--{name}-port", type=port, help=f"default: {default}, or a free one if that is busy")
-    triton.add_argument("--triton-host", help="the address of those ports (default: 127.0.0.1)")
-    triton.add_argument(
-        "--triton-arg", action="append", metavar="ARG", help="passed on, as in --triton-arg=--log-info=true"
-    )
     parser.add_argument(
         "--card", help="take flags from a profile (see `halimede cards`) or a YAML file; typed ones win"
     )
-    add_engine_flags(parser)
-    parser.add_argument("--enable-auto-tool-choice", action="store_true", help="vLLM's; it is always on")
-    parser.add_argument("--disable-log-requests", action="store_true", help="vLLM's; requests are never logged")
+    add_tensorrt_flag(parser)
+    add_launch_flags(parser, serves=True)
 
 
 def with_card(parser: argparse.ArgumentParser, argv: list[str]) -> list[str]:
@@ -48,7 +34,6 @@ def with_card(parser: argparse.ArgumentParser, argv: list[str]) -> list[str]:
 
     from loguru import logger
 
-    from halimede.cli import hyphenated
     from halimede.config.cards import find_card
 
     try:
@@ -60,34 +45,28 @@ def with_card(parser: argparse.ArgumentParser, argv: list[str]) -> list[str]:
     launch = card.serving()
     os.environ.update(launch.env)
     model = [f"--model={launch.model}"] if launch.model and not (args.model or args.model_argument) else []
-    return [*model, *(hyphenated(flag, parser) for flag in launch.flags), *argv]
-
-
-def port(text: str) -> int:
-    if not 0 <= int(text) <= 65535:
-        raise ValueError(text)
-    return int(text)
+    return [*model, *plain_words(launch.flags, parser), *argv]
 
 
 def run(args: argparse.Namespace) -> int:
     engine_will_do = args.no_triton or args.node_rank not in (None, "0") or programs.find("tritonserver")
     extras.require("gateway" if args.triton_url else "engine" if engine_will_do else "server")
 
-    from halimede.serving.gateway.server import api_keys
     from halimede.serving.launcher import launch
 
     if args.no_triton or args.triton_url:
-        refuse(args, _TRITON_FLAGS, "this command starts no Triton")
-    front = launch.GatewaySettings(args.host, args.port, api_keys(args.api_key))
+        refuse(args, (*TRITON_FLAGS, "tensorrt_llm"), "this command starts no Triton")
+    front = _gateway_settings(args)
     if args.triton_url:
-        engine_flags = [name for name in EngineConfig.model_fields if name not in ("model", "shutdown_timeout")]
+        own = ("model", "shutdown_timeout", "disable_log_requests", "enable_auto_tool_choice")
+        engine_flags = [name for name in (*EngineConfig.model_fields, *ARGUMENTS) if name not in own]
         refuse(args, engine_flags, "with --triton-url, the engine's settings are those of that server")
         given = {} if args.shutdown_timeout is None else {"shutdown_timeout": args.shutdown_timeout}
         drain_seconds = EngineConfig(model=args.triton_url, **given).shutdown_timeout
         launch.serve_gateway_alone(front, args.triton_url, model_name(args), drain_seconds)
         return 0
 
-    config = engine_config(args)
+    config = launch_config(args)
     if config.node_rank:
         from halimede.workers.node import serve_node
 
@@ -96,5 +75,34 @@ def run(args: argparse.Namespace) -> int:
         launch.serve_in_process(front, config)
     else:
         ports = launch.TritonPorts(args.triton_host or "127.0.0.1", args.grpc_port, args.http_port, args.metrics_port)
-        launch.serve_through_triton(front, config, ports, args.triton_arg or [])
+        flags = [*_tracing(args.otlp_traces_endpoint), *(args.triton_arg or [])]
+        launch.serve_through_triton(front, config, ports, flags, args.tensorrt_llm)
     return 0
+
+
+def _gateway_settings(args: argparse.Namespace) -> GatewaySettings:
+    cors = {"allow_origins": args.allowed_origins, "allow_credentials": bool(args.allow_credentials)}
+    cors |= {"allow_methods": args.allowed_methods or ["*"], "allow_headers": args.allowed_headers or ["*"]}
+    if args.allowed_origins is None:
+        refuse(args, ("allowed_methods", "allowed_headers", "allow_credentials"), "needs --allowed-origins")
+    unlogged = [path.strip() for path in (args.disable_access_log_for_endpoints or "").split(",")]
+    return GatewaySettings(
+        args.host,
+        args.port,
+        api_keys(args.api_key),
+        root_path=(args.root_path or "").rstrip("/"),
+        cors=cors if args.allowed_origins else None,
+        tls=checked_tls({name: value for name in TLS_FLAGS if (value := getattr(args, name))}),
+        unlogged=None if args.disable_uvicorn_access_log else unlogged,
+        backend_logs_ids=not args.disable_log_requests,
+    )
+
+
+def _tracing(endpoint: str | None) -> list[str]:
+    """With a rate of 0, Triton traces only the requests that bring a traceparent."""
+    if endpoint is None:
+        return []
+    if not endpoint.startswith(("http://", "https://")):
+        raise LoadError("--otlp-traces-endpoint: Triton exports over HTTP, as in http://HOST:4318/v1/traces")
+    settings = ("mode=opentelemetry", f"opentelemetry,url={endpoint}", "level=TIMESTAMPS", "rate=0", "count=-1")
+    return [f"--trace-config={setting}" for setting in settings]

@@ -10,12 +10,14 @@ from typing import Any
 
 from loguru import logger
 
-from halimede.cli import hyphenated, serve
+from halimede.cli import serve
 from halimede.cli.guards import interrupt_on_termination, refuse
+from halimede.cli.launch_line import launch_config
 from halimede.cli.terminal import show
+from halimede.cli.words import plain_words
 from halimede.config.cards import APIS, LANGUAGES, Card, Launch, find_card
 from halimede.config.engine import EngineConfig
-from halimede.config.flags import Parser, engine_config, model_name
+from halimede.config.flags import Parser, model_name
 from halimede.measure.commands import add_encoding_flag, number, output_file
 from halimede.measure.report import printable
 from halimede.measure.verify import prompts, report, sides
@@ -166,9 +168,9 @@ def _side(args: argparse.Namespace, role: str, profile: Launch | None) -> sides.
             refuse(given, others, "does not apply to transformers")
             if given.dtype == "auto" or launch.env:
                 raise LoadError("transformers takes a named dtype, and no variables")
-            return sides.Transformers(engine_config(given))
+            return sides.Transformers(launch_config(given))
         refuse(given, ("card", "triton_url"), "cannot be used here")
-        return sides.Launched(launch, engine_config(given), given.api_key and given.api_key[0])
+        return sides.Launched(launch, launch_config(given), given.api_key and given.api_key[0])
     except ValueError as error:
         raise LoadError(f"--{role}: {error}") from None
 
@@ -177,7 +179,7 @@ def _serve_arguments(launch: Launch) -> argparse.Namespace:
     parser = Parser(allow_abbrev=False, conflict_handler="resolve", add_help=False, exit_on_error=False)
     serve.add_arguments(parser)
     try:
-        given, unknown = parser.parse_known_args([hyphenated(word, parser) for word in launch.flags])
+        given, unknown = parser.parse_known_args(plain_words(launch.flags, parser))
     except argparse.ArgumentError as error:
         raise LoadError(str(error)) from None
     if unknown:

@@ -12,6 +12,9 @@ from halimede.protocol.errors import LoadError
 
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_target_positions")
 
+_ROPE_KEYS = ("rope_scaling", "rope_parameters", "rope_theta")
+_ROPE_KEPT = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")  # under a new scaling
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -23,10 +26,23 @@ class Checkpoint:
     vocab_size: int
     max_model_len: int
     eos_token_ids: frozenset[int]
+    overridden: bool = False  # `config` is not the file's
+    text_only: bool = False  # no image will come
 
     @property
     def text_config(self) -> dict[str, Any]:
         return _text_config(self.config)
+
+    def for_transformers(self, trust_remote_code: bool) -> Any:
+        """`config`, in transformers' class for it."""
+        from transformers import AutoConfig
+
+        stored = AutoConfig.from_pretrained(self.path, trust_remote_code=trust_remote_code)
+        if not self.overridden:
+            return stored
+        changed = type(stored).from_dict(json.loads(json.dumps(self.config)))
+        changed.name_or_path = stored.name_or_path
+        return changed
 
     def refusal(self, reason: str) -> LoadError:
         """Why this model cannot run, under the name of its architecture."""
@@ -41,7 +57,7 @@ def open_checkpoint(settings: EngineConfig) -> Checkpoint:
             f"{path / 'adapter_config.json'}: LoRA adapters are not supported, and the model would answer without this "
             "one; merge it into the weights with PEFT's merge_and_unload, or remove the file to serve the base model"
         )
-    config = _completed(read_json(path / "config.json"), path)
+    config = _overridden(_completed(read_json(path / "config.json"), path), settings.hf_overrides or {})
     has_generation = (path / "generation_config.json").exists()
     generation = read_json(path / "generation_config.json") if has_generation else {}
     text = _text_config(config)
@@ -51,7 +67,8 @@ def open_checkpoint(settings: EngineConfig) -> Checkpoint:
     ends = _end_tokens(text, path / "config.json") | _end_tokens(config, path / "config.json")
     ends |= _end_tokens(generation, path / "generation_config.json")
     in_vocabulary = frozenset(token for token in ends if 0 <= token < vocab_size)
-    return Checkpoint(path, config, generation, vocab_size, _max_model_len(text, settings), in_vocabulary)
+    length, overridden = _max_model_len(text, settings), bool(settings.hf_overrides)
+    return Checkpoint(path, config, generation, vocab_size, length, in_vocabulary, overridden, not settings.image_limit)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -76,6 +93,23 @@ def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
     merged = {key: config.get(key) for key in outer} | {key: value for key, value in given.items() if value is not None}
     merged["rope_type"] = given.get("rope_type") or given.get("type") or "default"
     return {key: value for key, value in merged.items() if value is not None}
+
+
+def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """A nested config is updated key by key, and gets those top-level keys that only it has."""
+    result, rest = dict(config), dict(overrides)
+    if isinstance(text := config.get("text_config"), dict):
+        own = {key: rest.pop(key) for key in overrides if key not in config and (key in text or key in _ROPE_KEYS)}
+        result["text_config"] = _overridden(text, own)
+    if rope := {key: rest.pop(key) for key in _ROPE_KEYS if key in rest}:  # the file may have either layout
+        scaling = rope.get("rope_scaling", rope.get("rope_parameters", rope_settings(config))) or {}
+        kept = {key: value for key, value in rope_settings(config).items() if key in _ROPE_KEPT}
+        merged = kept | rope_settings({"rope_scaling": scaling}) | {k: rope[k] for k in rope.keys() & {"rope_theta"}}
+        result = {key: value for key, value in result.items() if key not in _ROPE_KEYS} | {"rope_parameters": merged}
+    for key, value in rest.items():
+        nested = key.endswith("_config") and key != "quantization_config" and isinstance(result.get(key), dict)
+        result[key] = _overridden(result[key], value) if nested and isinstance(value, dict) else value
+    return result
 
 
 def _completed(config: dict[str, Any], path: Path) -> dict[str, Any]:

@@ -7,13 +7,22 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
-from halimede.protocol.errors import LoadError, did_you_mean, first_problem
+from halimede.protocol.errors import InvalidRequest, LoadError, did_you_mean, first_problem
+from halimede.protocol.params import SamplingParams
 
 AT_LOAD = ("int4", "int8", "fp8")
 _Stored = Literal[  # vLLM's names. It has several for one format, since they also choose its kernel
     "gguf", "awq", "awq_marlin", "gptq", "gptq_marlin", "gptq_bitblas", "moe_wna16", "auto-round", "compressed-tensors",
     "mxfp4",
 ]  # fmt: skip
+SAMPLING_DEFAULTS = (
+    *("temperature", "top_p", "top_k", "repetition_penalty", "min_p", "typical_p"),
+    *("presence_penalty", "frequency_penalty"),
+)
+_OBJECTS = (  # settings that may come as JSON text
+    *("limit_mm_per_prompt", "mm_processor_kwargs", "speculative_config", "hf_overrides"),
+    *("override_generation_config", "default_chat_template_kwargs"),
+)
 _DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 
 
@@ -28,6 +37,10 @@ class EngineConfig(BaseModel):
     tokenizer: str | None = Field(default=None, description="a folder or hub name, in place of the model's tokenizer")
     revision: str | None = Field(default=None, description="the hub branch, tag or commit")
     served_model_name: str | None = Field(default=None, description="the name that clients use")
+    served_model_aliases: tuple[str, ...] = Field(default=(), description="more names; also after --served-model-name")
+    download_dir: str | None = Field(default=None, description="a folder in place of the hub's cache")
+    hf_overrides: dict[str, Any] | None = Field(default=None, description="JSON that overrides config.json")
+    language_model_only: bool = Field(default=False, description="load no vision encoder, and take no images")
     load_format: Literal["auto", "safetensors", "gguf", "dummy"] = Field(
         default="auto", description="dummy: random weights"
     )
@@ -67,8 +80,15 @@ class EngineConfig(BaseModel):
     top_p: float | None = Field(default=None, gt=0, le=1, description="the default of text requests")
     top_k: int | None = Field(default=None, ge=-1, description="the default of text requests")
     repetition_penalty: float | None = Field(default=None, gt=0, description="the default of text requests")
-    generation_config: Literal["auto", "vllm"] = Field(
-        default="auto", description="vllm: take no sampling defaults from generation_config.json"
+    generation_config: str = Field(
+        default="auto", description="the folder of the generation_config.json with sampling defaults; vllm: none"
+    )
+    override_generation_config: dict[str, Any] | None = Field(default=None, description="JSON that overrides those")
+    default_chat_template_kwargs: dict[str, Any] | None = Field(
+        default=None, description="JSON of the chat template's variables, for requests that do not set them"
+    )
+    seed: int | None = Field(
+        default=None, ge=-(2**63), lt=2**64, description="gives requests that have no seed one, by their order"
     )
     tool_call_parser: str = Field(default="auto", description="the format of tool calls; auto follows the template")
     reasoning_parser: str = Field(
@@ -183,16 +203,40 @@ class EngineConfig(BaseModel):
             raise ValueError("takes host or host:port, with no scheme, path or wildcard")
         return hosts
 
-    @field_validator("limit_mm_per_prompt", "mm_processor_kwargs", "speculative_config", mode="before")
+    @field_validator(*_OBJECTS, mode="before")
     @classmethod
     def _vllm_object(cls, value: Any, info: ValidationInfo) -> Any:
         with contextlib.suppress(TypeError, ValueError, RecursionError):
             value = json.loads(value)
         if info.field_name != "limit_mm_per_prompt" or not isinstance(value, dict):
             return value
-        if any(count for kind, count in value.items() if kind != "image"):
-            raise ValueError("only images are supported")
-        return value.get("image", cls.model_fields["limit_mm_per_prompt"].default)
+        if value.keys() - {"image", "video", "audio"}:
+            raise ValueError("its keys must be image, video or audio")
+        images = value.get("image", default := cls.model_fields["limit_mm_per_prompt"].default)
+        return images.get("count", default) if isinstance(images, dict) else images
+
+    @property
+    def image_limit(self) -> int:
+        return 0 if self.language_model_only else self.limit_mm_per_prompt
+
+    @property
+    def output_cap(self) -> int | None:
+        """As in vLLM, max_new_tokens in override_generation_config caps every request."""
+        caps = self.max_output_len, (self.override_generation_config or {}).get("max_new_tokens")
+        return min(filter(None, caps), default=None)
+
+    @field_validator("override_generation_config")
+    @classmethod
+    def _sampling_defaults(cls, value: dict[str, Any] | None) -> dict[str, Any] | None:
+        for key in (value or {}).keys() - {*SAMPLING_DEFAULTS, "max_new_tokens"}:
+            raise ValueError(f"{key!r:.80} is not one of {', '.join(SAMPLING_DEFAULTS)} and max_new_tokens")
+        try:
+            SamplingParams(**{key.replace("_new", ""): each for key, each in (value or {}).items()})
+        except InvalidRequest as error:
+            raise ValueError(f"{error.field}: {error.message}") from None
+        if type(cap := (value or {}).get("max_new_tokens", 1)) is not int or cap < 1:
+            raise ValueError("max_new_tokens must be a positive integer")
+        return value
 
 
 def parse_device_groups(text: str) -> tuple[tuple[int, ...], ...]:

@@ -3,10 +3,13 @@
 import argparse
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
+from loguru import logger
+
 from halimede.config.engine import EngineConfig
+from halimede.config.vllm import translate
 from halimede.protocol.errors import LoadError, did_you_mean
 
 _ALIASES = {
@@ -15,6 +18,10 @@ _ALIASES = {
     "data_parallel_size": ["-dp", "--dp"],
     "max_num_seqs": ["--max-batch-size"],
     "quantization": ["-q"],
+    "gpu_memory_utilization": ["--device-memory-utilization"],
+    "speculative_config": ["-sc"],
+    "nnodes": ["-n"],
+    "node_rank": ["-r"],
 }
 _COUNTS = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")
 _INFINILM_BLOCK_SIZE = 256
@@ -44,6 +51,8 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         if field.annotation is bool:
             state = " (default: on)" if field.default else ""
             group.add_argument(*names, action=argparse.BooleanOptionalAction, help=f"{field.description}{state}")
+        elif name == "served_model_aliases":
+            group.add_argument(*names, action="append", metavar="TEXT", help=field.description)
         elif field.default == ():
             group.add_argument(*names, nargs="+", action="extend", metavar="TEXT", help=field.description)
         else:
@@ -68,7 +77,10 @@ def model_name(args: argparse.Namespace) -> str | None:
     return args.model_argument or args.model
 
 
-def engine_config(args: argparse.Namespace) -> EngineConfig:
+def engine_config(
+    args: argparse.Namespace, more: Mapping[str, Any] | None = None, idle: list[str] | None = None
+) -> EngineConfig:
+    """`more` are vLLM's other arguments. The names of those that have no effect are added to `idle`, else logged."""
     values: dict[str, Any] = {
         "max_model_len": os.environ.get("MAX_MODEL_LEN") or None,
         "allow_long_max_model_len": os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") or None,
@@ -78,15 +90,20 @@ def engine_config(args: argparse.Namespace) -> EngineConfig:
     values["model"] = model_name(args)
     if not values["model"]:
         raise LoadError("model: give a checkpoint folder or a hub name, by position or with --model")
-    values |= {name: _count(values[name]) for name in _COUNTS if isinstance(values.get(name), str)}
+    values, unused = translate(values | dict(more or {}))
+    if idle is not None:
+        idle += unused
+    elif unused:
+        logger.info("These settings have no effect here: {}", ", ".join(unused))
+    values |= {name: short_number(values[name]) for name in _COUNTS if isinstance(values.get(name), str)}
 
     config = EngineConfig(**{name: value for name, value in values.items() if value is not None})
-    if config.num_blocks is not None and args.block_size is None:
+    if config.num_blocks is not None and args.num_blocks is not None and args.block_size is None:
         return config.model_copy(update={"num_blocks": config.num_blocks * _INFINILM_BLOCK_SIZE // config.block_size})
     return config
 
 
-def _count(text: str) -> int | str:
+def short_number(text: str) -> int | str:
     """vLLM's short numbers: 4k is 4,000 and 4K is 4,096. Anything else is left for EngineConfig to judge."""
     match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?)([kmgKMG])", text.strip())
     if not match:

@@ -17,7 +17,7 @@ from halimede.config.engine import EngineConfig
 from halimede.protocol.errors import LoadError
 
 OLDER_TOKENIZER_FILES = ("*.model", "vocab.json", "vocab.txt")
-_TOKENIZER_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.*", "*_templates/*.jinja")
+_TOKENIZER_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.*")
 _MODEL_FILES = ("config.json", "generation_config.json", "adapter_config.json", "*processor_config.json")
 _OWN_CODE_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")  # what a checkpoint's code may open
 
@@ -28,7 +28,7 @@ def find_model(settings: EngineConfig) -> Path:
         return gguf.unpack(file)
     if folder := _local(settings.model, "model"):
         return folder
-    with _Snapshot.of(settings.model, settings.revision, "model") as snapshot:
+    with _Snapshot.of(settings.model, settings.revision, "model", settings.download_dir) as snapshot:
         folder = snapshot.fetch(*_MODEL_FILES, *(() if settings.tokenizer else _TOKENIZER_FILES))
         if not settings.tokenizer:
             snapshot.complete_tokenizer()
@@ -43,12 +43,14 @@ def find_model(settings: EngineConfig) -> Path:
         return folder
 
 
-def find_tokenizer(name: str, trust_remote_code: bool = False, setting: str = "tokenizer") -> Path:
+def find_tokenizer(
+    name: str, trust_remote_code: bool = False, setting: str = "tokenizer", cache: str | None = None
+) -> Path:
     if os.path.isfile(name) and name.endswith(".gguf"):
         return gguf.unpack(Path(name))
     if folder := _local(name, setting):
         return folder
-    with _Snapshot.of(name, None, setting) as snapshot:
+    with _Snapshot.of(name, None, setting, cache) as snapshot:
         folder = snapshot.fetch(*_TOKENIZER_FILES)
         snapshot.complete_tokenizer()
         if trust_remote_code:
@@ -90,11 +92,11 @@ def _find_gguf(settings: EngineConfig) -> Path | None:
         return path
     if tag and not _local(name, "model"):
         spellings = "".join(f"[{letter.lower()}{letter.upper()}]" if letter.isalpha() else letter for letter in tag)
-        with _Snapshot.of(name, settings.revision, "model") as snapshot:
+        with _Snapshot.of(name, settings.revision, "model", settings.download_dir) as snapshot:
             folder = snapshot.fetch(*(f"*[-._/]{spellings}{end}.gguf" for end in ("", "-?????-of-?????")))
         return gguf.choose_file(folder, tag)
     if in_repository and not os.path.exists(name.partition("/")[0]):
-        with _Snapshot.of(in_repository[1], settings.revision, "model") as snapshot:
+        with _Snapshot.of(in_repository[1], settings.revision, "model", settings.download_dir) as snapshot:
             return snapshot.fetch(re.sub(r"-\d{5}-of-", "-?????-of-", glob.escape(in_repository[2]))) / in_repository[2]
     return path if in_repository else None
 
@@ -111,14 +113,14 @@ def _local(name: str, setting: str) -> Path | None:
 class _Snapshot:
     """One commit of a hub repository."""
 
-    def __init__(self, name: str, revision: str | None) -> None:
-        self._name, self._revision, self._folder = name, revision, Path()
+    def __init__(self, name: str, revision: str | None, cache: str | None) -> None:
+        self._name, self._revision, self._cache, self._folder = name, revision, cache, Path()
 
     @classmethod
     @contextmanager
-    def of(cls, name: str, revision: str | None, setting: str) -> Iterator["_Snapshot"]:
+    def of(cls, name: str, revision: str | None, setting: str, cache: str | None) -> Iterator["_Snapshot"]:
         try:
-            yield cls(name, revision)
+            yield cls(name, revision, cache and os.path.expanduser(cache))
         except Exception as error:  # the hub's client raises many unrelated types
             raise LoadError(f"{setting}: {name} is not a folder, and the hub did not supply it: {error}") from error
 
@@ -126,7 +128,9 @@ class _Snapshot:
         # config.json is nearly always there, and keeps the client from warning that nothing matched.
         unwanted = [] if any("/" in pattern for pattern in patterns) else ["*/*", "consolidated*"]
         wanted = ["config.json", *patterns]
-        self._folder = download(self._name, wanted, revision=self._revision, ignore_patterns=unwanted)
+        self._folder = download(
+            self._name, wanted, revision=self._revision, ignore_patterns=unwanted, cache_dir=self._cache
+        )
         self._revision = self._folder.name
         return self._folder
 
@@ -135,7 +139,8 @@ class _Snapshot:
             self.fetch(*patterns)
 
     def complete_tokenizer(self) -> None:
-        self.fetch_if_possible("special_tokens_map.json")  # transformers 5 and vLLM leave it out of their caches
+        # transformers 5 and vLLM leave the first out of their caches.
+        self.fetch_if_possible("special_tokens_map.json", "additional_chat_templates/tool_use.jinja")
         if not (self._folder / "tokenizer.json").exists():
             self.fetch(*OLDER_TOKENIZER_FILES, "merges.txt", "added_tokens.json")
 

@@ -9,17 +9,14 @@ from typing import Any
 from halimede.config.checkpoint import read_json
 from halimede.config.engine import EngineConfig, parse_device_groups
 from halimede.config.mindie import read_mindie
+from halimede.config.vllm import translate
 from halimede.protocol.errors import LoadError
 
-_TRITONS_PARAMETERS = ("EXECUTION_ENV_PATH", "FORCE_CPU_ONLY_INPUT_TENSORS")
-_VLLMS_OWN_KEYS = (  # they tune vLLM's internals, and ask for nothing that a client would see
-    "disable_custom_all_reduce",
-    "disable_log_requests",
-    "disable_log_stats",
-    "distributed_executor_backend",
-    "enable_chunked_prefill",
-    "enable_log_requests",
-)
+_TRITONS_PARAMETERS = (
+    "EXECUTION_ENV_PATH",
+    "FORCE_CPU_ONLY_INPUT_TENSORS",
+    "tensorrt_llm",
+)  # the last is for tensors.py
 
 
 def read_model(version_folder: Path, parameters: Mapping[str, str]) -> tuple[EngineConfig, list[str]]:
@@ -64,8 +61,8 @@ def _find(name: str, model_folder: Path) -> Path:
 
 def _read_model_json(path: Path, overrides: Mapping[str, Any]) -> tuple[EngineConfig, list[str]]:
     values = {key: value for key, value in read_json(path).items() if value is not None}
-    idle = [key for key in values if key in _VLLMS_OWN_KEYS]
     try:
-        return EngineConfig(**{key: values[key] for key in values if key not in idle} | dict(overrides)), idle
+        settings, idle = translate(values)
+        return EngineConfig(**settings | dict(overrides)), idle
     except LoadError as error:
         raise LoadError(f"{path}: {error}") from None

@@ -116,6 +116,7 @@ def _draft_config(config: EngineConfig, given: SpeculativeConfig, model: str | N
     values = config.model_dump(exclude={"speculative_config", "draft_model", "self_draft"})
     if model:
         values |= {"model": model, "revision": given.revision, "tokenizer": None, "trust_remote_code": False}
+        values["hf_overrides"] = None
         values["load_format"] = "dummy" if config.load_format == "dummy" else "auto"
     values |= {"model_impl": "auto", "max_model_len": given.max_model_len}
     values["quantization"] = given.quantization or (None if model else "int4")

@@ -1,6 +1,7 @@
 """Checks a request against the model and the limits, so that a bad one fails before it reaches a device."""
 
 import operator
+import random
 import secrets
 from dataclasses import replace
 
@@ -30,19 +31,19 @@ def make_sequence(
     if length > capacity:
         raise context_overflow("prompt", longest, f"has {length} tokens, and the whole KV cache holds {capacity}")
     if params.max_tokens is not None:
-        asked = min(params.max_tokens, config.max_output_len or params.max_tokens)
+        asked = min(params.max_tokens, config.output_cap or params.max_tokens)
         if min(length + asked, checkpoint.max_model_len) > longest:
             problem = f"{length} prompt tokens and {asked} new ones are more than the whole KV cache holds ({capacity})"
             raise InvalidRequest("max_tokens", problem)
     else:
-        asked = config.max_output_len or longest
+        asked = config.output_cap or longest
 
     ends = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else checkpoint.eos_token_ids)
     if params.min_tokens and len(ends) > MAX_BANNED_TOKENS:
         raise InvalidRequest(
             "min_tokens", f"would rule out {len(ends)} end tokens, and the limit is {MAX_BANNED_TOKENS}"
         )
-    seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
+    seed = _unseeded(config, seq_id) if params.seed is None else params.seed % 2**64
     ticket = seq_id if request.ticket is None else request.ticket
     return Sequence(
         id=seq_id,
@@ -63,6 +64,10 @@ def make_sequence(
         shares_blocks=config.enable_prefix_caching or request.samples > 1,
         prompt_scores=None if params.prompt_logprobs is None else [],
     )
+
+
+def _unseeded(config: EngineConfig, seq_id: int) -> int:
+    return secrets.randbits(64) if config.seed is None else random.Random(f"{config.seed} {seq_id}").getrandbits(64)
 
 
 def _check_options(request: EngineRequest, vocab_size: int) -> None:

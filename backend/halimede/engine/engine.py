@@ -16,6 +16,7 @@ from halimede.engine.admission import make_sequence
 from halimede.engine.queue import RequestQueue
 from halimede.engine.replica import Replica, StartExecutor
 from halimede.protocol.errors import ErrorKind, RequestError, timed_out
+from halimede.protocol.histogram import Counts, Histogram
 from halimede.protocol.request import EngineOutput, EngineRequest, EngineStats, Outbox
 from halimede.protocol.step import Footprint
 
@@ -120,6 +121,10 @@ class Engine:
                 stats.blocks_used += scheduler.pool.used
                 stats.blocks_cached += scheduler.pool.cached
         return stats
+
+    def gaps(self) -> Counts:
+        """Of the time between two outputs of a request."""
+        return Histogram.counts(*(replica.gaps for replica in self._replicas))
 
     def close(self, drain_seconds: float = 0) -> None:
         """Refuse new requests, let the open ones run for `drain_seconds`, fail the rest and free the model."""

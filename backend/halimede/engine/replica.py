@@ -13,6 +13,7 @@ from halimede.engine.loop import StepLoop
 from halimede.engine.queue import RequestQueue
 from halimede.engine.scheduler import Scheduler
 from halimede.protocol.errors import DeviceLost, ErrorKind, RequestError
+from halimede.protocol.histogram import Histogram
 from halimede.protocol.request import EngineStats
 from halimede.protocol.step import Capabilities, Executor, Footprint
 
@@ -60,7 +61,7 @@ class Replica:
     ) -> None:
         self.loaded: Future[tuple[Capabilities, Footprint]] = Future()  # the outcome of the first start
         self.scheduler: Scheduler | None = None  # while it serves
-        self.totals = EngineStats()
+        self.totals, self.gaps = EngineStats(), Histogram()
         self.problem = ""  # why it last stopped serving
         self.stuck: threading.Thread | None = None  # a step thread that would not end
         self.lost = False  # its device cannot be used again by this process
@@ -120,7 +121,7 @@ class Replica:
         executor = None
         try:
             executor = self._start(self._index, fuse)
-            scheduler = Scheduler(self._config, executor, self._queue, self.totals)
+            scheduler = Scheduler(self._config, executor, self._queue, self.totals, gaps=self.gaps)
             with self._lock:
                 if fuse.reason:
                     raise RuntimeError(fuse.reason)

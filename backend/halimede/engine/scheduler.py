@@ -22,6 +22,7 @@ from halimede.engine.speculation.drafter import Drafter
 from halimede.engine.speculation.model import ModelProposer
 from halimede.engine.speculation.ngram import NgramProposer
 from halimede.protocol.errors import ErrorKind, RequestError
+from halimede.protocol.histogram import Histogram
 from halimede.protocol.request import EngineOutput, EngineStats
 from halimede.protocol.step import (
     COLUMNS,
@@ -60,7 +61,10 @@ class Scheduler:
         queue: RequestQueue,
         totals: EngineStats,
         clock: Callable[[], float] = time.perf_counter,
+        gaps: Histogram | None = None,
     ) -> None:
+        """`gaps` gets the time between each sequence's outputs."""
+        self._gaps = gaps or Histogram()
         can = executor.capabilities
         self.images = EncoderCache(executor, config.step_timeout)
         self.footprint = executor.footprint
@@ -117,6 +121,7 @@ class Scheduler:
         slots, ends = chunks[SLOT].astype(np.intp), step.plan.logit_counts.cumsum()
         tokens, lengths = result.tokens[ends - 1], chunks[START] + 2
         live = s.tenancy[slots] == step.tenancy  # the others were preempted or stopped meanwhile
+        self._gaps.add_all(s.gaps(slots[live & (chunks[SAMPLES] > 0)]))
         bare = live & s.bare[slots] & (lengths < s.limit[slots]) & ~s.may_end(tokens)
         if step.drafts:
             bare &= chunks[DRAFTS] == 0
@@ -297,7 +302,7 @@ class Scheduler:
         bisect.insort(self.running, seq)
         self._order = None
         if first:
-            seq.cached_tokens = cached
+            seq.cached_tokens, seq.scheduled_at = cached, time.monotonic()
             self._totals.prompt_tokens += seq.prompt_length
             self._totals.cached_tokens += cached
 

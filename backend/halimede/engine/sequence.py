@@ -37,6 +37,7 @@ class Sequence:
     prefixes: list[int] = field(default_factory=list)  # the cache's names for the leading full blocks
     slot: int = -1
     cached_tokens: int = 0
+    scheduled_at: float = 0.0
     speculates: bool = True
 
     owner: object = None  # the scheduler that claimed it
@@ -55,7 +56,7 @@ class Sequence:
 
     def send(self, output: EngineOutput) -> None:
         output.prompt_tokens = self.prompt_length
-        output.cached_tokens = self.cached_tokens
+        output.cached_tokens, output.scheduled_at = self.cached_tokens, self.scheduled_at
         self.outbox.pending.append(output)
         self.notify(output)
 

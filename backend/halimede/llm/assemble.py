@@ -12,6 +12,7 @@ from halimede.config.layout import Layout, plan_layout
 from halimede.engine.engine import Engine
 from halimede.engine.replica import Fuse
 from halimede.llm.draft import check_draft
+from halimede.processing.replies.formats import check_parser_names
 from halimede.protocol.errors import LoadError
 from halimede.protocol.step import Executor
 from halimede.workers.group import RankGroup
@@ -28,6 +29,7 @@ def start_engine(config: EngineConfig, in_process: bool = False) -> Engine:
     A single rank on the CPU runs in this process. Several are each a process of their own, and so is one on an
     accelerator, unless `in_process`: a fault that spoils the device's context then ends with that process.
     """
+    check_parser_names(config)
     layout = plan_layout(config)
     if layout.node:
         raise LoadError(f"node_rank: only node 0 takes requests; start node {layout.node} with `halimede serve`")

@@ -11,6 +11,7 @@ import psutil
 from loguru import logger
 
 from halimede.engine.engine import Engine
+from halimede.llm.metrics import Totals
 from halimede.llm.reply_size import bound_reply
 from halimede.llm.stream import RequestStream
 from halimede.processing.input_processor import InputProcessor
@@ -23,8 +24,8 @@ _THREADS = {"text": 2, "media": 4, "grammar": 4}  # apart, so that plain text wa
 
 
 class Frontend:
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    def __init__(self, engine: Engine, instance: tuple[int, int] = (0, 1)) -> None:
+        self.engine, self.totals, self._instance = engine, Totals(), instance
         self.inputs = InputProcessor(engine.config, engine.checkpoint)
         self._pools = {name: ThreadPoolExecutor(count, f"halimede-{name}") for name, count in _THREADS.items()}
         self._room = threading.Semaphore(max(engine.config.max_queue_size, 64))  # requests not yet tokenized
@@ -33,7 +34,7 @@ class Frontend:
     def open(self, request: schema.AnyRequest, wake: Callable[[], None]) -> RequestStream:
         """Begin a server's request, and return at once. Any thread may call `wake`, even before this returns."""
         generation = request if isinstance(request, schema.GenerateRequest) else None
-        stream = RequestStream(self.engine, wake, generation.timeout if generation else None)
+        stream = RequestStream(self.engine, wake, self.totals, generation.timeout if generation else None)
         if generation and generation.call_id:
             self._by_id[generation.call_id] = stream
         if stream.deadline:
@@ -52,7 +53,7 @@ class Frontend:
 
     def open_here(self, request: schema.GenerateRequest, wake: Callable[[], None]) -> RequestStream:
         """The same for a caller in this process. It tokenizes on the caller's thread, and bounds no reply."""
-        stream = RequestStream(self.engine, wake, request.timeout)
+        stream = RequestStream(self.engine, wake, self.totals, request.timeout)
         try:
             self._generate(request, stream, bounded=False)
         except RequestError as error:
@@ -80,7 +81,10 @@ class Frontend:
         try:
             if stream.error is not None:
                 return
-            if isinstance(request, schema.GenerateRequest):
+            if isinstance(request, schema.RenderRequest):
+                choices = self.inputs.process(request)[:: request.sampling.n]
+                stream.answer({"token_ids": [list(choice.prompt) for choice in choices], "final": True})
+            elif isinstance(request, schema.GenerateRequest):
                 self._generate(request, stream, bounded=True)
             else:
                 stream.answer(self._answer(request))
@@ -93,7 +97,7 @@ class Frontend:
     def _generate(self, request: schema.GenerateRequest, stream: RequestStream, bounded: bool) -> None:
         choices = self.inputs.process(request)
         if bounded:
-            bound_reply(request, choices, self.engine.checkpoint.max_model_len, self.engine.config.max_output_len)
+            bound_reply(request, choices, self.engine.checkpoint.max_model_len, self.engine.config.output_cap)
         stream.submit(request, choices, OutputProcessor(self.inputs, request, choices))
 
     def _answer(
@@ -124,6 +128,7 @@ class Frontend:
         config, checkpoint, tokenizer = self.engine.config, self.engine.checkpoint, self.inputs.tokenizer
         return {
             "name": config.served_model_name or config.model,
+            "aliases": list(config.served_model_aliases),
             "exact_name": config.served_model_name is not None,
             "model": config.model,
             "halimede_version": __version__,
@@ -137,6 +142,9 @@ class Frontend:
             "settings": config.model_dump(mode="json"),
             "config": checkpoint.config,
             "stats": asdict(self.engine.stats()),
+            "finished": dict(self.totals.finished),
+            "histograms": self.totals.histograms() | {"inter_token_latency_seconds": self.engine.gaps()},
+            "instance": self._instance,
             "memory_bytes": _resident_bytes() if memory else None,
         }
 

@@ -6,15 +6,19 @@ import queue
 import weakref
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from functools import partial
+from copy import deepcopy
+from functools import cached_property, partial
 from typing import Any
 
+from loguru import logger
 from tqdm import tqdm
 
 from halimede.config.engine import EngineConfig
+from halimede.config.vllm import translate
 from halimede.engine.engine import Engine
 from halimede.llm.assemble import start_engine
 from halimede.llm.frontend import Frontend
+from halimede.llm.metrics import RequestMetrics
 from halimede.llm.outputs import RequestOutput, request_output
 from halimede.llm.stream import RequestStream
 from halimede.protocol import schema
@@ -24,6 +28,7 @@ from halimede.protocol.params import SamplingParams
 PromptInput = str | Mapping[str, Any] | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+_Read = tuple[int, schema.Response, RequestMetrics]
 
 
 class LLM:
@@ -36,6 +41,9 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str] | EngineConfig, **settings: Any) -> None:
+        settings, idle = translate(settings)
+        if idle:
+            logger.info("These arguments have no effect here: {}", ", ".join(idle))
         if isinstance(model, EngineConfig):
             config = EngineConfig(**model.model_dump(exclude_unset=True) | settings)
         else:
@@ -52,6 +60,28 @@ class LLM:
     @property
     def has_chat_template(self) -> bool:
         return self._frontend.inputs.processor.chat_template is not None
+
+    def get_tokenizer(self) -> Any:
+        """transformers' class around a copy of the engine's tokenizer, with its chat template."""
+        return self._transformers_tokenizer
+
+    @cached_property
+    def _transformers_tokenizer(self) -> Any:
+        from transformers import PreTrainedTokenizerFast
+
+        processor = self._frontend.inputs.processor
+        own, template = processor.need_tokenizer("tokenizer"), processor.chat_template
+        named = {name: own.named_tokens.get(name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}
+        return PreTrainedTokenizerFast(
+            tokenizer_object=deepcopy(own.backend),
+            chat_template=template and {"default": template.source, "tool_use": template.tool_source},
+            model_max_length=self.engine.checkpoint.max_model_len,
+            **{name: token for name, token in named.items() if token},
+        )
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What a request gets for the values that it leaves unset."""
+        return SamplingParams(**self._frontend.inputs.defaults, max_tokens=self.engine.config.max_new_tokens)
 
     def generate(
         self,
@@ -116,18 +146,18 @@ class LLM:
         requests = [_request(fields, sampling, stream=False) for fields, sampling in zip(batch, each, strict=True)]
         names = [str(next(self._numbers)) for _ in requests]
         with closing(self._run(requests)) as running:
-            done: Iterator[tuple[int, schema.Response]] = tqdm(running, total=len(requests)) if use_tqdm else running
-            responses = dict(done)
-        return [request_output(name, responses[i], responses[i]["choices"][0]) for i, name in enumerate(names)]
+            done: Iterator[_Read] = tqdm(running, total=len(requests)) if use_tqdm else running
+            outputs = {i: request_output(names[i], last, last["choices"][0], metrics) for i, last, metrics in done}
+        return [outputs[index] for index in range(len(requests))]
 
     def _stream(self, request: schema.GenerateRequest) -> Generator[RequestOutput, None, None]:
         name, first = str(next(self._numbers)), None
         with closing(self._run([request])) as running:
-            for _, response in running:
+            for _, response, metrics in running:
                 first = first or response["choices"][0]
-                yield request_output(name, response, first)
+                yield request_output(name, response, first, metrics)
 
-    def _run(self, requests: list[schema.GenerateRequest]) -> Generator[tuple[int, schema.Response], None, None]:
+    def _run(self, requests: list[schema.GenerateRequest]) -> Generator[_Read, None, None]:
         """Each response with its request's index. They enter as others end, so any batch fits the queue."""
         config, processor = self.engine.config, self._frontend.inputs.processor
         room = min(config.max_queue_size, 2 * config.max_num_seqs * config.data_parallel_size)
@@ -146,10 +176,11 @@ class LLM:
                 with numbered(index, len(requests)):
                     response = running[index].read() if index in running else None
                 if response:
+                    metrics = running[index].metrics
                     if response["final"]:
                         del running[index]
                         room += requests[index].sampling.n
-                    yield index, response
+                    yield index, response, metrics
         finally:
             for stream in running.values():
                 stream.cancel()

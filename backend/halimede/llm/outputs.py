@@ -1,7 +1,9 @@
 """What `LLM` returns, shaped as in vLLM."""
 
+from copy import copy
 from dataclasses import dataclass, field
 
+from halimede.llm.metrics import RequestMetrics
 from halimede.protocol import schema
 
 
@@ -36,9 +38,12 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int
+    metrics: RequestMetrics | None = field(default=None, compare=False)
 
 
-def request_output(request_id: str, response: schema.Response, first: schema.ChoiceDelta) -> RequestOutput:
+def request_output(
+    request_id: str, response: schema.Response, first: schema.ChoiceDelta, metrics: RequestMetrics
+) -> RequestOutput:
     """`first` is the request's first choice, which describes the prompt."""
     scores = first.get("prompt_logprobs")
     return RequestOutput(
@@ -49,6 +54,7 @@ def request_output(request_id: str, response: schema.Response, first: schema.Cho
         [_completion(choice) for choice in response["choices"]],
         response["final"],
         response["usage"]["cached_tokens"],
+        copy(metrics),
     )
 
 

@@ -1,5 +1,6 @@
 """One open request: the engine's threads put outputs in, and a front end reads responses out."""
 
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,6 +8,7 @@ from functools import partial
 from operator import attrgetter
 
 from halimede.engine.engine import Engine
+from halimede.llm.metrics import RequestMetrics, Totals
 from halimede.processing.output_processor import OutputProcessor
 from halimede.protocol import schema
 from halimede.protocol.errors import ErrorKind, RequestError, numbered, timed_out
@@ -22,13 +24,12 @@ class RequestStream:
     that is pending in one response. One thread at a time may read; any may cancel.
     """
 
-    def __init__(self, engine: Engine, wake: Callable[[], None], timeout: float | None = None) -> None:
+    def __init__(self, engine: Engine, wake: Callable[[], None], totals: Totals, timeout: float | None = None) -> None:
         self.started = False  # it has been answered, or handed to the engine
         self.unread = False  # `wake` has been called since the last read
         self.urgent = False  # an end or an error is pending, so a reader that paces itself should not wait
         self.deadline = None if timeout is None else time.monotonic() + timeout
-        self.first_output_at: float | None = None  # time.monotonic()
-        self.last_output_at: float | None = None
+        self.metrics, self._totals = RequestMetrics(), totals
         self.error: RequestError | None = None
         self._engine, self._wake, self._ticket = engine, wake, engine.ticket()
         self._ids: list[int] = []  # the engine's, for each choice
@@ -38,6 +39,7 @@ class RequestStream:
         self._outputs: OutputProcessor | None = None
         self._answer: schema.Response | None = None
         self._ended = False
+        self._uncounted = threading.Lock()
 
     @property
     def backlog(self) -> int:
@@ -53,6 +55,7 @@ class RequestStream:
         """Raises RequestError if the engine refuses any choice."""
         self._outputs, sampling, n = outputs, request.sampling, request.sampling.n
         self._eager = request.stream or outputs.may_stop_early
+        self.metrics.queued_ts, self.metrics.num_choices = time.monotonic(), len(choices)
         self._token_values = 1 + (sampling.logprobs or 0)
         echoes = request.return_prompt or sampling.prompt_logprobs is not None
         self._prompt_values = [echoes * (1 + (sampling.prompt_logprobs or 0))] * len(choices)
@@ -80,6 +83,7 @@ class RequestStream:
         if not self._ended and self.error is None:
             self.error = error
             self._stop_all()
+            self._count()  # a caller that has left reads no more
             self._signal(urgent=True)
 
     def read(self) -> schema.Response | None:
@@ -93,12 +97,25 @@ class RequestStream:
             raise self.error
         if response:
             self._values = 0
+            if usage := response.get("usage"):
+                self.metrics.num_prompt_tokens = usage["prompt_tokens"]
+                self.metrics.num_generation_tokens = usage["completion_tokens"]
+                if self._outputs and self._outputs.may_stop_early:  # its last token may have been a bare id
+                    self.metrics.last_token_ts = time.monotonic()
             if response["final"]:
                 self._end()
         return response
 
+    def _count(self) -> None:
+        """Once, and only for a request that reached the engine."""
+        if self._uncounted.acquire(blocking=False) and self._outputs and self._ids:
+            cut = "abort" if self.error and self.error.kind is ErrorKind.CANCELLED else "error"
+            reasons = [reason or cut for reason in self._outputs.finish_reasons()]
+            self._totals.add(reasons, None if self.error else self.metrics)
+
     def _end(self) -> None:
         """The outboxes refer back to this stream. Left so, its prompts and images would wait for a collection."""
+        self._count()
         self._ended, self._outputs = True, None
         for outbox in self._outboxes:
             outbox.notify = lambda _: None
@@ -122,10 +139,12 @@ class RequestStream:
             self._outboxes[index].listening = False
             self._muted.append(self._outboxes[index])
         else:
+            times = self.metrics
             self._values += output.prompt_tokens * self._prompt_values[index]
             self._prompt_values[index] = 0
-            self.last_output_at = time.monotonic()
-            self.first_output_at = self.first_output_at or self.last_output_at
+            times.last_token_ts = time.monotonic()
+            times.first_token_ts = times.first_token_ts or times.last_token_ts
+            times.scheduled_ts = times.scheduled_ts or output.scheduled_at
         final = output is not None and output.final
         if self.started and (self._eager or final):
             self._signal(final)

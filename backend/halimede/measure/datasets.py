@@ -18,6 +18,7 @@ GSM8K_NAME = "GSM8K.jsonl"
 GSM8K_URL = "https://raw.githubusercontent.com/openai/grade-school-math/3101c7d/grade_school_math/data/test.jsonl"
 SAMPLE = "client/sample_questions.jsonl"
 
+_PROMPT_FIELDS, _CONVERSATIONS = ("question", "prompt"), ("conversations", "conversation", "messages")
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 20
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")  # files joined with cat keep their byte-order marks
@@ -50,6 +51,38 @@ def read_records(path: Path, fields: Sequence[str], encoding: str | None = None)
     if not records:
         raise LoadError(f"{path}: holds no records")
     return records
+
+
+def read_prompts(path: Path, encoding: str | None = None) -> list[str]:
+    """Each record's `question` or `prompt`, or the first thing that the user says in its conversation."""
+    with reading(path):
+        text = read_text(path, encoding)
+        head = "\n".join(text.split("\n", _TITLE_LINES)[:_TITLE_LINES])
+        column = next((name for name in _PROMPT_FIELDS if _names_column(head, name)), _PROMPT_FIELDS[0])
+        found = [_prompt(row) for row in parse_rows(path, text, [column])]
+    if not (prompts := [prompt for prompt in found if prompt]):
+        raise LoadError(f"{path}: holds no records" + " in which a user speaks" * bool(found))
+    if len(prompts) < len(found):
+        logger.info("In {} conversations of {} no user speaks, so they are left out", len(found) - len(prompts), path)
+    return prompts
+
+
+def _names_column(text: str, name: str) -> bool:
+    return bool(re.search(rf'(?im)(^|[{_DELIMITERS}]) *"?{name}"? *($|[{_DELIMITERS}])', text))
+
+
+def _prompt(row: Row) -> str | None:
+    line, record = row[0], {name.strip().lower(): value for name, value in row[1]}
+    field = next((name for name in (*_PROMPT_FIELDS, *_CONVERSATIONS) if name in record), _PROMPT_FIELDS[0])
+    if field in _PROMPT_FIELDS:
+        return pick(row, [field])[field].strip()
+    if not isinstance(record[field], list) or not all(isinstance(turn, tuple) for turn in record[field]):
+        raise ValueError(f'line {line}: "{field}" must be a list of turns')
+    for turn in map(dict, record[field]):
+        key = "value" if "value" in turn else "content"
+        if turn.get("from", turn.get("role")) in ("human", "user") and str(turn.get(key)).strip():
+            return pick((line, list(turn.items())), [key])[key].strip()
+    return None
 
 
 def parse_rows(path: Path, text: str, fields: Sequence[str], headerless: bool = False) -> Iterator[Row]:

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from halimede.config.flags import Parser
 from halimede.measure import report
 from halimede.measure.commands import add_encoding_flag, add_server_flags, number, output_file
-from halimede.measure.datasets import find_dataset, read_records
+from halimede.measure.datasets import find_dataset, read_prompts
 from halimede.measure.endpoints.openai import OpenAIEndpoint, is_http
 from halimede.measure.endpoints.triton import TritonEndpoint
 from halimede.measure.load import run_load
@@ -44,7 +44,11 @@ def make_parser() -> argparse.ArgumentParser:
     add("--api_key", default=os.environ.get("HALIMEDE_API_KEY"), help="for an http(s) URL (default: HALIMEDE_API_KEY)")
 
     add = parser.add_argument_group("prompts").add_argument
-    add("--trace_dataset", type=Path, help="JSON lines, a JSON array or a table, with a `question` in each record")
+    add(
+        "--trace_dataset",
+        type=Path,
+        help="JSON lines, a JSON array or a table, of `question`, `prompt` or ShareGPT records",
+    )
     add_encoding_flag(add)
     add("--dataset_language", help="recorded in the report")
     add("--req_num", type=count, help="requests (default: 2000, or the whole dataset)")
@@ -119,7 +123,7 @@ def _questions(args: argparse.Namespace) -> list[str] | None:
     path = find_dataset(args.trace_dataset.expanduser())
     if args.output.exists() and path.exists() and args.output.samefile(path):
         raise LoadError(f"--output: {args.output} is the dataset")
-    questions = [record["question"] for record in read_records(path, ["question"], args.encoding)]
+    questions = read_prompts(path, args.encoding)
     return list(itertools.islice(itertools.cycle(questions), args.req_num or len(questions)))
 
 

@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -74,9 +74,18 @@ def _described(endpoint: Endpoint, pid: int | None) -> Subject:
 
 
 def sweep(
-    subject: Subject, grid: Sequence[Sequence[int]], requests_per_stream: int, warmup: bool, timeout: float
+    subject: Subject,
+    grid: Sequence[Sequence[int]],
+    requests_per_stream: int,
+    warmup: bool,
+    timeout: float,
+    prompts: Sequence[str] = (),
 ) -> Iterator[Row]:
-    """A row for each point of the grid of concurrency, input length and output length."""
+    """A row for each point of the grid of concurrency, input length and output length.
+
+    With `prompts`, each point takes the next of them, and its input length is their mean.
+    """
+    texts = itertools.cycle(prompts)
     concurrencies, input_lens, output_lens = grid
     for input_len, output_len, streams in itertools.product(input_lens, output_lens, concurrencies):
         if warmup:
@@ -84,10 +93,14 @@ def sweep(
             if len(run_load(subject.endpoint, requests, streams, timeout=timeout).traces) < streams:
                 raise KeyboardInterrupt
         requests = random_requests(streams * requests_per_stream, input_len, output_len, subject.vocab_size)
+        if prompts:
+            requests = [replace(request, prompt=_prompt(subject, next(texts))) for request in requests]
         with PeakMemory(family(subject.pid) if subject.pid else []) as peak:
             run = run_load(subject.endpoint, requests, streams, timeout=timeout)
         if len(run.traces) < run.total:
             raise KeyboardInterrupt
+        if prompts:
+            input_len = round(np.mean(run.values("InputTokens") or [0]))
         row: Row = {"concurrency": streams, "input_len": input_len, "output_len": output_len}
         for key, metric in (("first_token", "FirstTokenTime"), ("per_token", "DecodeTime")):
             values = np.array(run.values(metric)) * 1000
@@ -102,6 +115,10 @@ def sweep(
             "problems": problems(run),
         }
         yield row
+
+
+def _prompt(subject: Subject, text: str) -> str | list[int]:
+    return text if subject.vocab_size is None else subject.endpoint.tokenize(text)
 
 
 def add_shares(subject: Subject, rows: Sequence[Row]) -> dict[str, float] | None:

@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 from hashlib import sha256
+from pathlib import Path
 from typing import Any
 
-from halimede.config.checkpoint import Checkpoint
-from halimede.config.engine import EngineConfig
+from halimede.config.checkpoint import Checkpoint, read_json
+from halimede.config.engine import SAMPLING_DEFAULTS, EngineConfig
 from halimede.processing.processor import Prompt, load_processor
 from halimede.processing.replies.planner import ReplyPlanner
 from halimede.processing.tools import read_tools
@@ -139,11 +140,16 @@ class InputProcessor:
 
 
 def sampling_defaults(config: EngineConfig, checkpoint: Checkpoint) -> dict[str, Any]:
-    """What unset sampling values fall back to: the server's flags, then generation_config.json."""
-    file = checkpoint.generation if config.generation_config == "auto" else {}
+    """What unset sampling values fall back to: the server's flags, its overrides, then generation_config.json."""
+    path = checkpoint.path if config.generation_config == "auto" else Path(config.generation_config).expanduser()
+    path /= "generation_config.json"
+    known = {"auto": checkpoint.generation, "vllm": {}}
+    file = known[config.generation_config] if config.generation_config in known else read_json(path)
     defaults = {name: file[name] for name in _CHECKPOINT_DEFAULTS if file.get(name) is not None}
+    overrides = config.override_generation_config or {}
+    defaults |= {name: overrides[name] for name in SAMPLING_DEFAULTS if overrides.get(name) is not None}
     defaults |= {name: getattr(config, name) for name in _FLAG_DEFAULTS if getattr(config, name) is not None}
     try:
         return SamplingParams(**defaults).model_dump(exclude_unset=True)
     except InvalidRequest as error:
-        raise LoadError(f"{checkpoint.path / 'generation_config.json'}: {error.field}: {error.message}") from None
+        raise LoadError(f"{path}: {error.field}: {error.message}") from None

@@ -2,7 +2,7 @@
 
 from halimede.processing.detokenizer import Detokenizer
 from halimede.processing.input_processor import InputProcessor
-from halimede.processing.replies.planner import Reply
+from halimede.processing.replies.planner import ReplyPlan
 from halimede.processing.tokenizer import Tokenizer
 from halimede.protocol import schema
 from halimede.protocol.request import EngineOutput, EngineRequest, FinishReason, PositionLogprobs
@@ -16,7 +16,8 @@ class OutputProcessor:
     def __init__(self, inputs: InputProcessor, request: schema.GenerateRequest, choices: list[EngineRequest]) -> None:
         self._inputs, self._request, self._requests = inputs, request, choices
         self._choices = [_Choice(index, inputs, request, each.reply) for index, each in enumerate(choices)]
-        self.may_stop_early = bool(request.sampling.stop) or choices[0].reply.single  # before the engine does
+        stops = request.sampling.stop or request.sampling.stop_token_sequences
+        self.may_stop_early = bool(stops) or choices[0].reply.single  # before the engine does
         self._open = len(choices)
         self._touched: set[int] = set()
         self._usage: schema.Usage = {"prompt_tokens": 0, "cached_tokens": 0, "completion_tokens": 0}
@@ -47,6 +48,9 @@ class OutputProcessor:
         self._open -= choice.finished
         stopped: list[int] = [index] if choice.finished and not output.final else []
         return stopped + [each for early in self._early.pop(index, ()) for each in self.add(*early)]
+
+    def finish_reasons(self) -> list[str | None]:
+        return [choice.reason for choice in self._choices]
 
     def has_finished(self, index: int) -> bool:
         return self._choices[index].finished
@@ -85,15 +89,18 @@ class OutputProcessor:
 class _Choice:
     """Gathers one choice's next delta."""
 
-    def __init__(self, index: int, inputs: InputProcessor, request: schema.GenerateRequest, reply: Reply) -> None:
+    def __init__(self, index: int, inputs: InputProcessor, request: schema.GenerateRequest, reply: ReplyPlan) -> None:
         self.begun = self.finished = False
+        self.reason: str | None = None
+        self._sequences = request.sampling.stop_token_sequences
+        self._latest: list[int] = []  # tokens, kept only for those
         self.delta: schema.ChoiceDelta = {"index": index, "text": "", "token_ids": []}
         self.parser = reply.parser() if reply.parser else None
         self._inputs, self._request, self._single = inputs, request, reply.single
         self._detokenizer = None
         if (tokenizer := inputs.tokenizer) and request.sampling.detokenize:
             self._detokenizer = Detokenizer(tokenizer, request.sampling, reply.markers)
-        self._plain = not self.parser and (not self._detokenizer or self._detokenizer.plain)
+        self._plain = not (self.parser or self._sequences) and (not self._detokenizer or self._detokenizer.plain)
 
     @property
     def reasoning_tokens(self) -> int:
@@ -113,12 +120,12 @@ class _Choice:
                 delta.setdefault("logprobs", []).append(_scored(output.logprobs[count - 1], self._inputs.tokenizer))
             if count == end and token not in self._inputs.end_tokens:
                 delta["stop_reason"] = token
-            if detokenizer is None or (count == end and not self._request.sampling.include_stop_str_in_output):
-                continue
-            self._write(detokenizer.add(token))
-            if detokenizer.stopped_by is not None:
-                delta["stop_reason"] = detokenizer.stopped_by
-            if detokenizer.stopped_by is not None or (self._single and parser and parser.complete):
+            stopped = bool(self._sequences) and self._ends_a_sequence(token)
+            if detokenizer and (count != end or self._request.sampling.include_stop_str_in_output):
+                self._write(detokenizer.add(token))
+                if detokenizer.stopped_by is not None:
+                    delta["stop_reason"], stopped = detokenizer.stopped_by, True
+            if stopped or (self._single and parser and parser.complete):
                 self._finish("stop")
                 return count
         if output.finish is not None:
@@ -135,6 +142,11 @@ class _Choice:
                 delta["tool_calls"] = calls
         return delta
 
+    def _ends_a_sequence(self, token: int) -> bool:
+        self._latest.append(token)
+        late_enough = len(self._latest) > self._request.sampling.min_tokens
+        return late_enough and any(self._latest[-len(sequence) :] == sequence for sequence in self._sequences)
+
     def _write(self, text: str) -> None:
         if self.parser:
             self.parser.feed(text)
@@ -142,7 +154,7 @@ class _Choice:
             self.delta["text"] += text
 
     def _finish(self, reason: str) -> None:
-        self.finished = True
+        self.finished, self.reason = True, reason
         if rest := self._detokenizer and self._detokenizer.flush():
             self._write(rest)
         if parser := self.parser:

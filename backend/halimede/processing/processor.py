@@ -37,7 +37,9 @@ class Processor:
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
         self.config = config
         self.checkpoint = checkpoint
-        folder = find_tokenizer(config.tokenizer, config.trust_remote_code) if config.tokenizer else checkpoint.path
+        folder = checkpoint.path
+        if config.tokenizer:
+            folder = find_tokenizer(config.tokenizer, config.trust_remote_code, cache=config.download_dir)
         self.tokenizer = load_tokenizer(folder, config.trust_remote_code)  # without one, only token ids are taken
         if config.tokenizer and self.tokenizer is None:
             raise LoadError(f"tokenizer: {folder} holds no tokenizer.json or tokenizer.model")

@@ -20,6 +20,7 @@ TEXT_FIELDS = frozenset(
     {
         "n",
         "stop",
+        "stop_token_sequences",
         "include_stop_str_in_output",
         "skip_special_tokens",
         "spaces_between_special_tokens",
@@ -51,6 +52,7 @@ _SHAPE_OPTIONS = (
 )
 
 TokenId = Annotated[int, Field(ge=0)]
+StopTokens = Annotated[list[TokenId], Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 
 
@@ -118,6 +120,7 @@ class SamplingParams(BaseModel):
 
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
     stop: list[StopString] = Field(default_factory=list, max_length=MAX_STOPS)
+    stop_token_sequences: list[StopTokens] = Field(default_factory=list, max_length=MAX_STOPS)
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     detokenize: bool = True

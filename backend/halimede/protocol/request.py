@@ -78,6 +78,7 @@ class EngineOutput:
     finish: FinishReason | None = None
     error: RequestError | None = None  # a cancelled request ends with ErrorKind.CANCELLED
     drafted: int = 0  # draft tokens that the step checked. All of `tokens` but the last are those that were right
+    scheduled_at: float = field(default=0.0, compare=False)  # the time.monotonic() at which the request left the queue
 
     @property
     def final(self) -> bool:

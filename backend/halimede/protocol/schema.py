@@ -11,6 +11,7 @@ from pydantic_core import from_json, to_json
 
 from halimede.protocol import large_json
 from halimede.protocol.errors import ErrorKind, InvalidRequest, RequestError, first_problem
+from halimede.protocol.histogram import Counts
 from halimede.protocol.params import SamplingParams, StrictModel
 
 VERSION = 1
@@ -142,18 +143,26 @@ class GenerateRequest(PromptRequest):
         return forced or strict or self.sampling.structured_outputs is not None
 
 
+class RenderRequest(GenerateRequest):
+    """Gives the tokens that the generation would run on, and runs nothing."""
+
+    op: Literal["render"] = "render"  # type: ignore[assignment]
+
+
 AnyRequest = DescribeRequest | TokenizeRequest | DetokenizeRequest | GenerateRequest | CancelRequest
 _REQUESTS: dict[str, type[AnyRequest]] = {
     "describe": DescribeRequest,
     "tokenize": TokenizeRequest,
     "detokenize": DetokenizeRequest,
     "generate": GenerateRequest,
+    "render": RenderRequest,
     "cancel": CancelRequest,
 }
 
 
 class Description(TypedDict):
     name: str  # served_model_name, else the model as it was given
+    aliases: list[str]
     exact_name: bool  # served_model_name was set, so other names are refused
     model: str
     halimede_version: str
@@ -167,6 +176,9 @@ class Description(TypedDict):
     settings: dict[str, Any]  # EngineConfig
     config: dict[str, Any]  # the checkpoint's config.json
     stats: dict[str, int]  # EngineStats
+    finished: dict[str, int]  # choices, by stop, length, abort and error
+    histograms: dict[str, Counts]  # by vLLM's names
+    instance: tuple[int, int]  # its number among Triton's instances of the model, and their count
     memory_bytes: int | None  # resident, of the engine's process and its children
 
 
@@ -223,7 +235,7 @@ class Response(TypedDict, total=False):
     choices: list[ChoiceDelta]  # generate: those that gained something, by index
     usage: Usage  # generate
     description: Description  # describe
-    token_ids: list[list[int]]  # tokenize: a list per prompt
+    token_ids: list[list[int]]  # tokenize and render: a list per prompt
     pieces: list[list[str]]  # tokenize, with return_pieces
     max_model_len: int  # tokenize
     text: str  # detokenize

@@ -16,6 +16,7 @@ from tritonclient.grpc import service_pb2 as messages
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
 from halimede.protocol import groups, schema
+from halimede.protocol.caller import ID_PARAMETER, NOBODY, Caller
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.large_json import HEAVY_BYTES, HEAVY_VALUES
 from halimede.serving.inbox import Inbox
@@ -123,6 +124,7 @@ class AsyncClient:
         self.url = url
         self._wanted = model
         self._target: _Model | None = None
+        self._others: dict[str, AsyncClient] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._watcher: asyncio.Task[None] | None = None
         self._heard = 0  # responses so far
@@ -136,6 +138,20 @@ class AsyncClient:
     def _stub(self) -> Any:
         return GRPCInferenceServiceStub(self._channel)
 
+    @property
+    def fixed(self) -> bool:
+        return self._wanted is not None
+
+    async def models(self) -> dict[str, Any]:
+        """An AsyncClient for each of Triton's Halimede models, or only this one if it was given a model."""
+        if self._wanted is not None:
+            return {self._wanted: self}
+        with Client(self.url) as client:
+            found = await asyncio.to_thread(_find_models, client._stub, self.url, None)
+        for target in found:
+            self._others.setdefault(target.name, AsyncClient(self.url, target.name))._target = target
+        return {target.name: self._others[target.name] for target in found}
+
     async def model(self) -> str:
         return (await self._find()).name
 
@@ -145,7 +161,7 @@ class AsyncClient:
                 self._target = await asyncio.to_thread(lambda: client._target)
         return self._target
 
-    async def call(self, call: schema.AnyRequest) -> AsyncGenerator[schema.Response, None]:
+    async def call(self, call: schema.AnyRequest, caller: Caller = NOBODY) -> AsyncGenerator[schema.Response, None]:
         """A call that is left is cancelled by a call of its own, and its stream is read to the end all the same.
 
         Triton 2.51 can deadlock when gRPC cancels a stream at the instant in which a response is written to it.
@@ -154,12 +170,15 @@ class AsyncClient:
         sent, target = call.model_copy(update={"call_id": call_id}) if call_id else call, await self._find()
         request = await asyncio.to_thread(_request, target, sent) if _is_heavy(call) else _request(target, sent)
         request.parameters[schema.PARTS_PARAMETER].bool_param = True
+        request.id = caller.request_id
+        if caller.logged:
+            request.parameters[ID_PARAMETER].string_param = caller.request_id
         parts: list[bytes] = []
         inbox, name = Inbox(), call_id or ""
         if isinstance(call, schema.GenerateRequest) and call.stream:
             request.parameters[groups.GROUP_PARAMETER].string_param = self._group
             self._inboxes[name] = inbox
-        reader = self._spawn(self._read(request, inbox))
+        reader = self._spawn(self._read(request, inbox, caller))
         if self._watcher is None or self._watcher.done():
             self._watcher = asyncio.create_task(self._watch())
         try:
@@ -188,11 +207,11 @@ class AsyncClient:
             if call_id:
                 self._spawn(self._leave(call_id, reader))
 
-    async def _read(self, request: Any, inbox: Inbox) -> None:
+    async def _read(self, request: Any, inbox: Inbox, caller: Caller) -> None:
         """On a task of its own, because gRPC cancels a stream whose reader is cancelled."""
         try:
             with _grpc_errors(self.url):
-                stream = self._stub.ModelStreamInfer(iter([request]))
+                stream = self._stub.ModelStreamInfer(iter([request]), metadata=caller.trace or None)
                 while (response := await stream.read()) is not grpc.aio.EOF:
                     self._heard += 1
                     self._deliver(response, inbox)
@@ -250,6 +269,7 @@ class AsyncClient:
             return await anext(replies)
 
     async def close(self) -> None:
+        await asyncio.gather(*(other.close() for other in self._others.values()))
         if self._tasks:
             for task in (await asyncio.wait(self._tasks, timeout=1))[1]:
                 task.cancel()
@@ -280,21 +300,29 @@ def _content(response: Any) -> bytes:
     return contents[0][4:] if contents else b""  # a string tensor starts with its length
 
 
-def _find_model(stub: Any, url: str, wanted: str | None) -> _Model:
+def _find_models(stub: Any, url: str, wanted: str | None) -> list[_Model]:
+    """At least one."""
+    found = []
     with _grpc_errors(url):
         index = stub.RepositoryIndex(messages.RepositoryIndexRequest(ready=True), _LOOKUP_SECONDS)
-        ready = sorted({entry.name for entry in index.models})
-        found = [
-            _Model(name, [1] * len(tensor.shape))
-            for name in ready
-            if wanted in (None, name)
-            for tensor in stub.ModelMetadata(messages.ModelMetadataRequest(name=name), _LOOKUP_SECONDS).inputs
-            if tensor.name == schema.INPUT_NAME
-        ]
-    if len(found) == 1:
-        return found[0]
-    problem = "several Halimede models, so name one" if found else f"no Halimede model {wanted or 'that is ready'}"
-    raise RequestError(ErrorKind.UNAVAILABLE, f"Triton at {url} has {problem} (ready: {', '.join(ready) or 'none'})")
+    ready = sorted({entry.name for entry in index.models})
+    for name in (name for name in ready if wanted in (None, name)):
+        with suppress(grpc.RpcError):  # it has been unloaded meanwhile
+            inputs = stub.ModelMetadata(messages.ModelMetadataRequest(name=name), _LOOKUP_SECONDS).inputs
+            found += [_Model(name, [1] * len(tensor.shape)) for tensor in inputs if tensor.name == schema.INPUT_NAME]
+    if not found:
+        raise _no_choice(url, f"no Halimede model {wanted or 'that is ready'}", ready)
+    return found
+
+
+def _find_model(stub: Any, url: str, wanted: str | None) -> _Model:
+    if len(found := _find_models(stub, url, wanted)) > 1:
+        raise _no_choice(url, "several Halimede models, so name one", [each.name for each in found])
+    return found[0]
+
+
+def _no_choice(url: str, problem: str, ready: list[str]) -> RequestError:
+    return RequestError(ErrorKind.UNAVAILABLE, f"Triton at {url} has {problem} (ready: {', '.join(ready) or 'none'})")
 
 
 def _cut_short(url: str) -> RequestError:

@@ -19,7 +19,7 @@ _OWN_SETTINGS = {
         "chat_template",
         "served_model_name",
     ),  # paths and names; the files are compared
-    *("speculative_config", "draft_model"),  # the same
+    *("served_model_aliases", "download_dir", "generation_config", "speculative_config", "draft_model"),  # the same
     *("node_rank", "master_addr", "master_port", "device_ids", "threads", "response_rate"),
     *("allowed_media_domains", "allowed_local_media_path", "limit_mm_per_prompt", "mm_processor_kwargs"),
     *("max_image_pixels", "max_image_bytes", "media_timeout"),  # only node 0 reads images

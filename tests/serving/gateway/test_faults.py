@@ -17,7 +17,8 @@ from halimede.serving.client import AsyncClient
 from halimede.serving.gateway.app import create_app
 from halimede.serving.gateway.http import MAX_BODY_BYTES
 from halimede.serving.gateway.local import LocalClient
-from halimede.serving.gateway.server import api_keys, make_server
+from halimede.serving.gateway.server import make_server
+from halimede.serving.gateway.settings import GatewaySettings, api_keys
 from tests.llm.scripted import FAIL, scripted_engine, write_folder
 from tests.servers import fetch, wait_until
 
@@ -27,9 +28,12 @@ USER = [{"role": "user", "content": "hi"}]
 
 
 @contextmanager
-def serve(backend, **options):
+def serve(backend, metrics_url=None, **settings):
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        port, server = listener.getsockname()[1], make_server(create_app(backend, **options))
+        port, server = (
+            listener.getsockname()[1],
+            make_server(create_app(backend, GatewaySettings(**settings), metrics_url)),
+        )
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         url = f"http://127.0.0.1:{port}"

@@ -27,7 +27,7 @@ class TransformersEndpoint(Endpoint):
         try:
             self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(checkpoint.path, trust_remote_code=trust)
             network: Any = transformers.AutoModelForCausalLM.from_pretrained(
-                checkpoint.path, dtype=config.dtype, trust_remote_code=trust
+                checkpoint.path, config=checkpoint.for_transformers(trust), dtype=config.dtype, trust_remote_code=trust
             )
             self._network = network.to(device).eval()
         except Exception as error:  # transformers raises many unrelated types

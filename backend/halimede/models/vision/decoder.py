@@ -29,6 +29,7 @@ class VisionDecoder(Decoder):
     def __init__(self, checkpoint: Checkpoint, weights: Weights, kernels: Kernels, parallel: ParallelState) -> None:
         super().__init__(checkpoint, weights, kernels, parallel)
         self.config.tie_word_embeddings = checkpoint.config.get("tie_word_embeddings", self.config.tie_word_embeddings)
+        self._text_only = checkpoint.text_only
         self._written = 0  # the buffers are zero from this row on
 
     @abstractmethod
@@ -42,7 +43,7 @@ class VisionDecoder(Decoder):
             if level < self.levels:
                 self._add_after(block, self._buffers[level])
                 self.can_defer = block is not self.blocks[-1]  # its buffer has a row for every token
-        if self.parallel.first or self.layers.start + 1 < self.levels:
+        if not self._text_only and (self.parallel.first or self.layers.start + 1 < self.levels):
             self.features = FeatureCache(self.load_encoder())
             self.image_tokens = max(_SPARE_BYTES // self._buffers[:, 0].nbytes, 1)
             self.weights.release()

@@ -33,6 +33,8 @@ class ChatTemplate:
         self.source = source
         self.tool_source = tool_source or source  # some checkpoints keep a second template for requests with tools
         self._tokens, self._config = tokens, config
+        for name in sorted(_RESERVED & (config.default_chat_template_kwargs or {}).keys()):
+            raise LoadError(f"default_chat_template_kwargs.{name}: cannot be set here")
 
     @cached_property
     def traits(self) -> Traits:
@@ -50,9 +52,9 @@ class ChatTemplate:
         asked_to_add = call.add_generation_prompt and "add_generation_prompt" in call.model_fields_set
         if call.continue_final_message and asked_to_add:
             raise InvalidRequest("continue_final_message", "cannot be combined with add_generation_prompt")
-        options: dict[str, Any] = {}
+        options = dict(self._config.default_chat_template_kwargs or {})
         if call.thinking is not None:
-            options = {"enable_thinking": call.thinking, "thinking": call.thinking}
+            options |= {"enable_thinking": call.thinking, "thinking": call.thinking}
         if call.reasoning_effort is not None:
             options["reasoning_effort"] = call.reasoning_effort
         options |= call.chat_template_kwargs | {

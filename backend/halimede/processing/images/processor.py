@@ -75,7 +75,7 @@ class ImageProcessor(Processor, ABC):
         return ids + [token for piece in rest for token in tokenizer.encode(piece, False)]
 
     def process(self, text: str, images: Sequence[Any], add_special_tokens: bool) -> Prompt:
-        limit, around = self.config.limit_mm_per_prompt, text.split(self.placeholder)
+        limit, around = self.config.image_limit, text.split(self.placeholder)
         if len(images) > limit:
             raise InvalidRequest("image", f"there are {len(images)} images, more than limit_mm_per_prompt, {limit}")
         if len(images) != len(around) - 1:

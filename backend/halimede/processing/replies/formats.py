@@ -4,8 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from halimede.config.engine import EngineConfig
 from halimede.processing.replies import values
 from halimede.processing.replies.arguments import Arguments, Json, JsonWithName, Literals, Xml
+from halimede.protocol.errors import LoadError, did_you_mean
 
 
 @dataclass(frozen=True)
@@ -168,3 +170,12 @@ REASONING_FORMATS = {
     **dict.fromkeys(["ernie45", "holo2", "ling3", "mimo", "minimax_m2", "minimax_m2_append_think"], THINK),
     **dict.fromkeys(["nemotron_v3", "olmo3", "poolside_v1", "step3", "step3p5"], THINK),
 }
+
+
+def check_parser_names(config: EngineConfig) -> None:
+    for flag, names in (
+        ("tool_call_parser", [*TOOL_FORMATS, *TOOL_ALIASES]),
+        ("reasoning_parser", [*REASONING_FORMATS]),
+    ):
+        if (name := getattr(config, flag)) not in (known := sorted(["auto", "hf", *names])):
+            raise LoadError(f"{flag}: must be one of {', '.join(known)} (got {name!r:.80}){did_you_mean(name, known)}")

@@ -27,7 +27,7 @@ class Thinking(Enum):
     CLOSED = "closed"
 
 
-class Parser(ABC):
+class ReplyParser(ABC):
     """Spaces next to reasoning and calls belong to the format, and are dropped."""
 
     def __init__(self, short_ids: bool) -> None:
@@ -100,7 +100,7 @@ class Words:
         return text
 
 
-class FormatParser(Parser):
+class FormatParser(ReplyParser):
     """Reads the formats that `formats.py` describes. Whatever is not a call to one of `functions` is text."""
 
     def __init__(

@@ -13,22 +13,22 @@ from halimede.processing.grammar import Grammars
 from halimede.processing.lark import Lark, check_schemas
 from halimede.processing.processor import Processor, Prompt
 from halimede.processing.replies.constraint import ThinkingBudget, after_reasoning, calls_rule
-from halimede.processing.replies.formats import REASONING_FORMATS, THINK, TOOL_ALIASES, TOOL_FORMATS
-from halimede.processing.replies.parser import FormatParser, Parser, Thinking
+from halimede.processing.replies.formats import THINK, check_parser_names
+from halimede.processing.replies.parser import FormatParser, ReplyParser, Thinking
 from halimede.processing.replies.response_template import ResponseTemplate, TemplateParser
 from halimede.processing.tools import Function, Offer, read_offer
-from halimede.protocol.errors import InvalidRequest, LoadError, did_you_mean
+from halimede.protocol.errors import InvalidRequest, LoadError
 from halimede.protocol.params import SamplingParams
 from halimede.protocol.request import Constraint
 from halimede.protocol.schema import GenerateRequest
 
 
 @dataclass(frozen=True)
-class Reply:
+class ReplyPlan:
     """The plan for one prompt's replies. Each sample makes its own constraint and parser."""
 
     constraint: Callable[[], Constraint | None]
-    parser: Callable[[], Parser] | None = None
+    parser: Callable[[], ReplyParser] | None = None
     markers: frozenset[int] = frozenset()  # special tokens that the parser must see
     single: bool = False  # the reply ends with its first call
 
@@ -36,8 +36,7 @@ class Reply:
 class ReplyPlanner:
     def __init__(self, processor: Processor, end_tokens: frozenset[int]) -> None:
         config, tokenizer, template = processor.config, processor.tokenizer, processor.chat_template
-        _check_name("tool_call_parser", config.tool_call_parser, [*TOOL_FORMATS, *TOOL_ALIASES])
-        _check_name("reasoning_parser", config.reasoning_parser, list(REASONING_FORMATS))
+        check_parser_names(config)
         self._processor, self._vocab_size = processor, processor.checkpoint.vocab_size
         self._grammars = Grammars(tokenizer, self._vocab_size, sorted(end_tokens)) if tokenizer else None
 
@@ -81,7 +80,7 @@ class ReplyPlanner:
 
     def plan(
         self, request: GenerateRequest, params: SamplingParams, prompts: list[tuple[str | None, Prompt]]
-    ) -> list[Reply]:
+    ) -> list[ReplyPlan]:
         """One for each prompt. They differ only by where they leave the reasoning."""
         split = request.messages is not None and bool(self._always_split or request.tools or request.asks_for_reasoning)
         matters = split or params.thinking_token_budget is not None
@@ -91,7 +90,7 @@ class ReplyPlanner:
 
     def _plan(
         self, request: GenerateRequest, params: SamplingParams, thinking: Thinking, split: bool, text: str
-    ) -> Reply:
+    ) -> ReplyPlan:
         offer, budget = read_offer(request), params.thinking_token_budget
         if offer.forced and params.structured_outputs:
             raise InvalidRequest("tool_choice", "cannot force a call when the output has a format of its own")
@@ -106,16 +105,18 @@ class ReplyPlanner:
         if budget is not None and thinking is not Thinking.CLOSED:
             constraint = partial(self._budget, budget, thinking, bool(offer.functions), constraint)
         if not split or not params.detokenize:
-            return Reply(constraint)
+            return ReplyPlan(constraint)
 
         traits, functions = self._traits, offer.functions
         short_ids = traits.call_id is nine_characters or traits.family == "mistral"
         enforced = any(each.enforced for each in functions.values())
         variants = traits.variants[: 1 if enforced else None]
-        parser: Callable[[], Parser] = partial(FormatParser, variants, functions, self._reasoning, thinking, short_ids)
+        parser: Callable[[], ReplyParser] = partial(
+            FormatParser, variants, functions, self._reasoning, thinking, short_ids
+        )
         if self._template and not enforced and (self._template.has_calls or not functions):
             parser = partial(TemplateParser, self._template, functions, text, short_ids)
-        return Reply(constraint, parser, self._markers, not offer.several or variants[0].single)
+        return ReplyPlan(constraint, parser, self._markers, not offer.several or variants[0].single)
 
     def _thinking(self, request: GenerateRequest, text: str | None, ids: Sequence[int]) -> Thinking:
         """Only the end of the prompt counts, since a user may write the markers too."""
@@ -189,8 +190,3 @@ class ReplyPlanner:
         self._processor.need_tokenizer(field)
         assert self._grammars
         return self._grammars.constraint(self._grammars.write(start, field), field).fork
-
-
-def _check_name(flag: str, name: str, known: list[str]) -> None:
-    if name not in (known := sorted(["auto", "hf", *known])):
-        raise LoadError(f"{flag}: must be one of {', '.join(known)} (got {name!r:.80}){did_you_mean(name, known)}")

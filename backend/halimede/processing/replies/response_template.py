@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from halimede.processing.replies import values
-from halimede.processing.replies.parser import Parser
+from halimede.processing.replies.parser import ReplyParser
 from halimede.processing.tools import Function
 from halimede.protocol.errors import LoadError
 
@@ -25,7 +25,7 @@ class ResponseTemplate:
         self.markers = repr(source["fields"]).replace("\\", "")  # holds the text of each special token that it names
 
 
-class TemplateParser(Parser):
+class TemplateParser(ReplyParser):
     """A call is given once it is whole. From the first thing that the library cannot read, all is text."""
 
     def __init__(

@@ -33,7 +33,7 @@ def load_module(config: EngineConfig, checkpoint: Checkpoint, on_cpu: bool) -> M
     if config.load_format != "dummy":
         TensorFiles(checkpoint.path)  # names a damaged file, which transformers does not
     try:
-        settings = transformers.AutoConfig.from_pretrained(checkpoint.path, trust_remote_code=trusted)
+        settings = checkpoint.for_transformers(trusted)
         if type(settings) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not has_own_code(checkpoint):
             raise checkpoint.refusal("it is not a decoder-only language model")
         model = (_random if config.load_format == "dummy" else _stored)(checkpoint, settings, dtype, trusted)

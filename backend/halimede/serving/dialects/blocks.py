@@ -15,7 +15,7 @@ _NO_PLACE_IN_THE_REPLY = ("n", "logprobs", "prompt_logprobs", "detokenize")
 
 
 @dataclass
-class Block:
+class ContentBlock:
     kind: Literal["reasoning", "text", "call"]
     index: int
     call_id: str = ""
@@ -31,7 +31,7 @@ class Block:
 class BlockDialect(HttpDialect[schema.GenerateRequest]):
     """A subclass writes the events of a stream, and the whole reply. One block is open at a time."""
 
-    blocks: list[Block]
+    blocks: list[ContentBlock]
     usage: schema.Usage
     last: schema.ChoiceDelta  # the latest delta
 
@@ -64,13 +64,13 @@ class BlockDialect(HttpDialect[schema.GenerateRequest]):
             events += [*map(self.closed, self.blocks[-1:]), self.ended()]
         return b"".join(events)
 
-    def _pieces(self, delta: schema.ChoiceDelta) -> list[tuple[Block, str]]:
+    def _pieces(self, delta: schema.ChoiceDelta) -> list[tuple[ContentBlock, str]]:
         """In the order of writing: the rest of an open call came before anything else."""
         calls = [
-            (Block("call", 0, call.get("id", ""), call.get("name", "")), call["arguments"])
+            (ContentBlock("call", 0, call.get("id", ""), call.get("name", "")), call["arguments"])
             for call in delta.get("tool_calls", ())
         ]
-        words = [(Block("reasoning", 0), delta.get("reasoning", "")), (Block("text", 0), delta["text"])]
+        words = [(ContentBlock("reasoning", 0), delta.get("reasoning", "")), (ContentBlock("text", 0), delta["text"])]
         continued = bool(calls) and not calls[0][0].call_id
         pieces = [*calls[:continued], *(each for each in words if each[1]), *calls[continued:]]
         silent = not pieces and "finish_reason" in delta and not self.blocks  # clients expect one block at least
@@ -83,13 +83,13 @@ class BlockDialect(HttpDialect[schema.GenerateRequest]):
     def started(self) -> bytes: ...
 
     @abstractmethod
-    def opened(self, block: Block) -> bytes: ...
+    def opened(self, block: ContentBlock) -> bytes: ...
 
     @abstractmethod
-    def grown(self, block: Block, text: str) -> bytes: ...
+    def grown(self, block: ContentBlock, text: str) -> bytes: ...
 
     @abstractmethod
-    def closed(self, block: Block) -> bytes: ...
+    def closed(self, block: ContentBlock) -> bytes: ...
 
     @abstractmethod
     def ended(self) -> bytes: ...

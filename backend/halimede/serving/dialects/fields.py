@@ -14,7 +14,7 @@ CHAT_FIELDS = (
 _HINTS = (  # they cannot change the answer
     *("metadata", "request_id", "safety_identifier", "session_id", "user", "client_metadata", "store", "service_tier"),
     *("cache_control", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "prediction", "verbosity"),
-    *("stream_interval", "stream_reasoning"),
+    *("session_params", "stream_interval", "stream_reasoning"),
 )
 _IDLE_VALUES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("documents", "functions", "logprob_token_ids"), ([],)),

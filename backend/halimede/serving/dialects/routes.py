@@ -6,12 +6,16 @@ from halimede.serving.dialects.anthropic.messages import CountTokens, Messages
 from halimede.serving.dialects.http import HttpDialect
 from halimede.serving.dialects.openai.chat import ChatCompletions
 from halimede.serving.dialects.openai.completions import Completions
+from halimede.serving.dialects.openai.render import RenderChat, RenderCompletions, RenderResponses
 from halimede.serving.dialects.openai.responses import Responses
 from halimede.serving.dialects.openai.tokenize import Detokenize, Tokenize
 
 Kind = type[HttpDialect[Any]]
 
-DIALECTS: list[Kind] = [ChatCompletions, Completions, Responses, Messages, CountTokens, Tokenize, Detokenize]
+DIALECTS: list[Kind] = [
+    *(ChatCompletions, Completions, Responses, Messages, CountTokens),
+    *(Tokenize, Detokenize, RenderChat, RenderCompletions, RenderResponses),
+]
 BY_PATH = {path: dialect for dialect in DIALECTS for path in dialect.paths}
 
 

@@ -17,10 +17,12 @@ from halimede.protocol import schema
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.large_json import HEAVY_BYTES
 from halimede.serving.dialects.routes import Kind, dialect_for
+from halimede.serving.gateway.models import UnknownModel
 
 T = TypeVar("T")
 
 MAX_BODY_BYTES = 32 * 2**20
+OPEN_ROUTES = ("/health", "/live", "/ping")
 
 _STATUS = {
     ErrorKind.INVALID: 400,
@@ -53,12 +55,12 @@ def failure(dialect: Kind, error: Exception) -> JSONResponse:
     return refusal(dialect, 500, f"the gateway failed with {type(error).__name__}", ErrorKind.INTERNAL.value)
 
 
+def route_of(scope: Scope) -> str:
+    return scope.get("path", "").removeprefix(scope.get("root_path", ""))
+
+
 def dialect_at(scope: Scope) -> Kind:
-    return dialect_for(scope.get("path", ""))
-
-
-class UnknownModel(Exception):
-    pass
+    return dialect_for(route_of(scope))
 
 
 async def read_body(request: Request) -> tuple[dict[str, Any], bool]:
@@ -81,14 +83,14 @@ async def aside(heavy: bool, work: Callable[..., T], *arguments: Any) -> T:
 
 
 class RequireKey:
-    """Lets nothing but /health through without one of the keys."""
+    """Lets nothing but OPEN_ROUTES through without one of the keys."""
 
     def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
         self._app = app
         self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]  # so that no length shows in the timing
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "lifespan" and scope["path"] != "/health":
+        if scope["type"] != "lifespan" and route_of(scope) not in OPEN_ROUTES:
             dialect, headers = dialect_at(scope), dict(scope["headers"])
             scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
             keys = [key] * (scheme.lower() == b"bearer") + [headers.get((dialect.key_header or "").encode(), b"")]

@@ -7,16 +7,23 @@ from collections.abc import AsyncGenerator
 from halimede.engine.engine import Engine
 from halimede.llm.frontend import Frontend
 from halimede.protocol import schema
+from halimede.protocol.caller import NOBODY, Caller
 from halimede.protocol.large_json import HEAVY_VALUES
+from halimede.serving.gateway.models import EngineClient
 
 
 class LocalClient:
     """Closing it leaves the engine open."""
 
+    fixed = True
+
     def __init__(self, engine: Engine) -> None:
         self._frontend = Frontend(engine)
 
-    async def call(self, request: schema.AnyRequest) -> AsyncGenerator[schema.Response, None]:
+    async def models(self) -> dict[str, EngineClient]:
+        return {"": self}
+
+    async def call(self, request: schema.AnyRequest, caller: Caller = NOBODY) -> AsyncGenerator[schema.Response, None]:
         loop, woken = asyncio.get_running_loop(), asyncio.Event()
 
         def wake() -> None:

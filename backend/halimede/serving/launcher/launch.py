@@ -1,21 +1,25 @@
 """The three ways to serve. In each, the gateway runs on a thread, and the main thread takes signals and keeps watch."""
 
+import asyncio
 import signal
 import socket
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import CancelledError, TimeoutError
+from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
 import uvicorn
+from fastapi import FastAPI
 from loguru import logger
 
 from halimede.config.engine import EngineConfig
-from halimede.protocol.errors import LoadError
-from halimede.protocol.http import is_healthy
-from halimede.serving.gateway.app import EngineClient, create_app
+from halimede.protocol.errors import LoadError, RequestError
+from halimede.serving.gateway.app import create_app
+from halimede.serving.gateway.models import EngineClient
 from halimede.serving.gateway.server import make_server
+from halimede.serving.gateway.settings import GatewaySettings
 from halimede.serving.launcher.ports import address, claim
 from halimede.serving.launcher.repository import triton_model_name
 from halimede.serving.launcher.scratch import scratch_folder
@@ -23,12 +27,6 @@ from halimede.serving.launcher.supervisor import TICK_SECONDS, Supervisor
 
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}
 _LAST_WORDS_SECONDS = 3  # the gateway outlasts the engine's drain, so that its clients hear why their requests failed
-
-
-class GatewaySettings(NamedTuple):
-    host: str
-    port: int
-    api_keys: Sequence[str]
 
 
 class TritonPorts(NamedTuple):
@@ -39,7 +37,7 @@ class TritonPorts(NamedTuple):
 
 
 def serve_through_triton(
-    front: GatewaySettings, config: EngineConfig, ports: TritonPorts, flags: Sequence[str]
+    front: GatewaySettings, config: EngineConfig, ports: TritonPorts, flags: Sequence[str], tensorrt_llm: str | None
 ) -> None:
     from halimede.serving.client import AsyncClient
 
@@ -52,7 +50,7 @@ def serve_through_triton(
         }
         flags = [*(f"--{n}-address={ports.host}" for n in port), *(f"--{n}-port={port[n]}" for n in port), *flags]
         folder = held.enter_context(scratch_folder())
-        supervisor = Supervisor(config, folder, flags, gateway.stopping)
+        supervisor = Supervisor(config, folder, flags, gateway.stopping, tensorrt_llm)
 
         local, name = _LOOPBACK.get(ports.host, ports.host), triton_model_name(config)
         grpc, http, metrics = (address(local, port[each]) for each in wanted)
@@ -94,16 +92,21 @@ def serve_gateway_alone(front: GatewaySettings, url: str, model: str | None, dra
 class _Gateway:
     def __init__(self, held: ExitStack, front: GatewaySettings) -> None:
         self._socket: socket.socket = claim(held, front.host, "--port", front.port)
-        self._keys = front.api_keys
+        self._settings = front
+        self._app: FastAPI | None = None
         self._server: uvicorn.Server | None = None
         self._signalled = False
         self._ended = threading.Event()
-        self.url = f"http://{address(front.host, self._socket.getsockname()[1])}"
-        self._own_address = _LOOPBACK.get(front.host, front.host), self._socket.getsockname()[1]
+        self.url = f"{'https' if front.tls else 'http'}://{address(front.host, self._socket.getsockname()[1])}"
 
     def healthy(self) -> bool:
-        """Whether a request would succeed now, as a client finds out."""
-        return is_healthy(*self._own_address, seconds=2)
+        """What /health would say. It asks the gateway's own loop, since the port may want a client's certificate."""
+        if not (self._app and self._server and self._server.started):
+            return False
+        with suppress(RequestError, TimeoutError, CancelledError, RuntimeError):  # the last, once the loop has closed
+            asyncio.run_coroutine_threadsafe(self._app.state.check_health(), self._app.state.loop).result(2)
+            return True
+        return False
 
     def announce(self, line: str) -> None:
         while not self.stopping():
@@ -122,7 +125,8 @@ class _Gateway:
 
     @contextmanager
     def running(self, backend: EngineClient, drain: float, metrics_url: str | None = None) -> Iterator[None]:
-        server = self._server = make_server(create_app(backend, self._keys, metrics_url), drain + _LAST_WORDS_SECONDS)
+        self._app = create_app(backend, self._settings, metrics_url)
+        server = self._server = make_server(self._app, drain + _LAST_WORDS_SECONDS, self._settings.tls)
 
         def serve() -> None:
             try:

@@ -4,8 +4,12 @@ import re
 from pathlib import Path
 
 from halimede.config.engine import EngineConfig
+from halimede.protocol.errors import LoadError
 from halimede.serving.triton.instances import ONE_INSTANCE
 from halimede.serving.triton.programs import MODEL_PY
+from halimede.serving.triton.tensorrt_tensors import THIN_MODELS
+
+_THIN_PY = "from halimede.serving.triton.thin import ThinModel as TritonPythonModel\n"
 
 
 def triton_model_name(config: EngineConfig) -> str:
@@ -14,10 +18,27 @@ def triton_model_name(config: EngineConfig) -> str:
     return re.sub(r"[^A-Za-z0-9_.-]+", "_", last).lstrip(".")[:200] or "model"
 
 
-def write_repository(config: EngineConfig, repository: Path) -> Path:
-    version = repository / triton_model_name(config) / "1"
-    version.mkdir(parents=True, exist_ok=True)
-    (version.parent / "config.pbtxt").write_text(f'backend: "python"\n{ONE_INSTANCE}\n')
-    (version / "model.py").write_text(MODEL_PY)
+def write_repository(config: EngineConfig, repository: Path, tensorrt_llm: str | None = None) -> Path:
+    """`tensorrt_llm` is a key of THIN_MODELS."""
+    name, thin = triton_model_name(config), THIN_MODELS.get(tensorrt_llm or "", {})
+    if name in thin:
+        raise LoadError(f"--tensorrt-llm: adds a model named {name}, so --served-model-name must be another")
+    version = _write_model(repository / name, MODEL_PY, _parameters(tensorrt_llm="true") if thin else "")
     (version / "model.json").write_text(config.model_dump_json(exclude_unset=True, indent=2) + "\n", encoding="utf-8")
+    for own, layout in thin.items():
+        batching = f"max_batch_size: {int(layout != 'llmapi')}\n"
+        _write_model(repository / own, _THIN_PY, batching + _parameters(layout=layout, engine_model=name))
     return repository
+
+
+def _write_model(folder: Path, program: str, settings: str) -> Path:
+    (folder / "1").mkdir(parents=True, exist_ok=True)
+    (folder / "config.pbtxt").write_text(f'backend: "python"\n{ONE_INSTANCE}\n{settings}')
+    (folder / "1/model.py").write_text(program)
+    return folder / "1"
+
+
+def _parameters(**values: str) -> str:
+    return "".join(
+        f'parameters {{ key: "{key}" value {{ string_value: "{text}" }} }}\n' for key, text in values.items()
+    )

@@ -41,7 +41,14 @@ class _Failure(Exception):
 class Supervisor:
     """`folder` is an empty private one. `stopping` is asked often; once it is true, the server drains and ends."""
 
-    def __init__(self, config: EngineConfig, folder: Path, flags: Sequence[str], stopping: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        folder: Path,
+        flags: Sequence[str],
+        stopping: Callable[[], bool],
+        tensorrt_llm: str | None = None,
+    ) -> None:
         server = programs.find_server(folder)
         self._config = config
         self._stopping = stopping
@@ -49,7 +56,7 @@ class Supervisor:
         self._region_prefix = f"halimede_triton_{uuid.uuid4().hex[:12]}_"
         self._command = [
             str(server),
-            f"--model-repository={write_repository(config, folder / 'models')}",
+            f"--model-repository={write_repository(config, folder / 'models', tensorrt_llm)}",
             f"--backend-config=python,shm-region-prefix-name={self._region_prefix}",
             f"--exit-timeout-secs={round(config.shutdown_timeout + EXIT_SECONDS)}",
             "--pinned-memory-pool-byte-size=0",  # no tensor here travels between Triton and a GPU

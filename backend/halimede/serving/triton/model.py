@@ -2,7 +2,6 @@
 
 import gc
 import json
-import math
 import os
 import sys
 from contextlib import suppress
@@ -17,16 +16,16 @@ from halimede.config.engine import EngineConfig
 from halimede.config.repository import read_model
 from halimede.llm.assemble import start_engine
 from halimede.llm.frontend import Frontend
-from halimede.protocol.errors import InvalidRequest, LoadError, RequestError
+from halimede.protocol.errors import LoadError, RequestError
 from halimede.serving.dialects.triton import read_request
+from halimede.serving.dialects.triton.native import NativeDialect
 from halimede.serving.triton import tensors
 from halimede.serving.triton.instances import for_instance, instance_gpus
 from halimede.serving.triton.link import LauncherLink
 from halimede.serving.triton.metrics import TritonMetrics
-from halimede.serving.triton.responder import Responder, internal_error, send_error
+from halimede.serving.triton.replies import internal_error, read_inputs, send_error
+from halimede.serving.triton.responder import Responder
 from halimede.serving.triton.watch import ModelName, Watch
-
-_MAX_INPUT_VALUES = 1 << 24
 
 
 class TritonPythonModel:
@@ -48,8 +47,9 @@ class TritonPythonModel:
             self._config = for_instance(_read_settings(model, name), gpus, device)
             self._engine = start_engine(self._config)
             try:
-                self._frontend = Frontend(self._engine)
-                self._metrics = TritonMetrics(self._engine, labels)
+                number = gpus.index(device) if len(gpus) > 1 else 0
+                self._frontend = Frontend(self._engine, (number, len(gpus)))
+                self._metrics = TritonMetrics(self._frontend, labels, number)
             except BaseException:
                 self._engine.close()
                 raise
@@ -71,9 +71,10 @@ class TritonPythonModel:
         for request in requests:
             sender = request.get_response_sender()
             try:
-                timeout = request.timeout() / 1e6 or None
+                timeout, parameters = request.timeout() / 1e6 or None, request.parameters()
+                dialect = read_request(read_inputs(request), parameters, timeout, self._config)
                 self._responder.open(
-                    sender, read_request(_inputs(request), request.parameters(), timeout, self._config)
+                    sender, dialect, dialect.request_id if isinstance(dialect, NativeDialect) else None
                 )
             except Exception as problem:
                 error = problem if isinstance(problem, RequestError) else internal_error(problem)
@@ -90,15 +91,6 @@ class TritonPythonModel:
         self._engine.close(self._config.shutdown_timeout)
         self._responder.close()
         self._metrics.close()
-
-
-def _inputs(request: Any) -> tensors.Tensors:
-    inputs = {}
-    for tensor in request.inputs():
-        if math.prod(tensor.shape()) > _MAX_INPUT_VALUES:
-            raise InvalidRequest(tensor.name(), f"has more than {_MAX_INPUT_VALUES} values")
-        inputs[tensor.name()] = tensor.as_numpy()
-    return inputs
 
 
 def _read_settings(model: dict[str, Any], name: str) -> EngineConfig:

@@ -1,5 +1,6 @@
 """The one thread that answers Triton's requests. It also looks for cancellations, and passes the metrics on."""
 
+import json
 import math
 import threading
 import time
@@ -9,7 +10,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import triton_python_backend_utils as pb
 from loguru import logger
 
 from halimede.llm.frontend import Frontend
@@ -22,23 +22,13 @@ from halimede.serving.dialects.triton import TritonDialect
 from halimede.serving.dialects.triton.native import NativeDialect, as_tensors
 from halimede.serving.triton.metrics import TritonMetrics
 from halimede.serving.triton.pacing import Flow, Pacing
+from halimede.serving.triton.replies import internal_error, send_error, send_tensors
 from halimede.serving.triton.tensors import Tensors
 
 SHARED_VALUES = 256  # a larger response goes on its own stream, even in a group
 POLL_SECONDS = 0.2
 STUCK_SECONDS = 2.0  # in one call to the server
 POLLS_AT_ONCE = 32  # streams asked whether their client has left, in turn; each asks the server and waits
-
-_FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
-_CODES = {
-    ErrorKind.INVALID: "INVALID_ARG",
-    ErrorKind.OVERLOADED: "UNAVAILABLE",
-    ErrorKind.DEADLINE: "UNAVAILABLE",  # as for Triton's own time-outs
-    ErrorKind.CANCELLED: "CANCELLED",
-    ErrorKind.UNAVAILABLE: "UNAVAILABLE",
-    ErrorKind.INTERNAL: "INTERNAL",
-}
-
 
 _Encoded = tuple[Response, list[Tensors]] | None
 
@@ -47,20 +37,20 @@ _Encoded = tuple[Response, list[Tensors]] | None
 class _Open:
     sender: Any  # Triton's response sender; None once the request has ended
     dialect: TritonDialect
-    opened_at: float
+    request_id: str | None  # the caller's, if it is to be logged
     source: RequestStream | None = None
     flow: Flow | None = None  # from its first response on
     encoding: "Future[_Encoded] | None" = None  # a large reply, on another thread
 
 
-def send_error(sender: Any, error: RequestError) -> None:
-    failure = pb.TritonError(str(error), getattr(pb.TritonError, _CODES[error.kind]))
-    sender.send(pb.InferenceResponse([], error=failure), flags=_FINAL)
-
-
-def internal_error(error: Exception) -> RequestError:
-    logger.error("A request failed in the Triton backend: {}", type(error).__name__)  # its text may quote the prompt
-    return RequestError(ErrorKind.INTERNAL, f"{type(error).__name__}: {error!s:.300}")
+def _log(stream: _Open, outcome: str) -> None:
+    if stream.request_id is not None and stream.source:
+        times = stream.source.metrics
+        tokens = f"prompt_tokens={times.num_prompt_tokens} output_tokens={times.num_generation_tokens}"
+        seconds = (
+            f"queue={max(times.scheduled_ts - times.queued_ts, 0):.3f}s first_token={times.first_token_latency:.3f}s"
+        )
+        logger.info("Request {} ended with {}: {} {}", json.dumps(stream.request_id), outcome, tokens, seconds)
 
 
 def _encode(stream: _Open) -> _Encoded:
@@ -96,8 +86,8 @@ class Responder:
     def start(self) -> None:
         self._thread.start()
 
-    def open(self, sender: Any, dialect: TritonDialect) -> None:
-        stream = _Open(sender, dialect, time.monotonic())
+    def open(self, sender: Any, dialect: TritonDialect, request_id: str | None = None) -> None:
+        stream = _Open(sender, dialect, request_id)
         stream.source = self._frontend.open(dialect.request, partial(self._wake, stream))
         self._wake(stream)
 
@@ -170,8 +160,7 @@ class Responder:
                 self._fail(carrier, internal_error(error))
 
     def _respond(self, stream: _Open, tensors: Tensors, final: bool = False) -> None:
-        response = pb.InferenceResponse([pb.Tensor(name, values) for name, values in tensors.items()])
-        stream.sender.send(response, flags=_FINAL if final else 0)
+        send_tensors(stream.sender, tensors, final)
         self._metrics.count("responses", 1)
 
     def _send(self, stream: _Open, now: float) -> None:
@@ -198,7 +187,7 @@ class Responder:
             if stream.source.unread:  # its waking came while it was being encoded
                 self._wake(stream)
         if reply["final"]:
-            self._finish(stream, reply)
+            self._finish(stream)
         elif flow is None:
             stream.flow = self._pacing.join(
                 stream.dialect.group if isinstance(stream.dialect, NativeDialect) else None, now
@@ -212,14 +201,15 @@ class Responder:
             parts = list(stream.dialect.write(reply))
             for tensors in parts:
                 self._respond(stream, tensors, tensors is parts[-1])
-            self._finish(stream, reply)
+            self._finish(stream)
         elif reply:
             flow.entries.append(stream.dialect.entry(reply))
             self._carriers[flow] = stream
 
-    def _finish(self, stream: _Open, reply: Response) -> None:
+    def _finish(self, stream: _Open) -> None:
         assert stream.source is not None
-        self._metrics.finished(stream.dialect.request, stream.source, reply, stream.opened_at)
+        self._metrics.finished(stream.source.metrics)
+        _log(stream, "success")
         self._forget(stream)
 
     def _poll(self) -> None:
@@ -238,6 +228,7 @@ class Responder:
         assert stream.source is not None
         stream.source.cancel()
         self._metrics.failed(error)
+        _log(stream, error.kind.value)
         try:
             if isinstance(stream.dialect, NativeDialect) and stream.dialect.shared:
                 self._respond(stream, stream.dialect.before_error())

@@ -7,6 +7,8 @@ import numpy as np
 
 from halimede.protocol import schema
 from halimede.protocol.errors import InvalidRequest, LoadError
+from halimede.serving.triton import tensorrt_tensors
+from halimede.serving.triton.tensorrt_tensors import Declared
 
 Tensors = dict[str, np.ndarray]
 
@@ -51,18 +53,48 @@ _OUTPUTS = {
     "num_output_tokens": ("UINT32", [-1]),
     schema.OUTPUT_NAME: ("STRING", [1]),
 }
+# Over HTTP, Triton turns an option into the input of its name, and refuses a value of another type. So these inputs
+# would change what the text form's options mean, and are there only with the parameter `tensorrt_llm`.
+_ALSO_OPTIONS = (
+    *("max_tokens", "min_tokens", "temperature", "top_k", "top_p", "seed", "stop", "bad_words", "length_penalty"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
 
 
 def complete(config: dict[str, Any]) -> None:
-    """Add the tensors that a configuration leaves out. Every input becomes optional, since no form has them all."""
+    """Add the tensors that a configuration leaves out."""
     batched = config["max_batch_size"] > 0  # Triton then puts a dimension of its own in front
-    for side, tensors in (("input", _INPUTS), ("output", _OUTPUTS)):
+    inputs, outputs = (
+        {name: (kind, dims[-1:] if batched else dims) for name, (kind, dims) in tensors.items()}
+        for tensors in (_INPUTS, _OUTPUTS)
+    )
+    more_inputs, more_outputs = _tensorrts(batched)
+    if "tensorrt_llm" not in config.get("parameters", {}):
+        more_inputs = {name: tensor for name, tensor in more_inputs.items() if name not in _ALSO_OPTIONS}
+    declare(config, inputs | more_inputs | inputs, outputs | more_outputs | outputs)
+
+
+def _tensorrts(batched: bool) -> tuple[Declared, Declared]:
+    """In a model with no batch axis, the layout with token ids writes its own, as MindIE's does."""
+    inputs: Declared = {}
+    outputs: Declared = {}
+    for merged, by_layout in ((inputs, tensorrt_tensors.INPUTS), (outputs, tensorrt_tensors.OUTPUTS)):
+        merged |= by_layout["ensemble"] | by_layout["llmapi"]
+        for name, (kind, dims) in by_layout["ids"].items():
+            if name not in by_layout["llmapi"]:
+                merged[name] = kind, dims if batched else [1, *dims]
+    return inputs, outputs
+
+
+def declare(config: dict[str, Any], inputs: Declared, outputs: Declared) -> None:
+    """Every input becomes optional, since no request has them all."""
+    for side, tensors in (("input", inputs), ("output", outputs)):
         declared = {tensor["name"]: tensor for tensor in config[side]}
         for name in declared.keys() - tensors.keys():
             raise LoadError(f"config.pbtxt: {side} {name} is not one of this model's")
         for name, (kind, dims) in tensors.items():
             if name not in declared:
-                declared[name] = {"name": name, "data_type": f"TYPE_{kind}", "dims": dims[-1:] if batched else dims}
+                declared[name] = {"name": name, "data_type": f"TYPE_{kind}", "dims": dims}
                 config[side].append(declared[name])
             elif declared[name]["data_type"] != f"TYPE_{kind}":
                 raise LoadError(f"config.pbtxt: {side} {name} must be TYPE_{kind}")

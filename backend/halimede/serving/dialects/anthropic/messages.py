@@ -8,7 +8,7 @@ from pydantic_core import to_json
 from halimede.protocol import schema
 from halimede.protocol.errors import InvalidRequest
 from halimede.serving.dialects.anthropic.prompt import read_prompt
-from halimede.serving.dialects.blocks import Block, BlockDialect
+from halimede.serving.dialects.blocks import BlockDialect, ContentBlock
 from halimede.serving.dialects.fields import meant, read_format, taken
 from halimede.serving.dialects.http import HttpDialect, Json, event
 
@@ -67,14 +67,14 @@ class Messages(BlockDialect):
         unset: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
         return event("message_start", message=self._head | unset | {"usage": self._usage() | {"output_tokens": 0}})
 
-    def opened(self, block: Block) -> bytes:
+    def opened(self, block: ContentBlock) -> bytes:
         return event("content_block_start", index=block.index, content_block=self._block(block))
 
-    def grown(self, block: Block, text: str) -> bytes:
+    def grown(self, block: ContentBlock, text: str) -> bytes:
         kind, key = _DELTAS[block.kind]
         return event("content_block_delta", index=block.index, delta={"type": kind, key: text})
 
-    def closed(self, block: Block) -> bytes:
+    def closed(self, block: ContentBlock) -> bytes:
         stop = event("content_block_stop", index=block.index)
         if block.kind != "reasoning":
             return stop
@@ -87,7 +87,7 @@ class Messages(BlockDialect):
     def last_events(self, error: Json) -> bytes:
         return event("error", error=error["error"])
 
-    def _block(self, block: Block) -> Json:
+    def _block(self, block: ContentBlock) -> Json:
         if block.kind == "call":
             arguments = schema.read_arguments(block.text)
             return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
@@ -128,6 +128,6 @@ class CountTokens(HttpDialect[schema.TokenizeRequest]):
         return to_json({"input_tokens": len(response["token_ids"][0])})
 
 
-def _signature(block: Block) -> str:
+def _signature(block: ContentBlock) -> str:
     """Clients drop a thinking block that has none. It is never checked."""
     return hashlib.sha256(block.text.encode()).hexdigest() if block.text else ""

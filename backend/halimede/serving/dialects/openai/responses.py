@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from halimede.protocol.errors import InvalidRequest
-from halimede.serving.dialects.blocks import Block, BlockDialect
+from halimede.serving.dialects.blocks import BlockDialect, ContentBlock
 from halimede.serving.dialects.fields import meant, members, read_format, taken
 from halimede.serving.dialects.http import Json, event
 from halimede.serving.dialects.openai.responses_input import read_input, read_tool_choice, read_tools
@@ -76,14 +76,14 @@ class Responses(BlockDialect):
             self._event(kind, response=self._response("in_progress")) for kind in ("created", "in_progress")
         )
 
-    def opened(self, block: Block) -> bytes:
+    def opened(self, block: ContentBlock) -> bytes:
         added = self._event("output_item.added", output_index=block.index, item=self._item(block, "in_progress"))
         return added if block.kind == "call" else added + self._inside(block, "content_part.added", part=_part(block))
 
-    def grown(self, block: Block, text: str) -> bytes:
+    def grown(self, block: ContentBlock, text: str) -> bytes:
         return self._inside(block, f"{_EVENTS[block.kind]}.delta", delta=text, **_no_logprobs(block))
 
-    def closed(self, block: Block) -> bytes:
+    def closed(self, block: ContentBlock) -> bytes:
         if block.kind == "call":
             events = self._inside(block, "function_call_arguments.done", name=block.name, arguments=block.text)
         else:
@@ -107,7 +107,7 @@ class Responses(BlockDialect):
         unset: Json = {"output": [], "usage": None, "error": None, "incomplete_details": None, "store": False}
         return self._head | {"status": status} | unset | fields
 
-    def _item(self, block: Block, status: str) -> Json:
+    def _item(self, block: ContentBlock, status: str) -> Json:
         item = {"id": self._item_id(block), "status": status}
         if block.kind == "call":
             return item | {
@@ -121,10 +121,10 @@ class Responses(BlockDialect):
         )
         return item | own | {"content": [] if status == "in_progress" else [_part(block)]}
 
-    def _item_id(self, block: Block) -> str:
+    def _item_id(self, block: ContentBlock) -> str:
         return f"{_PREFIXES[block.kind]}_{self._id}{block.index:x}"
 
-    def _inside(self, block: Block, kind: str, **fields: Any) -> bytes:
+    def _inside(self, block: ContentBlock, kind: str, **fields: Any) -> bytes:
         part = {} if block.kind == "call" else {"content_index": 0}
         return self._event(kind, item_id=self._item_id(block), output_index=block.index, **part, **fields)
 
@@ -149,14 +149,14 @@ def _check_idle(body: Json) -> None:
     body.pop("max_tool_calls", None)  # it counts only calls to OpenAI's built-in tools
 
 
-def _status(block: Block) -> str:
+def _status(block: ContentBlock) -> str:
     return "incomplete" if block.cut_off else "completed"
 
 
-def _part(block: Block) -> Json:
+def _part(block: ContentBlock) -> Json:
     extra = {"annotations": [], "logprobs": []} if block.kind == "text" else dict[str, list[Json]]()
     return {"type": _EVENTS[block.kind], "text": block.text, **extra}
 
 
-def _no_logprobs(block: Block) -> Json:
+def _no_logprobs(block: ContentBlock) -> Json:
     return {"logprobs": []} if block.kind == "text" else {}

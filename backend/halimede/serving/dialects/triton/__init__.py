@@ -9,17 +9,22 @@ from halimede.protocol.errors import InvalidRequest
 from halimede.serving.dialects.base import Dialect
 from halimede.serving.dialects.triton.mindie import MindieDialect
 from halimede.serving.dialects.triton.native import NativeDialect
+from halimede.serving.dialects.triton.tensorrt import TensorRTDialect
 from halimede.serving.dialects.triton.vllm import VllmDialect
+from halimede.serving.triton.tensorrt_tensors import INPUTS, Layout
 from halimede.serving.triton.tensors import SAMPLING_INPUTS, TEXT_SWITCHES, Tensors, scalar
 
 TritonDialect = Dialect[Any, Iterator[Tensors]]
 
+_TEXT = {"text_input", *TEXT_SWITCHES}
+_ONLY_TENSORRTS = (INPUTS["ensemble"].keys() | INPUTS["llmapi"].keys()) - _TEXT
+
 
 def read_request(inputs: Tensors, parameters: str, timeout: float | None, config: EngineConfig) -> TritonDialect:
     """`parameters` is the JSON of Triton's request parameters, and `timeout` its timeout in seconds."""
-    prompts = [name for name in ("INPUT_IDS", "text_input", schema.INPUT_NAME) if name in inputs]
+    prompts = [name for name in ("INPUT_IDS", "input_ids", "text_input", schema.INPUT_NAME) if name in inputs]
     if len(prompts) != 1:
-        raise InvalidRequest("inputs", f"give exactly one of INPUT_IDS, text_input and {schema.INPUT_NAME}")
+        raise InvalidRequest("inputs", f"give exactly one of INPUT_IDS, input_ids, text_input and {schema.INPUT_NAME}")
     if schema.INPUT_NAME in inputs:
         _allow_only(inputs, schema.INPUT_NAME)
         return NativeDialect(inputs, timeout, schema.read_object(parameters or "{}", "parameters"))
@@ -29,6 +34,13 @@ def read_request(inputs: Tensors, parameters: str, timeout: float | None, config
     if "INPUT_IDS" in inputs:
         _allow_only(inputs, "INPUT_IDS", "sampling_parameters", *SAMPLING_INPUTS)
         return MindieDialect(inputs, options, config)
+    if "input_ids" in inputs or not _ONLY_TENSORRTS.isdisjoint(inputs):
+        newer = "streaming" in inputs or any(
+            name in INPUTS["llmapi"].keys() - INPUTS["ids"].keys() - _TEXT for name in inputs
+        )
+        layout: Layout = "ids" if "input_ids" in inputs else "llmapi" if newer else "ensemble"
+        rest = {name: tensor for name, tensor in inputs.items() if name != "sampling_parameters"}
+        return TensorRTDialect(rest, options, layout)
     _allow_only(inputs, "text_input", "sampling_parameters", "image", *TEXT_SWITCHES)
     return VllmDialect(inputs, options)
 

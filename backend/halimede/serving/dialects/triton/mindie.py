@@ -49,7 +49,7 @@ class MindieDialect(OptionsDialect):
                 raise InvalidRequest(name, "the token form has no output for it; use the text form")
         if not sampling.max_tokens:
             raise InvalidRequest("max_tokens", "must be at least 1, since every response holds a token")
-        self._limit = min(sampling.max_tokens, config.max_output_len or sampling.max_tokens)
+        self._limit = min(sampling.max_tokens, config.output_cap or sampling.max_tokens)
         sampling.detokenize = bool(sampling.stop)
         if not sample:
             sampling.temperature = 0

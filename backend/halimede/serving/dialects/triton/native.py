@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from halimede.protocol import groups, schema
+from halimede.protocol.caller import ID_PARAMETER, MAX_ID_CHARACTERS
 from halimede.protocol.errors import InvalidRequest
 from halimede.serving.dialects.base import Dialect
 from halimede.serving.triton.tensors import Tensors, scalar, strings
@@ -14,6 +15,7 @@ class NativeDialect(Dialect[schema.AnyRequest, Iterator[Tensors]]):
     def __init__(self, inputs: Tensors, timeout: float | None, parameters: dict[str, Any]) -> None:
         self.names, self._in_parts = {}, schema.PARTS_PARAMETER in parameters
         self.request = schema.decode_request(scalar(inputs, schema.INPUT_NAME))
+        self.request_id = str(parameters[ID_PARAMETER])[:MAX_ID_CHARACTERS] if ID_PARAMETER in parameters else None
         self.group: str | None = None  # see protocol/groups.py
         self.shared = False  # whether any response has gone on the group's way
         self._call_id, self._numbers = "", itertools.count()

@@ -1,0 +1,124 @@
+"""The models behind a gateway, found by name as they are loaded and unloaded."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Protocol
+
+from halimede.protocol import schema
+from halimede.protocol.caller import Caller
+from halimede.protocol.errors import ErrorKind, InvalidRequest, RequestError
+
+ANSWER_SECONDS = 10.0  # for health and metrics
+_FRESH_SECONDS = 1.0
+_INSTANCE_TRIES = 8  # for each instance; Triton gives a call to any of a model's
+
+
+class UnknownModel(Exception):
+    pass
+
+
+class EngineClient(Protocol):
+    """`AsyncClient` for Triton, or `LocalClient`. Closing a call's generator cancels its work."""
+
+    @property
+    def fixed(self) -> bool:
+        """Whether it is for one model, and not for all of a repository's."""
+
+    async def models(self) -> dict[str, "EngineClient"]:
+        """A client of each model that is loaded, by Triton's name for it."""
+
+    def call(self, call: schema.AnyRequest, caller: Caller = ...) -> AsyncGenerator[schema.Response, None]: ...
+
+    async def close(self) -> None: ...
+
+
+@dataclass
+class Served:
+    client: EngineClient
+    description: schema.Description
+    names: list[str]  # those that are listed
+    other_names: list[str]
+
+    async def instances(self) -> list[schema.Description]:
+        """A fresh description of each of the model's instances that answers."""
+        found, count = {self.description["instance"][0]: self.description}, self.description["instance"][1]
+        for _ in range(_INSTANCE_TRIES * count):
+            if len(found) < count:
+                described = await _describe(self.client)
+                found[described["instance"][0]] = described
+        return list(found.values())
+
+
+class Models:
+    def __init__(self, client: EngineClient) -> None:
+        self._client = client
+        self._served: list[Served] = []
+        self._ever: set[str] = set()  # every name that a model has had
+        self._read_at = 0.0
+        self._reading: asyncio.Task[list[Served]] | None = None
+
+    async def read(self) -> list[Served]:
+        """All that answer now, which is at least one. Callers that come together share the asking."""
+        return await asyncio.shield(self._start_reading())
+
+    async def find(self, name: str | None) -> Served:
+        """A name that is known waits for nothing. A lone model that has no served name answers to any."""
+        stale = not self._client.fixed and time.monotonic() - self._read_at > _FRESH_SECONDS
+        if found := self._named(name):
+            if stale:
+                self._start_reading()
+            return found
+        if stale or not self._lone(name):
+            await self.read()
+        if found := self._named(name) or self._lone(name):
+            return found
+        listed = ", ".join(repr(each) for served in self._served for each in served.names)
+        if not name:
+            raise InvalidRequest("model", f"is required, since this server has several: {listed}")
+        raise UnknownModel(f"the model {name!r:.200} does not exist; this server has {listed}")
+
+    def _named(self, name: str | None) -> Served | None:
+        listed = [each for each in self._served if name in each.names]
+        return next(iter(listed or [each for each in self._served if name in each.other_names]), None)
+
+    def _lone(self, name: str | None) -> Served | None:
+        """Not while another model has only been unloaded: its clients must not get this one's answers."""
+        if len(self._served) != 1 or (name in self._ever and not self._client.fixed):
+            return None
+        return self._served[0] if not name or not self._served[0].description["exact_name"] else None
+
+    def _start_reading(self) -> "asyncio.Task[list[Served]]":
+        if self._reading is None or self._reading.done():
+            self._reading = asyncio.create_task(self._read())
+            self._reading.add_done_callback(lambda task: task.cancelled() or task.exception())  # nobody need wait
+        return self._reading
+
+    async def _read(self) -> list[Served]:
+        clients = await self._client.models()
+        answers = await asyncio.gather(*map(_describe, clients.values()), return_exceptions=True)
+        served: list[Served] = []
+        for (own, client), described in zip(clients.items(), answers, strict=True):
+            if not isinstance(described, BaseException):
+                taken = any(described["name"] in each.names for each in served)
+                plain = (described["exact_name"] or len(clients) == 1) and not taken
+                names = [described["name"], *described["aliases"]] if plain else [own]
+                served.append(Served(client, described, names, [] if self._client.fixed else [own, described["name"]]))
+        if not served:
+            raise next(each for each in answers if isinstance(each, BaseException))
+        self._served, self._read_at = served, time.monotonic()
+        self._ever |= {name for each in served for name in (*each.names, *each.other_names)}
+        return served
+
+
+async def _describe(client: EngineClient) -> schema.Description:
+    async def ask() -> schema.Response:
+        async with aclosing(client.call(schema.DescribeRequest(memory=False))) as replies:
+            return await anext(replies)
+
+    try:
+        return (await asyncio.wait_for(ask(), ANSWER_SECONDS))["description"]
+    except asyncio.TimeoutError:
+        raise RequestError(ErrorKind.UNAVAILABLE, "the engine does not answer") from None

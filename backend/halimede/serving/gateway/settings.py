@@ -1,0 +1,51 @@
+"""The gateway's own settings."""
+
+import os
+import ssl
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from halimede.protocol.errors import LoadError
+
+
+@dataclass(frozen=True)
+class GatewaySettings:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_keys: Sequence[str] = ()
+    root_path: str = ""
+    cors: dict[str, Any] | None = None  # the arguments of Starlette's middleware
+    tls: dict[str, Any] = field(default_factory=dict)  # those of uvicorn
+    unlogged: Sequence[str] | None = ()  # routes that the access log leaves out; None for all
+    backend_logs_ids: bool = True
+
+
+def api_keys(given: Sequence[str] | None) -> list[str]:
+    """The keys from --api-key, else from the environment, which keeps them out of the list of processes."""
+    from_environment = [os.environ[name] for name in ("HALIMEDE_API_KEY", "VLLM_API_KEY") if os.environ.get(name)]
+    keys = [key.strip() for key in given or from_environment[:1]]
+    if not all(keys):
+        raise LoadError("api_key: is empty")
+    return keys
+
+
+def checked_tls(given: dict[str, Any]) -> dict[str, Any]:
+    """So that a wrong file stops the start before the model loads."""
+    if given and "ssl_certfile" not in given:
+        raise LoadError(f"--{next(iter(given)).replace('_', '-')}: needs --ssl-certfile")
+    if given.get("ssl_cert_reqs") and "ssl_ca_certs" not in given:
+        raise LoadError("--ssl-cert-reqs: needs --ssl-ca-certs")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    checks = {
+        "ssl_certfile": lambda file: context.load_cert_chain(file, given.get("ssl_keyfile"), password=""),
+        "ssl_ca_certs": context.load_verify_locations,
+        "ssl_ciphers": context.set_ciphers,
+    }
+    for name in checks.keys() & given.keys():
+        try:
+            checks[name](given[name])
+        except OSError as error:
+            flags = "--ssl-certfile and --ssl-keyfile" if name == "ssl_certfile" else "--" + name.replace("_", "-")
+            raise LoadError(f"{flags}: {given[name]} cannot be used: {error}") from None
+    return given
