@@ -18,5 +18,6 @@ if [ ! -x .venv/bin/pip ]; then
     "$python" -m venv .venv
 fi
 
-.venv/bin/python -m pip install --quiet --constraint build/constraints.txt --editable '.[dev]'
+# Python compiles the modules that are used when it first imports them, and those are few of all.
+.venv/bin/python -m pip install --quiet --no-compile --constraint build/constraints.txt --editable '.[dev]'
 .venv/bin/halimede setup

@@ -193,3 +193,12 @@ def test_bench_sweeps_cold_prompts(server, tiny_model, tmp_path, capsys, monkeyp
         assert ("limit_share" in row) == (way != "http")
     assert "first token ms" in capsys.readouterr().out
     assert (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("way", ["grpc", "url"])
+def test_bench_takes_its_prompts_from_a_trace(server, tmp_path, monkeypatch, way):
+    monkeypatch.setattr("halimede.kernels.cpu.limits.measure_limits", lambda threads: (3e10, 2e11))
+    (tmp_path / "t.jsonl").write_text('{"prompt": "???"}\n{"conversations": [{"from": "human", "value": "?????"}]}')
+    flags = ["--dataset", str(tmp_path / "t.jsonl"), "--concurrency", "2", "--output-len", "2"]
+    assert main(["bench", "--url", getattr(server, way), *flags, "--output", str(tmp_path / "b.json")]) == 0
+    assert [row["input_len"] for row in json.loads((tmp_path / "b.json").read_text())["rows"]] == [4]

@@ -121,7 +121,8 @@ def test_a_missing_gsm8k_is_downloaded_and_a_bad_download_is_not_kept(tmp_path, 
         (
             "t.json",
             '[{"id": 1, "conversations": [{"from": "gpt", "value": "Hi"}, {"from": "human", "value": "One?"}]},\n'
-            '{"conversations": []}, {"messages": [{"role": "system", "content": "s"}, {"role": "user", "content": "Two?"}]}]',
+            '{"conversations": []},'
+            '{"messages": [{"role": "system", "content": "s"}, {"role": "user", "content": "Two?"}]}]',
         ),
     ],
 )
