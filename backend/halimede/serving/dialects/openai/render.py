@@ -17,7 +17,7 @@ class RenderChat(HttpDialect[schema.RenderRequest]):
     def __init__(self, body: Json, model: str) -> None:
         super().__init__(body, model)
         whole = self.route(body, model)
-        fields = {name: getattr(whole.request, name) for name in whole.request.model_fields_set}
+        fields = {name: getattr(whole.request, name) for name in whole.request.model_fields_set - {"stream"}}
         self.names, self.request = whole.names, schema.RenderRequest.model_construct(**fields)
 
     def write(self, response: schema.Response) -> bytes:
