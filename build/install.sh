@@ -18,6 +18,7 @@ if [ ! -x .venv/bin/pip ]; then
     "$python" -m venv .venv
 fi
 
-# Python compiles the modules that are used when it first imports them, and those are few of all.
 .venv/bin/python -m pip install --quiet --no-compile --constraint build/constraints.txt --editable '.[dev]'
+# pip would compile on one core, and leave out our own package. Some packages hold files that do not compile.
+.venv/bin/python -m compileall -qq -j 0 -x '/(tests?|testing/_internal)/' .venv/lib backend || true
 .venv/bin/halimede setup
