@@ -11,8 +11,7 @@ from halimede.models.minicpm import Fm9g7b, MiniCpm
 from halimede.models.mistral import Mistral, Mixtral
 from halimede.models.qwen import Qwen2, Qwen3, Qwen3Moe
 from halimede.models.vision.decoder import VisionDecoder
-from halimede.models.vision.idefics3 import Idefics3
-from halimede.models.vision.qwen3_vl import Qwen3VL
+from halimede.models.vision.registry import VISION_FAMILIES
 from halimede.protocol.errors import LoadError
 
 FAMILIES: dict[str, type[Decoder]] = {
@@ -29,9 +28,7 @@ FAMILIES: dict[str, type[Decoder]] = {
     "minicpm": MiniCpm,
     "fm9g": MiniCpm,
     "fm9g7b": Fm9g7b,
-    "idefics3": Idefics3,
-    "smolvlm": Idefics3,
-    "qwen3_vl": Qwen3VL,
+    **VISION_FAMILIES,
 }
 _OTHER_HEADS = ("Classification", "QuestionAnswering", "MaskedLM", "RewardModel")
 
