@@ -19,6 +19,7 @@ Reduce = Callable[[Rows], Rows]
 """Sums rows over the ranks of a stage."""
 
 _HEAD_SHARE = 0.75  # of a serving load's tokens need logits; prompt tokens skip the head
+_ROOTS = ("model.language_model.", "language_model.model.")  # of the text model, in a checkpoint with an encoder
 
 
 class Decoder(ABC):
@@ -42,6 +43,10 @@ class Decoder(ABC):
         self.vocabulary = parallel.share(config.vocab_size)
         head_cost = _HEAD_SHARE * config.vocab_size * config.hidden_size / config.layer_cost
         self.layers = stage_layers(parallel, config.num_hidden_layers, head_cost)
+        if root := next((root for root in _ROOTS if root + "norm.weight" in weights), None):
+            self.embedding_name, self.layer_prefix = root + "embed_tokens.weight", root + "layers"
+            self.final_norm_name = root + "norm"
+            self.head_name = "language_model." * root.startswith("language_model.") + self.head_name
 
     def load(self) -> None:
         """Weights are prepared in the order of their use, which is then their order in memory."""
