@@ -1,5 +1,6 @@
 """Tiny random checkpoints, and transformers as the oracle for them."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -30,11 +31,13 @@ def make_checkpoint(path, model_type="llama", dtype="float32", shard_size="1GB",
 
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(model_type, **TINY | config)
+        transformers.AutoConfig.for_model(model_type, **copy.deepcopy(TINY | config))
     )
-    for parameter in model.parameters():
-        if parameter.dim() == 1:
-            parameter.data += 0.2 * torch.randn_like(parameter)
+    for name, parameter in model.state_dict().items():
+        if name.endswith("A_log"):  # as it is drawn, most heads forget all within a token or two
+            parameter.uniform_(-5, 0)
+        elif parameter.dim() == 1 or name.endswith("_bias"):
+            parameter += 0.2 * torch.randn_like(parameter)
     model.to(getattr(torch, dtype)).save_pretrained(path, max_shard_size=shard_size)
     write_tokenizer(Path(path))
     return Path(path)

@@ -41,7 +41,7 @@ def test_a_text_config_that_cannot_be_completed_is_named(tmp_path, text_config):
     ],
 )
 def test_only_what_is_needed_is_downloaded(tmp_path, monkeypatch, stored, settings, fetched):
-    def download(name, revision, tqdm_class, **patterns):
+    def download(name, revision, tqdm_class, cache_dir, **patterns):
         for file in huggingface_hub.utils.filter_repo_objects(["config.json", *stored], **patterns):
             (tmp_path / file).touch()
         return str(tmp_path)

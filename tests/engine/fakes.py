@@ -18,6 +18,7 @@ from halimede.engine.engine import Engine
 from halimede.engine.loop import StepLoop
 from halimede.engine.queue import RequestQueue
 from halimede.engine.scheduler import Scheduler
+from halimede.protocol.cache import first_columns
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.params import SamplingParams
 from halimede.protocol.request import EngineRequest, EngineStats, Outbox, PositionLogprobs
@@ -184,6 +185,7 @@ class FakeExecutor(Slotted):
         for position in range(start, start + count):
             context.append(entry(context, own.tokens[position], position, media))
             self.cache.setdefault(blocks[position // BLOCK], [None] * BLOCK)[position % BLOCK] = context[-1]
+        self._run_bounded(blocks, context, start, drafts)
 
         rows = [
             (own.tokens[end], score(context[:end], own.tokens[end])) for end in range(start + 1, start + 1 + scored)
@@ -199,6 +201,29 @@ class FakeExecutor(Slotted):
                 own.tokens[end] = token
                 self._drawn[-1].add((slot, end))
         return [("the logits overflowed float16", None)] * len(rows) if POISON in history[start:] else rows
+
+    def _run_bounded(self, blocks, context, start, drafts):
+        """Each lane of the other groups must hold what the first does, as far back as the group reaches."""
+        groups = self.capabilities.groups
+        for group, first in list(zip(groups, first_columns(groups), strict=False))[1:]:
+            assert not drafts or group.can_undo(start, len(context))
+            for lane in range(group.width):
+                for position in range(max(start - group.reach, 0), len(context)):
+                    page = self.cache.setdefault(
+                        blocks[first + lane * group.pages + position // group.span], [None] * BLOCK
+                    )
+                    if group.recurrent:  # a state, and what may still be undone
+                        if position < start:
+                            assert (lane, context[position]) in page[0]
+                        else:
+                            page[0] = [
+                                (lane, each)
+                                for each in context[start - 1 if drafts else position :][: drafts + 1 + bool(drafts)]
+                            ]
+                    elif position < start:
+                        assert page[position % BLOCK] == (lane, context[position])
+                    else:
+                        page[position % BLOCK] = lane, context[position]
 
 
 class Stream:
@@ -277,7 +302,7 @@ class Bench:
 
     def submit(self, request, outbox):
         self._count += 1
-        capacity = self.pool.size * self.pool.block_size
+        capacity = self.pool.capacity
         self.queue.put(make_sequence(self._count, request, outbox, self.config, self.checkpoint, capacity))
         return self._count
 
@@ -306,13 +331,13 @@ def assert_clean(scheduler, seqs):
     assert not any(
         getattr(each, name, None) for each in scheduler._drafter.proposers for name in ("_matchers", "_followers")
     )
-    assert not any(pool._users)
+    assert not any(pool._users.values()) and pool.used == 0
     slots = scheduler.slots  # `update` has held `open` against the runner's own count at every step
     assert sorted(slots._free) == list(range(len(slots.seqs))) and slots.open == len(slots.released)
     assert not slots._ends[:-2].any() and not any(slots.seqs)
-    assert sorted([*pool._free, *pool._evictable]) == list(range(len(pool._users)))
-    assert set(pool._evictable) == set(pool._by_block) == {hit.block for hit in pool._by_key.values()}
-    assert sorted([*host._free, *(slot for _, slot in host._held.values())]) == list(range(host._touched))
+    assert sorted(sum(pool._blocks.values(), pool._free)) == list(range(pool.size - pool.untouched))
+    assert set(pool._evictable) == set(pool._blocks) == set(pool._keys) == set(pool._by_key.values())
+    assert sorted(sum(host._held.values(), host._free)) == list(range(host._touched))
 
 
 class Gate:

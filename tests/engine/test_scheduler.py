@@ -137,10 +137,10 @@ def test_colliding_hashes_give_no_false_hit():
         seqs.append(bench.queue.open[stream.id])
         seqs[-1].tokens = [Colliding(token) for token in seqs[-1].tokens]
     first, other, same = seqs
-    bench.pool.assign(first, [])
+    bench.pool.assign(first, 0)
     bench.pool.publish(first, BLOCK)
-    assert hash(bench.pool.key_after(other, [])) == hash(bench.pool.key_after(same, []))
-    assert (len(bench.pool.lookup(other)), len(bench.pool.lookup(same))) == (0, 1)
+    assert hash(tuple(other.tokens)) == hash(tuple(same.tokens))
+    assert (bench.pool.lookup(other), bench.pool.lookup(same)) == (0, BLOCK)
 
 
 def test_touched_blocks_go_first_then_untouched_then_the_oldest_cached():

@@ -14,6 +14,7 @@ from halimede.kernels.cpu.target import HOST, TARGET, TARGETS
 from halimede.kernels.interface import Attention, Experts, Linear, Norm, Precision, Rope
 from halimede.kernels.quantize import to_int8
 from halimede.kernels.reference import ReferenceKernels
+from halimede.protocol.cache import CacheGroup
 from halimede.protocol.step import Chunk
 from halimede.runner.batch import BatchWriter
 from tests.runner.driver import all_logits, open_runner, random_tokens
@@ -31,7 +32,7 @@ def on_both(precision, build, chunks, x, block_size=16):
     """The last step's result on each back end. `build(k)` loads, and gives the operation to run on rows of `x`."""
     results = []
     for make in (lambda *args: CpuKernels(*args, threads=2), ReferenceKernels):
-        writer = BatchWriter(len(x), 4, 1024, block_size, 1)
+        writer = BatchWriter(len(x), 4, (CacheGroup.full(block_size, 1024),), 1)
         k = make(writer.batch, precision)
         operation, rows = build(k), x.clone()
         k.cache = torch.full((80, k.block_bytes), 255, dtype=torch.uint8)  # NaN wherever nothing was written

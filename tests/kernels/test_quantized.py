@@ -10,6 +10,7 @@ from halimede.kernels.formats import LazyWeight
 from halimede.kernels.interface import Linear
 from halimede.kernels.quantize import to_fp8, to_searched
 from halimede.kernels.samples import FORMS, random_quantized
+from halimede.protocol.cache import CacheGroup
 from halimede.protocol.step import Chunk
 from halimede.runner.batch import BatchWriter
 from tests.kernels.test_cpu import BF16, on_both, randn, rows_of
@@ -78,7 +79,7 @@ def test_a_screened_head_finds_the_very_largest_logit_from_few_strips(monkeypatc
     weight = randn(8000, 64).bfloat16()
     weight[4000:] = weight[:4000]  # each output has a rival in another strip, which differs by one rounding or none
     weight[4000::2, 0] *= 1 + 2**-7
-    writer = BatchWriter(4, 4, 64, 16, 4)
+    writer = BatchWriter(4, 4, (CacheGroup.full(16, 64),), 4)
     k, x = backend.CpuKernels(writer.batch, BF16, threads=2), torch.empty(4, 64)
     head = k.prepare_head(Linear(weight))
     run = k.record(lambda: k.head(k.wrap(x), head))

@@ -16,6 +16,7 @@ from halimede.kernels import sampling, torch_sampler
 from halimede.kernels.cpu.pool import Pool
 from halimede.kernels.cpu.sampler import Sampler
 from halimede.kernels.sampling import NONE_ALLOWED, NOT_FINITE
+from halimede.protocol.cache import CacheGroup
 from halimede.protocol.step import MASKED, Chunk, SamplingMetadata, StepPlan
 from halimede.runner.sampling import SamplingSettings
 from halimede.runner.state import RunnerState
@@ -47,7 +48,8 @@ class Chosen(NamedTuple):
 
 def through(sampler, logits, choices):
     """Each choice is a sequence of its own."""
-    plan, state = StepPlan.of([c.chunk(slot) for slot, c in enumerate(choices)]), RunnerState(len(choices), 32, 16)
+    plan = StepPlan.of([c.chunk(slot) for slot, c in enumerate(choices)])
+    state = RunnerState(len(choices), (CacheGroup.full(16, 32),))
     plan.chunks[MASKED] = [c.mask is not None for c in choices]
     settings = SamplingSettings(state, VOCAB)
     state.apply(plan), settings.apply(plan)

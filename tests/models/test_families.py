@@ -31,6 +31,27 @@ LONGROPE = {
     "long_factor": [1.0 + index / 2 for index in range(8)],
 }
 GPT2_SHAPE = {"num_key_value_heads": 4, "n_inner": 136}
+DELTA = {
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 20, "linear_value_head_dim": 24},
+    **{"layer_types": ["linear_attention", "full_attention", "linear_attention"], "head_dim": 32},
+    "rope_parameters": {"rope_type": "default", "rope_theta": 50000.0, "partial_rotary_factor": 0.5},
+}
+SPARSE = {
+    "num_experts": 6,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 40,
+    "shared_expert_intermediate_size": 72,
+}
+YARN = {"rope_type": "yarn", "rope_theta": 50000.0, "factor": 16.0, "original_max_position_embeddings": 64}
+GROUPED = {
+    **{"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "n_group": 4, "topk_group": 2},
+    **{"first_k_dense_replace": 1, "routed_scaling_factor": 1.5, "n_shared_experts": 2},
+}
+LATENT = {
+    **{"kv_lora_rank": 40, "qk_nope_head_dim": 24, "qk_rope_head_dim": 8, "v_head_dim": 20, "num_key_value_heads": 4},
+    "rope_parameters": YARN | {"mscale": 0.9, "mscale_all_dim": 0.7},
+    **GROUPED,
+}
 CASES = {
     "llama": {"attention_bias": True, "mlp_bias": True, **ROPE},
     "mistral": {"head_dim": 24, **WINDOW, **ROPE},
@@ -43,14 +64,44 @@ CASES = {
         **QWEN_WINDOW,
         **ROPE,
     },
+    "ministral3": {"head_dim": 24, "rope_parameters": YARN | {"llama_4_scaling_beta": 0.5}},
+    "qwen3_5_text": {"attention_bias": True, "linear_conv_kernel_dim": 3, "tie_word_embeddings": True, **DELTA},
+    "qwen3_5_moe_text": DELTA | SPARSE,
+    "qwen3_next": {"mlp_only_layers": [1], "norm_topk_prob": False, **DELTA, **SPARSE},
+    "deepseek_v2": {"q_lora_rank": None, "topk_method": "group_limited_greedy", **LATENT},
+    "deepseek_v3": {"q_lora_rank": 48, "attention_bias": True, **LATENT},
+    "kimi_k2": LATENT
+    | {"q_lora_rank": 48, "n_group": 1, "topk_group": 1, "qk_rope_head_dim": 16, "rope_interleave": False},
+    "gemma3_text": {
+        **{"head_dim": 24, "layer_types": MIXED, "query_pre_attn_scalar": 40, **WINDOW},
+        "rope_parameters": {
+            "full_attention": {"rope_type": "linear", "factor": 2.0, "rope_theta": 50000.0},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+        },
+    },
+    "gpt_oss": {
+        **{"head_dim": 16, "num_local_experts": 6, "num_experts_per_tok": 3, "swiglu_limit": 1.5, **WINDOW},
+        "rope_parameters": YARN | {"truncate": False},
+    },
+    "phi3": {
+        **{"original_max_position_embeddings": 64, "hidden_size": 128, **WINDOW},
+        "rope_parameters": LONGROPE
+        | {"rope_theta": 50000.0, "partial_rotary_factor": 0.5, "short_factor": LONGROPE["long_factor"]},
+    },
+    "internlm3": {"head_dim": 24, "attention_bias": True, "mlp_bias": True, **ROPE},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True, **GPT2_SHAPE},
     "glm": {"head_dim": 16, **ROPE},
     "glm4": {"head_dim": 24, **ROPE},
+    "glm4_moe": {"head_dim": 24, "use_qk_norm": True, "attention_bias": True, **GROUPED, **ROPE},
     "minicpm": {"tie_word_embeddings": True, **SCALES},
     "fm9g": {"rope_scaling": LONGROPE, **SCALES},
     "fm9g7b": {"rope_scaling": LONGROPE, "scale_emb": 12, "dim_model_base": 32},
 }
 MINICPM = ("minicpm", "fm9g", "fm9g7b")
+RENAMED = {  # transformers has these under another name, and other keys
+    "kimi_k2": ("deepseek_v3", {}),
+    "internlm3": ("llama", {"remove": ["attention_bias", "mlp_bias"], "qkv_bias": True, "bias": True}),
+}
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +112,9 @@ def case(tmp_path_factory):
     def build(kind):
         path, config = tmp_path_factory.mktemp(kind), CASES[kind]
         if kind not in MINICPM:
-            oracle = load_oracle(make_checkpoint(path, kind, num_hidden_layers=3, **config))
+            known, changes = RENAMED.get(kind, (kind, {}))
+            oracle = load_oracle(make_checkpoint(path, known, num_hidden_layers=3, **config))
+            edit_json(path / "config.json", model_type=kind, **changes)
             return path, [oracle_logits(oracle, prompt) for prompt in PROMPTS]
         # Qwen2's tensors are Llama's with a bias on Q, K and V, which these configs do not mention.
         tied = config.get("tie_word_embeddings", False)

@@ -28,9 +28,15 @@ def random_tokens(count, seed=0, vocab=1003):
 
 def all_logits(runner, prompts, chunk=100, seed=0):
     """Every position's logits for each prompt. They run together, in chunks, on shuffled blocks."""
-    size = runner.kernels.batch.block_size
     free = random.Random(seed).sample(range(runner.capabilities.num_blocks), runner.capabilities.num_blocks)
-    tables = [[free.pop() for _ in range(0, len(prompt), size)] for prompt in prompts]
+    tables = [
+        [
+            free.pop() if page * group.span < len(prompt) else 0
+            for group in runner.kernels.batch.groups
+            for page in [*range(group.pages)] * group.width
+        ]
+        for prompt in prompts
+    ]
     seen, found = [], [[] for _ in prompts]
     sample = runner.kernels.sample
 

@@ -16,6 +16,7 @@ from halimede.kernels import torch_sampler
 from halimede.kernels.gpu import sampler as gpu_sampler
 from halimede.kernels.gpu.backend import GpuKernels
 from halimede.kernels.reference import ReferenceKernels
+from halimede.protocol.cache import CacheGroup
 from halimede.protocol.errors import LoadError
 from halimede.protocol.params import SamplingParams
 from halimede.protocol.step import MASKED, Chunk, SamplingMetadata, StepPlan
@@ -125,10 +126,10 @@ def test_sampling_reads_nothing_back_before_its_results():
     )
     chunks = [Chunk(0, [1, 2, 3], 0, [0], SamplingMetadata(params, 0, 1, [2]), scored=1), Chunk(1, [4], 0, [1])]
     (plan := StepPlan.of(chunks)).chunks[MASKED, 0] = 1
-    settings = SamplingSettings(state := RunnerState(2, 16, 16), 100)
+    settings = SamplingSettings(state := RunnerState(2, groups := (CacheGroup.full(16, 16),)), 100)
     state.apply(plan), settings.apply(plan)
     (rows := settings.rows(plan)).add_masks(np.full((1, 13), 255, np.uint8), 100)
-    rows.sampling.state = DeviceState(2, 16, 16, torch.device("meta")).sampling
+    rows.sampling.state = DeviceState(2, groups, torch.device("meta")).sampling
 
     def upload(values, device, dtype="int64"):
         host = np.array(values, dtype)

@@ -42,6 +42,7 @@ class Speculation:
     lookup: tuple[int, int] = (2, 4)  # the shortest and the longest n-gram to look for
     draft: EngineConfig | None = None
     draft_ranks: int | None = None
+    mtp: bool = False  # the draft is the model's own multi-token prediction head
     notes: list[str] = field(default_factory=list)  # to warn of, once
 
 
@@ -60,7 +61,12 @@ def read_speculation(config: EngineConfig) -> Speculation:
     model = _agreed({"speculative_config.model": named, "draft_model": config.draft_model})
     head = _HEADS.search(PurePath(model or "").name)
     method = given.method or ("ngram" if given.model in _NGRAM_METHODS else head[0].lower() if head else None)
-    if method not in (None, "draft_model", *_NGRAM_METHODS):
+    mtp = bool(method and re.fullmatch(r"(\w+_)?mtp", method)) and model in (None, config.model)
+    if mtp and config.self_draft:
+        raise LoadError("self_draft: the draft is either the model's own copy or its MTP head; give one of them")
+    if mtp:
+        model = None
+    elif method not in (None, "draft_model", *_NGRAM_METHODS):
         return Speculation(notes=[_lacking(method)])
     if config.self_draft and model:
         raise LoadError(f"self_draft: the draft is either the model's own copy or {model}; give one of them")
@@ -76,6 +82,7 @@ def read_speculation(config: EngineConfig) -> Speculation:
     if tokens > MAX_DRAFT_TOKENS:
         notes.append(f"A draft has at most {MAX_DRAFT_TOKENS} tokens here, not {tokens}")
     found = Speculation(min(tokens, MAX_DRAFT_TOKENS), notes=notes, draft_ranks=given.draft_tensor_parallel_size)
+    found.mtp = mtp and tokens > 0
 
     least, most = given.prompt_lookup_min, given.prompt_lookup_max
     if least or most or method in _NGRAM_METHODS:
@@ -136,7 +143,9 @@ def _agreed(settings: dict[str, Any]) -> Any:
 
 
 def _lacking(method: str) -> str:
+    what = "An MTP head from another checkpoint" if method.endswith("mtp") else f"The speculation method {method!r:.80}"
+    hint = "" if method.endswith("mtp") else did_you_mean(method, ["draft_model", "mtp", "ngram"])
     return (
-        f"The speculation method {method!r:.80} is not supported, so the model is served without it. The tokens are "
-        f"the same. The methods are draft_model and ngram{did_you_mean(method, ['draft_model', 'ngram']) or '.'}"
+        f"{what} is not supported, so the model is served without it. The tokens are the same. "
+        f"The methods are draft_model, mtp and ngram{hint or '.'}"
     )

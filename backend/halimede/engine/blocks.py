@@ -1,147 +1,206 @@
-"""The pool of KV blocks, which is also the prefix cache.
+"""The pool of cache blocks, which is also the prefix cache.
 
-Each cached block has a name that is never used again. Its key is the name of the block before it, with its own tokens
-and images. The dictionary compares whole keys, so a hit is exact whatever their hashes do.
+A sequence has a table of pages for each cache group. A page goes by the number of its first block. Once it is full it
+is cached under a SHA-256 of the salt and all the tokens and images up to its end, which is the same on any server.
 """
 
-import itertools
+from array import array
 from collections import OrderedDict
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Iterator
+from hashlib import sha256
 
 from halimede.engine.sequence import Sequence
-from halimede.engine.swap import HostSpace
+from halimede.engine.swap import HostSpace, Key
+from halimede.protocol.cache import CacheGroup, blocks_needed, first_columns, token_capacity
 
-
-class Hit(NamedTuple):
-    key: Hashable
-    name: int
-    block: int | None  # None while it is in host space
+GONE = -1
+"""In a table: a page that lies behind all that the sequence will read."""
 
 
 class BlockPool:
-    def __init__(self, size: int, block_size: int, host_blocks: int = 0) -> None:
-        self.size = size
-        self.block_size = block_size
+    def __init__(self, size: int, block_size: int, groups: tuple[CacheGroup, ...], host_blocks: int = 0) -> None:
+        self.size, self.block_size, self.groups = size, block_size, groups
+        self.capacity = token_capacity(groups, size)
         self.host = HostSpace(host_blocks)
         self.drafted: set[int] = set()  # full blocks whose tokens the draft model's cache holds too
-        self._users: list[int] = []  # per block that was ever handed out; the rest have never touched memory
+        self.cached = 0  # blocks that only the cache holds
+        self.untouched = size  # blocks that have never taken memory
+        self._stride = max(group.span for group in groups)  # a sequence can resume at multiples of this
+        self._columns = first_columns(groups)
         self._free: list[int] = []
-        self._evictable: OrderedDict[int, bool] = OrderedDict()  # block: may move to host space; oldest first
-        self._by_key: dict[Hashable, Hit] = {}
-        self._by_block: dict[int, Hit] = {}
-        self._names = itertools.count()
+        self._blocks: dict[int, list[int]] = {}  # of each page
+        self._users: dict[int, int] = {}  # of each page
+        self._evictable: OrderedDict[int, bool] = OrderedDict()  # page: may move to host space; oldest first
+        self._by_key: dict[Key, int] = {}
+        self._keys: dict[int, Key] = {}
 
     @property
-    def cached(self) -> int:
-        return len(self._evictable)
+    def available(self) -> int:
+        return len(self._free) + self.untouched + self.cached
 
     @property
     def used(self) -> int:
-        return len(self._users) - len(self._free) - len(self._evictable)
+        return self.size - self.available
 
-    @property
-    def untouched(self) -> int:
-        return self.size - len(self._users)
+    def lookup(self, seq: Sequence) -> int:
+        """How many of the sequence's tokens need not be computed. Other threads may ask too."""
+        end = self._reusable(seq)
+        for index, group in enumerate(self.groups):
+            if not group.bounded:
+                missing = (place for place in range(end // group.span) if not self._has(seq, index, place))
+                end = next(missing, end // group.span) * group.span
+        bounded = [(index, group) for index, group in enumerate(self.groups) if group.bounded]
+        for position in range(end - end % self._stride, 0, -self._stride):
+            if all(self._has(seq, index, place) for index, g in bounded for place in reversed(g.read_at(position))):
+                return position
+        return 0
 
-    def lookup(self, seq: Sequence) -> list[Hit]:
-        """The sequence's leading blocks that need not be computed. Other threads may ask too."""
-        hits: list[Hit] = []
-        while (key := self.key_after(seq, hits)) is not None:
-            hit = self._by_key.get(key)
-            if hit is None:
-                if (name := self.host.name(key)) is None:
-                    break
-                hit = Hit(key, name, None)
-            hits.append(hit)
-        return hits
+    def next_hash(self, seq: Sequence, computed: int) -> bytes | None:
+        """Of the next prefix that it could resume from, or None if it must run those tokens for their logits."""
+        end = (computed // self._stride + 1) * self._stride
+        return self._hash(seq, end) if end <= (len(seq.tokens) if seq.tables else self._reusable(seq)) else None
 
-    def key_after(self, seq: Sequence, hits: list[Hit]) -> Hashable:
-        """The key of the block after `hits`, or None if the sequence must run it anyway for its logits."""
-        scores = seq.prompt_scores
-        reusable = len(seq.tokens) - 1 if scores is None else len(scores)
-        if (len(hits) + 1) * self.block_size > reusable:
-            return None
-        return self._key(seq, len(hits), hits[-1].name if hits else seq.salt)
+    def fits(self, seq: Sequence, cached: int) -> bool:
+        pages = (self._by_key.get(key) for key in self._read_at(seq, cached))
+        shared = sum(len(self._blocks[page]) for page in pages if page is not None and self._users[page])
+        return blocks_needed(self.groups, len(seq.tokens)) - shared <= self.available
 
-    def next_key(self, seq: Sequence) -> Hashable:
-        """The key of the next block that a running sequence will add to the cache."""
-        return self._key(seq, len(seq.prefixes), seq.prefixes[-1] if seq.prefixes else seq.salt)
+    def assign(self, seq: Sequence, cached: int) -> None:
+        """Give a sequence that `fits` its cached pages, and fresh ones for the rest of its tokens.
 
-    def fits(self, seq: Sequence, hits: list[Hit]) -> bool:
-        shared = sum(hit.block is not None and self._users[hit.block] > 0 for hit in hits)
-        return -(-len(seq.tokens) // self.block_size) - shared <= self.size - self.used
-
-    def assign(self, seq: Sequence, hits: list[Hit]) -> None:
-        """Give a sequence that `fits` its hits, and fresh blocks for the rest of its tokens."""
-        slots = {}
-        for hit in hits:  # all are pinned first, because taking a block may evict another
-            if hit.block is None:
-                slots[hit.name] = self.host.withdraw(hit.key)
+        A bounded group gets only its next page, and grows as it goes.
+        """
+        hits, swapped = list(self._read_at(seq, cached)), {}
+        for key in hits:  # all are pinned first, because taking a page may evict another
+            if (page := self._by_key.get(key)) is None:
+                swapped[key] = self.host.withdraw(key)
             else:
-                self._evictable.pop(hit.block, None)
-                self._users[hit.block] += 1
-        for key, name, block in hits:
-            if block is None:
-                block = self._take()
-                self.host.restore(slots[name], block)
-                self._by_key[key] = self._by_block[block] = Hit(key, name, block)
-            seq.blocks.append(block)
-            seq.prefixes.append(name)
-        self.grow(seq, len(seq.tokens))
+                self._pin(page)
+        seq.tables, seq.published = [[GONE] * group.read_at(cached).start for group in self.groups], cached
+        for key in hits:
+            if key in swapped:
+                self._by_key[key] = page = self._take(self.groups[key[0]].width)
+                self._keys[page] = key
+                self.host.restore(swapped[key], self._blocks[page])
+            self._append(seq, key[0], self._by_key[key])
+        for index, group in enumerate(self.groups):
+            self._cover(seq, index, cached + 1 if group.bounded else len(seq.tokens))
+
+    def room(self, seq: Sequence) -> int:
+        """The positions that the sequence has pages for."""
+        return min(len(table) * group.span for table, group in zip(seq.tables, self.groups, strict=True))
 
     def grow(self, seq: Sequence, tokens: int) -> bool:
-        """Extend the sequence's block table to cover this many tokens, if the pool can."""
-        missing = -(-tokens // self.block_size) - len(seq.blocks)
-        if missing > self.size - self.used:
+        """Extend the sequence's tables to cover this many tokens, if the pool can."""
+        tables = zip(seq.tables, self.groups, strict=True)
+        if sum(max(group.covering(tokens) - len(table), 0) * group.width for table, group in tables) > self.available:
             return False
-        seq.blocks.extend(self._take() for _ in range(missing))
+        for index in range(len(self.groups)):
+            self._cover(seq, index, tokens)
         return True
 
     def publish(self, seq: Sequence, computed: int) -> None:
-        """Add the sequence's full, computed blocks to the cache."""
-        for index in range(len(seq.prefixes), computed // self.block_size):
-            key = self.next_key(seq)
-            hit = self._by_key.get(key)
-            if hit is None:
-                name = self.host.name(key)
-                if name is None:
-                    name = next(self._names)
-                else:
+        """Add the sequence's full, computed pages to the cache."""
+        for index, (table, group) in enumerate(zip(seq.tables, self.groups, strict=True)):
+            for place in range(seq.published // group.span, computed // group.span):
+                if (page := table[place]) != GONE and (key := self._key(seq, index, place)) not in self._by_key:
                     self.host.discard(key)
-                hit = self._by_key[key] = self._by_block[seq.blocks[index]] = Hit(key, name, seq.blocks[index])
-            seq.prefixes.append(hit.name)
+                    self._by_key[key], self._keys[page] = page, key
+        seq.published = computed
+
+    def trim(self, seq: Sequence, computed: int) -> None:
+        """Take back the pages that the sequence will not read again, even if it resumes from its last full block."""
+        for table, group in zip(seq.tables, self.groups, strict=True):
+            first = end = group.read_at(computed - computed % self.block_size).start
+            while first and table[first - 1] != GONE:
+                first -= 1
+            for place in range(first, end):
+                self._unpin(table[place], swap=False)
+                table[place] = GONE
 
     def release(self, seq: Sequence, swap: bool = True) -> None:
-        """Take back a sequence's blocks. Steps run in order, so this is safe while one that uses them is in flight."""
-        for block in reversed(seq.blocks):  # the end of a prefix is evicted before its start
-            self._users[block] -= 1
-            if self._users[block] == 0:
-                if block in self._by_block:
-                    self._evictable[block] = swap
-                else:
-                    self._free.append(block)
-        seq.blocks, seq.prefixes = [], []
+        """Take back a sequence's pages. Steps run in order, so this is safe while one that uses them is in flight."""
+        for table in seq.tables:
+            for page in reversed(table):  # the end of a prefix is evicted before its start
+                if page != GONE:
+                    self._unpin(page, swap)
+        if self._stride > self.block_size:  # the last checkpoint left earlier, and the rest is of no use without it
+            for key in self._read_at(seq, seq.published - seq.published % self._stride):
+                if self.groups[key[0]].bounded and (page := self._by_key.get(key, GONE)) in self._evictable:
+                    self._evictable[page] = swap
+                    self._evictable.move_to_end(page)
+        seq.tables, seq.unsent = [], []
 
-    def _take(self) -> int:
-        if self._free:
-            block = self._free.pop()
-        elif len(self._users) < self.size:
-            block = len(self._users)
-            self._users.append(0)
+    def _reusable(self, seq: Sequence) -> int:
+        return len(seq.tokens) - 1 if seq.prompt_scores is None else len(seq.prompt_scores)
+
+    def _read_at(self, seq: Sequence, position: int) -> Iterator[Key]:
+        for index, group in enumerate(self.groups):
+            for place in group.read_at(position):
+                yield self._key(seq, index, place)
+
+    def _has(self, seq: Sequence, index: int, place: int) -> bool:
+        return (key := self._key(seq, index, place)) in self._by_key or key in self.host
+
+    def _cover(self, seq: Sequence, index: int, tokens: int) -> None:
+        group = self.groups[index]
+        for _ in range(group.covering(tokens) - len(seq.tables[index])):
+            self._append(seq, index, self._take(group.width))
+
+    def _append(self, seq: Sequence, index: int, page: int) -> None:
+        column, lane_length = self._columns[index] + len(seq.tables[index]), self.groups[index].pages
+        for lane, block in enumerate(self._blocks[page]):
+            seq.unsent += column + lane * lane_length, block
+        seq.tables[index].append(page)
+
+    def _pin(self, page: int) -> None:
+        if not self._users[page]:
+            del self._evictable[page]
+            self.cached -= len(self._blocks[page])
+        self._users[page] += 1
+
+    def _unpin(self, page: int, swap: bool) -> None:
+        self._users[page] -= 1
+        if self._users[page]:
+            return
+        if page in self._keys:
+            self._evictable[page] = swap
+            self.cached += len(self._blocks[page])
         else:
-            block, swap = self._evictable.popitem(last=False)
-            key, name, _ = self._by_block.pop(block)
-            del self._by_key[key]
-            if swap:
-                self.host.store(key, name, block)
-        self._users[block] = 1
-        self.drafted.discard(block)
-        return block
+            self._dissolve(page)
 
-    def _key(self, seq: Sequence, index: int, parent: Hashable) -> Hashable:
-        start, end = index * self.block_size, (index + 1) * self.block_size
-        if not seq.media:
-            return parent, *seq.tokens[start:end]
-        images = [(item.start, item.end, item.digest) for item in seq.media if item.start < end and item.end > start]
-        return parent, *seq.tokens[start:end], *images
+    def _dissolve(self, page: int) -> None:
+        del self._users[page]
+        self.drafted.discard(page)
+        self._free += self._blocks.pop(page)
+
+    def _take(self, width: int) -> int:
+        while len(self._free) < width:
+            if self.untouched:
+                self._free.append(self.size - self.untouched)
+                self.untouched -= 1
+                continue
+            page, swap = self._evictable.popitem(last=False)
+            del self._by_key[key := self._keys.pop(page)]
+            if swap:
+                self.host.store(key, self._blocks[page])
+            self.cached -= len(self._blocks[page])
+            self._dissolve(page)
+        blocks = self._free[-width:]
+        del self._free[-width:]
+        self._blocks[blocks[0]], self._users[blocks[0]] = blocks, 1
+        return blocks[0]
+
+    def _key(self, seq: Sequence, index: int, place: int) -> Key:
+        return index, self._hash(seq, (place + 1) * self.groups[index].span)
+
+    def _hash(self, seq: Sequence, tokens: int) -> bytes:
+        hashes, size = seq.hashes, self.block_size
+        while (count := len(hashes)) < tokens // size:
+            start, end = count * size, (count + 1) * size
+            before = hashes[count - 1] if count else sha256(repr(seq.salt).encode()).digest()
+            text = before + array("i", seq.tokens[start:end]).tobytes()
+            if images := [(m.start, m.end, m.digest) for m in seq.media if m.start < end and m.end > start]:
+                text += repr(images).encode()
+            hashes[count : count + 1] = [sha256(text).digest()]  # another thread may have got here first
+        return hashes[tokens // size - 1]

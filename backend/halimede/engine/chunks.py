@@ -41,7 +41,7 @@ def step_media(step: Step) -> StepMedia | None:
             *(step.drafts[seq].tokens if drafts else ()),
         ]
         sampling = seq.sampling if samples else None
-        chunks.append(Chunk(seq.id, tokens, start, seq.blocks, sampling, drafts, scored, seq.media))
+        chunks.append(Chunk(seq.id, tokens, start, seq.tables[0], sampling, drafts, scored, seq.media))
     return batch_media(step.seqs.tolist(), chunks)
 
 

@@ -15,6 +15,7 @@ from halimede.config.engine import EngineConfig
 from halimede.engine.admission import make_sequence
 from halimede.engine.queue import RequestQueue
 from halimede.engine.replica import Replica, StartExecutor
+from halimede.protocol.cache import token_capacity
 from halimede.protocol.errors import ErrorKind, RequestError, timed_out
 from halimede.protocol.histogram import Counts, Histogram
 from halimede.protocol.request import EngineOutput, EngineRequest, EngineStats, Outbox
@@ -54,7 +55,7 @@ class Engine:
         except BaseException:
             self.close()
             raise
-        self._capacity = min(can.num_blocks for can, _ in loads) * config.block_size
+        self._capacity = min(token_capacity(can.cache_groups(config.block_size), can.num_blocks) for can, _ in loads)
         self._timer.start()
         logger.info("{}", _summary(config, loads[0][1], self._capacity))
         if self._capacity < checkpoint.max_model_len - 1:

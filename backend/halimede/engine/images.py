@@ -32,7 +32,7 @@ class EncoderCache:
     def __init__(self, executor: Executor, timeout: float, clock: Callable[[], float] = time.monotonic) -> None:
         self.changed = threading.Event()  # an encoding has ended
         self._executor, self._timeout, self._clock = executor, timeout, clock
-        self._room = executor.capabilities.image_tokens
+        self._room, self._whole = executor.capabilities.image_tokens, executor.capabilities.whole_images
         self._entries: dict[bytes, _Entry] = {}  # by digest, the least recently used first
         self._keys = itertools.count()
         self._heard_at = clock()
@@ -50,6 +50,10 @@ class EncoderCache:
                     if not entry:
                         break
         return count
+
+    def whole(self, seq: Sequence, end: int) -> int:
+        """Where a chunk must end instead, if the model takes images whole."""
+        return next((item.end for item in seq.media if item.start < end < item.end), end) if self._whole else end
 
     def by_key(self, media: StepMedia | None) -> StepMedia | None:
         """A step's images as the executor knows them. It has had their pixels."""
@@ -98,4 +102,4 @@ class EncoderCache:
 
 
 def _needs(seq: Sequence, digest: bytes, scheduled: np.ndarray) -> bool:
-    return bool(seq.blocks) and any(item.digest == digest and item.end > scheduled[seq.slot] for item in seq.media)
+    return bool(seq.tables) and any(item.digest == digest and item.end > scheduled[seq.slot] for item in seq.media)

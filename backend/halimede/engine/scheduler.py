@@ -11,7 +11,7 @@ import numpy as np
 
 from halimede.config.engine import EngineConfig
 from halimede.config.speculation import read_speculation
-from halimede.engine.blocks import BlockPool, Hit
+from halimede.engine.blocks import BlockPool
 from halimede.engine.chunks import Step, step_media, take_result
 from halimede.engine.images import EncoderCache
 from halimede.engine.queue import RequestQueue
@@ -68,22 +68,25 @@ class Scheduler:
         can = executor.capabilities
         self.images = EncoderCache(executor, config.step_timeout)
         self.footprint = executor.footprint
-        self.pool = BlockPool(can.num_blocks, config.block_size, can.host_blocks)
-        self.slots = Slots(min(config.max_num_seqs, can.num_blocks), config.block_size)  # each has a block of its own
+        self.pool = BlockPool(can.num_blocks, config.block_size, can.cache_groups(config.block_size), can.host_blocks)
+        self.slots = Slots(min(config.max_num_seqs, can.num_blocks))  # each has a block of its own
         self.running: list[Sequence] = []  # sorted, like `waiting`, the most urgent first
         self.waiting: list[Sequence] = []  # claimed from the queue and holding no blocks, mostly after preemption
         self._order: np.ndarray | None = None  # the slots of `running`, until it changes
         self._pictured = False  # whether any of them has images
+        self._bounded = any(group.bounded for group in self.pool.groups)
         self._config = config
         self._can = can
         self._queue = queue
         self._totals = totals
         speculation = read_speculation(config)
-        proposers: list[Proposer] = [NgramProposer(*speculation.lookup)]
+        proposers: list[Proposer] = [] if speculation.mtp else [NgramProposer(*speculation.lookup)]
         if can.draft_length:
             budget = config.max_num_batched_tokens
-            proposers.append(ModelProposer(executor, self.slots, self.pool, budget, self._extend, clock))
-        off = not can.speculation or (speculation.draft and not can.draft_length)
+            proposers.append(
+                ModelProposer(executor, self.slots, self.pool, budget, self._extend_draft, clock, speculation.mtp)
+            )
+        off = not can.speculation or ((speculation.draft or speculation.mtp) and not can.draft_length)
         self._drafter = Drafter(proposers, 0 if off else speculation.tokens, can.free_rows, clock)
         self._full = False  # the last sequence that it looked at did not fit
 
@@ -97,15 +100,17 @@ class Scheduler:
             self._end(seq, EngineOutput(error=seq.abort))
         self._make_way(budget)
         self.images.trim(s.scheduled)
+        if self._bounded:
+            self._grow_prompts(budget)
 
         # Decodes go first, so a long prompt delays them by one chunk at a time.
         order = self._running_slots()
-        reading = s.scheduled[order] < np.maximum(s.prompt_length[order], s.length[order] - 1)
+        reading = self._reading(order)
         prefills = s.seqs[order[reading]].tolist()
         chunks, drafts = self._decode(budget, order[~reading] if prefills else order, not prefills)
         for seq in prefills:
             self._admit(budget, seq.priority)
-            if seq.blocks:
+            if seq.tables:
                 self._prefill(budget, seq)
         self._admit(budget, math.inf)
         if budget.chunks:
@@ -142,7 +147,7 @@ class Scheduler:
         """Whether this replica is full, then its load less what it has cached of `seq`. Any thread may ask."""
         load = len(self.running) + len(self.waiting) + ahead
         full = load >= self._config.max_num_seqs or (self._full and load > 0)
-        return full, load * LOAD_IN_TOKENS - len(self.pool.lookup(seq)) * self.pool.block_size
+        return full, load * LOAD_IN_TOKENS - self.pool.lookup(seq)
 
     def _caches(self, seq: Sequence) -> bool:
         return seq.shares_blocks and self._can.prefix_reuse
@@ -152,6 +157,11 @@ class Scheduler:
             self._order = np.fromiter(map(_SLOT, self.running), np.intp, len(self.running))
             self._pictured = any(map(_MEDIA, self.running))
         return self._order
+
+    def _reading(self, slots: np.ndarray) -> np.ndarray:
+        """Whether each has a prompt to read, or tokens that it lost when it was preempted."""
+        s = self.slots
+        return s.scheduled[slots] < np.maximum(s.prompt_length[slots], s.length[slots] - 1)
 
     def _step(self, chunks: np.ndarray, drafts: dict[Sequence, Draft], decodes: bool) -> Step | None:
         """Even with no chunk, a sequence that waits for an image may need copies, and an idle runner can free slots."""
@@ -199,8 +209,10 @@ class Scheduler:
             self._end(seq, output)
 
     def _publish(self, seq: Sequence) -> None:
+        computed = int(self.slots.computed[seq.slot])
         if self._caches(seq):
-            self.pool.publish(seq, self.slots.computed[seq.slot])
+            self.pool.publish(seq, computed)
+        self.pool.trim(seq, computed)
 
     def _decode(self, budget: _Budget, slots: np.ndarray, alone: bool) -> tuple[np.ndarray, dict[Sequence, Draft]]:
         """The chunks of these sequences' next tokens, and their drafts. `alone` says that no prompt is being read."""
@@ -212,15 +224,14 @@ class Scheduler:
         slots = slots[s.scheduled[slots] < known][: min(share, budget.tokens)]
         if len(full := slots[s.scheduled[slots] >= s.room[slots]]):
             for seq in s.seqs[full].tolist():
-                if seq.blocks:
+                if seq.tables:
                     self._grow(budget, seq)
             slots = slots[s.scheduled[slots] < s.room[slots]]
 
         chunks = np.zeros((COLUMNS, len(slots)), np.int32)
         chunks[SLOT], chunks[START], chunks[COUNT], chunks[SAMPLES] = slots, s.scheduled[slots], 1, 1
-        drafts = (
-            self._drafter.draft(s.seqs[slots].tolist(), budget.tokens - len(slots), self._extend) if speculate else {}
-        )
+        spare = budget.tokens - len(slots)
+        drafts = self._drafter.draft(s.seqs[slots].tolist(), spare, self._extend_draft) if speculate else {}
         if drafts:
             chunks[DRAFTS] = [len(drafts[seq].tokens) if seq in drafts else 0 for seq in s.seqs[slots]]
             chunks[COUNT] += chunks[DRAFTS]
@@ -238,8 +249,11 @@ class Scheduler:
             return
         start, length = int(self.slots.scheduled[seq.slot]), len(seq.tokens)
         count = min(length - start, budget.tokens) if self._can.chunking else length - start
-        if count := self.images.runnable(seq, start, count):
-            self.slots.scheduled[seq.slot] = end = start + count
+        count = self.images.runnable(seq, start, count)
+        while count and not self._extend(seq, end := self.images.whole(seq, start + count)):
+            count //= 2
+        if count:
+            self.slots.scheduled[seq.slot], count = end, end - start
             scored = 0 if seq.prompt_scores is None else min(end, length - 1) - start
             budget.chunks.append((seq.slot, start, count, 0, scored, length <= end < seq.limit, 0))
             budget.prefills -= 1
@@ -256,9 +270,9 @@ class Scheduler:
         twins: list[Sequence] = []
         computing = None
         while (seq := self._first_waiting()) and seq.priority < below and self._has_room(budget, seq):
-            hits = self._place(seq, len(twins))
-            self._full = hits is None
-            if hits is None:
+            cached = self._place(seq, len(twins))
+            self._full = cached is None
+            if cached is None:
                 self._queue.give_back(self)
                 break
             if seq.owner is self:
@@ -267,15 +281,16 @@ class Scheduler:
                 continue
             if computing is None:
                 s, order = self.slots, self._running_slots()
-                computing = set(map(self.pool.next_key, s.seqs[order[s.computed[order] < s.prompt_length[order]]]))
+                order = order[s.computed[order] < s.prompt_length[order]]
+                computing = set(map(self.pool.next_hash, s.seqs[order], s.computed[order].tolist()))
             if seq.abort:
                 self._drafter.forget(seq)
                 self._queue.end(seq, EngineOutput(error=seq.abort))
-            elif self._caches(seq) and self.pool.key_after(seq, hits) in computing:
+            elif self._caches(seq) and (wanted := self.pool.next_hash(seq, cached)) and wanted in computing:
                 twins.append(seq)  # another sequence is computing the same tokens: a step later they are in the cache
             else:
-                self._start(seq, hits)
-                computing.add(self.pool.next_key(seq))
+                self._start(seq, cached)
+                computing.add(self.pool.next_hash(seq, cached))
                 self._prefill(budget, seq)
         if twins:
             self.waiting = sorted(self.waiting + twins)
@@ -284,21 +299,21 @@ class Scheduler:
         seq = self._queue.first(self)
         return self.waiting[0] if self.waiting and (seq is None or self.waiting[0] < seq) else seq
 
-    def _place(self, seq: Sequence, promised: int = 0) -> list[Hit] | None:
-        """The sequence's cached blocks, or None if there is no room for it."""
+    def _place(self, seq: Sequence, promised: int = 0) -> int | None:
+        """The sequence's cached tokens, or None if there is no room for it."""
         if len(self.running) + promised >= self._config.max_num_seqs:
             return None
-        if seq.limit - 1 > self.pool.size * self.pool.block_size:  # the cache came back smaller from a restart
+        if seq.limit - 1 > self.pool.capacity:  # the cache came back smaller from a restart
             seq.abort = RequestError(ErrorKind.UNAVAILABLE, "the KV cache is now too small for this request")
-            return []
-        hits = self.pool.lookup(seq)
-        return hits if self.pool.fits(seq, hits) else None
+            return 0
+        cached = self.pool.lookup(seq)
+        return cached if self.pool.fits(seq, cached) else None
 
-    def _start(self, seq: Sequence, hits: list[Hit]) -> None:
+    def _start(self, seq: Sequence, cached: int) -> None:
         first = not seq.started
         self._queue.start(seq, self)
-        self.pool.assign(seq, hits)
-        self.slots.assign(seq, cached := len(hits) * self.pool.block_size)
+        self.pool.assign(seq, cached)
+        self.slots.assign(seq, cached, self.pool.room(seq))
         bisect.insort(self.running, seq)
         self._order = None
         if first:
@@ -312,28 +327,40 @@ class Scheduler:
         while seq and self.running and seq.outranks(self.running[-1]) and self._place(seq) is None:
             self._preempt(budget)
 
+    def _grow_prompts(self, budget: _Budget) -> None:
+        """Prompts take the pages of bounded groups as they go. They preempt now, before the step has any chunk."""
+        s, order = self.slots, self._running_slots()
+        for seq in s.seqs[order[self._reading(order)]].tolist():
+            if seq.tables:
+                self._grow(budget, seq)
+
     def _grow(self, budget: _Budget, seq: Sequence) -> None:
-        """Find a block for the sequence's next token, from less urgent ones if need be. The least urgent waits."""
-        while not self._extend(seq, int(self.slots.scheduled[seq.slot]) + 1) and self.running[-1] is not seq:
+        """Find pages for the sequence's next token, from less urgent ones if need be. The least urgent waits."""
+        end = self.images.whole(seq, int(self.slots.scheduled[seq.slot]) + 1)
+        while not self._extend(seq, end) and self.running[-1] is not seq:
             self._preempt(budget)
 
     def _extend(self, seq: Sequence, tokens: int) -> bool:
-        grown = self.pool.grow(seq, tokens)
-        self.slots.room[seq.slot] = len(seq.blocks) * self.pool.block_size
-        return grown
+        if tokens > self.slots.room[seq.slot] and self.pool.grow(seq, tokens):
+            self.slots.room[seq.slot] = self.pool.room(seq)
+        return bool(tokens <= self.slots.room[seq.slot])
+
+    def _extend_draft(self, seq: Sequence, tokens: int) -> bool:
+        undoable = all(group.can_undo(len(seq.tokens) - 1, tokens) for group in self.pool.groups)
+        return undoable and self._extend(seq, tokens)
 
     def _preempt(self, budget: _Budget) -> None:
         """The least urgent sequence leaves its blocks in the cache, and resumes from those that are still there."""
         seq = self.running[-1]
         if self._can.prefix_reuse:
-            self.pool.publish(seq, self.slots.computed[seq.slot])
+            self.pool.publish(seq, int(self.slots.computed[seq.slot]))
         self._release(seq, swap=budget.swaps > 0)
         budget.swaps -= 1
         bisect.insort(self.waiting, seq)
         self._totals.preemptions += 1
 
     def _end(self, seq: Sequence, output: EngineOutput) -> None:
-        if seq.blocks:
+        if seq.tables:
             self._release(seq)
             self._full = False
         else:

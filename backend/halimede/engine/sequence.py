@@ -33,8 +33,10 @@ class Sequence:
     ticket: int = 0  # of its call
     prompt_scores: list[PositionLogprobs] | None = None  # gathered chunk by chunk, until the first output carries them
 
-    blocks: list[int] = field(default_factory=list)
-    prefixes: list[int] = field(default_factory=list)  # the cache's names for the leading full blocks
+    tables: list[list[int]] = field(default_factory=list)  # while it runs: its pages in each cache group
+    unsent: list[int] = field(default_factory=list)  # column, block, column, block: what the runner lacks of them
+    hashes: list[bytes] = field(default_factory=list)  # of its tokens up to the end of each block, as far as asked for
+    published: int = 0  # tokens whose full pages have been offered to the cache
     slot: int = -1
     cached_tokens: int = 0
     scheduled_at: float = 0.0

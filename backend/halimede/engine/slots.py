@@ -19,7 +19,7 @@ _TOKENS, _PENDING, _LISTENING = map(attrgetter, ("tokens", "outbox.pending", "ou
 
 
 class Slots:
-    def __init__(self, count: int, block_size: int) -> None:
+    def __init__(self, count: int) -> None:
         self.seqs = np.empty(count, object)
         (
             self.scheduled,  # tokens given to the executor
@@ -27,7 +27,7 @@ class Slots:
             self.length,
             self.prompt_length,
             self.limit,
-            self.room,  # tokens that its blocks hold
+            self.room,  # tokens that its pages hold
             self.sent,  # tokens that the runner has
             self._sent_room,  # 0 until the runner has heard of the sequence
             self.tenancy,  # changes when a sequence leaves, which tells a late result from its successor's
@@ -37,17 +37,16 @@ class Slots:
         self.bare = np.zeros(count, bool)  # its next output may be a bare id
         self.open = 0  # in the runner, once it has had every plan so far
         self.released: list[int] = []  # since the last plan
-        self._block_size = block_size
         self._free = list(reversed(range(count)))
         self._ends = np.zeros(_END_MASK + 1, np.int32)  # by a token's low bits: the sequences that it may end
         self._ends[-2:] = 1  # the negative tokens of rows that failed
 
-    def assign(self, seq: Sequence, computed: int) -> None:
-        """For a sequence that has its blocks."""
+    def assign(self, seq: Sequence, computed: int, room: int) -> None:
+        """For a sequence that has its pages."""
         seq.slot = slot = self._free.pop()
         self.seqs[slot], self.scheduled[slot], self.computed[slot] = seq, computed, computed
         self.length[slot], self.prompt_length[slot], self.limit[slot] = len(seq.tokens), seq.prompt_length, seq.limit
-        self.room[slot], self.constrained[slot] = len(seq.blocks) * self._block_size, seq.constraint is not None
+        self.room[slot], self.constrained[slot] = room, seq.constraint is not None
         self._output_at[slot] = 0
         for token in seq.ends:
             self._ends[token & _END_MASK] += 1
@@ -70,18 +69,20 @@ class Slots:
 
     def describe(self, plan: StepPlan, drafts: dict[Sequence, list[int]]) -> None:
         """Add to a plan all that the runner does not yet have of the sequences in it."""
-        slots, size = plan.chunks[SLOT], self._block_size
+        slots = plan.chunks[SLOT]
         tokens: list[np.ndarray] = [_cells(seq.slot, len(seq.tokens), guess) for seq, guess in drafts.items()]
         blocks: list[int] = []
+        owners: list[int] = []
         plan.released, self.released = self.released, []
         if len(grown := slots[self._sent_room[slots] < self.room[slots]]):
             for seq, had in zip(self.seqs[grown].tolist(), self._sent_room[grown].tolist(), strict=True):
                 if not had:
                     plan.new.append((seq.slot, seq.sampling))
-                for place in range(had // size, len(seq.blocks)):
-                    blocks += seq.slot, place, seq.blocks[place]
+                owners += [seq.slot] * (len(seq.unsent) // 2)
+                blocks += seq.unsent
+                seq.unsent = []
             self._sent_room[grown] = self.room[grown]
-            plan.blocks = np.array(blocks, np.int32).reshape(-1, 3).T
+            plan.blocks = np.array([owners, blocks[::2], blocks[1::2]], np.int32)
         if len(behind := slots[self.sent[slots] < self.length[slots]]):
             by_one = self.sent[behind] == self.length[behind] - 1  # as every decode is, in a pipeline
             last = [seq.tokens[-1] for seq in self.seqs[behind[by_one]]]

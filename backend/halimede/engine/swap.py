@@ -5,9 +5,11 @@ leaves its blocks in the cache, so it takes the same road, and only the blocks t
 """
 
 from collections import OrderedDict
-from collections.abc import Hashable
 
 from halimede.protocol.step import StepPlan
+
+Key = tuple[int, bytes]
+"""Of a cached page: its group, and the hash of the tokens up to its end."""
 
 
 class HostSpace:
@@ -15,37 +17,35 @@ class HostSpace:
         self._size = size
         self._touched = 0
         self._free: list[int] = []
-        self._held: OrderedDict[Hashable, tuple[int, int]] = OrderedDict()  # key: (name, host block), oldest first
+        self._held: OrderedDict[Key, list[int]] = OrderedDict()  # each page's host blocks, the oldest page first
         self._out: dict[int, int] = {}  # host block: block
         self._in: list[tuple[int, int]] = []
 
-    def name(self, key: Hashable) -> int | None:
-        """The name of the prefix that is held under this key."""
-        held = self._held.get(key)
-        return held[0] if held else None
+    def __contains__(self, key: Key) -> bool:
+        return key in self._held
 
-    def store(self, key: Hashable, name: int, block: int) -> None:
-        """Copy a block out before the next step overwrites it, dropping the oldest one if the space is full."""
-        if self._free:
-            slot = self._free.pop()
-        elif self._touched < self._size:
-            slot, self._touched = self._touched, self._touched + 1
-        elif self._held:
-            slot = self._held.popitem(last=False)[1][1]
-        else:
-            return
-        self._held[key] = name, slot
-        self._out[slot] = block
+    def store(self, key: Key, blocks: list[int]) -> None:
+        """Copy a page out before the next step overwrites it, dropping the oldest ones if the space is full."""
+        while len(self._free) < len(blocks):
+            if self._touched < self._size:
+                self._free.append(self._touched)
+                self._touched += 1
+            elif self._held and len(blocks) <= self._size:
+                self._free += self._held.popitem(last=False)[1]
+            else:
+                return
+        self._held[key] = slots = [self._free.pop() for _ in blocks]
+        self._out.update(zip(slots, blocks, strict=True))
 
-    def withdraw(self, key: Hashable) -> int:
-        """Take a host block out of reach of `store`, until `restore` has copied it."""
-        return self._held.pop(key)[1]
+    def withdraw(self, key: Key) -> list[int]:
+        """Take a page's host blocks out of reach of `store`, until `restore` has copied them."""
+        return self._held.pop(key)
 
-    def restore(self, slot: int, block: int) -> None:
-        self._in.append((slot, block))
+    def restore(self, slots: list[int], blocks: list[int]) -> None:
+        self._in += zip(slots, blocks, strict=True)
 
-    def discard(self, key: Hashable) -> None:
-        self._free.append(self.withdraw(key))
+    def discard(self, key: Key) -> None:
+        self._free += self._held.pop(key, ())
 
     def flush(self, plan: StepPlan) -> None:
         """Move the copies into a plan. Copies out run first, so a host block that it reads is free only after it."""

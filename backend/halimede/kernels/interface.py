@@ -4,16 +4,18 @@ A model calls them once, inside `Kernels.record`, and the runner replays the res
 sizes: what changes from step to step lies in the fixed buffers of a `Batch`.
 """
 
+import heapq
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 
 from halimede.kernels.formats import Weight
 from halimede.kernels.sampling import SamplerOutput, SamplingRows
+from halimede.protocol.cache import CacheGroup
 
 Rows = Any
 """A back end's activations: a row per token. Only that back end's operations take them."""
@@ -21,7 +23,12 @@ Rows = Any
 Matrix = Any
 """A `Linear` in a back end's own layout."""
 
-Activation = Literal["silu", "gelu_tanh", "relu"]
+Activation = Literal["silu", "gelu_tanh", "relu", "swiglu_oai"]
+"""gpt-oss's is always gated: gate * sigmoid(1.702 gate) * (value + 1), with the gate at most `Linear.limit`, and the
+value within it either way."""
+
+PANEL = 16
+"""Recurrent state is kept in pieces of this many columns."""
 
 
 @dataclass
@@ -31,16 +38,26 @@ class Batch:
     token_ids: torch.Tensor  # [tokens]
     positions: torch.Tensor  # [tokens]
     rope_positions: torch.Tensor  # [axes, tokens]; a view of `positions`, unless the model has several and fills it
-    slots: torch.Tensor  # [tokens]: block * block_size + offset, where each token's K and V go
+    ahead: torch.Tensor  # [tokens]: the later tokens that it sees too, as in an image; zero unless the model fills it
     starts: torch.Tensor  # [sequences + 1]: each sequence's first row
     lengths: torch.Tensor  # [sequences]: its length, this step's tokens included
-    block_tables: torch.Tensor  # [sequences, blocks]
+    drafts: torch.Tensor  # [sequences]: this many of its last tokens are guesses
+    groups: tuple[CacheGroup, ...]
+    slots: list[torch.Tensor]  # by group, [lanes, tokens]: block * block_size + offset, where a token's K and V go
+    block_tables: list[torch.Tensor]  # by group, [sequences, lanes, pages]
     logits_indices: torch.Tensor  # [logit rows]: the rows whose logits are wanted
     block_size: int
     num_tokens: int = 0
     num_sequences: int = 0
     num_logits: int = 0
     greedy: bool = False  # of each row of logits, only the place of the largest is wanted
+
+    def slots_of(self, layer: "Attention") -> torch.Tensor:
+        return self.slots[layer.group][layer.lane]
+
+    def table_of(self, layer: "Attention") -> torch.Tensor:
+        """[sequences, pages]. A page behind a sequence's window may be another's by now, and must not be read."""
+        return self.block_tables[layer.group][:, layer.lane]
 
 
 @dataclass
@@ -53,6 +70,7 @@ class Linear:
     activation: Activation | None = None
     gated: bool = False
     scale: float = 1.0
+    limit: float = 0.0
 
 
 @dataclass
@@ -81,7 +99,66 @@ class Attention:
     window: int | None = None  # a token sees this many, itself included
     q_norm: Norm | None = None  # RMSNorm over each head, before RoPE
     k_norm: Norm | None = None
-    offset: int = -1  # of this layer's bytes in a KV block; set by Kernels.reserve
+    latent: int = 0  # if so, there is one KV head and no V: a key's last so many dimensions are the value too
+    sinks: torch.Tensor | None = None  # [heads]: a logit that takes its share of each softmax, and has no value
+    gains: torch.Tensor | None = None  # [positions]: a factor on the queries
+    ahead: bool = False  # Batch.ahead may be other than zero
+    group: int = 0  # these three are set by Kernels.reserve
+    lane: int = 0
+    offset: int = -1  # of this layer's bytes in a block
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent or self.head_dim
+
+
+class DeltaShape(NamedTuple):
+    """Of a gated delta net. Each key head serves a run of value heads."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # of its convolution over time
+
+    @property
+    def group(self) -> int:
+        return self.value_heads // self.key_heads
+
+    @property
+    def channels(self) -> int:
+        """A key head's inputs to the convolution: its query, its key and its values."""
+        return 2 * self.key_dim + self.group * self.value_dim
+
+    def ring(self, replay: int) -> int:
+        return max(self.taps - 1 + replay, 1)
+
+    def pieces(self, replay: int) -> list[int]:
+        """The sizes of what a page holds for one key head, in float32s.
+
+        First, as an int32, the tokens that the state has seen. Then a ring of the latest tokens' channels, b and a,
+        which feeds the convolution, and runs accepted drafts again. Then each value head's state, in panels.
+        """
+        row, panels = self.channels + 2 * self.group, self.group * -(-self.value_dim // PANEL)
+        return [PANEL] + [row + -row % PANEL] * self.ring(replay) + [self.key_dim * PANEL] * panels
+
+
+@dataclass
+class DeltaRule:
+    """One layer's gated delta net (Yang et al., 2024), with this rank's heads. For each token and value head:
+
+    q, k, v = silu(conv(q, k, v)), with k of length 1, and q of length key_dim ** -0.5
+    S *= exp(-rate * softplus(a + bias));  S += k (sigmoid(b) * (v - k.T S)).T;  out = norm(S.T q) * silu(z)
+    """
+
+    shape: DeltaShape
+    conv: torch.Tensor  # [key heads, taps, channels], the oldest tap first
+    rates: torch.Tensor  # [value heads]
+    biases: torch.Tensor  # [value heads]
+    norm: Norm
+    places: (
+        torch.Tensor
+    )  # int32 [key heads, pieces, 2]: a piece's lane, and its offset in float32s; Kernels.place_state
 
 
 @dataclass
@@ -92,6 +169,10 @@ class Experts:
     down: Matrix
     top_k: int
     normalize: bool  # whether the chosen experts' shares are rescaled to sum to 1
+    sigmoid: bool = False  # each expert is scored alone, not by a softmax
+    bias: torch.Tensor | None = None  # [experts]: added to the scores for the choice, and not for the shares
+    groups: int = 1  # equal runs of experts. A group's score is its best, or with `sigmoid` the sum of its best two
+    top_groups: int = 1  # experts are chosen from this many groups
 
 
 @dataclass(frozen=True)
@@ -116,8 +197,12 @@ class Kernels(ABC):
         self.precision = precision
         self.weight_bytes = 0
         self.formats: Counter[str] = Counter()  # weights, by the name of their format
-        self.block_bytes = 0
+        self._lanes = [[0] * group.width for group in batch.groups]  # the bytes that are taken in each one's block
         self.cache = torch.empty(0, 0, dtype=torch.uint8)  # [blocks, block_bytes], set by the runner before recording
+
+    @property
+    def block_bytes(self) -> int:
+        return max(map(max, self._lanes))
 
     # Loading
 
@@ -132,10 +217,28 @@ class Kernels(ABC):
         return values.to(self.device, dtype, copy=True).contiguous()
 
     def reserve(self, layer: Attention) -> Attention:
-        """Give a layer its place in every KV block."""
-        layer.offset = self.block_bytes
-        self.block_bytes += self.layer_bytes(layer)
+        """Give a layer its place in every page of its group. The first takes those that have no group of their own."""
+        windows = {group.reach + 1: index for index, group in enumerate(self.batch.groups) if not group.recurrent}
+        layer.group = windows.get(layer.window or 0, 0)
+        layer.lane, layer.offset = self.place(layer.group, [self.layer_bytes(layer)])[0]
         return layer
+
+    def place_state(self, shape: DeltaShape) -> torch.Tensor:
+        """For `DeltaRule.places`. The recurrent group is the last."""
+        sizes = [4 * size for size in shape.pieces(self.batch.groups[-1].replay)] * shape.key_heads
+        places = torch.tensor(self.place(-1, sizes)) // torch.tensor([1, 4])
+        return self.constant(places.view(shape.key_heads, -1, 2), torch.int32)
+
+    def place(self, group: int, sizes: Sequence[int]) -> list[tuple[int, int]]:
+        """The lane and the offset of so many bytes each, in a group's pages. Each goes to the emptiest lane."""
+        lanes, places = self._lanes[group], []
+        emptiest = sorted((taken, lane) for lane, taken in enumerate(lanes))
+        for size in sizes:
+            offset, lane = emptiest[0]
+            lanes[lane] += size
+            heapq.heapreplace(emptiest, (lanes[lane], lane))
+            places.append((lane, offset))
+        return places
 
     @abstractmethod
     def layer_bytes(self, layer: Attention) -> int:
@@ -146,7 +249,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def prepare_experts(self, experts: Sequence[Linear]) -> Matrix:
-        """Like `prepare`, for matrices of one shape with no bias."""
+        """Like `prepare`, for matrices of one shape."""
 
     def prepare_head(self, dense: Linear) -> Matrix:
         """Like `prepare`, for the matrix that `head` takes. It may serve as an embedding too."""
@@ -166,6 +269,18 @@ class Kernels(ABC):
     def linear(self, x: Rows, matrix: Matrix) -> Rows: ...
 
     @abstractmethod
+    def linear_heads(self, x: Rows, matrices: Matrix, heads: int) -> Rows:
+        """Each head of a row times a matrix of its own. They come from `prepare_experts`."""
+
+    @abstractmethod
+    def concat(self, x: Rows, y: Rows, heads: int = 1) -> Rows:
+        """Each head of x, followed by that of y."""
+
+    @abstractmethod
+    def gate(self, x: Rows, logits: Rows) -> Rows:
+        """x * sigmoid(logits), which are as wide as x, or one for a row."""
+
+    @abstractmethod
     def add(self, x: Rows, y: Rows) -> Rows: ...
 
     @abstractmethod
@@ -181,6 +296,14 @@ class Kernels(ABC):
         """Normalise and rotate Q and K, store K and V, and attend to the cache. `qkv` may be overwritten.
 
         RoPE pairs dimension i with i + half of the rotated ones, which come first in a head.
+        """
+
+    @abstractmethod
+    def delta_rule(self, x: Rows, layer: DeltaRule) -> Rows:
+        """A row of `x` is q, k, v, z, b and a, each for all heads.
+
+        A sequence's state goes on from the page of its last token, and is left in each page that the step ends or
+        fills. A chunk with drafts leaves the state of its start, and the next one first replays what was accepted.
         """
 
     @abstractmethod

@@ -16,8 +16,8 @@ _GATHERED = 1 << 16  # tokens of context that attention copies out of the cache 
 class _Group(NamedTuple):
     """Sequences that attend together, padded to the one with the most new tokens and to the longest."""
 
-    tables: Tensor  # [sequences, blocks]
-    unwritten: Tensor  # [sequences, 1, positions, 1]
+    sequences: Tensor
+    blocks: int  # of the longest
     rows: Tensor  # [sequences, new tokens]; padding repeats the last
     live: Tensor  # the places in `rows`, flattened, that are not padding
 
@@ -28,12 +28,12 @@ class PagedKernels(Kernels):
     def layer_bytes(self, layer: Attention) -> int:
         cache = self.precision.cache
         head = layer.head_dim * cache.itemsize + (4 if cache == torch.int8 else 0)
-        return 2 * self.batch.block_size * layer.kv_heads * head
+        return (1 if layer.latent else 2) * self.batch.block_size * layer.kv_heads * head
 
     def cache_views(self, layer: Attention) -> tuple[Tensor, Tensor | None]:
-        """A layer's [blocks, K or V, token, head, dim], and for int8 the scales of each token's head."""
-        shape = (2, self.batch.block_size, layer.kv_heads)
-        split = layer.offset + 2 * shape[1] * shape[2] * layer.head_dim * self.precision.cache.itemsize
+        """A layer's [blocks, K or V, token, head, dim], and for int8 the scales of each token's head. A latent is a K."""
+        shape = (1 if layer.latent else 2, self.batch.block_size, layer.kv_heads)
+        split = layer.offset + shape[0] * shape[1] * shape[2] * layer.head_dim * self.precision.cache.itemsize
         values = self.cache[:, layer.offset : split].view(self.precision.cache).unflatten(1, (*shape, -1))
         if self.precision.cache != torch.int8:
             return values, None
@@ -51,18 +51,27 @@ class TorchAttention:
     def __call__(self, q: Tensor, layer: Attention, batch: Batch, values: Tensor, scales: Tensor | None) -> Tensor:
         """Attention over the cache alone, for queries of [tokens, heads, dim]."""
         self._groups = self._groups or _group_sequences(batch)
-        out = q.new_empty(q.shape)
-        for tables, unwritten, rows, live in self._groups:
+        out = q.new_empty(*q.shape[:2], layer.value_dim)
+        for sequences, blocks, rows, live in self._groups:
+            tables = batch.table_of(layer)[sequences, :blocks]
             kv = values[tables] if scales is None else values[tables] * scales[tables]
             kv = kv.to(q.dtype).permute(2, 0, 4, 1, 3, 5).flatten(3, 4)  # [K or V, sequence, head, position, dim]
-            kv = kv.masked_fill(unwritten, 0)  # what lies there may be NaN
+            own, seen = batch.positions[rows][..., None], torch.arange(kv.shape[3], device=q.device)
+            mask = (seen <= own + batch.ahead[rows][..., None]) & (
+                seen > own - min(layer.window or len(seen), len(seen))
+            )
+            kv = kv.masked_fill(~mask.any(dim=1)[:, None, :, None], 0)  # what no query sees may be NaN
             # A KV head's query heads become more rows of one head, so that K and V are not copied for each.
             queries = q[rows].unflatten(2, (layer.kv_heads, -1)).transpose(1, 2)  # [sequence, head, row, query, dim]
-            own, seen = batch.positions[rows][:, None, :, None, None], torch.arange(kv.shape[3], device=q.device)
-            mask = (seen <= own) & (seen > own - min(layer.window or len(seen), len(seen)))
-            mask = mask.expand(-1, -1, -1, queries.shape[3], -1).flatten(2, 3)
-            attended = F.scaled_dot_product_attention(queries.flatten(2, 3), kv[0], kv[1], mask, scale=layer.scale)
-            attended = attended.unflatten(2, queries.shape[2:4]).transpose(1, 2).reshape(-1, *q.shape[1:])
+            mask = mask[:, None, :, None].expand(-1, -1, -1, queries.shape[3], -1)
+            if layer.sinks is not None:  # as one more key and value, of zeros
+                sinks = layer.sinks.view(-1, 1, queries.shape[3], 1).expand(*queries.shape[:4], 1)
+                biases = torch.where(mask, 0, -torch.inf).expand(*queries.shape[:4], -1)
+                kv, mask = F.pad(kv, (0, 0, 0, 1)), torch.cat([biases, sinks], dim=-1).to(q.dtype)
+            attended = F.scaled_dot_product_attention(
+                queries.flatten(2, 3), kv[0], kv[-1][..., -layer.value_dim :], mask.flatten(2, 3), scale=layer.scale
+            )
+            attended = attended.unflatten(2, queries.shape[2:4]).transpose(1, 2).reshape(-1, *out.shape[1:])
             out[rows.flatten()[live]] = attended[live]
         return out
 
@@ -79,8 +88,6 @@ def _group_sequences(batch: Batch) -> list[_Group]:
         for part in np.array_split(members, min(-(-(len(members) << bits) // _GATHERED), len(members))):
             offsets, new = np.arange(news[part].max()), news[part, None]
             blocks, sequences = -(-int(lengths[part].max()) // batch.block_size), upload(part, device)
-            unwritten = torch.arange(blocks * batch.block_size, device=device) >= batch.lengths[sequences, None]
             rows, live = starts[part, None] + np.minimum(offsets, new - 1), np.flatnonzero(offsets < new)
-            tables = batch.block_tables[sequences, :blocks]
-            groups.append(_Group(tables, unwritten[:, None, :, None], upload(rows, device), upload(live, device)))
+            groups.append(_Group(sequences, blocks, upload(rows, device), upload(live, device)))
     return groups

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halimede.kernels import torch_sampler
+from halimede.kernels import torch_delta, torch_sampler
 from halimede.kernels.formats import Part, Quantized, format_name, segments
-from halimede.kernels.interface import Attention, Batch, Experts, Linear, Matrix, Norm, Precision, Rope
+from halimede.kernels.interface import Attention, Batch, DeltaRule, Experts, Linear, Matrix, Norm, Precision, Rope
 from halimede.kernels.paged import PagedKernels, TorchAttention
 from halimede.kernels.sampling import SamplerOutput, SamplingRows
 
@@ -68,9 +68,21 @@ class ReferenceKernels(PagedKernels):
     def linear(self, x: Tensor, prepared: TorchMatrix) -> Tensor:
         matrix = prepared.dense
         y = F.linear(x, prepared.widened(self.dtype), matrix.bias)
+        if matrix.activation == "swiglu_oai":
+            gates, values = y.clamp(max=matrix.limit).chunk(2, dim=1)
+            return gates * torch.sigmoid(1.702 * gates) * (values.clamp(min=-matrix.limit) + 1) * matrix.scale
         activate = ACTIVATIONS[matrix.activation]
         y = activate(y[:, : y.shape[1] // 2]) * y[:, y.shape[1] // 2 :] if matrix.gated else activate(y)
         return y if matrix.scale == 1 else y * matrix.scale
+
+    def linear_heads(self, x: Tensor, matrices: list[TorchMatrix], heads: int) -> Tensor:
+        return torch.cat(list(map(self.linear, x.chunk(heads, dim=1), matrices)), dim=1)
+
+    def concat(self, x: Tensor, y: Tensor, heads: int = 1) -> Tensor:
+        return torch.cat([part for pair in zip(x.chunk(heads, 1), y.chunk(heads, 1), strict=True) for part in pair], 1)
+
+    def gate(self, x: Tensor, logits: Tensor) -> Tensor:
+        return x * logits.sigmoid()
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
@@ -84,24 +96,28 @@ class ReferenceKernels(PagedKernels):
         return rope.table.gather(0, positions[rope.axes].T.long())
 
     def attention(self, qkv: Tensor, layer: Attention, angles: Tensor | None) -> Tensor:
-        q, k, v = qkv.unflatten(1, (-1, layer.head_dim)).split([layer.heads, layer.kv_heads, layer.kv_heads], dim=1)
+        heads = qkv.unflatten(1, (-1, layer.head_dim))
+        q, (k, *v) = heads[:, : layer.heads], heads[:, layer.heads :].split(layer.kv_heads, dim=1)
         q, k = _rotate(_normalize(q, layer.q_norm), angles), _rotate(_normalize(k, layer.k_norm), angles)
-        self._store(torch.stack([k, v], dim=1), layer)
+        if layer.gains is not None:
+            q = (q * layer.gains[self.batch.positions[: len(q)], None, None]).to(q.dtype)
+        self._store(torch.stack([k, *v], dim=1), layer)
         return self._attend(q, layer, self.batch, *self.cache_views(layer)).flatten(1)
 
     def _store(self, kv: Tensor, layer: Attention) -> None:
         values, scales = self.cache_views(layer)
-        slots = self.batch.slots[: len(kv)]
+        slots = self.batch.slots_of(layer)[: len(kv)]
         block, offset = slots // self.batch.block_size, slots % self.batch.block_size
         if scales is not None:
             scale = (kv.float().abs().amax(dim=-1, keepdim=True) / 127).clamp(min=1e-30)
             scales[block, :, offset], kv = scale, (kv / scale).round()
         values[block, :, offset] = kv.to(values.dtype)
 
+    def delta_rule(self, x: Tensor, layer: DeltaRule) -> Tensor:
+        return torch_delta.delta_rule(x, layer, self.batch, self.cache.view(torch.float32))
+
     def experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
-        shares, chosen = router_logits.float().softmax(dim=-1).topk(experts.top_k)
-        if experts.normalize:
-            shares = shares / shares.sum(dim=-1, keepdim=True)
+        shares, chosen = _route(router_logits.float(), experts)
         order = chosen.flatten().argsort(stable=True)
         counts = (chosen.view(-1, 1) == torch.arange(len(experts.up), device=x.device)).sum(dim=0).tolist()
         parts = zip(x[order // experts.top_k].split(counts), experts.up, experts.down, strict=True)
@@ -127,6 +143,18 @@ class ReferenceKernels(PagedKernels):
 
     def sample(self, logits: Tensor, rows: SamplingRows) -> SamplerOutput:
         return torch_sampler.sample(logits, rows)
+
+
+def _route(logits: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
+    scores = logits.sigmoid() if experts.sigmoid else logits.softmax(dim=-1)
+    ranks = scores if experts.bias is None else scores + experts.bias
+    if experts.groups > 1:
+        grouped = ranks.unflatten(1, (experts.groups, -1))
+        best = grouped.topk(1 + experts.sigmoid).values.sum(dim=-1).topk(experts.top_groups).indices
+        allowed = (best[..., None] == torch.arange(experts.groups, device=logits.device)).any(dim=1)
+        ranks = torch.where(allowed[..., None], grouped, -torch.inf).flatten(1)
+    shares = scores.gather(1, chosen := ranks.topk(experts.top_k).indices)
+    return shares / (shares.sum(dim=-1, keepdim=True) + 1e-20) if experts.normalize else shares, chosen
 
 
 def _normalize(x: Tensor, norm: Norm | None) -> Tensor:

@@ -1,10 +1,10 @@
 """The numbers of config.json that a decoder is built from, checked."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 
-from halimede.kernels.interface import Activation
+from halimede.kernels.interface import Activation, DeltaShape
 from halimede.protocol.errors import LoadError, first_problem
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -22,6 +22,7 @@ class ModelConfig(BaseModel):
     """Defaults are those of transformers' LlamaConfig. A family with other keys or defaults subclasses this."""
 
     model_config = ConfigDict(allow_inf_nan=False)
+    nullable: ClassVar[tuple[str, ...]] = ("sliding_window",)  # for the others, null stands for the default
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt
@@ -41,8 +42,7 @@ class ModelConfig(BaseModel):
 
     @classmethod
     def read(cls: type[S], config: dict[str, Any]) -> S:
-        # null stands for the default, but for a window it means that there is none.
-        given = {key: value for key, value in config.items() if value is not None or key == "sliding_window"}
+        given = {key: value for key, value in config.items() if value is not None or key in cls.nullable}
         try:
             return cls.model_validate(given)
         except ValidationError as error:
@@ -66,6 +66,19 @@ class ModelConfig(BaseModel):
     def window(self, layer: int) -> int | None:
         """How many tokens a layer's attention sees, if not all."""
         return None
+
+    def recurrent(self, layer: int) -> bool:
+        """Whether a layer has a state of `delta_shape` in place of attention."""
+        return False
+
+    @property
+    def delta_shape(self) -> DeltaShape:
+        raise NotImplementedError
+
+    @property
+    def most_ranks(self) -> int:
+        """Of tensor parallelism: each rank needs a head of every layer."""
+        return self.num_attention_heads
 
     @property
     def mlp_width(self) -> int:

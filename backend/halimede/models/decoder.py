@@ -2,10 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from halimede.config.checkpoint import Checkpoint
-from halimede.kernels.interface import Kernels, Linear, Norm, Rope, Rows
+from halimede.kernels.interface import Kernels, Linear, Matrix, Norm, Rope, Rows
 from halimede.models.config import ModelConfig
 from halimede.models.layers import Block
 from halimede.models.sharding import head_shares, stage_layers
@@ -22,6 +22,16 @@ _HEAD_SHARE = 0.75  # of a serving load's tokens need logits; prompt tokens skip
 _ROOTS = ("model.language_model.", "language_model.model.")  # of the text model, in a checkpoint with an encoder
 
 
+class MtpNames(NamedTuple):
+    """Where a checkpoint keeps its multi-token prediction head."""
+
+    block: str
+    embedding_norm: str
+    hidden_norm: str
+    projection: str
+    final_norm: str
+
+
 class Decoder(ABC):
     config_class: ClassVar[type[ModelConfig]] = ModelConfig
     embedding_name = "model.embed_tokens.weight"
@@ -29,6 +39,8 @@ class Decoder(ABC):
     layer_prefix = "model.layers"
     final_norm_name = "model.norm"
     derived: tuple[str, ...] = ("rotary_emb.inv_freq",)  # old checkpoints store these; the config implies them
+    ships_code: ClassVar[bool] = False  # its checkpoints carry code that does the same, so trusting it changes nothing
+    whole_images: ClassVar[bool] = False  # an image's tokens see each other, as `Batch.ahead` says
     embedding_scale = 1.0
     logit_scale = 1.0
     rope_axes: ClassVar[int] = 1
@@ -48,18 +60,35 @@ class Decoder(ABC):
             self.final_norm_name = root + "norm"
             self.head_name = "language_model." * root.startswith("language_model.") + self.head_name
 
+    @classmethod
+    def follows(cls, config: dict[str, Any]) -> bool:
+        """False for a variant of the family that only transformers' code can run."""
+        return True
+
+    @classmethod
+    def whole_image_tokens(cls, checkpoint: Checkpoint) -> int:
+        """The size of an image, if `whole_images`."""
+        return int(checkpoint.config.get("mm_tokens_per_image") or 256) if cls.whole_images else 0
+
+    @property
+    def mtp_names(self) -> MtpNames | None:
+        """None unless the checkpoint has such a head."""
+        return None
+
     def load(self) -> None:
         """Weights are prepared in the order of their use, which is then their order in memory."""
-        self.rope = self.load_rope()
+        self.ropes = self.load_ropes()
         self.blocks = [self._load_whole_block(index) for index in self.layers]
         tied = self.config.tie_word_embeddings
         if self.parallel.last:
-            self._refuse_unread(f"{self.layer_prefix}.{self.config.num_hidden_layers}.")
+            beyond, mtp = f"{self.layer_prefix}.{self.config.num_hidden_layers}.", self.mtp_names
+            if not (mtp and mtp.block == beyond):
+                self.refuse_unread(beyond)
             self.final_norm = self.load_final_norm()
             self.head = self.kernels.prepare_head(self._table(self.embedding_name if tied else self.head_name))
         if self.parallel.first:
             shared = tied and self.parallel.last
-            self.embedding = self.head if shared else self.kernels.prepare(self._table(self.embedding_name))
+            self.embedding = self.head if shared else self.load_embedding()
         self.weights.release()
 
     @abstractmethod
@@ -70,6 +99,12 @@ class Decoder(ABC):
 
     @abstractmethod
     def load_norm(self, name: str) -> Norm: ...
+
+    def load_ropes(self) -> list[Rope | None]:
+        return [self.load_rope()]
+
+    def load_embedding(self) -> Matrix:
+        return self.kernels.prepare(self._table(self.embedding_name))
 
     def load_final_norm(self) -> Norm:
         return self.load_norm(self.final_norm_name)
@@ -88,10 +123,10 @@ class Decoder(ABC):
         the rows that need it.
         """
         k, residual = self.kernels, None
-        angles = None if self.rope is None else k.rotary(self.rope)
+        angles, last = [rope and k.rotary(rope) for rope in self.ropes], self.blocks[-1]
         for block in self.blocks[: len(self.blocks) - defer]:
-            x, residual = block(k, x, residual, angles, reduce)
-        return self.blocks[-1].attend(k, x, residual, angles) if defer else (k.add(x, residual),)
+            x, residual = block(k, x, residual, angles[block.rope], reduce)
+        return last.attend(k, x, residual, angles[last.rope]) if defer else (k.add(x, residual),)
 
     def logits(self, hidden: tuple[Rows, ...], reduce: Reduce) -> Rows:
         """This rank's columns of the picked rows' logits."""
@@ -112,10 +147,10 @@ class Decoder(ABC):
     def _load_whole_block(self, index: int) -> Block:
         prefix = f"{self.layer_prefix}.{index}."
         block = self.load_block(prefix, index)
-        self._refuse_unread(prefix)
+        self.refuse_unread(prefix)
         return block
 
-    def _refuse_unread(self, prefix: str) -> None:
+    def refuse_unread(self, prefix: str) -> None:
         for name in self.weights.unread(prefix):
             if not name.endswith(self.derived):
                 raise LoadError(f"{self.weights.source}: config.json describes a model with no place for {name}")

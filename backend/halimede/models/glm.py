@@ -1,16 +1,19 @@
-"""GLM-4 rotates half of each head, in adjacent pairs. The 0414 models also normalise each branch's output."""
+"""GLM-4 rotates half of each head, in adjacent pairs. The 0414 models also normalise each branch's output.
 
-from collections.abc import Callable
-from dataclasses import dataclass
+GLM-4.5 rotates as Llama does, and has DeepSeek-V3's experts and prediction head.
+"""
 
-import torch
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from halimede.kernels.formats import LazyWeight
-from halimede.kernels.interface import Kernels, Linear, Norm, Rows
+from halimede.kernels.interface import Attention, Linear
 from halimede.models.config import ModelConfig
-from halimede.models.layers import Block
+from halimede.models.decoder import MtpNames
+from halimede.models.layers import Block, FeedForward, SandwichBlock
 from halimede.models.llama import Llama
+from halimede.models.moe import GroupedMoEConfig, load_grouped_moe
+from halimede.models.mtp import layer_after_the_last
+from halimede.models.phi import fused_gate_and_up
+from halimede.models.rope import unpaired
 
 
 class GlmConfig(ModelConfig):
@@ -28,27 +31,11 @@ class Glm(Llama):
         return self.config.attention_bias, False
 
     def read_qkv(self, prefix: str, biased: bool) -> Linear:
-        """The kernels pair dimension i with i + half. Reordering Q and K alike leaves their products as they were."""
-        qkv, dims, dim = super().read_qkv(prefix, biased), self.rotated_dims, self.config.head_dim
-        head = torch.cat([torch.arange(0, dims, 2), torch.arange(1, dims, 2), torch.arange(dims, dim)])
-        q, k = ((torch.arange(len(heads))[:, None] * dim + head).flatten() for heads in (self.heads, self.kv_heads))
-        bias = None if qkv.bias is None else qkv.bias[torch.cat([q, len(q) + k, len(q) + len(k) + k.sort().values])]
-        assert isinstance(qkv.weight, LazyWeight)
-        return Linear(qkv.weight.reordered(q, k, slice(None)), bias)
+        rotated = len(self.heads) + len(self.kv_heads)
+        return unpaired(super().read_qkv(prefix, biased), rotated, self.config.head_dim, self.rotated_dims)
 
     def gate_and_up(self, prefix: str, size: int, part: range) -> list[tuple[str, int, range]]:
-        return [(prefix + "gate_up_proj", 2 * size, range(at + part.start, at + part.stop)) for at in (0, size)]
-
-
-@dataclass
-class SandwichBlock(Block):
-    after_attention: Norm
-    after_mlp: Norm
-
-    def finish(self, k: Kernels, x: Rows, residual: Rows, reduce: Callable[[Rows], Rows]) -> tuple[Rows, Rows]:
-        x = k.add_norm(reduce(k.linear(x, self.attention.out)), None, self.after_attention)[0]
-        x, residual = k.add_norm(x, residual, self.mlp_norm)
-        return k.add_norm(reduce(self.mlp(k, x)), None, self.after_mlp)[0], residual
+        return fused_gate_and_up(prefix, size, part)
 
 
 class Glm4(Glm):
@@ -58,3 +45,32 @@ class Glm4(Glm):
             after_attention=self.load_norm(prefix + "post_self_attn_layernorm"),
             after_mlp=self.load_norm(prefix + "post_mlp_layernorm"),
         )
+
+
+class Glm4MoeConfig(GroupedMoEConfig):
+    num_key_value_heads: PositiveInt = 8
+    rms_norm_eps: PositiveFloat = 1e-5
+    partial_rotary_factor: PositiveFloat = 0.5
+    num_experts_per_tok: PositiveInt = 8
+    first_k_dense_replace: NonNegativeInt = 1
+    norm_topk_prob: bool = True
+    use_qk_norm: bool = False
+
+
+class Glm4Moe(Llama):
+    config_class = Glm4MoeConfig
+    config: Glm4MoeConfig
+
+    def attention_biases(self, prefix: str) -> tuple[bool, bool]:
+        return self.config.attention_bias, False
+
+    def describe_attention(self, prefix: str, index: int) -> Attention:
+        core = super().describe_attention(prefix, index)
+        return self.with_head_norms(core, prefix) if self.config.use_qk_norm else core
+
+    def load_mlp(self, block: str, index: int) -> FeedForward:
+        return load_grouped_moe(self, self.config, block + "mlp.", index)
+
+    @property
+    def mtp_names(self) -> MtpNames | None:
+        return layer_after_the_last(self)

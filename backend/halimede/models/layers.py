@@ -1,9 +1,20 @@
 """The layers that decoders share. Each holds one rank's slices, and gives that rank's part of a sum over ranks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Protocol
 
 from halimede.kernels.interface import Attention, Experts, Kernels, Matrix, Norm, Rows
+
+FeedForward = Callable[[Kernels, Rows], Rows]
+
+
+class Mixer(Protocol):
+    """The part of a layer in which tokens meet. Its output projection is left to the block."""
+
+    out: Matrix
+
+    def __call__(self, k: Kernels, x: Rows, angles: Rows | None) -> Rows: ...
 
 
 @dataclass
@@ -11,6 +22,11 @@ class SelfAttention:
     qkv: Matrix
     core: Attention
     out: Matrix
+    gate: Matrix | None = None  # on each head's output
+
+    def __call__(self, k: Kernels, x: Rows, angles: Rows | None) -> Rows:
+        y = k.attention(k.linear(x, self.qkv), self.core, angles)
+        return y if self.gate is None else k.gate(y, k.linear(x, self.gate))
 
 
 @dataclass
@@ -28,17 +44,24 @@ class MoE:
 
     router: Matrix
     experts: Experts
+    shared: FeedForward | None = None  # an expert that every token passes
+    shared_gate: Matrix | None = None
 
     def __call__(self, k: Kernels, x: Rows) -> Rows:
-        return k.experts(x, k.linear(x, self.router), self.experts)
+        routed = k.experts(x, k.linear(x, self.router), self.experts)
+        if self.shared is None:
+            return routed
+        shared = self.shared(k, x)
+        return k.add(routed, shared if self.shared_gate is None else k.gate(shared, k.linear(x, self.shared_gate)))
 
 
 @dataclass
 class Block:
     attention_norm: Norm
-    attention: SelfAttention
+    attention: Mixer
     mlp_norm: Norm
-    mlp: Callable[[Kernels, Rows], Rows]
+    mlp: FeedForward
+    rope: int = field(default=0, kw_only=True)  # which of the model's it takes
 
     def __call__(
         self, k: Kernels, x: Rows, residual: Rows | None, angles: Rows | None, reduce: Callable[[Rows], Rows]
@@ -49,8 +72,21 @@ class Block:
     def attend(self, k: Kernels, x: Rows, residual: Rows | None, angles: Rows | None) -> tuple[Rows, Rows]:
         """The part in which tokens meet. What follows treats each row alone."""
         x, residual = k.add_norm(x, residual, self.attention_norm)
-        return k.attention(k.linear(x, self.attention.qkv), self.attention.core, angles), residual
+        return self.attention(k, x, angles), residual
 
     def finish(self, k: Kernels, x: Rows, residual: Rows, reduce: Callable[[Rows], Rows]) -> tuple[Rows, Rows]:
         x, residual = k.add_norm(reduce(k.linear(x, self.attention.out)), residual, self.mlp_norm)
         return reduce(self.mlp(k, x)), residual
+
+
+@dataclass
+class SandwichBlock(Block):
+    """It normalises what each branch adds, as well as what it reads."""
+
+    after_attention: Norm
+    after_mlp: Norm
+
+    def finish(self, k: Kernels, x: Rows, residual: Rows, reduce: Callable[[Rows], Rows]) -> tuple[Rows, Rows]:
+        x = k.add_norm(reduce(k.linear(x, self.attention.out)), None, self.after_attention)[0]
+        x, residual = k.add_norm(x, residual, self.mlp_norm)
+        return k.add_norm(reduce(self.mlp(k, x)), None, self.after_mlp)[0], residual

@@ -1,15 +1,14 @@
 """Llama, and the loading steps that its relatives share."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from halimede.config.checkpoint import rope_settings
 from halimede.kernels.formats import stack
-from halimede.kernels.interface import Attention, Kernels, Linear, Matrix, Norm, Rope, Rows
+from halimede.kernels.interface import Attention, Linear, Matrix, Norm, Rope
 from halimede.models.decoder import Decoder
-from halimede.models.layers import MLP, Block, SelfAttention
+from halimede.models.layers import MLP, Block, FeedForward, Mixer, SelfAttention
 from halimede.models.rope import rope_table
 from halimede.models.sharding import column_share
 from halimede.protocol.errors import LoadError
@@ -17,14 +16,18 @@ from halimede.protocol.errors import LoadError
 
 class Llama(Decoder):
     branch_scale = 1.0  # on what attention and the MLP add to the hidden state
+    norm_offset = 0.0  # added to the norms' weights, which some families store around zero
 
     def load_block(self, prefix: str, index: int) -> Block:
         return Block(
             self.load_norm(prefix + "input_layernorm"),
-            self.load_attention(prefix + "self_attn.", index),
+            self.load_mixer(prefix, index),
             self.load_norm(prefix + "post_attention_layernorm"),
             self.load_mlp(prefix, index),
         )
+
+    def load_mixer(self, block: str, index: int) -> Mixer:
+        return self.load_attention(block + "self_attn.", index)
 
     def load_attention(self, prefix: str, index: int) -> SelfAttention:
         s, (qkv_bias, out_bias) = self.config, self.attention_biases(prefix)
@@ -44,6 +47,10 @@ class Llama(Decoder):
         dim = self.config.head_dim
         return Attention(len(self.heads), len(self.kv_heads), dim, dim**-0.5, self.config.window(index))
 
+    def with_head_norms(self, core: Attention, prefix: str) -> Attention:
+        core.q_norm, core.k_norm = (self.load_norm(prefix + name, core.head_dim) for name in ("q_norm", "k_norm"))
+        return core
+
     def read_qkv(self, prefix: str, biased: bool) -> Linear:
         s = self.config
         q = s.num_attention_heads * s.head_dim, self.head_columns(self.heads)
@@ -51,24 +58,30 @@ class Llama(Decoder):
         parts = [(prefix + "q_proj", *q), (prefix + "k_proj", *kv), (prefix + "v_proj", *kv)]
         return self.read_column_parallel(parts, biased)
 
-    def load_mlp(self, block: str, index: int) -> Callable[[Kernels, Rows], Rows]:
-        s, size = self.config, self.config.intermediate_size
-        unit = self.weights.cut_unit(block + "mlp.down_proj.weight", (s.hidden_size, size))
+    def load_mlp(self, block: str, index: int) -> FeedForward:
+        return self.load_dense(block + "mlp.", self.config.intermediate_size)
+
+    def load_dense(self, prefix: str, size: int) -> MLP:
+        s = self.config
+        unit = self.weights.cut_unit(prefix + "down_proj.weight", (s.hidden_size, size))
         part = column_share(self.parallel, size, unit)
-        up = self.read_column_parallel(self.gate_and_up(block + "mlp.", size, part), s.mlp_bias)
+        up = self.read_column_parallel(self.gate_and_up(prefix, size, part), s.mlp_bias)
         up.activation, up.gated = s.activation, True
-        return MLP(self.kernels.prepare(up), self.load_row_parallel(block + "mlp.down_proj", size, part, s.mlp_bias))
+        return MLP(self.kernels.prepare(up), self.load_row_parallel(prefix + "down_proj", size, part, s.mlp_bias))
 
     def gate_and_up(self, prefix: str, size: int, part: range) -> list[tuple[str, int, range]]:
         return [(prefix + "gate_proj", size, part), (prefix + "up_proj", size, part)]
 
     def load_norm(self, name: str, size: int | None = None) -> Norm:
         weight = self.weights.read(name + ".weight", (size or self.config.hidden_size,))
-        return Norm(self.kernels.constant(weight), self.config.rms_norm_eps)
+        return Norm(self.kernels.constant(weight.float() + self.norm_offset), self.config.rms_norm_eps)
 
     def load_rope(self) -> Rope:
+        return self.make_rope(self.rope_settings)
+
+    def make_rope(self, settings: dict[str, Any]) -> Rope:
         dims, trained = self.rotated_dims, self.config.max_position_embeddings
-        table = rope_table(self.rope_settings, dims, trained, self.checkpoint.max_model_len)
+        table = rope_table(settings, dims, trained, self.checkpoint.max_model_len)
         return Rope(self.kernels.constant(table), self.kernels.constant(torch.zeros(dims), torch.int32))
 
     @property
@@ -83,9 +96,9 @@ class Llama(Decoder):
             raise LoadError(f"config.json: partial_rotary_factor {share!r} must leave an even part of head_dim {dim}")
         return int(dim * share)
 
-    def read_column_parallel(self, parts: list[tuple[str, int, range]], biased: bool) -> Linear:
-        """Projections of the hidden state, each a (name, outputs, this rank's outputs), as one matrix."""
-        read, hidden = self.weights.read, self.config.hidden_size
+    def read_column_parallel(self, parts: list[tuple[str, int, range]], biased: bool, inputs: int = 0) -> Linear:
+        """Projections, each a (name, outputs, this rank's outputs), as one matrix. `inputs` is the hidden size if 0."""
+        read, hidden = self.weights.read, inputs or self.config.hidden_size
         weights = [self.weights.matrix(name + ".weight", (size, hidden), part) for name, size, part in parts]
         bias = torch.cat([read(name + ".bias", (size,), part) for name, size, part in parts]) if biased else None
         return Linear(stack(weights), bias)

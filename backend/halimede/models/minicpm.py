@@ -17,6 +17,7 @@ class MiniCpmConfig(ModelConfig):
 class MiniCpm(Llama):
     config_class = MiniCpmConfig
     config: MiniCpmConfig
+    ships_code = True
     scales_embeddings = True
 
     def load(self) -> None:

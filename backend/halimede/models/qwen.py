@@ -1,12 +1,12 @@
 """Qwen2 is Llama with a bias on Q, K and V. Qwen3 normalises each head's Q and K instead; Qwen3-MoE adds experts."""
 
-from collections.abc import Callable
 from typing import ClassVar
 
 from pydantic import PositiveInt
 
-from halimede.kernels.interface import Attention, Kernels, Rows
+from halimede.kernels.interface import Attention
 from halimede.models.config import ModelConfig, WindowConfig
+from halimede.models.layers import FeedForward
 from halimede.models.llama import Llama
 from halimede.models.moe import MoEConfig, load_moe
 
@@ -37,9 +37,7 @@ class Qwen3(Llama):
     config_class: ClassVar[type[ModelConfig]] = Qwen3Config
 
     def describe_attention(self, prefix: str, index: int) -> Attention:
-        core = super().describe_attention(prefix, index)
-        core.q_norm, core.k_norm = (self.load_norm(prefix + name, core.head_dim) for name in ("q_norm", "k_norm"))
-        return core
+        return self.with_head_norms(super().describe_attention(prefix, index), prefix)
 
 
 class Qwen3MoeConfig(MoEConfig, QwenConfig):
@@ -56,7 +54,7 @@ class Qwen3Moe(Qwen3):
     config_class = Qwen3MoeConfig
     config: Qwen3MoeConfig
 
-    def load_mlp(self, block: str, index: int) -> Callable[[Kernels, Rows], Rows]:
+    def load_mlp(self, block: str, index: int) -> FeedForward:
         if index in self.config.mlp_only_layers or (index + 1) % self.config.decoder_sparse_step:
             return super().load_mlp(block, index)
         return load_moe(self, self.config, block + "mlp.")

@@ -4,12 +4,18 @@ from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.quantization import stored_quantization
 from halimede.models.decoder import Decoder
-from halimede.models.glm import Glm, Glm4
+from halimede.models.deepseek import DeepseekV2, DeepseekV3
+from halimede.models.gemma import Gemma3
+from halimede.models.glm import Glm, Glm4, Glm4Moe
 from halimede.models.gpt2 import Gpt2
+from halimede.models.gpt_oss import GptOss
+from halimede.models.internlm import InternLm3
 from halimede.models.llama import Llama
 from halimede.models.minicpm import Fm9g7b, MiniCpm
-from halimede.models.mistral import Mistral, Mixtral
+from halimede.models.mistral import Ministral3, Mistral, Mixtral
+from halimede.models.phi import Phi3
 from halimede.models.qwen import Qwen2, Qwen3, Qwen3Moe
+from halimede.models.qwen3_5 import Qwen3_5, Qwen3_5Moe, Qwen3Next
 from halimede.models.vision.decoder import VisionDecoder
 from halimede.models.vision.registry import VISION_FAMILIES
 from halimede.protocol.errors import LoadError
@@ -18,13 +24,25 @@ FAMILIES: dict[str, type[Decoder]] = {
     "llama": Llama,
     "mistral": Mistral,
     "ministral": Mistral,
+    "ministral3": Ministral3,
     "mixtral": Mixtral,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3Moe,
+    "qwen3_5_text": Qwen3_5,
+    "qwen3_5_moe_text": Qwen3_5Moe,
+    "qwen3_next": Qwen3Next,
+    "deepseek_v2": DeepseekV2,
+    "deepseek_v3": DeepseekV3,
+    "kimi_k2": DeepseekV3,
+    "gemma3_text": Gemma3,
+    "gpt_oss": GptOss,
+    "phi3": Phi3,
+    "internlm3": InternLm3,
     "gpt2": Gpt2,
     "glm": Glm,
     "glm4": Glm4,
+    "glm4_moe": Glm4Moe,
     "minicpm": MiniCpm,
     "fm9g": MiniCpm,
     "fm9g7b": Fm9g7b,
@@ -45,13 +63,13 @@ def check_supported(checkpoint: Checkpoint) -> None:
 
 
 def is_native(config: EngineConfig, checkpoint: Checkpoint) -> bool:
-    """Trusted code in a checkpoint wins over the family that it names, as in transformers. MiniCPM always has some."""
-    found = FAMILIES.get(str(checkpoint.config.get("model_type")))
+    """Trusted code in a checkpoint wins over the family that it names, as in transformers, unless all ship some."""
+    found = _find(checkpoint)
     if found is None or config.model_impl == "transformers":
         return False
     if issubclass(found, VisionDecoder) or stored_quantization(checkpoint):  # transformers' code is given neither
         return True
-    return issubclass(found, MiniCpm) or not (config.trust_remote_code and has_own_code(checkpoint))
+    return found.ships_code or not (config.trust_remote_code and has_own_code(checkpoint))
 
 
 def has_own_code(checkpoint: Checkpoint) -> bool:
@@ -61,8 +79,7 @@ def has_own_code(checkpoint: Checkpoint) -> bool:
 
 def family(checkpoint: Checkpoint) -> type[Decoder]:
     check_supported(checkpoint)
-    found = FAMILIES.get(str(checkpoint.config.get("model_type")))
-    if found is None:
+    if (found := _find(checkpoint)) is None:
         raise checkpoint.refusal(f"it is none of the native families, {', '.join(FAMILIES)}")
     return found
 
@@ -70,8 +87,16 @@ def family(checkpoint: Checkpoint) -> type[Decoder]:
 def check_layout(checkpoint: Checkpoint, tp: int, pp: int) -> None:
     """Refuse a layout that would leave a rank with nothing. No weights are read."""
     config = family(checkpoint).config_class.read(checkpoint.text_config)
-    heads, layers = config.num_attention_heads, config.num_hidden_layers
+    heads, layers = config.most_ranks, config.num_hidden_layers
     if tp > heads:
         raise LoadError(f"tensor_parallel_size: {tp} is too many for {heads} heads; the choices are 1 to {heads}")
     if pp > layers:
         raise LoadError(f"pipeline_parallel_size: {pp} is too many for {layers} layers; the choices are 1 to {layers}")
+
+
+def _find(checkpoint: Checkpoint) -> type[Decoder] | None:
+    kind = checkpoint.config.get("model_type")
+    if kind is None and checkpoint.config.get("architectures") == ["MiniCPMForCausalLM"]:  # as MiniCPM4 has it
+        kind = "minicpm"
+    found = FAMILIES.get(str(kind))
+    return found if found and found.follows(checkpoint.text_config) else None

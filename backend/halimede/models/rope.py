@@ -6,10 +6,13 @@ token's keys would depend on when they were computed.
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from halimede.kernels.formats import LazyWeight, Part
+from halimede.kernels.interface import Linear
 from halimede.protocol.errors import LoadError
 
 Settings = dict[str, Any]
@@ -32,6 +35,23 @@ def rope_table(settings: Settings, dims: int, trained_length: int, length: int) 
         raise LoadError(f"config.json: bad RoPE settings {settings}: the frequencies are not finite")
     angles = torch.arange(length).float()[:, None] * frequencies
     return torch.cat([angles.cos(), angles.sin()], dim=1) * factor
+
+
+def unpaired(projection: Linear, heads: int, dim: int, rotated: int) -> Linear:
+    """For a model that rotates adjacent outputs together, in its first `heads` heads. The kernels pair i with i + half.
+
+    Reordering Q and K alike leaves their products as they were. No head may lie across two parts of the weight.
+    """
+    weight = projection.weight
+    assert isinstance(weight, LazyWeight)
+    head, order = [*range(0, rotated, 2), *range(1, rotated, 2), *range(rotated, dim)], torch.arange(weight.shape[0])
+    order[: heads * dim] = order[: heads * dim].view(heads, dim)[:, head].flatten()
+
+    def load() -> list[Part]:
+        parts = weight.load()
+        return [part[rows - rows.min()] for part, rows in zip(parts, order.split([*map(len, parts)]), strict=True)]
+
+    return Linear(replace(weight, load=load), None if projection.bias is None else projection.bias[order])
 
 
 def _default(s: Settings) -> Scaled:

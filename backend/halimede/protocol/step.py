@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from halimede.protocol.cache import UNLIMITED, CacheGroup
 from halimede.protocol.media import StepImage, StepMedia
 from halimede.protocol.params import SamplingParams
 from halimede.protocol.request import Media, PositionLogprobs
@@ -48,7 +49,7 @@ class Chunk:
     request_id: int
     tokens: Sequence[int]
     start: int
-    blocks: Sequence[int]  # the request's block table, covering at least start + len(tokens)
+    blocks: Sequence[int]  # the request's block tables, as `first_columns` lays them out
     sampling: SamplingMetadata | None = None  # None while the chunk ends inside known tokens
     drafts: int = 0
     scored: int = 0
@@ -63,7 +64,7 @@ class StepPlan:
     released: list[int] = field(default_factory=list)  # slots whose sequence ended or was preempted
     new: list[tuple[int, SamplingMetadata]] = field(default_factory=list)  # slots that get a sequence
     tokens: np.ndarray = field(default_factory=lambda: NO_CELLS)  # int32 [3, n]: slot, position, token
-    blocks: np.ndarray = field(default_factory=lambda: NO_CELLS)  # int32 [3, n]: slot, place in its table, block
+    blocks: np.ndarray = field(default_factory=lambda: NO_CELLS)  # int32 [3, n]: slot, column of its tables, block
     swap_out: list[tuple[int, int]] = field(default_factory=list)  # (block, host block)
     swap_in: list[tuple[int, int]] = field(default_factory=list)  # (host block, block)
     media: StepMedia | None = None
@@ -142,6 +143,11 @@ class Capabilities:
     pending_tokens: bool = False  # a sampled token reaches its slot on every rank, so a step may run ahead on it
     image_tokens: int = 0  # of encoded images that it has room to keep; 0 if it encodes none
     draft_length: int = 0  # the context of its draft model; 0 if it has none
+    whole_images: bool = False  # an image's tokens see each other, so a chunk runs on to the end of one
+    groups: tuple[CacheGroup, ...] = ()  # none stands for one group of full attention
+
+    def cache_groups(self, block_size: int) -> tuple[CacheGroup, ...]:
+        return tuple(CacheGroup(*group) for group in self.groups) or (CacheGroup.full(block_size, UNLIMITED),)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,47 +1,52 @@
 """Writes a step's chunks into the fixed buffers that the kernels read."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from halimede.kernels.interface import Batch
+from halimede.kernels.memory import lazy_bytes
 from halimede.kernels.transfer import upload
-from halimede.protocol.step import COUNT, SLOT, START, Chunk, StepPlan
+from halimede.protocol.cache import CacheGroup
+from halimede.protocol.step import COUNT, DRAFTS, SLOT, START, Chunk, StepPlan
 from halimede.runner.state import RunnerState
+
+_TOKEN_IDS, _POSITIONS, _STARTS, _LENGTHS, _DRAFTS, _SLOTS = range(6)  # the rows of a batch's columns; then more slots
 
 
 class BatchWriter:
     """For kernels that read the host's memory, and end a step before the next is written."""
 
     def __init__(
-        self, tokens: int, sequences: int, max_model_len: int, block_size: int, logit_rows: int, axes: int = 1
+        self, tokens: int, sequences: int, groups: tuple[CacheGroup, ...], logit_rows: int, axes: int = 1
     ) -> None:
-        self._limits = tokens, sequences, -(-max_model_len // block_size), block_size, logit_rows, axes
+        self._limits = tokens, sequences, groups, logit_rows, axes
         self.batch, columns = _allocate(*self._limits, torch.device("cpu"))
         # Small writes through numpy cost a tenth of torch's.
-        self._columns, self._tables = columns.numpy(), self.batch.block_tables.numpy()
-        self._logits_indices = self.batch.logits_indices.numpy()
+        self._columns, self._logits_indices = columns.numpy(), self.batch.logits_indices.numpy()
+        self._tables = [table.numpy() for table in self.batch.block_tables]
+        self._slots = [slots.numpy() for slots in self.batch.slots]
 
     def write(self, plan: StepPlan, state: RunnerState) -> None:
         batch, chunks, (tokens, tables) = self.batch, plan.chunks, state.arrays
-        (slots, positions), size, count = plan.token_rows(), batch.block_size, len(plan)
-        token_ids, own_positions, cache_slots = self._columns[:3, : len(slots)]
-        places, offsets = np.divmod(positions, size)
-        token_ids[:], own_positions[:] = tokens[slots, positions], positions
-        cache_slots[:] = tables[slots, places] * size + offsets
-        self._columns[3, 1 : count + 1], self._columns[4, :count] = (
-            chunks[COUNT].cumsum(),
-            chunks[START] + chunks[COUNT],
-        )
-        used = places.max() + 1
-        self._tables[:count, :used] = tables[chunks[SLOT], :used]
+        (slots, positions), count, columns = plan.token_rows(), len(plan), self._columns
+        columns[_TOKEN_IDS, : len(slots)], columns[_POSITIONS, : len(slots)] = tokens[slots, positions], positions
+        columns[_STARTS, 1 : count + 1] = chunks[COUNT].cumsum()
+        columns[_LENGTHS, :count], columns[_DRAFTS, :count] = chunks[START] + chunks[COUNT], chunks[DRAFTS]
+        for index, group in enumerate(batch.groups):
+            places, offsets = np.divmod(positions, group.span)
+            used = places.max() + 1
+            self._tables[index][:count, :, :used] = tables[index][chunks[SLOT], :, :used]
+            if not group.recurrent:
+                self._slots[index][:, : len(slots)] = tables[index][slots, :, places].T * group.span + offsets
         batch.num_tokens, batch.num_sequences = len(slots), count
 
     def write_chunks(self, chunks: Sequence[Chunk]) -> None:
         """For a step that is written by hand, outside a runner. The chunks' request ids must differ."""
-        size, plan = self.batch.block_size, StepPlan.of(chunks)
-        state = RunnerState(plan.chunks[SLOT].max() + 1, self._tables.shape[1] * size, size)
+        plan = StepPlan.of(chunks)
+        state = RunnerState(plan.chunks[SLOT].max() + 1, self.batch.groups)
         state.apply(plan)
         self.write(plan, state)
 
@@ -53,8 +58,17 @@ class BatchWriter:
 class StagedWriter(BatchWriter):
     """For kernels that run behind the host. The device fills their buffers from the state, in order with the steps."""
 
-    def __init__(self, *limits: int, device: torch.device) -> None:
-        super().__init__(*limits)
+    def __init__(
+        self,
+        tokens: int,
+        sequences: int,
+        groups: tuple[CacheGroup, ...],
+        logit_rows: int,
+        axes: int = 1,
+        *,
+        device: torch.device,
+    ) -> None:
+        super().__init__(tokens, sequences, groups, logit_rows, axes)
         self._device = device
         self.batch, self._device_columns = _allocate(*self._limits, device)
 
@@ -66,9 +80,8 @@ class StagedWriter(BatchWriter):
         """
         batch, chunks, (slots, positions) = self.batch, plan.chunks, plan.token_rows()
         live, count = len(slots), padded_to if flat else len(plan)
-        rows = max(padded_to, live)
-        host = np.zeros((7, max(rows, count + 1)), np.int32)
-        owners, places, own_positions, offsets, starts, lengths, holders = host
+        host = np.zeros((8, max(padded_to, live, count + 1)), np.int32)
+        owners, own_positions, starts, lengths, drafts, offsets, places, holders = host
         owners[:], offsets[:] = state.spare, -1
         owners[:live], own_positions[:live] = slots, positions
         places[:live], offsets[:live] = np.divmod(positions, batch.block_size)
@@ -76,21 +89,26 @@ class StagedWriter(BatchWriter):
             starts[:], lengths[:], holders[:] = np.arange(len(starts)), own_positions + 1, owners
         else:
             starts[1 : count + 1], lengths[:count] = chunks[COUNT].cumsum(), chunks[START] + chunks[COUNT]
-            holders[:count] = chunks[SLOT]
+            holders[:count], drafts[:count] = chunks[SLOT], chunks[DRAFTS]
 
-        given, used = upload(host, state.device, np.int32), places.max() + 1
-        given[3].add_(state.tables[given[0], given[1]], alpha=batch.block_size)
-        given[1] = state.tokens[given[0], given[2]]
-        self._device_columns[:, : host.shape[1]] = given[1:6]
-        batch.block_tables[:count, :used] = state.tables[:, :used][given[6, :count]]
+        given, rows, lane = upload(host, state.device, np.int32), host.shape[1], _SLOTS
+        for group, source, table in zip(batch.groups, state.pages, batch.block_tables, strict=False):
+            used = positions.max() // group.span + 1
+            table[:count, :, :used] = source[:, :, :used][given[7, :count]]
+            if not group.recurrent:
+                blocks, lane = source[given[0], :, given[6]].T, lane + group.width
+                self._device_columns[lane - group.width : lane, :rows] = given[5].add(blocks, alpha=group.span)
+        given[_TOKEN_IDS] = state.tokens[given[0], given[_POSITIONS]]
+        self._device_columns[:_SLOTS, :rows] = given[:_SLOTS]
         batch.num_tokens, batch.num_sequences = live, live if flat else count
 
     def write_idle(self, sequences: int) -> None:
         """Nothing but idle tokens, to capture graphs with."""
-        batch = self.batch
-        for buffer, value in (self._device_columns, 0), (batch.block_tables, 0), (batch.slots, -1), (batch.lengths, 1):
-            buffer.fill_(value)
-        torch.arange(sequences + 1, out=batch.starts[: sequences + 1])
+        columns = self._device_columns
+        columns[:_SLOTS], columns[_SLOTS:], columns[_LENGTHS] = 0, -1, 1
+        for table in self.batch.block_tables:
+            table.zero_()
+        torch.arange(sequences + 1, out=self.batch.starts[: sequences + 1])
 
     def pick(self, rows: Sequence[int] | np.ndarray) -> None:
         self.batch.logits_indices[: len(rows)] = upload(rows, self._device, np.int32)
@@ -98,15 +116,30 @@ class StagedWriter(BatchWriter):
 
 
 def _allocate(
-    tokens: int, sequences: int, blocks: int, block_size: int, logit_rows: int, axes: int, device: torch.device
+    tokens: int, sequences: int, groups: tuple[CacheGroup, ...], logit_rows: int, axes: int, device: torch.device
 ) -> tuple[Batch, torch.Tensor]:
-    """A batch, and the one tensor that holds its five small columns, each aligned to 64 bytes."""
+    """A batch, and the one tensor that holds its small columns, each aligned to 64 bytes."""
 
     def buffer(*shape: int) -> torch.Tensor:
+        if device.type == "cpu":  # the tables of a long context are mostly never touched
+            return lazy_bytes(4 * math.prod(shape), huge_pages=False).view(torch.int32).view(shape)
         return torch.zeros(shape, dtype=torch.int32, device=device)
 
-    columns = buffer(5, max(tokens, sequences) // 16 * 16 + 16)
-    token_ids, positions, slots = columns[:3, :tokens]
-    rope_positions = positions[None] if axes == 1 else buffer(axes, tokens)
-    per_sequence = columns[3, : sequences + 1], columns[4, :sequences], buffer(sequences, blocks)
-    return Batch(token_ids, positions, rope_positions, slots, *per_sequence, buffer(logit_rows), block_size), columns
+    lanes = [0 if group.recurrent else group.width for group in groups]
+    columns = buffer(_SLOTS + sum(lanes), max(tokens, sequences) // 16 * 16 + 16)
+    positions = columns[_POSITIONS, :tokens]
+    batch = Batch(
+        token_ids=columns[_TOKEN_IDS, :tokens],
+        positions=positions,
+        rope_positions=positions[None] if axes == 1 else buffer(axes, tokens),
+        ahead=buffer(tokens),
+        starts=columns[_STARTS, : sequences + 1],
+        lengths=columns[_LENGTHS, :sequences],
+        drafts=columns[_DRAFTS, :sequences],
+        groups=groups,
+        slots=list(columns[_SLOTS:, :tokens].split(lanes)),
+        block_tables=[buffer(sequences, group.width, group.pages) for group in groups],
+        logits_indices=buffer(logit_rows),
+        block_size=groups[0].span,
+    )
+    return batch, columns

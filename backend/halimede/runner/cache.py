@@ -11,6 +11,7 @@ from halimede.config.host import available_memory
 from halimede.config.layout import plan_layout
 from halimede.kernels.interface import Kernels
 from halimede.kernels.memory import lazy_bytes
+from halimede.protocol.cache import CacheGroup, blocks_kept, blocks_needed
 from halimede.protocol.errors import LoadError
 
 _GRAPH_BYTES = 512 << 20  # left for the graphs' own pool, and for what the driver keeps of each
@@ -58,25 +59,34 @@ def _host_room(config: EngineConfig, promised: int, least: int) -> tuple[int, in
 
 
 def count_blocks(
-    config: EngineConfig, max_model_len: int, block_bytes: int, room: tuple[int, int] | None = None, promised: int = 0
+    config: EngineConfig,
+    groups: tuple[CacheGroup, ...],
+    block_bytes: int,
+    room: tuple[int, int] | None = None,
+    promised: int = 0,
 ) -> int:
-    """The blocks that one rank can hold, once the weights are loaded."""
-    sequence = -(-max_model_len // config.block_size)
+    """The blocks that one rank can hold, once the weights are loaded.
+
+    `num_blocks` counts blocks of tokens with all their layers, each of which may take several of the pool's.
+    """
+    length = groups[0].span * groups[0].pages
+    sequence = blocks_needed(groups, length)
     sized = config.num_blocks or config.kv_cache_memory_bytes
     available, allowed = room or _host_room(config, 0 if sized else promised, sequence * block_bytes)
     if sized:
         setting = "num_blocks" if config.num_blocks else "kv_cache_memory_bytes"
-        blocks = config.num_blocks or (config.kv_cache_memory_bytes or 0) // block_bytes
+        blocks = blocks_kept(groups, (config.num_blocks or 0) * config.block_size)
+        blocks = blocks or (config.kv_cache_memory_bytes or 0) // block_bytes
         if blocks * block_bytes > available:
             free = max(available, 0) >> 20
             raise LoadError(f"{setting}: needs {blocks * block_bytes >> 20} MiB, but {free} MiB are free")
         advice = "raise it"
     else:
         setting = "gpu_memory_utilization"
-        blocks = min(allowed // block_bytes, config.max_num_seqs * sequence)
+        blocks = min(allowed // block_bytes, config.max_num_seqs * blocks_kept(groups, length))
         advice = "raise it, or lower max_num_batched_tokens or max_num_seqs"
-    if blocks < 1:
-        raise LoadError(f"{setting}: leaves no room for one KV block of {block_bytes} bytes; {advice}")
+    if blocks < (least := blocks_needed(groups, 1)):
+        raise LoadError(f"{setting}: leaves no room for one KV block of {least * block_bytes} bytes; {advice}")
     return blocks
 
 

@@ -45,7 +45,9 @@ class Graphs:
     def shape_for(self, plan: StepPlan) -> Shape | None:
         """What to pad a step to, or None if it is to run as it is."""
         tokens = plan.chunks[COUNT].sum()
-        flat = bool(tokens <= self._sizes[True][-1] and plan.chunks[COUNT].max() <= _LONGEST_CHUNK)
+        # Tokens that pass on a state, or that see later ones of their image, cannot each be a sequence.
+        bound = self._kernels.batch.groups[-1].recurrent or (plan.media and plan.media["images"])
+        flat = bool(tokens <= self._sizes[True][-1] and plan.chunks[COUNT].max() <= (1 if bound else _LONGEST_CHUNK))
         sizes = self._sizes[flat]
         return Shape(sizes[bisect.bisect_left(sizes, tokens)], flat) if tokens <= sizes[-1] else None
 

@@ -1,7 +1,7 @@
 """One rank's part of a native family: recorded once on our kernels, and replayed at every step."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
@@ -11,9 +11,13 @@ import torch
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.kernels.interface import Kernels, Rows
+from halimede.models.cache import cache_groups
+from halimede.models.llama import Llama
+from halimede.models.mtp import MtpHead
 from halimede.models.registry import family
 from halimede.models.weights.opening import describe_source, open_weights
 from halimede.parallel.state import Communicator, ParallelState
+from halimede.protocol.cache import CacheGroup
 from halimede.protocol.errors import LoadError
 from halimede.protocol.step import Capabilities, StepPlan
 from halimede.runner.batch import StagedWriter
@@ -43,8 +47,9 @@ class NativeModel(Model):
         communicator: Communicator | None,
         device_index: int,
         beside: Kernels | None = None,
+        head_of: Llama | None = None,
     ) -> None:
-        """A draft model is loaded `beside` its target's kernels, and shares their threads."""
+        """A draft model is loaded `beside` its target's kernels, and shares their threads. It may be its MTP head."""
         replica = None if beside else communicator  # only some of the ranks have a draft
         self.checkpoint, self.parallel, self._communicator, self.failures = checkpoint, parallel, communicator, {}
         decoder_class, weights = family(checkpoint), open_weights(config, checkpoint)
@@ -52,16 +57,23 @@ class NativeModel(Model):
         memory = None if platform.device.type == "cpu" else DeviceMemory(platform.device)
         tokens, length = config.max_num_batched_tokens, checkpoint.max_model_len
         logit_rows = _DEVICE_LOGIT_ROWS if platform.queued else _LOGIT_ROWS
-        self.writer = platform.writer(
-            tokens, min(tokens, config.max_num_seqs), length, config.block_size, logit_rows, decoder_class.rope_axes
-        )
+        groups: tuple[CacheGroup, ...] = (CacheGroup.full(config.block_size, length),)
+        if not beside:
+            shape = decoder_class.config_class.read(checkpoint.text_config)
+            groups = cache_groups(shape, config, length, platform.precision.cache.itemsize)
+        overrun = decoder_class.whole_image_tokens(checkpoint)  # by which a chunk may pass the budget
+        sequences, axes = min(tokens, config.max_num_seqs), 1 if head_of else decoder_class.rope_axes
+        self.writer = platform.writer(tokens + overrun, sequences, groups, logit_rows, axes)
         self.kernels = k = platform.kernels(self.writer.batch, beside)
         self._graphs: Graphs | None = None
+        self.before_body: Callable[[], None] = lambda: None  # these two pass hidden states to an MTP head
+        self.after_body: Callable[[torch.Tensor], None] = lambda hidden: None
         try:
             with short_of_memory("the weights", "raise tensor_parallel_size, or set quantization to int8 or int4"):
-                self.decoder = decoder_class(checkpoint, weights, k, parallel)
+                parts = checkpoint, weights, k, parallel
+                self.decoder = MtpHead(head_of, *parts) if head_of else decoder_class(*parts)
                 if config.load_format != "dummy":
-                    k.keep_weights(f"{describe_source(config, checkpoint)} {parallel}")
+                    k.keep_weights(f"{describe_source(config, checkpoint)} {parallel}" + " MTP" * bool(head_of))
                 self.decoder.load()
                 k.loaded()
             self.features, self.weight_bytes = self.decoder.features, k.weight_bytes
@@ -82,6 +94,7 @@ class NativeModel(Model):
         if isinstance(self.writer, StagedWriter) and self.platform.graphed:
             self._capture(self.writer)
         can = Capabilities(blocks, host_blocks, image_tokens=self.decoder.image_tokens)
+        can = replace(can, whole_images=self.decoder.whole_images, groups=self.writer.batch.groups)
         if self.platform.queued:
             can = replace(can, free_rows=_DEVICE_FREE_ROWS, depth=2)
         return can, [self.kernels.cache]
@@ -93,7 +106,9 @@ class NativeModel(Model):
             else:
                 self.writer.write(plan, state)
             self.decoder.begin_step(plan)
+            self.before_body()
             self._hidden = self._graphs.run(shape) if self._graphs and shape else self._body()
+            self.after_body(self._hidden)
         return self._logits(logits_indices)
 
     def close(self) -> None:
@@ -103,7 +118,17 @@ class NativeModel(Model):
         # A device's memory goes back now, not at some later collection. A rank among others ends with its process.
         if self.kernels.device.type != "cpu" and not self._communicator:
             self.kernels.cache = torch.empty(0, 0)
-            for name in ("decoder", "features", "_graphs", "_body", "_head", "_hidden", "_rest"):
+            for name in (
+                "decoder",
+                "features",
+                "_graphs",
+                "_body",
+                "_head",
+                "_hidden",
+                "_rest",
+                "before_body",
+                "after_body",
+            ):
                 vars(self).pop(name, None)
             with contextlib.suppress(RuntimeError):  # a device that has failed refuses this too
                 torch.get_device_module(self.kernels.device).empty_cache()

@@ -15,6 +15,7 @@ from halimede.config.host import cpu_count
 from halimede.kernels.interface import Batch, Kernels, Precision
 from halimede.kernels.reference import ReferenceKernels
 from halimede.parallel.state import Communicator
+from halimede.protocol.cache import CacheGroup
 from halimede.protocol.errors import DeviceLost, LoadError
 from halimede.protocol.step import Footprint
 from halimede.runner.batch import BatchWriter, StagedWriter
@@ -62,13 +63,14 @@ class Platform:
             kernels = TARGET.name
         return Footprint(str(self.device), kernels, weights, cache, weight_bytes, lazy)
 
-    def writer(self, *limits: int) -> BatchWriter:
-        """Takes BatchWriter's arguments."""
+    def writer(
+        self, tokens: int, sequences: int, groups: tuple[CacheGroup, ...], logit_rows: int, axes: int = 1
+    ) -> BatchWriter:
+        limits = tokens, sequences, groups, logit_rows, axes
         return StagedWriter(*limits, device=self.device) if self.queued else BatchWriter(*limits)
 
-    def state(self, slots: int, max_model_len: int) -> RunnerState:
-        limits = slots, max_model_len, self.config.block_size
-        return DeviceState(*limits, self.device) if self.queued else RunnerState(*limits)
+    def state(self, slots: int, groups: tuple[CacheGroup, ...]) -> RunnerState:
+        return DeviceState(slots, groups, self.device) if self.queued else RunnerState(slots, groups)
 
     def kernels(self, batch: Batch, beside: Kernels | None = None) -> Kernels:
         if self.kind == "cpu":

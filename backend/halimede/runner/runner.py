@@ -52,7 +52,7 @@ class ModelRunner:
                     rooms[device] = rooms[device][0] - draft.device_bytes, rooms[device][1] - draft.device_bytes
             draft_length = -least(-draft.checkpoint.max_model_len if draft else 0)  # and all have loaded by now
             blocks = min(
-                count_blocks(config, checkpoint.max_model_len, size, rooms.get(device), promised)
+                count_blocks(config, model.writer.batch.groups, size, rooms.get(device), promised)
                 for device, size in sizes.items()
             )
             host_blocks = count_host_blocks(config, max(model.block_bytes.values()))

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from halimede.kernels.formats import LazyWeight, Part
-from halimede.kernels.interface import Attention, Batch, Experts, Linear, Norm, Precision, Rope
+from halimede.kernels.interface import Attention, Batch, DeltaRule, DeltaShape, Experts, Linear, Norm, Precision, Rope
 from halimede.kernels.paged import PagedKernels
 from halimede.kernels.reference import ReferenceKernels
 from halimede.kernels.samples import FORMS, random_quantized
+from halimede.protocol.cache import CacheGroup
 from halimede.protocol.errors import LoadError
 from halimede.protocol.params import SamplingParams
 from halimede.protocol.step import MASKED, Chunk, SamplingMetadata, StepPlan
@@ -39,9 +40,15 @@ class Harness:
     """One side of a self-test. Both sides draw the same inputs, rounded as the side under test must round them."""
 
     def __init__(
-        self, make: MakeKernels, device: torch.device, precision: Precision, block_size: int, axes: int = 1
+        self,
+        make: MakeKernels,
+        device: torch.device,
+        precision: Precision,
+        block_size: int,
+        axes: int = 1,
+        more: tuple[CacheGroup, ...] = (),
     ) -> None:
-        self.writer = StagedWriter(64, 8, _LONGEST, block_size, 4, axes, device=device)
+        self.writer = StagedWriter(64, 8, (CacheGroup.full(block_size, _LONGEST), *more), 4, axes, device=device)
         self.kernels = make(self.writer.batch, precision)
         self._generator = torch.Generator().manual_seed(0)
 
@@ -90,14 +97,65 @@ def _lookups(harness: Harness, forms: Sequence[str] = ()) -> Iterator[Tensor]:
 
 
 def _experts(
-    harness: Harness, rows: int, count: int, top_k: int, normalize: bool, forms: Sequence[str] = ()
+    harness: Harness,
+    rows: int,
+    count: int,
+    top_k: int,
+    normalize: bool,
+    forms: Sequence[str] = (),
+    biased: bool = False,
 ) -> Iterator[Tensor]:
+    """If `biased`, they are gpt-oss's."""
     k = harness.kernels
-    up = k.prepare_experts([harness.dense(80, 48, forms=forms, activation="silu", gated=True) for _ in range(count)])
-    down = k.prepare_experts([harness.dense(48, 40, forms=forms) for _ in range(count)])
+    gating: dict[str, Any] = {"activation": "swiglu_oai", "gated": True, "limit": 1.5} if biased else _GATED
+    up = k.prepare_experts([harness.dense(80, 48, biased, forms, **gating) for _ in range(count)])
+    down = k.prepare_experts([harness.dense(48, 40, biased, forms) for _ in range(count)])
     preference = harness.random(rows, count).float() + torch.arange(count)  # uneven, so that some experts get no row
     logits = k.constant(preference.argsort(stable=True).argsort() / 2, k.dtype)  # with no ties
     yield k.experts(harness.rows(rows, 48), logits, Experts(up, down, top_k, normalize))
+
+
+def _grouped_experts(harness: Harness, sigmoid: bool) -> Iterator[Tensor]:
+    k = harness.kernels
+    up, down = (k.prepare_experts([harness.dense(32, 32) for _ in range(12)]) for _ in range(2))
+    bias = k.constant(harness.random(12, scale=0.2)) if sigmoid else None
+    logits = k.constant(harness.random(5, 12).float().argsort(stable=True) / 4 - 1, k.dtype)  # with no ties
+    yield k.experts(harness.rows(5, 32), logits, Experts(up, down, 3, sigmoid, sigmoid, bias, groups=4, top_groups=2))
+
+
+def _by_head(harness: Harness, forms: Sequence[str] = ()) -> Iterator[Tensor]:
+    k = harness.kernels
+    matrices = k.prepare_experts([harness.dense(40, 32, forms=forms) for _ in range(3)])
+    yield k.concat(harness.rows(5, 3 * 8), k.linear_heads(harness.rows(5, 3 * 32), matrices, 3), 3)
+    for gates in (1, 40):
+        yield k.gate(harness.rows(3, 40), harness.rows(3, gates))
+
+
+def _delta_rule(harness: Harness, shape: DeltaShape) -> Iterator[Tensor]:
+    """Prompts that cross and fill pages, then drafts, of which one sequence keeps two and the other none."""
+    k, state = harness.kernels, harness.kernels.batch.groups[-1]
+    conv = k.constant(harness.random(shape.key_heads, shape.taps, shape.channels, scale=0.5))
+    rates, biases = (
+        k.constant(harness.random(shape.value_heads).abs() / 4),
+        k.constant(harness.random(shape.value_heads)),
+    )
+    layer = DeltaRule(shape, conv, rates, biases, harness.norm(shape.value_dim), k.place_state(shape))
+    size = state.width * state.pages
+    k.cache = torch.full((2 * size, k.block_bytes), 255, dtype=torch.uint8, device=k.device)
+    free, before = random.Random(0).sample(range(2 * size), 2 * size), [0] * k.batch.groups[0].pages
+    width = shape.key_heads * shape.channels + shape.value_heads * (shape.value_dim + 2)
+    step = k.record(lambda: k.delta_rule(harness.rows(k.batch.num_tokens, width), layer))
+    for now in (
+        ((0, 15, 0), (0, 1, 0)),
+        ((15, 3, 0), (1, 15, 0)),
+        ((18, 4, 3), (16, 1, 0)),
+        ((21, 1, 0), (17, 3, 2)),
+        ((22, 2, 0), (18, 1, 0)),
+    ):
+        harness.writer.write_chunks(
+            [Chunk(i, [0] * new, start, before + free[i::2], drafts=d) for i, (start, new, d) in enumerate(now)]
+        )
+        yield step()
 
 
 def _attention(
@@ -107,12 +165,22 @@ def _attention(
     window: int | None = None,
     rotated: float = 1,
     normed: bool = False,
+    latent: int = 0,
+    extras: bool = False,
 ) -> Iterator[Tensor]:
-    """A ragged step on shuffled blocks, then one more token each. What nothing has written is NaN."""
+    """A ragged step on shuffled blocks, then one more token each. What nothing has written is NaN.
+
+    `extras` are sinks, gains, and an image in the first sequence.
+    """
     k, size, dim = harness.kernels, harness.kernels.batch.block_size, heads[2]
     norms = (harness.norm(dim), harness.norm(dim)) if normed else (None, None)
     k.reserve(Attention(*heads, 1.0))  # so that the layer under test does not start its block
-    layer = k.reserve(Attention(*heads, 1.5 * dim**-0.5, window, *norms))
+    layer = k.reserve(Attention(*heads, 1.5 * dim**-0.5, window, *norms, latent, ahead=extras))
+    if extras:
+        layer.sinks, layer.gains = (
+            k.constant(harness.random(layer.heads) + 2),
+            k.constant(harness.random(_LONGEST) / 8 + 1),
+        )
     needs = [(cached + new) // size + 1 for cached, new in shapes]
     free = random.Random(0).sample(range(sum(needs) + 1), sum(needs))
     tables = [[free.pop() for _ in range(count)] for count in needs]
@@ -121,22 +189,24 @@ def _attention(
     values, scales = k.cache_views(layer)
     for table, (cached, _) in zip(tables, shapes, strict=True):
         at = torch.tensor(table)[torch.arange(cached) // size], slice(None), torch.arange(cached) % size
-        old = harness.random(cached, 2, layer.kv_heads, dim).float()
+        old = harness.random(cached, values.shape[1], layer.kv_heads, dim).float()
         if scales is not None:
             scales[at] = old.abs().amax(dim=-1, keepdim=True) / 127
         values[at] = (old if scales is None else (old / scales[at]).round()).to(values.dtype)
+        k.cache[table[: max(cached + 1 - (window or _LONGEST), 0) // size]] = 255
     k.cache = k.cache.to(k.device)
 
     turns = harness.random(_LONGEST, int(dim * rotated) // 2, scale=2).float()
     axes = k.constant(torch.zeros(2 * turns.shape[1]), torch.int32)
     rope = Rope(k.constant(torch.cat([turns.cos(), turns.sin()], dim=1)), axes)
-    width = (layer.heads + 2 * layer.kv_heads) * dim
+    width = (layer.heads + values.shape[1] * layer.kv_heads) * dim
     step = k.record(
         lambda: k.attention(harness.rows(k.batch.num_tokens, width), layer, k.rotary(rope) if rotated else None)
     )
     for now in (shapes, [(cached + new, 1) for cached, new in shapes]):
         harness.writer.write_chunks([Chunk(i, [0] * new, cached, tables[i]) for i, (cached, new) in enumerate(now)])
-        yield step().reshape(-1, dim)
+        k.batch.ahead[3:33] = k.constant(torch.arange(29, -1, -1) * (extras and now is shapes), torch.int32)
+        yield step().reshape(-1, layer.value_dim)
 
 
 def _sampling(harness: Harness) -> Iterator[Tensor]:
@@ -146,7 +216,7 @@ def _sampling(harness: Harness) -> Iterator[Tensor]:
     params = [SamplingParams(logprobs=2, **control) for control in (*_CONTROLS, together)]
     plan = StepPlan.of([Chunk(i, history, 0, [0], SamplingMetadata(p, i, 2)) for i, p in enumerate(params)])
     plan.chunks[MASKED, -1] = 1
-    settings = SamplingSettings(state := DeviceState(len(params), 16, 16, k.device), vocab)
+    settings = SamplingSettings(state := DeviceState(len(params), (CacheGroup.full(16, 16),), k.device), vocab)
     state.apply(plan)
     settings.apply(plan)
     rows = settings.rows(plan)
@@ -177,6 +247,7 @@ class SelfTest:
     block_size: int = 16
     axes: int = 1
     invariant: bool = False
+    more: tuple[CacheGroup, ...] = ()
 
     def error(self, make: MakeKernels, device: torch.device, precision: Precision) -> float:
         """The worst row's relative error, as a share of what rounding explains: a pass is at most 1, and not NaN."""
@@ -185,7 +256,7 @@ class SelfTest:
         )
         sides = (make, device), (ReferenceKernels, torch.device("cpu"))
         found, wanted = (
-            [rows.float().cpu() for rows in self.run(Harness(*side, precision, self.block_size, self.axes))]
+            [rows.float().cpu() for rows in self.run(Harness(*side, precision, self.block_size, self.axes, self.more))]
             for side in sides
         )
         errors = torch.cat([(a - b).norm(dim=1) / b.norm(dim=1) for a, b in zip(found, wanted, strict=True)])
@@ -194,6 +265,7 @@ class SelfTest:
 
 
 _GATED: dict[str, Any] = {"activation": "silu", "gated": True}
+_STATE = CacheGroup(span=16, pages=2, width=3, reach=1, recurrent=True, replay=4)
 _MIX = ["Q4_K", "Q6_K", "fp8"]
 SELF_TESTS = [
     SelfTest("residual with RMSNorm", partial(_norm, width=576, biased=False, adding=True), basic=True),
@@ -231,6 +303,21 @@ SELF_TESTS = [
     SelfTest("attention, unsplit", partial(_attention, heads=(80, 80, 16), shapes=((40, 3), (5, 1), (0, 2), (17, 1)))),
     SelfTest("attention, fixed order", partial(_attention, heads=(4, 2, 64), window=70), invariant=True),
     SelfTest("matmul, fixed order", partial(_linear, rows=35, outputs=140, inputs=136, **_GATED), invariant=True),
+    SelfTest("attention, sinks, gains and an image", partial(_attention, heads=(4, 2, 64), window=24, extras=True)),
+    SelfTest(
+        "latent attention", partial(_attention, heads=(32, 1, 576), shapes=((0, 3), (70, 1)), rotated=1 / 9, latent=512)
+    ),
+    SelfTest(
+        "latent attention, int8 cache",
+        partial(_attention, heads=(3, 1, 48), shapes=((0, 7), (300, 2)), rotated=1 / 6, latent=40),
+        cache=torch.int8,
+    ),
+    SelfTest("experts with biases", partial(_experts, rows=3, count=4, top_k=2, normalize=True, biased=True)),
+    SelfTest("experts in groups, by softmax", partial(_grouped_experts, sigmoid=False)),
+    SelfTest("experts in groups, by sigmoid", partial(_grouped_experts, sigmoid=True)),
+    SelfTest("a matrix for each head, and gates", _by_head),
+    SelfTest("int8, a matrix for each head", partial(_by_head, forms=["int8"])),
+    SelfTest("gated delta rule", partial(_delta_rule, shape=DeltaShape(2, 4, 20, 12, 4)), more=(_STATE,)),
     SelfTest("attention, split long context", partial(_attention, heads=(4, 1, 128), shapes=((2100, 3), (5, 1)))),
 ]
 

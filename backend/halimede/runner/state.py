@@ -1,7 +1,9 @@
-"""Each running sequence's tokens, block table and lists for sampling, in a slot on the runner's device."""
+"""Each running sequence's tokens, block tables and lists for sampling, in a slot on the runner's device."""
 
+import copy
 from collections.abc import Callable
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor
 from halimede.kernels.memory import lazy_bytes
 from halimede.kernels.sampling import SamplingState
 from halimede.kernels.transfer import download, upload
+from halimede.protocol.cache import CacheGroup, first_columns
 from halimede.protocol.params import MAX_BANNED_TOKENS, MAX_LISTED_TOKENS
 from halimede.protocol.step import StepPlan
 
@@ -20,17 +23,28 @@ class RunnerState:
 
     device = torch.device("cpu")
 
-    def __init__(self, slots: int, max_model_len: int, block_size: int) -> None:
+    def __init__(self, slots: int, groups: tuple[CacheGroup, ...]) -> None:
         self.spare = slots  # one more, for padding: it takes writes that are not wanted, and its blocks are all 0
         self.open: set[int] = set()
-        self.tokens, self.tables = self._table(max_model_len + 1), self._table(-(-max_model_len // block_size))
+        columns = first_columns(groups)
+        self.tokens, self.tables = self._table(groups[0].span * groups[0].pages + 1), self._table(columns[-1])
+        parts = zip(groups, pairwise(columns), strict=True)
+        self.pages = [self.tables[:, first:end].unflatten(1, (group.width, -1)) for group, (first, end) in parts]
         lists = self._table(MAX_LISTED_TOKENS), self._table(MAX_LISTED_TOKENS).view(torch.float32)
         self.sampling = SamplingState(self.tokens, *lists, self._table(MAX_BANNED_TOKENS))
 
     @cached_property
-    def arrays(self) -> tuple[np.ndarray, np.ndarray]:
-        """`tokens` and `tables`, if they are in the host's memory."""
-        return self.tokens.numpy(), self.tables.numpy()
+    def arrays(self) -> tuple[np.ndarray, list[np.ndarray]]:
+        """`tokens` and `pages`, if they are in the host's memory."""
+        return self.tokens.numpy(), [pages.numpy() for pages in self.pages]
+
+    @cached_property
+    def shifted(self) -> "RunnerState":
+        """A view in which each position has the token that follows it."""
+        view = copy.copy(self)
+        view.tokens = self.tokens[:, 1:]
+        vars(view).pop("arrays", None)
+        return view
 
     def apply(self, plan: StepPlan) -> None:
         self.open.difference_update(plan.released)
@@ -66,9 +80,9 @@ class RunnerState:
 class DeviceState(RunnerState):
     """Its writes queue in order with the steps."""
 
-    def __init__(self, slots: int, max_model_len: int, block_size: int, device: torch.device) -> None:
+    def __init__(self, slots: int, groups: tuple[CacheGroup, ...], device: torch.device) -> None:
         self.device = device
-        super().__init__(slots, max_model_len, block_size)
+        super().__init__(slots, groups)
 
     def write_tokens(self, slots: np.ndarray, positions: np.ndarray, tokens: Tensor) -> None:
         places = upload([slots, positions], self.device)

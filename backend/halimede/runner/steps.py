@@ -24,7 +24,7 @@ class Stepper:
     def __init__(
         self, model: Model, slots: int, parallel: ParallelState, communicator: Communicator | None = None
     ) -> None:
-        self.state = model.platform.state(slots, model.checkpoint.max_model_len)
+        self.state = model.platform.state(slots, model.writer.batch.groups)
         self.settings = SamplingSettings(self.state, model.checkpoint.vocab_size)
         self._parallel = parallel
         # On a device, the ranks of a lone stage share their tokens, so that the next step need not wait for the host.

@@ -22,6 +22,9 @@ EVERY_KERNEL = [
     "attention, split long context",
     "Q4_0, embedding",
     "sampling",
+    "latent attention",
+    "a matrix for each head, and gates",
+    "gated delta rule",
 ]
 HELPERS = {
     "_weights",
@@ -30,6 +33,9 @@ HELPERS = {
     "_select",
     "_weigh",
     "_favour",
+    "_piece",
+    "_seen",
+    "_token",
 }  # are compiled into the kernels that call them
 
 
@@ -61,7 +67,7 @@ def build(target, dtype, names, every_variant=False):
     ):
         for test in (test for test in SELF_TESTS if test.name in names):
             precision = Precision(dtype, test.cache or dtype, test.invariant)
-            harness = Harness(GpuKernels, torch.device("cpu"), precision, test.block_size)
+            harness = Harness(GpuKernels, torch.device("cpu"), precision, test.block_size, more=test.more)
             harness.kernels.dtype = dtype
             with contextlib.suppress(IndexError, RuntimeError) if test.name == "sampling" else contextlib.nullcontext():
                 list(test.run(harness))  # its tokens are never written, and may be anything
@@ -98,3 +104,9 @@ def test_the_packed_variants_compile(target, name):
     built, _ = compiled(build, target, torch.float16, [name])
     assert "_matmul" in {name for name, *_ in built}
     check(built, target)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_variants_of_the_newer_families_compile(target):
+    for name in "latent attention", "attention, sinks, gains and an image", "experts in groups, by sigmoid":
+        check(compiled(build, target, torch.bfloat16, [name])[0], target)

@@ -75,7 +75,7 @@ def test_over_http(triton, expected):
     events = [json.loads(line.removeprefix("data: ")) for line in body.split("\n") if line]
     assert "".join(event["text_output"] for event in events) == expected[2]
     status, body = fetch(url, {"max_tokens": 1})
-    assert status == 400 and "INPUT_IDS, text_input" in body
+    assert status == 400 and "INPUT_IDS, input_ids, text_input" in body
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Proposes tokens with a draft model, one pass for each, for as long as the next pass promises more than it costs.
 
-The draft's cache uses each sequence's own block table. It is filled only when a draft is wanted, so prompts, and
+The draft's cache uses each sequence's first block table. It is filled only when a draft is wanted, so prompts, and
 requests under load, cost the draft nothing. `BlockPool.drafted` says which blocks it already has.
 """
 
@@ -47,10 +47,11 @@ class ModelProposer:
         budget: int,
         extend: Callable[[Sequence, int], bool],
         clock: Callable[[], float],
+        mtp: bool = False,
     ) -> None:
         """A pass takes up to `budget` tokens. `extend` finds blocks for so many of a sequence's tokens."""
         self._executor, self._slots, self._pool, self._budget = executor, slots, pool, budget
-        self._extend, self._clock, self._can = extend, clock, executor.capabilities
+        self._extend, self._clock, self._can, self._mtp = extend, clock, executor.capabilities, mtp
         self._passes, self._timings, self._idle = CostCurve(self._can.free_rows), 0, 0
         self._kinds: dict[tuple[bool, bool], Acceptance] = defaultdict(Acceptance)
         self._followers: dict[int, _Follower] = {}
@@ -84,7 +85,8 @@ class ModelProposer:
         if follower.place != (place := (seq.slot, int(self._slots.tenancy[seq.slot]))):
             follower.place, follower.computed, follower.published = place, 0, 0
         self._publish(seq, follower)
-        while (index := follower.computed // pool.block_size) < len(seq.blocks) and seq.blocks[index] in pool.drafted:
+        blocks = seq.tables[0]
+        while (index := follower.computed // pool.block_size) < len(blocks) and blocks[index] in pool.drafted:
             follower.computed = (index + 1) * pool.block_size
 
         count, worth = 0, follower.acceptance.expected(follower.own) - price
@@ -94,7 +96,7 @@ class ModelProposer:
 
     def _publish(self, seq: Sequence, follower: _Follower) -> None:
         full = min(follower.computed, len(seq.tokens)) // self._pool.block_size
-        self._pool.drafted.update(seq.blocks[follower.published : full])
+        self._pool.drafted.update(seq.tables[0][follower.published : full])
         follower.published = full
 
     def _learn(self, seq: Sequence, follower: _Follower) -> None:
@@ -106,7 +108,8 @@ class ModelProposer:
             if guess != token:
                 break
             right += 1
-        follower.computed = min(follower.computed, follower.base + right)
+        # An MTP head ran its guesses on its own hidden states, and now has the model's.
+        follower.computed = min(follower.computed, follower.base + (0 if self._mtp else right))
         follower.base, follower.guesses, follower.confidences = len(seq.tokens), [], []
 
     def _choose(self, kept: dict[Draft, int], drafted: int, prices: Prices) -> dict[Draft, int]:

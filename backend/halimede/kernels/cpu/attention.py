@@ -12,7 +12,7 @@ import math
 import numpy as np
 
 from halimede.kernels.cpu.compiler import native
-from halimede.kernels.cpu.rowwise import normalize
+from halimede.kernels.cpu.rowwise import copy, normalize
 from halimede.kernels.cpu.simd import (
     LANES,
     Ptr,
@@ -39,18 +39,19 @@ from halimede.kernels.cpu.tiles import matmul
 PAGE = LANES
 SEGMENT = 256
 SPLIT_TOKENS = 32  # a step with more tokens than this has enough tasks without splitting contexts
-_PAGES = SEGMENT // PAGE
+PAGES = SEGMENT // PAGE
 
 
 @native
-def _padded(dim: int) -> int:
+def whole_lanes(dim: int) -> int:
     return (dim + LANES - 1) // LANES * LANES
 
 
 def store_kv(
     start: int, stop: int, kv_head: int, _: Ptr, qkv: Ptr, group: int, kv_heads: int, dim: int,
     cache: Ptr, block_stride: int, page_size: int, block_size: int, slots: Ptr,
-    angles: Ptr, rotated: int, q_weight: Ptr, k_weight: Ptr, normed: int, eps: float,
+    angles: Ptr, rotated: int, gains: Ptr, positions: Ptr, gained: int, q_weight: Ptr, k_weight: Ptr, normed: int,
+    eps: float,
 ) -> None:  # fmt: skip
     """Normalises and rotates one KV head's queries and key in place, and writes its key and value to the cache."""
     for row in range(start, stop):
@@ -61,14 +62,17 @@ def store_kv(
             head, weight = (heads + (kv_head * group + index) * dim, q_weight) if index < group else (key, k_weight)
             if normed:
                 normalize(head, head, dim, weight, weight, normed - 1, eps)
-            _rotate(head, angles + row * rotated, rotated // 2)
+            rotate(head, angles + row * rotated, rotated // 2)
+            if gained and index < group:
+                for at in range(0, dim, LANES):
+                    store_first(head + at, dim - at, load_first(head + at, dim - at) * gains[positions[row]])
 
         block, offset = divmod(slots[row], block_size)
         page = cache + (block * block_stride + (kv_head * block_size + offset) // PAGE * page_size)
         token, key_scale, value_scale = offset % PAGE, np.float32(1), np.float32(1)
         if is_int8(cache):
-            key_scale, value_scale = _peak(key, dim) / np.float32(127), _peak(value, dim) / np.float32(127)
-            scales = as_floats(page + (dim + _padded(dim)) * PAGE)
+            key_scale, value_scale = peak(key, dim) / np.float32(127), peak(value, dim) / np.float32(127)
+            scales = as_floats(page + (dim + whole_lanes(dim)) * PAGE)
             scales[token], scales[PAGE + token] = key_scale, value_scale
         for index in range(dim):
             page[index * PAGE + token] = key[index] / key_scale if is_int8(cache) else key[index]
@@ -77,7 +81,7 @@ def store_kv(
 
 
 @native
-def _peak(x: Ptr, count: int) -> np.float32:
+def peak(x: Ptr, count: int) -> np.float32:
     """The largest magnitude, kept above zero; NaN if any value is not finite."""
     most, broken = splat(1e-30), splat(0)
     for index in range(0, count, LANES):
@@ -87,7 +91,7 @@ def _peak(x: Ptr, count: int) -> np.float32:
 
 
 @native
-def _rotate(head: Ptr, angles: Ptr, half: int) -> None:
+def rotate(head: Ptr, angles: Ptr, half: int) -> None:
     for index in range(0, half, LANES):
         left, low_at, high_at = half - index, head + index, head + (half + index)
         cos, sin = load_first(angles + index, left), load_first(angles + (half + index), left)
@@ -97,7 +101,7 @@ def _rotate(head: Ptr, angles: Ptr, half: int) -> None:
 
 
 def plan(
-    _: int, sequences: int, __: int, ___: Ptr, counts: Ptr, jobs: Ptr, starts: Ptr, positions: Ptr,
+    _: int, sequences: int, __: int, ___: Ptr, counts: Ptr, jobs: Ptr, starts: Ptr, positions: Ptr, ahead: Ptr,
     job_tokens: int, split_below: int, window: int,
 ) -> None:  # fmt: skip
     """Cuts a step into jobs: (sequence, first row, end row, its one segment or -1 for all).
@@ -108,7 +112,8 @@ def plan(
     for sequence in range(sequences):
         for start in range(starts[sequence], starts[sequence + 1], job_tokens):
             stop = min(start + job_tokens, starts[sequence + 1])
-            first, end = _segments(positions[start], positions[stop - 1], window) if split else (-1, 0)
+            last = positions[stop - 1] + ahead[stop - 1]
+            first, end = segments(positions[start], last, window) if split else (-1, 0)
             for segment in range(first, end):
                 job = jobs + 4 * count
                 job[0], job[1], job[2], job[3] = sequence, start, stop, segment
@@ -117,46 +122,47 @@ def plan(
 
 
 @native
-def _segments(first_position: int, last_position: int, window: int) -> tuple[int, int]:
+def segments(first_position: int, last_position: int, window: int) -> tuple[int, int]:
     return max(first_position + 1 - window, 0) // SEGMENT, last_position // SEGMENT + 1
 
 
 def attend(
     index: int, _: int, kv_head: int, scratch: Ptr, out: Ptr, qkv: Ptr, group: int, kv_heads: int, dim: int,
     cache: Ptr, block_stride: int, page_size: int, block_size: int, tables: Ptr, table_stride: int,
-    jobs: Ptr, positions: Ptr, window: int, partials: Ptr, max_segments: int, scale: float,
+    jobs: Ptr, positions: Ptr, ahead: Ptr, window: int, partials: Ptr, sinks: Ptr, sunk: int, scale: float,
 ) -> None:  # fmt: skip
     """One job, for all the query heads of one KV head. A state is a row's weighted values, maximum and sum."""
     job = jobs + 4 * index
     blocks, start, tokens, only = tables + job[0] * table_stride, job[1], job[2] - job[1], job[3]
-    rows, padded, position, end = tokens * group, _padded(dim), positions[start], positions[start] + tokens
+    rows, padded, position = tokens * group, whole_lanes(dim), positions[start]
+    end = position + tokens + ahead[start + tokens - 1]
     size, panels = padded + LANES, padded // LANES
     queries = scratch
     scores = queries + rows * padded
     fresh = scores + rows * SEGMENT
     merged = fresh + rows * size
     keys = as_longs(merged + rows * size)
-    values = keys + 2 * _PAGES
-    value_panels = values + _PAGES
-    next_keys = value_panels + _PAGES * panels
+    values = keys + 2 * PAGES
+    value_panels = values + PAGES
+    next_keys = value_panels + PAGES * panels
 
     for row in range(rows):
         head = qkv + ((start + row // group) * (group + 2) * kv_heads + kv_head * group + row % group) * dim
         for at in range(0, dim, LANES):
             store(queries + (row * padded + at), load_first(head + at, dim - at) * scale)
-        merged[row * size + padded + 1] = 0
+        begin(merged + row * size, padded, sinks + (kv_head * group + row % group), sunk)
 
-    first, last = _segments(position, end - 1, window) if only < 0 else (only, only + 1)
+    first, last = segments(position, end - 1, window) if only < 0 else (only, only + 1)
     for segment in range(first, last):
-        base = segment * SEGMENT
-        length = min(end - base, SEGMENT)
+        base = max(segment * SEGMENT, (position + 1 - window) // PAGE * PAGE)  # pages behind the window are gone
+        length = min(end, (segment + 1) * SEGMENT) - base
         pages = (length + PAGE - 1) // PAGE
-        for page in range(min(pages + _PAGES, (end - base + PAGE - 1) // PAGE)):
+        for page in range(min(2 * pages, (end - base + PAGE - 1) // PAGE)):
             block, offset = divmod(base + page * PAGE, block_size)
             keys[page] = blocks[block] * block_stride + (kv_head * block_size + offset) // PAGE * page_size
         for page in range(pages):
             values[page] = keys[page] + dim * PAGE
-            coming = keys[page + _PAGES] if base + SEGMENT + page * PAGE < end else values[page]
+            coming = keys[page + pages] if base + (page + pages) * PAGE < end else values[page]
             for panel in range(panels):
                 value_panels[page * panels + panel] = values[page] + panel * PAGE * LANES
                 next_keys[page * panels + panel] = coming + panel * PAGE * LANES
@@ -166,38 +172,48 @@ def attend(
 
         matmul(scores, SEGMENT, queries, padded, rows, cache, keys, values, pages, dim, dim)
         for row in range(rows):
-            seen = position + row // group + 1 - base
-            scales = cache + (dim + padded) * PAGE
-            _soften(scores + row * SEGMENT, pages, seen - window, seen, fresh + (row * size + padded), scales, keys)
+            seen, summary = position + row // group + 1 - base, fresh + (row * size + padded)
+            scales, stop = cache + (dim + padded) * PAGE, seen + ahead[start + row // group]
+            soften(scores + row * SEGMENT, pages, seen - window, stop, summary, scales, keys)
         matmul(fresh, size, scores, SEGMENT, rows, cache, value_panels, next_keys, panels, length, PAGE)
         for row in range(rows):
-            _merge(merged + row * size, fresh + row * size, padded)
+            merge(merged + row * size, fresh + row * size, padded)
 
     for row in range(rows):
         head_index = ((start + row // group) * kv_heads + kv_head) * group + row % group
         if only < 0:
-            _conclude(out + head_index * dim, merged + row * size, dim)
+            conclude(out + head_index * dim, merged + row * size, dim, merged[row * size + padded + 1])
         else:
-            for at in range(0, size, LANES):
-                store(partials + ((head_index * max_segments + only) * size + at), load(fresh + (row * size + at)))
+            copy(partials + (only * SPLIT_TOKENS * kv_heads * group + head_index) * size, fresh + row * size, size)
 
 
 def finish(
-    start: int, stop: int, _: int, merged: Ptr, out: Ptr, heads: int, dim: int, positions: Ptr, window: int,
-    partials: Ptr, max_segments: int,
+    start: int, stop: int, _: int, merged: Ptr, out: Ptr, heads: int, dim: int, skipped: int,
+    positions: Ptr, ahead: Ptr, window: int, partials: Ptr, sinks: Ptr, sunk: int,
 ) -> None:  # fmt: skip
-    """Merges the segments that separate jobs computed."""
-    padded = _padded(dim)
+    """Merges the segments that separate jobs computed. A state may have `skipped` values before the `dim` wanted."""
+    padded = whole_lanes(skipped + dim)
     for head in range(start * heads, stop * heads):
-        merged[padded + 1] = 0
-        first, last = _segments(positions[head // heads], positions[head // heads], window)
+        begin(merged, padded, sinks + head % heads, sunk)
+        position = positions[head // heads]
+        first, last = segments(position, position + ahead[head // heads], window)
         for segment in range(first, last):
-            _merge(merged, partials + (head * max_segments + segment) * (padded + LANES), padded)
-        _conclude(out + head * dim, merged, dim)
+            merge(merged, partials + (segment * SPLIT_TOKENS * heads + head) * (padded + LANES), padded)
+        conclude(out + head * dim, merged + skipped, dim, merged[padded + 1])
 
 
 @native
-def _soften(scores: Ptr, pages: int, start: int, stop: int, summary: Ptr, scales: Ptr, places: Ptr) -> None:
+def begin(state: Ptr, padded: int, sink: Ptr, sunk: int) -> None:
+    """A sink is a position whose value is zero."""
+    state[padded + 1] = sunk
+    if sunk:
+        state[padded] = sink[0]
+        for at in range(0, padded, LANES):
+            store(state + at, 0)
+
+
+@native
+def soften(scores: Ptr, pages: int, start: int, stop: int, summary: Ptr, scales: Ptr, places: Ptr) -> None:
     """Scores from `start` to `stop` become weights, and the rest zeros. summary: their maximum, the weights' sum."""
     most, weights = splat(-1e38), splat(0)
     for page in range(pages):
@@ -221,7 +237,7 @@ def _soften(scores: Ptr, pages: int, start: int, stop: int, summary: Ptr, scales
 
 
 @native
-def _merge(state: Ptr, other: Ptr, padded: int) -> None:
+def merge(state: Ptr, other: Ptr, padded: int) -> None:
     """A state whose sum is 0 has seen no position."""
     if other[padded + 1] == 0:
         return
@@ -238,6 +254,6 @@ def _merge(state: Ptr, other: Ptr, padded: int) -> None:
 
 
 @native
-def _conclude(out: Ptr, state: Ptr, dim: int) -> None:
+def conclude(out: Ptr, values: Ptr, dim: int, weights: np.float32) -> None:
     for at in range(0, dim, LANES):
-        store_first(out + at, dim - at, load(state + at) / state[_padded(dim) + 1])
+        store_first(out + at, dim - at, load_first(values + at, dim - at) / weights)

@@ -10,7 +10,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from halimede.kernels.cpu import attention, collective, dense, experts, quantized, rowwise, screen
+from halimede.kernels.cpu import attention, collective, delta, dense, experts, latent, quantized, rowwise, screen
 from halimede.kernels.cpu.compiler import Argument
 from halimede.kernels.cpu.matrices import Packed
 from halimede.kernels.cpu.packing import Panels, WeightMemory, pack
@@ -21,7 +21,18 @@ from halimede.kernels.cpu.simd import LANES
 from halimede.kernels.cpu.tiles import SINGLE_ROWS
 from halimede.kernels.cpu.weight_cache import WeightCache
 from halimede.kernels.formats import Part, segments
-from halimede.kernels.interface import Attention, Batch, Experts, Kernels, Linear, Norm, Precision, Rope, Summing
+from halimede.kernels.interface import (
+    Attention,
+    Batch,
+    DeltaRule,
+    Experts,
+    Kernels,
+    Linear,
+    Norm,
+    Precision,
+    Rope,
+    Summing,
+)
 from halimede.kernels.memory import lazy_bytes
 from halimede.kernels.sampling import SamplerOutput, SamplingRows
 
@@ -74,7 +85,7 @@ class CpuKernels(Kernels):
 
     def _page_size(self, layer: Attention) -> int:
         scales = 8 if self.precision.cache == torch.int8 else 0
-        return attention.PAGE * (layer.head_dim + _padded(layer.head_dim) + scales)
+        return attention.PAGE * ((0 if layer.latent else layer.head_dim) + _padded(layer.head_dim) + scales)
 
     def keep_weights(self, source: str) -> None:
         self._weight_cache = WeightCache(source, self._memory, self.pool.threads)
@@ -87,7 +98,7 @@ class CpuKernels(Kernels):
         return self.prepare_experts([dense])
 
     def prepare_experts(self, experts: Sequence[Linear]) -> Packed:
-        return Packed.of(experts[0], self._packed(lambda: self._pack(experts, self._segments(experts))))
+        return Packed.of(experts, self._packed(lambda: self._pack(experts, self._segments(experts))))
 
     def prepare_head(self, dense: Linear) -> Packed:
         def make() -> list[Panels]:
@@ -102,7 +113,7 @@ class CpuKernels(Kernels):
             return [head, screening]
 
         head, *screening = self._packed(make)
-        return replace(Packed.of(dense, [head]), screen=Packed.of(dense, screening) if screening else None)
+        return replace(Packed.of([dense], [head]), screen=Packed.of([dense], screening) if screening else None)
 
     def _segments(self, experts: Sequence[Linear], whole: bool = False) -> list[list[Part]]:
         whole |= experts[0].gated or len(experts) > 1
@@ -162,9 +173,32 @@ class CpuKernels(Kernels):
                 *(*inputs, *segment.weights),
                 *(out.tensor[:, segment.first :], out.width, segment.panels.outputs),
                 *(segment.bias, dense.ACTIVATIONS[matrix.activation], matrix.gated),
-                *(table, dense.LISTED if listed else strips if jobs else 0, matrix.scale),
+                *(table, dense.LISTED if listed else strips if jobs else 0, matrix.scale, matrix.limit),
             )
             self._program.add(kernel, count, 1 if jobs else block, 1 if listed else strips, *arguments)
+
+    def linear_heads(self, x: Buffer, matrices: Packed, heads: int) -> Buffer:
+        sources, slots, jobs = (self._new(x, width, torch.int32) for width in (heads, heads, 3 * heads))
+        counts, job_rows = _integers(2), _block_rows(4 * matrices.inputs, SINGLE_ROWS, _BLOCK_BYTES)
+        self._program.add(
+            experts.by_head, x.count, _ALL, 1, counts, jobs.tensor, sources.tensor, slots.tensor, heads, job_rows
+        )
+        routed = self._new(Buffer(sources.tensor.view(-1, 1), counts[:1]), matrices.inputs)
+        self._each(rowwise.gather, routed, x.tensor, sources.tensor, routed.width)
+        results = self.linear(routed, matrices, (counts[1:], jobs.tensor))
+        out = self._new(x, heads * results.width)
+        self._each(rowwise.gather, Buffer(out.tensor, counts[:1]), results.tensor, slots.tensor, results.width)
+        return out
+
+    def concat(self, x: Buffer, y: Buffer, heads: int = 1) -> Buffer:
+        out = self._new(x, x.width + y.width)
+        self._each(rowwise.concat, out, x.tensor, x.width // heads, y.tensor, y.width // heads, heads)
+        return out
+
+    def gate(self, x: Buffer, logits: Buffer) -> Buffer:
+        out = self._new(x, x.width)
+        self._each(rowwise.gate, out, x.tensor, x.width, logits.tensor, logits.width)
+        return out
 
     def add(self, x: Buffer, y: Buffer) -> Buffer:
         out = self._new(x, x.width)
@@ -186,56 +220,70 @@ class CpuKernels(Kernels):
 
     def attention(self, qkv: Buffer, layer: Attention, angles: Buffer | None) -> Buffer:
         batch, add, window = self.batch, self._program.add, min(layer.window or _ALL, _ALL)
-        heads = (qkv.tensor, layer.heads // layer.kv_heads, layer.kv_heads, layer.head_dim)
-        cache = self.cache[:, layer.offset :].view(self.precision.cache)
+        cache, table = self.cache[:, layer.offset :].view(self.precision.cache), batch.table_of(layer)
         pages = (cache, cache.stride(0), self._page_size(layer), batch.block_size)
-        rotation = (angles.tensor, angles.width) if angles else (qkv.tensor, 0)
-        norms: tuple[Argument, ...] = (qkv.tensor, qkv.tensor, 0, 0.0)
-        if layer.q_norm and layer.k_norm:
-            norms = (layer.q_norm.weight, layer.k_norm.weight, 1, layer.q_norm.eps)
-        add(attention.store_kv, qkv.count, _ROWS, layer.kv_heads, *heads, *pages, batch.slots, *rotation, *norms)
-
+        storing = (*pages, batch.slots_of(layer), *((angles.tensor, angles.width) if angles else (qkv.tensor, 0)))
         counts, jobs, partials = self._plan(layer, window)
-        out = self._new(qkv, layer.heads * layer.head_dim)
-        tables = (batch.block_tables, batch.block_tables.stride(0))
-        split = (batch.positions, window, partials, partials.shape[1])
-        add(
-            attention.attend,
-            counts[:1],
-            1,
-            layer.kv_heads,
-            out.tensor,
-            *heads,
-            *pages,
-            *tables,
-            jobs,
-            *split,
-            layer.scale,
-        )
-        add(attention.finish, counts[1:], 4, 1, out.tensor, layer.heads, layer.head_dim, *split)
+        reading = (*pages, table, table.stride(0), jobs, batch.positions)
+        sinks = (qkv.tensor, 0) if layer.sinks is None else (layer.sinks, 1)
+        out, split = self._new(qkv, layer.heads * layer.value_dim), (batch.ahead, window, partials, *sinks)
+        heads: tuple[Argument, ...] = (qkv.tensor, layer.heads, layer.head_dim)
+        if layer.latent:
+            add(latent.store_latent, qkv.count, _ROWS, 1, *heads, *storing)
+            add(latent.attend, counts[:1], 1, 1, out.tensor, *heads, layer.latent, *reading, partials, layer.scale)
+        else:
+            heads = (qkv.tensor, layer.heads // layer.kv_heads, layer.kv_heads, layer.head_dim)
+            gains = (qkv.tensor if layer.gains is None else layer.gains, batch.positions, layer.gains is not None)
+            norms: tuple[Argument, ...] = (qkv.tensor, qkv.tensor, 0, 0.0)
+            if layer.q_norm and layer.k_norm:
+                norms = (layer.q_norm.weight, layer.k_norm.weight, 1, layer.q_norm.eps)
+            add(attention.store_kv, qkv.count, _ROWS, layer.kv_heads, *heads, *storing, *gains, *norms)
+            add(attention.attend, counts[:1], 1, layer.kv_heads, out.tensor, *heads, *reading, *split, layer.scale)
+        values = layer.value_dim, (layer.head_dim - layer.value_dim) % LANES
+        add(attention.finish, counts[1:], 4, 1, out.tensor, layer.heads, *values, batch.positions, *split)
         return out
 
     def _plan(self, layer: Attention, window: int) -> tuple[Tensor, Tensor, Tensor]:
         """Attention's jobs, worked out once a step for all the layers that are alike."""
         key, batch = (layer.heads, layer.kv_heads, layer.head_dim, window), self.batch
         if key not in self._plans:
-            segments = -(-batch.block_tables.shape[1] * batch.block_size // attention.SEGMENT)
+            segments = -(-batch.groups[0].pages * batch.block_size // attention.SEGMENT)
             counts, jobs = _integers(2), _integers(4 * max(len(batch.positions), attention.SPLIT_TOKENS * segments))
-            partials = _lazy((attention.SPLIT_TOKENS * layer.heads, segments, _padded(layer.head_dim) + LANES))
+            partials = _lazy((segments, attention.SPLIT_TOKENS * layer.heads, _padded(layer.head_dim) + LANES))
             job_tokens = max(_JOB_ROWS * layer.kv_heads // layer.heads, 1)
             split_below = -(-4 * self.pool.threads // layer.kv_heads)
-            limits = (job_tokens, split_below, window)
-            self._program.add(
-                attention.plan, self._sequences, _ALL, 1, counts, jobs, batch.starts, batch.positions, *limits
-            )
+            rows, limits = (batch.starts, batch.positions, batch.ahead), (job_tokens, split_below, window)
+            self._program.add(attention.plan, self._sequences, _ALL, 1, counts, jobs, *rows, *limits)
             self._plans[key] = counts, jobs, partials
         return self._plans[key]
+
+    def delta_rule(self, x: Buffer, layer: DeltaRule) -> Buffer:
+        batch, s, group, cache = self.batch, layer.shape, self.batch.groups[-1], self.cache.view(torch.float32)
+        out = self._new(x, s.value_heads * s.value_dim)
+        self._program.add(
+            *(delta.delta_rule, self._sequences, 1, s.key_heads, out.tensor, x.tensor),
+            *(s.key_heads, s.group, s.key_dim, s.value_dim, s.taps, layer.conv, layer.rates, layer.biases),
+            *(layer.norm.weight, batch.starts, batch.lengths, batch.drafts, cache, cache.stride(0)),
+            *(batch.block_tables[-1], group.width, group.pages, group.span, group.replay, layer.places, layer.norm.eps),
+        )
+        return out
 
     def experts(self, x: Buffer, router_logits: Buffer, layer: Experts) -> Buffer:
         top_k, count, add = layer.top_k, router_logits.width, self._program.add
         chosen, slots, sources = (self._new(x, top_k, torch.int32) for _ in range(3))
         shares, jobs, counts = self._new(x, top_k), self._new(x, 3 * top_k, torch.int32), _integers(2)
-        self._each(experts.route, chosen, shares.tensor, router_logits.tensor, count, top_k, layer.normalize)
+        rule = layer.normalize, layer.sigmoid, torch.zeros(count) if layer.bias is None else layer.bias
+        self._each(
+            experts.route,
+            chosen,
+            shares.tensor,
+            router_logits.tensor,
+            count,
+            top_k,
+            *rule,
+            layer.groups,
+            layer.top_groups,
+        )
         job_rows = _block_rows(x.tensor[0].nbytes, SINGLE_ROWS, _BLOCK_BYTES)
         tables = (jobs.tensor, sources.tensor, slots.tensor, chosen.tensor)
         add(experts.arrange, x.count, _ALL, 1, counts, *tables, count, top_k, job_rows)

@@ -4,6 +4,7 @@ import numpy as np
 
 from halimede.kernels.cpu.compact import FLOOR, UNIT, UNIT_WORDS, widen_unit
 from halimede.kernels.cpu.compiler import native
+from halimede.kernels.cpu.rowwise import gated_by
 from halimede.kernels.cpu.simd import (
     LANES,
     Ptr,
@@ -11,7 +12,6 @@ from halimede.kernels.cpu.simd import (
     address,
     as_floats,
     as_longs,
-    exp,
     fma,
     if_less,
     is_int32,
@@ -26,14 +26,14 @@ from halimede.kernels.cpu.tiles import COMPACT_ROWS, extend, matmul
 
 _PIECE = 768  # inputs of a strip that are decoded at a time: 96 KB
 LISTED = -1
-ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "relu": 3}
+ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "relu": 3, "swiglu_oai": 4}
 
 
 def linear(
     start: int, stop: int, strip: int, scratch: Ptr, x: Ptr, depth: int,
     panels: Ptr, panel_size: int, scales: Ptr, firsts: Ptr, strays: Ptr,
     out: Ptr, stride: int, outputs: int, bias: Ptr, activation: int, gated: int, jobs: Ptr, expert_strips: int,
-    scale: float,
+    scale: float, limit: float,
 ) -> None:  # fmt: skip
     """One strip of a dense layer."""
     start, stop, strip, stored = locate(start, stop, strip, jobs, expert_strips)
@@ -41,7 +41,7 @@ def linear(
     for index in range(4):
         places[index] = (2 * stored + index) * panel_size
     for index in range(2):
-        prefetch(bias + (2 * strip + index) * LANES)
+        prefetch(bias + (2 * stored + index) * LANES)
         prefetch(scales + (2 * stored + index) * LANES)
     if is_int32(panels):
         prefetch(strays + 2 * firsts[stored])
@@ -59,7 +59,10 @@ def linear(
             for row in range(stop - start):
                 sums[row * 2 * LANES + column] += x[(start + row) * depth + index] * rest
 
-    finish(out, stride, outputs, sums, start, stop, strip, bias, activation, gated, scale, first_scale, second_scale)
+    finish(
+        out, stride, outputs, sums, start, stop, strip, bias + 2 * stored * LANES, activation, gated, scale, limit,
+        first_scale, second_scale,
+    )  # fmt: skip
 
 
 @native
@@ -79,15 +82,18 @@ def locate(start: int, stop: int, strip: int, jobs: Ptr, expert_strips: int) -> 
 @native
 def finish(
     out: Ptr, stride: int, outputs: int, sums: Ptr, start: int, stop: int, strip: int, bias: Ptr, activation: int,
-    gated: int, scale: float, first_scale: Vec, second_scale: Vec,
+    gated: int, scale: float, limit: float, first_scale: Vec, second_scale: Vec,
 ) -> None:  # fmt: skip
     """Writes a strip's sums out, scaled, with their bias and activation."""
     column = strip * (LANES if gated else 2 * LANES)
-    first_bias, second_bias = load(bias + 2 * strip * LANES), load(bias + (2 * strip + 1) * LANES)
+    first_bias, second_bias = load(bias), load(bias + LANES)
     for row in range(start, stop):
         at, to = sums + (row - start) * 2 * LANES, out + (row * stride + column)
-        first = _activate(fma(load(at), first_scale, first_bias), activation)
-        second = fma(load(at + LANES), second_scale, second_bias)
+        first, second = fma(load(at), first_scale, first_bias), fma(load(at + LANES), second_scale, second_bias)
+        if activation == 4:
+            first = if_less(limit, first, limit, first)
+            second = maximum(if_less(limit, second, limit, second), -limit) + 1
+        first = _activate(first, activation)
         if gated:
             store_first(to, outputs - column, first * second * scale)
         else:
@@ -118,8 +124,9 @@ def _activate(x: Vec, activation: int) -> Vec:
     if activation == 3:
         return maximum(x, 0)
     # GELU's tanh form is x * sigmoid(2 * sqrt(2 / pi) * (x + 0.044715 x^3)).
-    power = x * -1 if activation == 1 else x * fma(x * x, -0.0713548162726, -1.5957691216057)
-    return x / (exp(if_less(88, power, 88, power)) + 1)
+    if activation == 2:
+        return gated_by(x, x * fma(x * x, 0.0713548162726, 1.5957691216057))
+    return gated_by(x, x if activation == 1 else x * 1.702)
 
 
 def embed(

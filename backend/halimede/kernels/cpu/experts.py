@@ -2,31 +2,66 @@
 
 import math
 
+from halimede.kernels.cpu.compiler import native
 from halimede.kernels.cpu.simd import LANES, Ptr, as_ints, fma, load_first, splat, store_first
 
 
 def route(
     start: int, stop: int, _: int, scratch: Ptr, chosen: Ptr, shares: Ptr, logits: Ptr, experts: int, top_k: int,
-    normalize: int,
+    normalize: int, sigmoid: int, bias: Ptr, groups: int, top_groups: int,
 ) -> None:  # fmt: skip
     """Each row's experts, best first, and their shares."""
+    ranks, size = scratch + experts, experts // groups
+    group_ranks = ranks + experts
     for row in range(start, stop):
-        scores, most, whole, taken = logits + row * experts, -math.inf, 0.0, 0.0
+        scores, most, whole, taken = logits + row * experts, -math.inf, 0.0, 1e-20
         for expert in range(experts):
             most = max(most, scores[expert])
         for expert in range(experts):
-            scratch[expert] = math.exp(scores[expert] - most)
+            scratch[expert] = 1 / (1 + math.exp(-scores[expert])) if sigmoid else math.exp(scores[expert] - most)
+            ranks[expert] = scratch[expert] + bias[expert]
             whole += scratch[expert]
-        for place in range(row * top_k, (row + 1) * top_k):
-            best = 0
+        if top_groups < groups:
+            for group in range(groups):
+                first = second = -math.inf
+                for expert in range(group * size, (group + 1) * size):
+                    first, second = max(first, ranks[expert]), max(second, min(first, ranks[expert]))
+                group_ranks[group] = first + second if sigmoid else first
+            for _ in range(top_groups):
+                _take_best(group_ranks, groups)
             for expert in range(experts):
-                if scratch[expert] > scratch[best]:
-                    best = expert
-            chosen[place], shares[place] = best, scratch[best]
-            taken += scratch[best]
-            scratch[best] = -1
+                if group_ranks[expert // size] != -math.inf:
+                    ranks[expert] = -math.inf
         for place in range(row * top_k, (row + 1) * top_k):
-            shares[place] = shares[place] / (taken if normalize else whole)
+            chosen[place] = _take_best(ranks, experts)
+            taken += scratch[chosen[place]]
+        for place in range(row * top_k, (row + 1) * top_k):
+            shares[place] = scratch[chosen[place]] / (taken if normalize else 1.0 if sigmoid else whole)
+
+
+@native
+def _take_best(ranks: Ptr, count: int) -> int:
+    best = 0
+    for index in range(count):
+        if ranks[index] > ranks[best]:
+            best = index
+    ranks[best] = -math.inf
+    return best
+
+
+def by_head(
+    _: int, rows: int, __: int, ___: Ptr, counts: Ptr, jobs: Ptr, sources: Ptr, slots: Ptr, heads: int, job_rows: int
+) -> None:
+    """Like `arrange`, where each head of a row goes to the expert of its own number."""
+    count = 0
+    for head in range(heads):
+        for row in range(rows):
+            sources[head * rows + row], slots[row * heads + head] = row * heads + head, head * rows + row
+            if row % job_rows == 0:
+                job = jobs + 3 * count
+                job[0], job[1], job[2] = head, head * rows + row, head * rows + min(row + job_rows, rows)
+                count += 1
+    counts[0], counts[1] = rows * heads, count
 
 
 def arrange(

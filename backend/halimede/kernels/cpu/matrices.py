@@ -1,5 +1,6 @@
 """Prepared matrices, and the kernel calls that multiply by them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ class Segment(NamedTuple):
 
     panels: Panels
     first: int  # of those outputs
-    bias: Tensor  # in the panels' order
+    bias: Tensor  # for each expert, in the panels' order
 
     @property
     def weights(self) -> tuple[Argument, ...]:
@@ -54,17 +55,18 @@ class Packed:
     activation: Activation | None
     gated: bool
     scale: float
+    limit: float
     screen: "Packed | None" = None  # of an output head: a copy with fewer bits
 
     @classmethod
-    def of(cls, dense: Linear, parts: list[Panels]) -> "Packed":
-        segments, first = [], 0
+    def of(cls, experts: Sequence[Linear], parts: list[Panels]) -> "Packed":
+        dense, segments, first = experts[0], [], 0
         for panels in parts:
             count = panels.outputs * (1 + dense.gated)
-            bias = torch.zeros(count) if dense.bias is None else dense.bias[first : first + count].float()
-            segments.append(Segment(panels, first, bias[strip_rows(count, dense.gated)]))
+            biases = [torch.zeros(count) if e.bias is None else e.bias[first : first + count].float() for e in experts]
+            segments.append(Segment(panels, first, torch.stack(biases)[:, strip_rows(count, dense.gated)].contiguous()))
             first += count
-        return cls(segments, dense.activation, dense.gated, float(dense.scale))
+        return cls(segments, dense.activation, dense.gated, float(dense.scale), float(dense.limit))
 
     @property
     def outputs(self) -> int:

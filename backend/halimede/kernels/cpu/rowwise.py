@@ -1,9 +1,9 @@
-"""Kernels that treat each row alone: sums, norms and gathers."""
+"""Kernels that treat each row alone: sums, norms, gates and gathers."""
 
 import math
 
 from halimede.kernels.cpu.compiler import native
-from halimede.kernels.cpu.simd import LANES, Ptr, fma, keep, load_first, splat, store_first, total
+from halimede.kernels.cpu.simd import LANES, Ptr, Vec, exp, fma, if_less, keep, load_first, splat, store_first, total
 
 
 def add(start: int, stop: int, _: int, __: Ptr, out: Ptr, x: Ptr, y: Ptr, width: int) -> None:
@@ -45,11 +45,38 @@ def normalize(out: Ptr, x: Ptr, width: int, weight: Ptr, bias: Ptr, centred: int
         store_first(out + index, left, values + load_first(bias + index, left) if centred else values)
 
 
-def gather(start: int, stop: int, _: int, __: Ptr, out: Ptr, x: Ptr, rows: Ptr, width: int) -> None:
+def gate(start: int, stop: int, _: int, __: Ptr, out: Ptr, x: Ptr, width: int, logits: Ptr, gates: int) -> None:
     for row in range(start, stop):
         for index in range(0, width, LANES):
-            left = width - index
-            store_first(out + (row * width + index), left, load_first(x + (rows[row] * width + index), left))
+            at, left = row * width + index, width - index
+            own = load_first(logits + at, left) if gates == width else splat(logits[row])
+            store_first(out + at, left, gated_by(load_first(x + at, left), own))
+
+
+@native
+def gated_by(x: Vec, logits: Vec) -> Vec:
+    """x * sigmoid(logits)"""
+    power = logits * -1
+    return x / (exp(if_less(88, power, 88, power)) + 1)
+
+
+def concat(
+    start: int, stop: int, _: int, __: Ptr, out: Ptr, x: Ptr, first: int, y: Ptr, second: int, heads: int
+) -> None:
+    for head in range(start * heads, stop * heads):
+        copy(out + head * (first + second), x + head * first, first)
+        copy(out + (head * (first + second) + first), y + head * second, second)
+
+
+@native
+def copy(out: Ptr, x: Ptr, count: int) -> None:
+    for index in range(0, count, LANES):
+        store_first(out + index, count - index, load_first(x + index, count - index))
+
+
+def gather(start: int, stop: int, _: int, __: Ptr, out: Ptr, x: Ptr, rows: Ptr, width: int) -> None:
+    for row in range(start, stop):
+        copy(out + row * width, x + rows[row] * width, width)
 
 
 def rotary(

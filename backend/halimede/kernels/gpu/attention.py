@@ -25,39 +25,45 @@ def attend(
     q: Tensor, layer: Attention, batch: Batch, cache: Tensor, scales: Tensor | None, invariant: bool = False
 ) -> Tensor:
     """If `invariant`, every token has the same tile shape and goes through its context in the same runs of keys."""
-    tokens, sequences, group = len(q), batch.num_sequences, layer.heads // layer.kv_heads
-    width = max(triton.next_power_of_2(layer.head_dim), 16)
+    tokens, sequences, group, dim = len(q), batch.num_sequences, layer.heads // layer.kv_heads, layer.value_dim
+    if layer.latent:  # its many heads would not fit one tile
+        group = max(size for size in range(1, 17) if layer.heads % size == 0)
+    parts, table = layer.heads // group, batch.table_of(layer)
+    width, rotated = (max(triton.next_power_of_2(size), 16) for size in (dim, layer.head_dim - dim or 1))
     keys = min(max(_TILE_BYTES // (width * max(q.itemsize, cache.itemsize)), 16), 64)
     rows = max(triton.next_power_of_2(group), min(keys, 32) if invariant else 16 if tokens == sequences else keys)
     tiles = (tokens - sequences) // (rows // group) + sequences
     wanted = 16 if q.device.type == "cpu" else 512  # programs; the interpreter runs them one by one
-    splits = 1 if invariant else min(max(wanted // (tiles * layer.kv_heads), 1), _MAX_SPLITS)
+    splits = 1 if invariant else min(max(wanted // (tiles * parts), 1), _MAX_SPLITS)
 
-    out = torch.empty_like(q)
+    out = q.new_empty(tokens, layer.heads, dim)
     sums, weights = out, None
     if splits > 1:
-        sums = q.new_empty(tokens * layer.heads, splits, layer.head_dim, dtype=torch.float32)
+        sums = q.new_empty(tokens * layer.heads, splits, dim, dtype=torch.float32)
         weights = sums.new_empty(len(sums), splits, 2)
-    _attend[tiles, layer.kv_heads, splits](
-        *(sums, weights, q, cache, scales, batch.block_tables, batch.starts, batch.lengths, sequences),
-        *(cache.stride(0), 0 if scales is None else scales.stride(0), batch.block_tables.stride(0)),
+    _attend[tiles, parts, splits](
+        *(sums, weights, q, cache, scales, layer.sinks, batch.ahead if layer.ahead else None),
+        *(table, batch.starts, batch.lengths, sequences),
+        *(cache.stride(0), 0 if scales is None else scales.stride(0), table.stride(0)),
         *(min(layer.window or _NO_WINDOW, _NO_WINDOW), layer.scale * math.log2(math.e)),
-        *(group, layer.kv_heads, layer.head_dim, batch.block_size),
-        *(triton.next_power_of_2(len(batch.lengths)), rows, keys, width),
+        *(group, parts, layer.kv_heads, dim, layer.head_dim - dim, batch.block_size),
+        *(triton.next_power_of_2(len(batch.lengths)), rows, keys, width, rotated),
         num_stages=2,
     )
     if splits > 1:
-        _merge[(len(sums),)](out, sums, weights, splits, layer.head_dim, _MAX_SPLITS, width)
+        _merge[(len(sums),)](out, sums, weights, splits, dim, _MAX_SPLITS, width)
     return out
 
 
 @triton.jit(do_not_specialize=["sequences", "table_stride", "window"])
 def _attend(
-    out, weights, q, cache, scales, tables, starts, lengths, sequences,
+    out, weights, q, cache, scales, sinks, ahead, tables, starts, lengths, sequences,
     block_stride, scale_stride, table_stride, window, scale,
-    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
-    SEQUENCES: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr,
+    GROUP: tl.constexpr, PARTS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROPE: tl.constexpr,
+    BLOCK: tl.constexpr, SEQUENCES: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr,
+    ROPE_WIDTH: tl.constexpr,
 ):  # fmt: skip
+    """The query heads are cut into PARTS. A latent key has ROPE dimensions before the DIM that are its value too."""
     TOKENS: tl.constexpr = ROWS // GROUP
     tile = tl.program_id(0)
     head = tl.program_id(1)
@@ -78,11 +84,18 @@ def _attend(
     dims = tl.arange(0, WIDTH)[None, :]
     live = first + rows // GROUP < stop
     tokens = tl.minimum(first + rows // GROUP, stop - 1)  # spare rows repeat the last token
-    at = ((start + tokens).to(tl.int64) * KV_HEADS + head) * GROUP + rows % GROUP
-    queries = tl.load(q + at[:, None] * DIM + dims, dims < DIM, other=0.0)
+    at = ((start + tokens).to(tl.int64) * PARTS + head) * GROUP + rows % GROUP
+    queries = tl.load(q + at[:, None] * (ROPE + DIM) + ROPE + dims, dims < DIM, other=0.0)
+    if ROPE:
+        turned = tl.arange(0, ROPE_WIDTH)[None, :]
+        turned_queries = tl.load(q + at[:, None] * (ROPE + DIM) + turned, turned < ROPE, other=0.0)
 
-    low = tl.maximum(past + first - window + 1, 0) // KEYS * KEYS
-    high = past + stop
+    oldest = tl.maximum(past + first - window + 1, 0)  # pages before this are gone
+    low = oldest // KEYS * KEYS
+    last = past + tokens
+    if ahead is not None:
+        last += tl.load(ahead + start + tokens)
+    high = tl.max(last, 0) + 1
     if weights is not None:
         span = ((high - low - 1) // (tl.num_programs(2) * KEYS) + 1) * KEYS
         low += tl.program_id(2) * span
@@ -92,22 +105,34 @@ def _attend(
     peak = tl.full([ROWS], -1e30, tl.float32)  # finite, so that a row with nothing to see yet gives no NaN
     total = tl.full([ROWS], 0.0, tl.float32)
     sums = tl.full([ROWS, WIDTH], 0.0, tl.float32)
+    if sinks is not None:
+        peak = tl.load(sinks + head * GROUP + rows % GROUP) * 1.4426950408889634
+        total += (tl.program_id(2) == 0).to(tl.float32)
     for begin in range(low, high, KEYS):
         positions = begin + tl.arange(0, KEYS)
-        inside = positions < high
+        inside = (positions >= oldest) & (positions < high)
         blocks = tl.load(table + positions // BLOCK, inside, other=0).to(tl.int64)
-        slots = positions % BLOCK * KV_HEADS + head
-        source = cache + (blocks * block_stride + slots * DIM)[:, None] + dims
-        keys = tl.load(source, inside[:, None] & (dims < DIM), other=0.0)
-        values = tl.load(source + BLOCK * KV_HEADS * DIM, inside[:, None] & (dims < DIM), other=0.0)
+        slots = positions % BLOCK * KV_HEADS + head % KV_HEADS
+        source = cache + (blocks * block_stride + slots * (ROPE + DIM))[:, None]
+        keys = tl.load(source + ROPE + dims, inside[:, None] & (dims < DIM), other=0.0)
         if scales is not None:
             factors = scales + blocks * scale_stride + slots
-            keys = keys.to(tl.float32) * tl.load(factors, inside, other=0.0)[:, None]
-            values = values.to(tl.float32) * tl.load(factors + BLOCK * KV_HEADS, inside, other=0.0)[:, None]
+            factor = tl.load(factors, inside, other=0.0)[:, None]
+            keys = keys.to(tl.float32) * factor
+        scores = tl.dot(queries, tl.trans(keys.to(queries.dtype)), input_precision="ieee")
+        if ROPE:
+            values = keys
+            turned_keys = tl.load(source + turned, inside[:, None] & (turned < ROPE), other=0.0)
+            if scales is not None:
+                turned_keys = turned_keys.to(tl.float32) * factor
+            scores = tl.dot(turned_queries, tl.trans(turned_keys.to(queries.dtype)), scores, input_precision="ieee")
+        else:
+            values = tl.load(source + BLOCK * KV_HEADS * DIM + dims, inside[:, None] & (dims < DIM), other=0.0)
+            if scales is not None:
+                values = values.to(tl.float32) * tl.load(factors + BLOCK * KV_HEADS, inside, other=0.0)[:, None]
 
-        scores = tl.dot(queries, tl.trans(keys.to(queries.dtype)), input_precision="ieee") * scale
-        distance = (past + tokens)[:, None] - positions[None, :]
-        scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
+        seen = (positions[None, :] <= last[:, None]) & ((past + tokens)[:, None] - positions[None, :] < window)
+        scores = tl.where(seen, scores * scale, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         shares = tl.exp2(scores - higher[:, None])
         fade = tl.exp2(peak - higher)

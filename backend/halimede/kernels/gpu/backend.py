@@ -13,12 +13,12 @@ from torch import Tensor
 
 from halimede.kernels import torch_sampler
 from halimede.kernels.formats import format_name, joined, segments
-from halimede.kernels.gpu import attention, matmul, rowwise, sampler
+from halimede.kernels.gpu import attention, delta, matmul, rowwise, sampler
 from halimede.kernels.gpu.flash import FlashAttention
 from halimede.kernels.gpu.interpreter import mend_interpreter
 from halimede.kernels.gpu.packing import DeviceMatrix, to_device
-from halimede.kernels.gpu.store import store_kv
-from halimede.kernels.interface import Attention, Batch, Experts, Linear, Norm, Precision, Rope, Summing
+from halimede.kernels.gpu.store import store_kv, store_latent
+from halimede.kernels.interface import Attention, Batch, DeltaRule, Experts, Linear, Norm, Precision, Rope, Summing
 from halimede.kernels.paged import PagedKernels, TorchAttention
 from halimede.kernels.sampling import SamplerOutput, SamplingRows
 
@@ -40,7 +40,7 @@ class GpuKernels(PagedKernels):
             self._attend = FlashAttention(batch.block_size, precision)
         self.interrupt: Callable[[Callable[..., object], Sequence[Tensor]], None] | None = None  # takes over `call`
         self.piecewise = 0  # while attention is to be a `call`: the most tokens that such a step has
-        self._handed: dict[tuple[int, int], Tensor] = {}  # its queries and outputs, shared by all layers and graphs
+        self._handed: dict[tuple[object, ...], Tensor] = {}  # the rows of such calls, shared by all layers and graphs
 
     def prepare(self, dense: Linear) -> DeviceMatrix:
         return self.prepare_experts([dense])
@@ -51,13 +51,28 @@ class GpuKernels(PagedKernels):
             prepared.append(weights := to_device(joined(list(parts), dtype), self.device, self.dtype))
             self.weight_bytes += weights.nbytes
             self.formats[format_name(parts[0])] += len(weights.low) * weights.inputs
-        bias = None if first.bias is None else self.constant(first.bias, self.dtype)
+        biases = [expert.bias for expert in experts if expert.bias is not None]
+        bias = self.constant(torch.cat(biases), self.dtype) if biases else None
         return DeviceMatrix(prepared, replace(first, weight=torch.empty(0), bias=bias))
 
     def embed(self, table: DeviceMatrix, ids: Tensor, first: int = 0, scale: float = 1.0) -> Tensor:
         rows, (weights,) = ids[: self.batch.num_tokens] - first, table.segments
         held = (rows >= 0) & (rows < len(weights.low))
         return matmul.lookup(rows * held, weights, self.dtype).mul_(scale).masked_fill_(~held[:, None], 0)
+
+    def reserve(self, layer: Attention) -> Attention:
+        if isinstance(self._attend, FlashAttention):
+            self._attend.check(layer)
+        return super().reserve(layer)
+
+    def linear_heads(self, x: Tensor, matrices: DeviceMatrix, heads: int) -> Tensor:
+        return matmul.by_head(x, matrices, heads, self._invariant)
+
+    def concat(self, x: Tensor, y: Tensor, heads: int = 1) -> Tensor:
+        return torch.cat([x.unflatten(1, (heads, -1)), y.unflatten(1, (heads, -1))], dim=2).flatten(1)
+
+    def gate(self, x: Tensor, logits: Tensor) -> Tensor:
+        return rowwise.gate(x, logits)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return torch.add(x, y)
@@ -83,16 +98,31 @@ class GpuKernels(PagedKernels):
         return rowwise.add_norm(x, residual, norm)
 
     def attention(self, qkv: Tensor, layer: Attention, angles: Tensor | None) -> Tensor:
-        cache, heads = self.cache_views(layer), (layer.heads, layer.head_dim)
-        if self.piecewise and heads not in self._handed:
-            self._handed[heads] = qkv.new_zeros(2, self.piecewise, *heads)
-        q = self._handed[heads][0, : len(qkv)] if self.piecewise else qkv.new_empty(len(qkv), *heads)
-        store_kv(q, qkv, layer, None if angles is None else angles.contiguous(), self.batch, *cache)
+        cache, q = self.cache_views(layer), self._rows("input", len(qkv), layer.heads, layer.head_dim)
+        angles = None if angles is None else angles.contiguous()
+        (store_latent if layer.latent else store_kv)(q, qkv, layer, angles, self.batch, *cache)
         if not self.piecewise:
             return self._attend(q, layer, self.batch, *cache).flatten(1).contiguous()
-        out = self._handed[heads][1, : len(qkv)]
+        out = self._rows("output", len(qkv), layer.heads, layer.value_dim)
         self.call(lambda q, out: out.copy_(self._attend(q, layer, self.batch, *cache)), q, out)
         return out.flatten(1)
+
+    def delta_rule(self, x: Tensor, layer: DeltaRule) -> Tensor:
+        out = self._rows("output", len(x), layer.shape.value_heads * layer.shape.value_dim)
+        run = partial(delta.delta_rule, layer, self.batch, self.cache.view(torch.float32))
+        if self.piecewise:
+            self.call(run, self._rows("input", *x.shape).copy_(x), out)
+        else:
+            run(x, out)
+        return out
+
+    def _rows(self, use: str, count: int, *shape: int) -> Tensor:
+        """New rows, or those that are handed to a `call`."""
+        if not self.piecewise:
+            return torch.empty(count, *shape, dtype=self.dtype, device=self.device)
+        if (key := (use, *shape)) not in self._handed:
+            self._handed[key] = torch.zeros(self.piecewise, *shape, dtype=self.dtype, device=self.device)
+        return self._handed[key][:count]
 
     def experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
         return matmul.moe(x, router_logits, experts, self._invariant)

@@ -28,9 +28,16 @@ class FlashAttention:
         if not self._kernel or not {"block_table", "enable_gqa"} <= set(inspect.signature(self._kernel).parameters):
             raise LoadError("attn: flash-attn needs the package flash-attn, or a torch with paged varlen_attn (2.13)")
 
+    def check(self, layer: Attention) -> None:
+        if layer.latent or layer.ahead or layer.sinks is not None:
+            kind = (
+                "latent attention" if layer.latent else "attention within images" if layer.ahead else "attention sinks"
+            )
+            raise LoadError(f"attn: flash-attn has no kernel for this model's {kind}; leave attn out")
+
     def __call__(self, q: Tensor, layer: Attention, batch: Batch, cache: Tensor, scales: Tensor | None) -> Tensor:
         sequences = batch.num_sequences
-        lengths, tables = batch.lengths[:sequences], batch.block_tables[:sequences]
+        lengths, tables = batch.lengths[:sequences], batch.table_of(layer)[:sequences]
         starts = batch.starts[: sequences + 1], F.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
         longest = len(q) - sequences + 1, tables.shape[1] * batch.block_size  # bounds, which a graph can keep
         arguments = (q, cache[:, 0], cache[:, 1], *starts, *longest)

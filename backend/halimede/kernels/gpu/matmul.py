@@ -53,6 +53,13 @@ def matmul(
     return activate(out, matrix.dense)
 
 
+def by_head(x: Tensor, matrices: DeviceMatrix, heads: int, invariant: bool) -> Tensor:
+    """Each head of a row goes to the expert of its own number."""
+    members = torch.arange(len(x) * heads, dtype=torch.int32, device=x.device).view(-1, heads).T.contiguous()
+    routes = Routes(members, members.new_full((heads,), len(x)), members.numel())
+    return matmul(x.view(routes.pairs, -1), matrices, invariant, routes).view(len(x), -1)
+
+
 def lookup(rows: Tensor, weights: DeviceWeights, dtype: torch.dtype) -> Tensor:
     """These rows of a table."""
     if weights.format is None:
@@ -76,7 +83,8 @@ def moe(x: Tensor, router_logits: Tensor, layer: Experts, invariant: bool) -> Te
     chosen = x.new_empty(tokens * top_k, dtype=torch.int32)
     shares = x.new_empty(tokens * top_k, dtype=torch.float32)
     routes = Routes(chosen.new_empty(experts, tokens), chosen.new_empty(experts), len(chosen))
-    _route[(tokens,)](chosen, shares, router_logits, experts, top_k, layer.normalize, triton.next_power_of_2(experts))
+    rule = layer.normalize, layer.sigmoid, layer.groups, layer.top_groups
+    _route[(tokens,)](chosen, shares, router_logits, layer.bias, experts, top_k, *rule, triton.next_power_of_2(experts))
     _gather_members[(experts,)](routes.members, routes.counts, chosen, tokens, top_k, 1024)
     parts = matmul(matmul(x, layer.up, invariant, routes), layer.down, invariant, routes, shares)
     out = parts.new_empty(tokens, parts.shape[1])
@@ -196,7 +204,7 @@ def _matmul(
         sums = tl.dot(left, tl.trans(right), sums, input_precision="ieee")
 
     if bias is not None:
-        sums += tl.load(bias + columns, columns < OUTPUTS, other=0.0).to(tl.float32)[None, :]
+        sums += tl.load(bias + expert * STRIDE + columns, columns < OUTPUTS, other=0.0).to(tl.float32)[None, :]
     if shares is not None:
         sums *= tl.load(shares + rows, live, other=0.0)[:, None]
     target = out + rows.to(tl.int64)[:, None] * STRIDE + columns[None, :]
@@ -205,24 +213,46 @@ def _matmul(
 
 @triton.jit
 def _route(
-    chosen, shares, logits, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, NORMALIZE: tl.constexpr, WIDTH: tl.constexpr
-):
+    chosen, shares, logits, bias, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, NORMALIZE: tl.constexpr,
+    SIGMOID: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
     token = tl.program_id(0)
     experts = tl.arange(0, WIDTH)
     scores = tl.load(logits + token * EXPERTS + experts, experts < EXPERTS, other=-float("inf")).to(tl.float32)
-    odds = tl.exp(scores - tl.max(scores, 0))
+    if SIGMOID:
+        odds = 1 / (1 + tl.exp(-scores))
+    else:
+        odds = tl.exp(scores - tl.max(scores, 0))
+        odds /= tl.sum(odds, 0)
     # A row of NaN must still choose distinct experts, or their lists of members would overflow.
-    left = tl.where(experts < EXPERTS, tl.where(odds >= 0, odds, 0.0), -1.0)
+    ranks = tl.where(odds >= 0, odds, 0.0)
+    if bias is not None:
+        ranks += tl.load(bias + experts, experts < EXPERTS, other=0.0)
+    ranks = tl.where(experts < EXPERTS, ranks, -float("inf"))
+    if TOP_GROUPS < GROUPS:
+        groups = experts // (EXPERTS // GROUPS)
+        group_ranks = tl.full([WIDTH], -float("inf"), tl.float32)  # each expert has its group's
+        for group in range(GROUPS):
+            own = tl.where(groups == group, ranks, -float("inf"))
+            rank = tl.max(own, 0)
+            if SIGMOID:
+                rank += tl.max(tl.where(experts == tl.argmax(own, 0), -float("inf"), own), 0)
+            group_ranks = tl.where(groups == group, rank, group_ranks)
+        for _ in range(TOP_GROUPS):
+            group_ranks = tl.where(
+                groups == tl.argmax(group_ranks, 0) // (EXPERTS // GROUPS), -float("inf"), group_ranks
+            )
+        ranks = tl.where(group_ranks == -float("inf"), ranks, -float("inf"))
     places = tl.full([WIDTH], TOP_K, tl.int32)
     for place in range(TOP_K):
-        best = experts == tl.argmax(left, 0)
+        best = experts == tl.argmax(ranks, 0)
         places = tl.where(best, place, places)
-        left = tl.where(best, -1.0, left)
+        ranks = tl.where(best, -float("inf"), ranks)
     taken = places < TOP_K
     if NORMALIZE:
-        odds = tl.where(taken, odds, 0.0)
+        odds /= tl.sum(tl.where(taken, odds, 0.0), 0) + 1e-20
     tl.store(chosen + token * TOP_K + places, experts, taken)
-    tl.store(shares + token * TOP_K + places, odds / tl.sum(odds, 0), taken)
+    tl.store(shares + token * TOP_K + places, odds, taken)
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -28,7 +28,14 @@ def activate(y: Tensor, matrix: Linear) -> Tensor:
         return y if matrix.scale == 1 else y * matrix.scale
     out = y.new_empty(len(y), y.shape[1] // 2 if matrix.gated else y.shape[1])
     grid = (len(y), triton.cdiv(out.shape[1], _COLUMNS))
-    _activate[grid](out, y, float(matrix.scale), out.shape[1], matrix.activation, matrix.gated, _COLUMNS)
+    factors = float(matrix.scale), float(matrix.limit)
+    _activate[grid](out, y, *factors, out.shape[1], matrix.activation, matrix.gated, _COLUMNS)
+    return out
+
+
+def gate(x: Tensor, logits: Tensor) -> Tensor:
+    out = torch.empty_like(x)
+    _gate[len(x), triton.cdiv(x.shape[1], _COLUMNS)](out, x, logits, x.shape[1], logits.shape[1], _COLUMNS)
     return out
 
 
@@ -51,7 +58,7 @@ def _add_norm(out, total, x, residual, weight, bias, eps, SIZE: tl.constexpr, WI
 
 
 @triton.jit
-def _activate(out, y, scale, SIZE: tl.constexpr, KIND: tl.constexpr, GATED: tl.constexpr, COLUMNS: tl.constexpr):
+def _activate(out, y, scale, limit, SIZE: tl.constexpr, KIND: tl.constexpr, GATED: tl.constexpr, COLUMNS: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     live = columns < SIZE
@@ -63,8 +70,24 @@ def _activate(out, y, scale, SIZE: tl.constexpr, KIND: tl.constexpr, GATED: tl.c
         x = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
     elif KIND == "relu":
         x = tl.where(x < 0, 0.0, x)  # a maximum would hide NaN
+    elif KIND == "swiglu_oai":
+        x = tl.where(x > limit, limit, x)
+        x = x / (1 + tl.exp(-1.702 * x))
     else:
         tl.static_assert(KIND is None, "unknown activation")
     if GATED:
-        x *= tl.load(source + SIZE, live, other=0.0).to(tl.float32)
+        values = tl.load(source + SIZE, live, other=0.0).to(tl.float32)
+        if KIND == "swiglu_oai":
+            values = tl.where(values > limit, limit, tl.where(values < -limit, -limit, values)) + 1
+        x *= values
     tl.store(out + row * SIZE + columns, (x * scale).to(out.dtype.element_ty), live)
+
+
+@triton.jit
+def _gate(out, x, logits, SIZE: tl.constexpr, GATES: tl.constexpr, COLUMNS: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    live = columns < SIZE
+    odds = tl.exp(-tl.load(logits + row * GATES + columns % GATES, live, other=0.0).to(tl.float32))
+    gated = tl.load(x + row * SIZE + columns, live, other=0.0).to(tl.float32) / (1 + odds)
+    tl.store(out + row * SIZE + columns, gated.to(out.dtype.element_ty), live)

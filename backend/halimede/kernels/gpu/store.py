@@ -15,16 +15,29 @@ def store_kv(
     """Fills `q`, which is [tokens, heads, dim]. A token whose slot is negative is padding, and is not stored."""
     group, q_norm, k_norm = layer.heads // layer.kv_heads, layer.q_norm, layer.k_norm
     _store_kv[len(qkv), layer.kv_heads](
-        *(q, qkv, angles, batch.slots, cache, scales, cache.stride(0), 0 if scales is None else scales.stride(0)),
+        *(q, qkv, angles, batch.slots_of(layer), cache, scales),
+        *(cache.stride(0), 0 if scales is None else scales.stride(0), layer.gains, batch.positions),
         *((q_norm.weight, k_norm.weight, q_norm.eps) if q_norm and k_norm else (None, None, 0.0)),
         *(group, layer.kv_heads, layer.head_dim, 0 if angles is None else angles.shape[1] // 2, batch.block_size),
         *(triton.next_power_of_2(group + 2), triton.next_power_of_2(layer.head_dim)),
     )
 
 
+def store_latent(
+    q: Tensor, qk: Tensor, layer: Attention, angles: Tensor | None, batch: Batch, cache: Tensor, scales: Tensor | None
+) -> None:
+    """Like `store_kv`. There may be a hundred wide heads, so each has a program of its own."""
+    assert angles is not None
+    _store_latent[len(qk), layer.heads + 1](
+        *(q, qk, angles, batch.slots_of(layer), cache, scales),
+        *(cache.stride(0), 0 if scales is None else scales.stride(0)),
+        *(layer.heads, layer.head_dim, angles.shape[1] // 2, batch.block_size, triton.next_power_of_2(layer.head_dim)),
+    )
+
+
 @triton.jit
 def _store_kv(
-    q, qkv, angles, slots, cache, scales, block_stride, scale_stride, q_weight, k_weight, eps,
+    q, qkv, angles, slots, cache, scales, block_stride, scale_stride, gains, positions, q_weight, k_weight, eps,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr,
     ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
@@ -54,6 +67,8 @@ def _store_kv(
         cos = tl.load(pair, dims < 2 * HALF, other=0.0)
         sin = tl.load(pair + HALF, dims < 2 * HALF, other=0.0)
         x = tl.where(rotated, x * cos + partner * tl.where(dims < HALF, -sin, sin), x)
+    if gains is not None:
+        x = tl.where(rows < GROUP, x * tl.load(gains + tl.load(positions + token)), x)
     tl.store(q + (token * GROUP * KV_HEADS + heads) * DIM + dims, x.to(q.dtype.element_ty), live & (rows < GROUP))
 
     slot = tl.load(slots + token).to(tl.int64)
@@ -66,3 +81,29 @@ def _store_kv(
         tl.store(scales + slot // BLOCK * scale_stride + at, scale, stored)
         x = tl.floor(x / scale + 0.5)
     tl.store(cache + slot // BLOCK * block_stride + at * DIM + dims, x.to(cache.dtype.element_ty), stored & live)
+
+
+@triton.jit
+def _store_latent(
+    q, qk, angles, slots, cache, scales, block_stride, scale_stride,
+    HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1)
+    dims = tl.arange(0, WIDTH)
+    source = qk + (token * (HEADS + 1) + head) * DIM
+    partners, rotated = tl.where(dims < HALF, dims + HALF, dims - HALF), dims < 2 * HALF
+    pair = angles + token * 2 * HALF + tl.minimum(dims, partners)
+    x = tl.load(source + dims, dims < DIM, other=0.0).to(tl.float32) * tl.load(pair, rotated, other=1.0)
+    sin = tl.load(pair + HALF, rotated, other=0.0)
+    x += tl.load(source + partners, rotated, other=0.0).to(tl.float32) * tl.where(dims < HALF, -sin, sin)
+    slot = tl.load(slots + token).to(tl.int64)
+    if head < HEADS:
+        tl.store(q + (token * HEADS + head) * DIM + dims, x.to(q.dtype.element_ty), dims < DIM)
+    elif slot >= 0:
+        if scales is not None:
+            scale = tl.maximum(tl.max(tl.abs(x), 0) / 127, 1e-30)
+            tl.store(scales + slot // BLOCK * scale_stride + slot % BLOCK, scale)
+            x = tl.floor(x / scale + 0.5)
+        target = cache + slot // BLOCK * block_stride + slot % BLOCK * DIM
+        tl.store(target + dims, x.to(cache.dtype.element_ty), dims < DIM)

@@ -7,7 +7,8 @@ import torch
 from halimede.kernels.formats import Part
 from halimede.kernels.quantize import to_fp8, to_int8, to_searched
 
-_SMALL = re.compile(r"\.gate\.weight$|wpe\.weight$")  # routers and positions: few weights, and each matters
+# Few weights, and each matters: routers, gates, positions, and what expands a latent.
+_SMALL = re.compile(r"(\.gate|router|shared_expert_gate|in_proj_(a|b|ba)|wpe|kv_b_proj)\.weight$")
 _TABLES = re.compile(r"embed_tokens|lm_head|wte")
 
 

@@ -29,6 +29,10 @@ class Weights(ABC):
     def __contains__(self, name: str) -> bool:
         return name in self._stored
 
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        """As it is stored, if it is under this very name."""
+        return tuple(self._stored[name].shape) if name in self._stored else None
+
     @abstractmethod
     def read(self, name: str, shape: tuple[int, ...], *parts: range) -> torch.Tensor:
         """The float tensor of this name and shape, cut to `parts` along its first dimensions."""
@@ -105,7 +109,7 @@ class RandomWeights(Weights):
         return run.to(self.dtype).as_strided(shape, [1] * len(shape))[slices(parts)].contiguous()
 
     def reader(self, name: str, shape: tuple[int, ...], expert: int | None, transposed: bool) -> tuple[Reader, int]:
-        return lambda rows, columns: self.read(name, shape, rows, columns), 0
+        return lambda rows, columns: self.read(f"{name} {expert}" if expert else name, shape[-2:], rows, columns), 0
 
 
 def around(inputs: range, unit: int) -> range:

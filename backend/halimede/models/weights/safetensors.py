@@ -41,12 +41,13 @@ class CheckpointWeights(Weights):
     def reader(self, name: str, shape: tuple[int, ...], expert: int | None, transposed: bool) -> tuple[Reader, int]:
         if self._quantization and (dialect := self._dialect(name)):
             return dialect(StoredLayer(self, self.files, self._quantization, name, shape, expert))
-        self.expect(name, shape[::-1] if transposed else shape, *FLOATS.values())
+        self.expect(name, (*shape[:-2], shape[-1], shape[-2]) if transposed else shape, *FLOATS.values())
 
         def read(rows: range, columns: range) -> Tensor:
-            if expert is not None:
-                return self.files.read(name, range(expert, expert + 1), rows, columns)[0]
-            return self.files.read(name, columns, rows).T if transposed else self.files.read(name, rows, columns)
+            parts = (columns, rows) if transposed else (rows, columns)
+            found = self.files.read(name, *([] if expert is None else [range(expert, expert + 1)]), *parts)
+            found = found if expert is None else found[0]
+            return found.T if transposed else found
 
         return read, 0
 

@@ -11,6 +11,7 @@ from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.layout import plan_layout
 from halimede.kernels.interface import Kernels
+from halimede.protocol.cache import CacheGroup
 from halimede.protocol.errors import LoadError
 from halimede.protocol.step import Capabilities, StepPlan
 from halimede.runner.batch import BatchWriter
@@ -137,10 +138,10 @@ class TransformersModel(Model):
     def _open_kernels(self, device: torch.device) -> Platform:
         # torch's threads do the matmuls here, and a second pool of spinning threads would fight them for the cores.
         config = self._config.model_copy(update={"threads": 1, "enforce_eager": True})
-        tokens, length = config.max_num_batched_tokens, self.checkpoint.max_model_len
+        tokens, full = config.max_num_batched_tokens, CacheGroup.full(config.block_size, self.checkpoint.max_model_len)
         platform = choose_platform(config, self._forward.model.dtype, device.index or 0)
         choose_device(config, self._forward.device.index or 0)  # the first stays the current one
-        writer = platform.writer(tokens, min(tokens, config.max_num_seqs), length, config.block_size, _SAMPLED_ROWS)
+        writer = platform.writer(tokens, min(tokens, config.max_num_seqs), (full,), _SAMPLED_ROWS)
         self._writers.append(writer)
         self._by_device[device] = platform.kernels(writer.batch)
         self._resources.callback(self._by_device[device].close)

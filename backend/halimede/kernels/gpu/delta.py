@@ -1,0 +1,191 @@
+"""The gated delta rule: a convolution over all tokens at once, a scan for each panel of state, and the gated norm.
+
+The scan takes tokens one by one, with its panel in registers, so its sums are the same however a sequence is cut. Each
+sequence's prepared rows are preceded by REPLAY more, for the accepted drafts that its state has yet to see.
+"""
+
+# mypy: allow-untyped-defs
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from halimede.kernels.interface import PANEL, Batch, DeltaRule
+
+
+def delta_rule(layer: DeltaRule, batch: Batch, cache: Tensor, x: Tensor, out: Tensor) -> None:
+    """`cache` is [blocks, float32s]. A sequence whose first slot is negative is padding, and changes nothing."""
+    s, group, sequences, wide = layer.shape, batch.groups[-1], batch.num_sequences, triton.next_power_of_2
+    row, ring, panels = s.channels + 2 * s.group, s.ring(group.replay), triton.cdiv(s.value_dim, PANEL)
+    mixed = x.new_empty(len(x) + sequences * group.replay, s.key_heads, row, dtype=torch.float32)
+    results = torch.empty_like(out, dtype=torch.float32)
+    step = batch.starts, batch.lengths, batch.slots[0], cache, batch.block_tables[-1], layer.places, cache.stride(0)
+    sizes = group.width, group.pages, group.span, group.replay, ring, layer.places.shape[1]
+    shape = s.key_heads, s.group, s.key_dim, s.value_dim
+    _convolve[len(mixed), s.key_heads](
+        *(mixed, x, layer.conv, layer.rates, layer.biases, sequences, *step, *sizes, *shape),
+        *(s.taps, wide(len(batch.lengths)), wide(row)),
+    )
+    _scan[sequences, s.key_heads, s.group * panels](
+        results, mixed, batch.drafts, *step, *sizes, *shape, wide(s.key_dim), PANEL, num_warps=1
+    )
+    _remember[sequences, s.key_heads](x, batch.drafts, *step, *sizes, *shape, s.taps, wide(row))
+    _gated_norm[len(x), s.value_heads](
+        *(out, results, x[:, s.key_heads * s.channels :], layer.norm.weight, layer.norm.eps),
+        *(x.stride(0), s.value_heads, s.value_dim, wide(s.value_dim)),
+    )
+
+
+@triton.jit
+def _piece(cache, table, places, block_stride, piece, page, PAGES: tl.constexpr):
+    block = tl.load(table + tl.load(places + 2 * piece) * PAGES + page).to(tl.int64)
+    return cache + block * block_stride + tl.load(places + 2 * piece + 1)
+
+
+@triton.jit
+def _seen(cache, table, places, block_stride, start, PAGES: tl.constexpr, SPAN: tl.constexpr, REPLAY: tl.constexpr):
+    """The tokens that the stored state has seen."""
+    header = tl.load(_piece(cache, table, places, block_stride, 0, tl.maximum(start - 1, 0) // SPAN, PAGES))
+    return tl.minimum(tl.maximum(header.to(tl.int32, bitcast=True), tl.maximum(start - REPLAY, 0)), start)
+
+
+@triton.jit
+def _token(
+    x, cache, table, places, block_stride, head, position, start, PAGES: tl.constexpr, SPAN: tl.constexpr,
+    RING: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    """One key head's q, k, v, b and a: from `x`, which points at the row of `start`, or from the ring, or zeros."""
+    CHANNELS: tl.constexpr = 2 * DK + GROUP * DV
+    at = tl.arange(0, WIDTH)
+    live, gate = at < CHANNELS + 2 * GROUP, tl.maximum(at - CHANNELS, 0)
+    columns = tl.where(
+        at < 2 * DK, (at // DK * HEADS + head) * DK + at % DK, (HEADS - 1) * 2 * DK + head * GROUP * DV + at
+    )
+    gates = 2 * HEADS * (DK + GROUP * DV) + (gate // GROUP * HEADS + head) * GROUP + gate % GROUP
+    row = x + (position - start).to(tl.int64) * (2 * HEADS * (DK + GROUP * DV + GROUP))
+    new = tl.load(row + tl.where(at < CHANNELS, columns, gates), live & (position >= start), other=0.0)
+    slot, page = tl.maximum(position, 0) % RING, tl.maximum(start - 1, 0) // SPAN
+    ring = _piece(cache, table, places, block_stride, 1 + slot, page, PAGES)
+    return new.to(tl.float32) + tl.load(ring + at, live & (position >= 0) & (position < start), other=0.0)
+
+
+@triton.jit(do_not_specialize=["sequences"])
+def _convolve(
+    mixed, x, conv, rates, biases, sequences, starts, lengths, slots, cache, tables, places, block_stride,
+    LANES: tl.constexpr, PAGES: tl.constexpr, SPAN: tl.constexpr, REPLAY: tl.constexpr, RING: tl.constexpr,
+    PIECES: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
+    TAPS: tl.constexpr, SEQUENCES: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    """Leaves q, k and v as the scan takes them, then each value head's step size, then its decay."""
+    CHANNELS: tl.constexpr = 2 * DK + GROUP * DV
+    row, head = tl.program_id(0), tl.program_id(1)
+    every = tl.arange(0, SEQUENCES)
+    first_rows = tl.load(starts + every, every < sequences, other=0) + every * REPLAY
+    sequence = tl.sum(((every < sequences) & (first_rows <= row)).to(tl.int32), 0) - 1
+    first = tl.load(starts + sequence)
+    start = tl.load(lengths + sequence) - (tl.load(starts + sequence + 1) - first)
+    position = start + row - first - (sequence + 1) * REPLAY
+    table, places = tables + sequence.to(tl.int64) * LANES * PAGES, places + head * PIECES * 2
+    if position < _seen(cache, table, places, block_stride, start, PAGES, SPAN, REPLAY):
+        return
+    x += first.to(tl.int64) * (2 * HEADS * (DK + GROUP * DV + GROUP))
+    at = tl.arange(0, WIDTH)
+    sums = tl.full([WIDTH], 0.0, tl.float32)
+    for tap in tl.static_range(TAPS):
+        inputs = _token(
+            x, cache, table, places, block_stride, head, position - (TAPS - 1) + tap, start, PAGES, SPAN, RING, HEADS,
+            GROUP, DK, DV, WIDTH,
+        )  # fmt: skip
+        sums += inputs * tl.load(conv + (head * TAPS + tap) * CHANNELS + at, at < CHANNELS, other=0.0)
+    sums /= 1 + tl.exp(-sums)
+    q_length = tl.sqrt((tl.sum(tl.where(at < DK, sums * sums, 0.0), 0) + 1e-6) * DK)
+    k_length = tl.sqrt(tl.sum(tl.where((at >= DK) & (at < 2 * DK), sums * sums, 0.0), 0) + 1e-6)
+    sums /= tl.where(at < DK, q_length, tl.where(at < 2 * DK, k_length, 1.0))
+
+    own, decays = head * GROUP + at - CHANNELS - GROUP, (at >= CHANNELS + GROUP) & (at < CHANNELS + 2 * GROUP)
+    time = inputs + tl.load(biases + own, decays, other=0.0)
+    small = tl.exp(-tl.abs(time))  # softplus, with log(1 + small) as a series where 1 + small would round
+    time = tl.maximum(time, 0.0) + tl.where(small < 1e-2, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
+    gates = tl.where(decays, tl.exp(-tl.load(rates + own, decays, other=0.0) * time), 1 / (1 + tl.exp(-inputs)))
+    target = mixed + (row.to(tl.int64) * HEADS + head) * (CHANNELS + 2 * GROUP)
+    tl.store(target + at, tl.where(at < CHANNELS, sums, gates), at < CHANNELS + 2 * GROUP)
+
+
+@triton.jit
+def _scan(
+    results, mixed, drafts, starts, lengths, slots, cache, tables, places, block_stride,
+    LANES: tl.constexpr, PAGES: tl.constexpr, SPAN: tl.constexpr, REPLAY: tl.constexpr, RING: tl.constexpr,
+    PIECES: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
+    DEPTH: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    CHANNELS: tl.constexpr = 2 * DK + GROUP * DV
+    PANELS: tl.constexpr = (DV + COLUMNS - 1) // COLUMNS
+    sequence, head, panel = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    first, end = tl.load(starts + sequence), tl.load(lengths + sequence)
+    start = end - (tl.load(starts + sequence + 1) - first)
+    kept = tl.where(tl.load(drafts + sequence) > 0, start, end)
+    real = tl.load(slots + first) >= 0
+    table, places = tables + sequence.to(tl.int64) * LANES * PAGES, places + head * PIECES * 2
+    own, rows, columns = panel // PANELS, tl.arange(0, DEPTH), panel % PANELS * COLUMNS + tl.arange(0, COLUMNS)
+    cells, inside = rows[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :], (rows < DK)[:, None]
+    source = _piece(cache, table, places, block_stride, 1 + RING + panel, tl.maximum(start - 1, 0) // SPAN, PAGES)
+    state = tl.load(source + cells, inside & (start > 0), other=0.0)
+    for position in range(_seen(cache, table, places, block_stride, start, PAGES, SPAN, REPLAY), end):
+        token = (first + position - start).to(tl.int64)
+        row = mixed + ((token + (sequence + 1) * REPLAY) * HEADS + head) * (CHANNELS + 2 * GROUP)
+        q, k = tl.load(row + rows, rows < DK, other=0.0), tl.load(row + DK + rows, rows < DK, other=0.0)
+        v = tl.load(row + 2 * DK + own * DV + columns, columns < DV, other=0.0)
+        state *= tl.load(row + CHANNELS + GROUP + own)
+        state += k[:, None] * ((v - tl.sum(k[:, None] * state, 0)) * tl.load(row + CHANNELS + own))[None, :]
+        target = results + ((token * HEADS + head) * GROUP + own) * DV + columns
+        tl.store(target, tl.sum(q[:, None] * state, 0), (columns < DV) & (position >= start))
+        if real & ((position + 1 == kept) | ((position + 1) % SPAN == 0)):
+            tl.store(
+                _piece(cache, table, places, block_stride, 1 + RING + panel, position // SPAN, PAGES) + cells,
+                state,
+                inside,
+            )
+
+
+@triton.jit
+def _remember(
+    x, drafts, starts, lengths, slots, cache, tables, places, block_stride,
+    LANES: tl.constexpr, PAGES: tl.constexpr, SPAN: tl.constexpr, REPLAY: tl.constexpr, RING: tl.constexpr,
+    PIECES: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
+    TAPS: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    """Writes each page's header and ring. It goes backwards, since the first page may be the one that it reads."""
+    sequence, head = tl.program_id(0), tl.program_id(1)
+    first, end = tl.load(starts + sequence), tl.load(lengths + sequence)
+    if tl.load(slots + first) < 0:
+        return
+    start = end - (tl.load(starts + sequence + 1) - first)
+    kept = tl.where(tl.load(drafts + sequence) > 0, start, end)
+    table, places = tables + sequence.to(tl.int64) * LANES * PAGES, places + head * PIECES * 2
+    x += first.to(tl.int64) * (2 * HEADS * (DK + GROUP * DV + GROUP))
+    at = tl.arange(0, WIDTH)
+    for back in range((end - 1) // SPAN - start // SPAN + 1):
+        page = (end - 1) // SPAN - back
+        stop, oldest = tl.minimum((page + 1) * SPAN, end), tl.where(page * SPAN < start, start, start - (TAPS - 1))
+        header = tl.minimum(stop, kept).to(tl.float32, bitcast=True)
+        tl.store(_piece(cache, table, places, block_stride, 0, page, PAGES), header)
+        for position in range(tl.maximum(tl.maximum(stop - RING, oldest), 0), stop):
+            inputs = _token(
+                x, cache, table, places, block_stride, head, position, start, PAGES, SPAN, RING, HEADS, GROUP, DK, DV,
+                WIDTH,
+            )  # fmt: skip
+            ring = _piece(cache, table, places, block_stride, 1 + position % RING, page, PAGES)
+            tl.store(ring + at, inputs, at < 2 * DK + GROUP * (DV + 2))
+
+
+@triton.jit
+def _gated_norm(
+    out, results, z, weight, eps, STRIDE: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr
+):
+    token, head, dims = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, WIDTH)
+    at = (token * HEADS + head) * DIM + dims
+    row = tl.load(results + at, dims < DIM, other=0.0)
+    gate = tl.load(z + token * STRIDE + head * DIM + dims, dims < DIM, other=0.0).to(tl.float32)
+    row *= tl.load(weight + dims, dims < DIM, other=0.0) / tl.sqrt(tl.sum(row * row, 0) / DIM + eps)
+    tl.store(out + at, (row * gate / (1 + tl.exp(-gate))).to(out.dtype.element_ty), dims < DIM)

@@ -1,0 +1,76 @@
+"""gpt-oss: every other layer has a window, each softmax has a sink, and experts have biases and a clamped SwiGLU."""
+
+from typing import Any
+
+import torch
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from halimede.kernels.formats import LazyWeight, stack
+from halimede.kernels.interface import Attention, Experts, Linear
+from halimede.models.config import WindowConfig
+from halimede.models.layers import MoE
+from halimede.models.llama import Llama
+from halimede.models.moe import MoEConfig
+from halimede.models.sharding import column_share
+
+
+class GptOssConfig(MoEConfig, WindowConfig):
+    num_key_value_heads: PositiveInt = 8
+    head_dim: PositiveInt = 64
+    rms_norm_eps: PositiveFloat = 1e-5
+    rope_theta: PositiveFloat = 150000.0
+    attention_bias: bool = True
+    sliding_window: int | None = 128
+    moe_intermediate_size: PositiveInt = Field(validation_alias="intermediate_size")
+    num_experts_per_tok: PositiveInt = 4
+    swiglu_limit: PositiveFloat = 7.0
+
+    def slides(self, layer: int) -> bool:
+        return super().slides(layer) if self.layer_types else layer % 2 == 0
+
+
+class GptOss(Llama):
+    config_class = GptOssConfig
+    config: GptOssConfig
+
+    @classmethod
+    def follows(cls, config: dict[str, Any]) -> bool:
+        return config.get("swiglu_alpha") in (None, 1.702)
+
+    def describe_attention(self, prefix: str, index: int) -> Attention:
+        core, heads = super().describe_attention(prefix, index), self.config.num_attention_heads
+        core.sinks = self.kernels.constant(self.weights.read(prefix + "sinks", (heads,), self.heads))
+        return core
+
+    def load_mlp(self, block: str, index: int) -> MoE:
+        """Experts are stacked, and as floats they are [inputs, outputs]. Gates and values alternate."""
+        s, k, weights, prefix = self.config, self.kernels, self.weights, block + "mlp.experts."
+        count, size, hidden = s.num_experts, s.moe_intermediate_size, s.hidden_size
+        down = prefix + "down_proj", (count, hidden, size)
+        part = column_share(self.parallel, size, weights.cut_unit(*down, 0, transposed=True))
+        up_biases = weights.read(prefix + "gate_up_proj_bias", (count, 2 * size), range(count), _doubled(part))
+        down_biases = weights.read(prefix + "down_proj_bias", (count, hidden)) * (self.parallel.tp_rank == 0)
+        ups = [
+            Linear(self._read_up(prefix, part, expert), bias[_unzipped(part)], "swiglu_oai", True, limit=s.swiglu_limit)
+            for expert, bias in enumerate(up_biases)
+        ]
+        downs = [Linear(weights.matrix(*down, None, part, e, transposed=True), down_biases[e]) for e in range(count)]
+        router = k.prepare(self.read_column_parallel([(block + "mlp.router", count, range(count))], biased=True))
+        return MoE(router, Experts(k.prepare_experts(ups), k.prepare_experts(downs), s.num_experts_per_tok, True))
+
+    def _read_up(self, prefix: str, part: range, expert: int) -> LazyWeight:
+        s, size = self.config, self.config.moe_intermediate_size
+        up = prefix + "gate_up_proj", (s.num_experts, 2 * size, s.hidden_size)
+        if prefix + "gate_up_proj_blocks" in self.weights:  # MXFP4's reader parts gates from values itself
+            return stack(
+                [self.weights.matrix(*up, range(at + part.start, at + part.stop), None, expert) for at in (0, size)]
+            )
+        return self.weights.matrix(*up, _doubled(part), None, expert, transposed=True).reordered(_unzipped(part))
+
+
+def _doubled(part: range) -> range:
+    return range(2 * part.start, 2 * part.stop)
+
+
+def _unzipped(part: range) -> torch.Tensor:
+    return torch.arange(2 * len(part)).view(-1, 2).T.flatten()
