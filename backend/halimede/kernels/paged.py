@@ -31,7 +31,7 @@ class PagedKernels(Kernels):
         return (1 if layer.latent else 2) * self.batch.block_size * layer.kv_heads * head
 
     def cache_views(self, layer: Attention) -> tuple[Tensor, Tensor | None]:
-        """A layer's [blocks, K or V, token, head, dim], and for int8 the scales of each token's head. A latent is a K."""
+        """A layer's [blocks, K or V, token, head, dim], and for int8 each head's scale. A latent is a K."""
         shape = (1 if layer.latent else 2, self.batch.block_size, layer.kv_heads)
         split = layer.offset + shape[0] * shape[1] * shape[2] * layer.head_dim * self.precision.cache.itemsize
         values = self.cache[:, layer.offset : split].view(self.precision.cache).unflatten(1, (*shape, -1))

@@ -1,4 +1,4 @@
-"""Mistral is Llama with a sliding window. Mixtral adds experts, and Ministral 3 sharpens attention far into a context."""
+"""Mistral is Llama with a sliding window. Mixtral adds experts, and Ministral 3 scales queries by their position."""
 
 from functools import cached_property
 

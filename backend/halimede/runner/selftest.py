@@ -175,7 +175,7 @@ def _attention(
     k, size, dim = harness.kernels, harness.kernels.batch.block_size, heads[2]
     norms = (harness.norm(dim), harness.norm(dim)) if normed else (None, None)
     k.reserve(Attention(*heads, 1.0))  # so that the layer under test does not start its block
-    layer = k.reserve(Attention(*heads, 1.5 * dim**-0.5, window, *norms, latent, ahead=extras))
+    layer = k.reserve(replace(Attention(*heads, 1.5 * dim**-0.5, window, *norms), latent=latent, ahead=extras))
     if extras:
         layer.sinks, layer.gains = (
             k.constant(harness.random(layer.heads) + 2),

@@ -53,21 +53,23 @@ def _seen(cache, table, places, block_stride, start, PAGES: tl.constexpr, SPAN: 
 @triton.jit
 def _token(
     x, cache, table, places, block_stride, head, position, start, PAGES: tl.constexpr, SPAN: tl.constexpr,
-    RING: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, WIDTH: tl.constexpr,
+    RING: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
+    WIDTH: tl.constexpr,
 ):  # fmt: skip
     """One key head's q, k, v, b and a: from `x`, which points at the row of `start`, or from the ring, or zeros."""
     CHANNELS: tl.constexpr = 2 * DK + GROUP * DV
     at = tl.arange(0, WIDTH)
-    live, gate = at < CHANNELS + 2 * GROUP, tl.maximum(at - CHANNELS, 0)
+    gate = tl.maximum(at - CHANNELS, 0)
+    source = tl.where(at < CHANNELS + 2 * GROUP, position, -1)
     columns = tl.where(
         at < 2 * DK, (at // DK * HEADS + head) * DK + at % DK, (HEADS - 1) * 2 * DK + head * GROUP * DV + at
     )
     gates = 2 * HEADS * (DK + GROUP * DV) + (gate // GROUP * HEADS + head) * GROUP + gate % GROUP
     row = x + (position - start).to(tl.int64) * (2 * HEADS * (DK + GROUP * DV + GROUP))
-    new = tl.load(row + tl.where(at < CHANNELS, columns, gates), live & (position >= start), other=0.0)
+    new = tl.load(row + tl.where(at < CHANNELS, columns, gates), source >= start, other=0.0)
     slot, page = tl.maximum(position, 0) % RING, tl.maximum(start - 1, 0) // SPAN
     ring = _piece(cache, table, places, block_stride, 1 + slot, page, PAGES)
-    return new.to(tl.float32) + tl.load(ring + at, live & (position >= 0) & (position < start), other=0.0)
+    return new.to(tl.float32) + tl.load(ring + at, (source >= 0) & (source < start), other=0.0)
 
 
 @triton.jit(do_not_specialize=["sequences"])
@@ -130,7 +132,7 @@ def _scan(
     own, rows, columns = panel // PANELS, tl.arange(0, DEPTH), panel % PANELS * COLUMNS + tl.arange(0, COLUMNS)
     cells, inside = rows[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :], (rows < DK)[:, None]
     source = _piece(cache, table, places, block_stride, 1 + RING + panel, tl.maximum(start - 1, 0) // SPAN, PAGES)
-    state = tl.load(source + cells, inside & (start > 0), other=0.0)
+    state = tl.load(source + cells, (rows < tl.where(start > 0, DK, 0))[:, None], other=0.0)
     for position in range(_seen(cache, table, places, block_stride, start, PAGES, SPAN, REPLAY), end):
         token = (first + position - start).to(tl.int64)
         row = mixed + ((token + (sequence + 1) * REPLAY) * HEADS + head) * (CHANNELS + 2 * GROUP)
@@ -139,7 +141,7 @@ def _scan(
         state *= tl.load(row + CHANNELS + GROUP + own)
         state += k[:, None] * ((v - tl.sum(k[:, None] * state, 0)) * tl.load(row + CHANNELS + own))[None, :]
         target = results + ((token * HEADS + head) * GROUP + own) * DV + columns
-        tl.store(target, tl.sum(q[:, None] * state, 0), (columns < DV) & (position >= start))
+        tl.store(target, tl.sum(q[:, None] * state, 0), columns < tl.where(position >= start, DV, 0))
         if real & ((position + 1 == kept) | ((position + 1) % SPAN == 0)):
             tl.store(
                 _piece(cache, table, places, block_stride, 1 + RING + panel, position // SPAN, PAGES) + cells,
