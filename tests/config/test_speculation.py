@@ -56,13 +56,19 @@ def test_it_is_off_unless_asked_for():
     ("text", "method"),
     [
         ('{"method": "eagle3", "model": "a/b", "num_speculative_tokens": 2}', "eagle3"),
-        ('{"method": "qwen3_next_mtp", "num_speculative_tokens": 2}', "qwen3_next_mtp"),
+        ('{"method": "mtp", "model": "another/head"}', "MTP head from another checkpoint"),
         ('{"model": "yuhuili/EAGLE-LLaMA3-Instruct-8B"}', "eagle"),
     ],
 )
 def test_a_method_that_we_lack_is_one_warning(text, method):
     found = vllm(text)
     assert (found.tokens, found.draft, len(found.notes)) == (0, None, 1) and method in found.notes[0]
+
+
+@pytest.mark.parametrize("method", ["mtp", "deepseek_mtp", "qwen3_next_mtp", "qwen3_5_mtp", "glm4_moe_mtp"])
+def test_mtp_under_each_of_its_names(method):
+    found = vllm(f'{{"method": "{method}", "num_speculative_tokens": 2}}')
+    assert (found.mtp, found.tokens, found.draft, found.notes) == (True, 2, None, [])
 
 
 def test_keys_with_no_effect_are_named():

@@ -99,6 +99,9 @@ class Ranks:
 
         self.each(run, self.runners)
 
+    def propose(self, plan, masks):
+        return self.each(lambda runner: runner.propose(plan, masks), self.runners)[self.runners.index(self.sampler)]
+
     def collect(self):
         return [runner.collect() for runner in self.runners][self.runners.index(self.sampler)]
 

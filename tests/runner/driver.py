@@ -26,17 +26,18 @@ def random_tokens(count, seed=0, vocab=1003):
     return [generator.randrange(vocab) for _ in range(count)]
 
 
+def block_tables(runner, lengths, seed=0):
+    """Shuffled blocks for sequences of these lengths, in every cache group."""
+    can = runner.capabilities
+    free = random.Random(seed).sample(range(can.num_blocks), can.num_blocks)
+    groups = runner.kernels.batch.groups
+    starts = [page * group.span for group in groups for page in [*range(group.pages)] * group.width]
+    return [[free.pop() if start < length else 0 for start in starts] for length in lengths]
+
+
 def all_logits(runner, prompts, chunk=100, seed=0):
     """Every position's logits for each prompt. They run together, in chunks, on shuffled blocks."""
-    free = random.Random(seed).sample(range(runner.capabilities.num_blocks), runner.capabilities.num_blocks)
-    tables = [
-        [
-            free.pop() if page * group.span < len(prompt) else 0
-            for group in runner.kernels.batch.groups
-            for page in [*range(group.pages)] * group.width
-        ]
-        for prompt in prompts
-    ]
+    tables = block_tables(runner, map(len, prompts), seed)
     seen, found = [], [[] for _ in prompts]
     sample = runner.kernels.sample
 

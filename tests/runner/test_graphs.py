@@ -19,6 +19,7 @@ from halimede.parallel.state import ParallelState
 from halimede.protocol.params import SamplingParams
 from halimede.protocol.step import Chunk, SamplingMetadata, StepPlan
 from halimede.runner.runner import ModelRunner
+from tests.checkpoints import make_checkpoint
 from tests.elsewhere import interpreted
 
 
@@ -59,7 +60,7 @@ def launcher(kernel, grid):
     return launch
 
 
-def two_stages(kernels):
+def two_stages(kernels, model=None):
     """What a pipeline of two stages draws over steps of several shapes, and the number of graphs replayed."""
     from triton.runtime import KernelInterface
 
@@ -84,11 +85,12 @@ def two_stages(kernels):
     ):
         write_toy_model(Path(folder))
         config = EngineConfig(
-            model=folder,
+            model=model or folder,
+            max_model_len=64,
             device="cpu",
             kernels=kernels,
             kv_cache_dtype="float32",
-            num_blocks=8,
+            num_blocks=32,
             max_num_seqs=4,
             max_num_batched_tokens=40,
         )
@@ -96,6 +98,10 @@ def two_stages(kernels):
             ModelRunner(config, open_checkpoint(config), ParallelState(0, 1, stage, 2), peers) for stage in range(2)
         ]
         for chunks in steps:
+            for chunk in chunks:  # each sequence has pages of its own in any other group
+                others = sum(group.width * group.pages for group in runners[0].capabilities.groups[1:])
+                first = 8 + chunk.request_id * others
+                chunk.blocks = [*chunk.blocks, 0, 0, 0][:4] + list(range(first, first + others))
             for runner in runners:
                 runner.submit(StepPlan.of(chunks))
             scored += runners[1].collect().logprobs.values()
@@ -107,3 +113,17 @@ def test_replays_follow_the_batch_and_are_cut_at_calls():
     wanted_tokens, wanted_logprobs, _ = interpreted(two_stages, "reference")
     assert tokens == wanted_tokens and logprobs == pytest.approx(wanted_logprobs, abs=1e-4)
     assert replays == 2 * (4 * 2 + 2 * 3)  # in each stage, a send or receive cuts every step, and attention two
+
+
+def test_recurrent_layers_run_between_the_pieces_unless_all_chunks_are_single_tokens(tmp_path):
+    shape = {
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 1,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+    }
+    make_checkpoint(tmp_path, "qwen3_5_text", num_hidden_layers=2, full_attention_interval=2, head_dim=16, **shape)
+    tokens, logprobs, replays = interpreted(two_stages, "gpu", str(tmp_path))
+    wanted_tokens, wanted_logprobs, _ = interpreted(two_stages, "reference", str(tmp_path))
+    assert tokens == wanted_tokens and logprobs == pytest.approx(wanted_logprobs, abs=1e-4)
+    assert replays == 2 * (3 * 2 + 3 * 3)

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -117,11 +118,30 @@ def block_fp8(source, folder):
     quantizer = Fp8Quantize(SimpleNamespace(quantization_config=settings))
 
     def quantize(tensors):
-        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        for name in [name for name in tensors if re.search(r"_proj(_with_mqa|_qkv|_qkvz|_z)?\.weight", name)]:
             tensors |= quantizer.convert({name: [tensors[name]]})
             floats[name] = tensors[name].float() * torch.kron(tensors[f"{name}_scale_inv"], torch.ones(64, 64))
 
     stored = rewritten(source, folder / "model", quantize, quantization_config=settings.to_dict())
+    return stored, rewritten(source, folder / "twin", lambda tensors: tensors.update(floats))
+
+
+def mxfp4_experts(source, folder):
+    """As gpt-oss is published. transformers writes this only on a GPU, so the codes are random, and it reads them."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    floats, generator = {}, torch.Generator().manual_seed(0)
+
+    def quantize(tensors):
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            count, inputs, outputs = tensors.pop(name).shape
+            blocks = torch.randint(256, (count, outputs, inputs // 32, 16), dtype=torch.uint8, generator=generator)
+            scales = torch.randint(119, 122, blocks.shape[:-1], dtype=torch.uint8, generator=generator)
+            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            floats[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+
+    settings = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
+    stored = rewritten(source, folder / "model", quantize, quantization_config=settings)
     return stored, rewritten(source, folder / "twin", lambda tensors: tensors.update(floats))
 
 

@@ -57,6 +57,35 @@ def test_experts_in_fp8(tmp_path):
     check(*producers.block_fp8(make_checkpoint(tmp_path / "source", "qwen3_moe", **shape), tmp_path))
 
 
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 128}
+LATENT = {"n_routed_experts": 2, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "q_lora_rank": 128}
+LATENT |= {
+    "kv_lora_rank": 128,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 32,
+    "num_key_value_heads": 4,
+}
+DELTA = {"num_experts": 2, "shared_expert_intermediate_size": 128, "full_attention_interval": 2, "head_dim": 64}
+DELTA |= {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape"), [("deepseek_v3", LATENT), ("qwen3_5_moe_text", DELTA), ("qwen3_next", DELTA)]
+)
+def test_latent_and_recurrent_layers_in_fp8(tmp_path, kind, shape):
+    check(*producers.block_fp8(make_checkpoint(tmp_path / "source", kind, **SHAPE | EXPERTS | shape), tmp_path))
+
+
+def test_gpt_oss_experts_in_mxfp4(tmp_path):
+    shape = SHAPE | {"num_local_experts": 2, "num_experts_per_tok": 2, "sliding_window": 24}
+    check(*producers.mxfp4_experts(make_checkpoint(tmp_path / "source", "gpt_oss", **shape), tmp_path))
+
+
 @pytest.mark.parametrize(("method", "limit"), [("int4", 0.4), ("fp8", 0.15)])
 def test_quantizing_at_load_stays_near_the_model_and_shrinks_it(source, method, limit):
     found, sizes = [], []

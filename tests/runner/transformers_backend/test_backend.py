@@ -78,7 +78,7 @@ def test_three_architectures_match_transformers_through_triton(foreign, tmp_path
 
 @pytest.mark.parametrize("kind", ["gpt_neox", "opt", "gemma3_text", "phi3", "deepseek_v3"])
 def test_paged_logits_match_batched_and_chunked(foreign, kind):
-    with open_ranks(foreign(kind)) as runner:
+    with open_ranks(foreign(kind), model_impl="transformers") as runner:
         assert runner.capabilities.chunking and runner.capabilities.prefix_reuse
         found = all_logits(runner, PROMPTS, chunk=19)
     oracle = trusted_oracle(foreign(kind))
@@ -238,7 +238,7 @@ def test_bin_files_load_and_damaged_files_are_named(foreign, tmp_path):
 @pytest.mark.parametrize("kind", ["gpt_neox", "deepseek_v3"])
 def test_the_tolerance_passes_rounding_and_catches_a_planted_fault(foreign, monkeypatch, kind, dtype):
     def paged():
-        with open_ranks(foreign(kind), dtype=dtype) as runner:
+        with open_ranks(foreign(kind), dtype=dtype, model_impl="transformers") as runner:
             return runner.capabilities.chunking
 
     assert paged()
