@@ -79,7 +79,7 @@ CASES = {
         "rope_parameters": YARN | {"truncate": False},
     },
     "phi3": {
-        **{"original_max_position_embeddings": 64, "hidden_size": 128, **WINDOW},
+        **{"original_max_position_embeddings": 64, "hidden_size": 128, "initializer_range": 0.14, **WINDOW},
         "rope_parameters": LONGROPE
         | {"rope_theta": 50000.0, "partial_rotary_factor": 0.5, "short_factor": LONGROPE["long_factor"]},
     },

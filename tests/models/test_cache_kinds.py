@@ -11,11 +11,16 @@ from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.protocol.cache import blocks_needed
 from tests.engine.fakes import Bench, Slotted, request, submit
-from tests.engine.test_invariance import CONTROLS, Limited
+from tests.engine.test_invariance import Limited
 from tests.models.families import NEWER
 from tests.models.ranks import open_ranks
 from tests.runner.driver import open_runner, random_tokens
 
+CONTROLS = [  # the last two repeat themselves, so that drafts are taken and refused
+    {"temperature": 0},
+    {"temperature": 0, "logit_bias": {5: 6, 6: 6, 7: 6}},
+    {"temperature": 4, "logit_bias": {5: 60, 6: 55}, "frequency_penalty": 0.3},
+]
 LAYOUTS = [(kind, {}) for kind in [*NEWER, "mistral"]]
 LAYOUTS += [(kind, {size: 2}) for kind in NEWER for size in ("tp", "pp")]
 LAYOUTS += [(kind, {"kernels": "reference"}) for kind in ("qwen3_next", "gemma3_text")]

@@ -1,6 +1,5 @@
 """Every native family against transformers, and MiniCPM against a plain reference."""
 
-
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -28,7 +27,10 @@ def test_family_matches_its_reference(case, kind, layout):
 @pytest.mark.parametrize("kind", [kind for kind in CASES if kind != "gpt2"])
 def test_a_wrong_rope_base_is_noticed(case, kind, tmp_path):
     path, expected = case(kind)
-    assert distance(changed_copy(path, tmp_path, ["rope_parameters"], rope_theta=40000.0), expected) > 1e-2
+    rope = CASES[kind].get("rope_parameters", {})
+    wrong = {"rope_theta": 40000.0}
+    rope = rope | ({"full_attention": rope["full_attention"] | wrong} if "full_attention" in rope else wrong)
+    assert distance(changed_copy(path, tmp_path, rope_parameters=rope, **wrong), expected) > 1e-2
 
 
 @pytest.mark.parametrize("kind", [kind for kind, config in CASES.items() if "sliding_window" in config])

@@ -59,6 +59,7 @@ class Setup:
     encoding: str | None = None  # of the dataset
     quantized_model: str = QUANTIZED_MODEL
     release_python: Path | None = None
+    hybrid_model: str | None = None
 
 
 class Arena:
@@ -73,6 +74,8 @@ class Arena:
 
     def missing(self, contender: Contender, workload: Workload) -> str | None:
         """Why this cannot be run here, if it cannot."""
+        if contender.hybrid and not self.setup.hybrid_model:
+            return "needs --hybrid-model"
         programs = {
             "llama.cpp": (self.setup.llama_server, "--llama-server"),
             "openvino": (self.setup.openvino_python, "--openvino-python"),
@@ -302,7 +305,7 @@ class Arena:
         if contender.kind == "transformers":
             python, model = Path(sys.executable), _checkpoint(self._model(contender)).path
         assert python and model
-        library = self._keep(contender.kind, lambda: Library(python, contender.kind, model, cpu_count()))
+        library = self._keep((contender.kind, model), lambda: Library(python, contender.kind, model, cpu_count()))
         self.versions[contender.kind] = library.version
         return library
 
@@ -318,6 +321,8 @@ class Arena:
         return str(self._gguf(contender)) if contender.gguf else self._original(contender)
 
     def _original(self, contender: Contender) -> str:
+        if contender.hybrid:
+            return str(self.setup.hybrid_model)
         if contender.gguf or contender.int4 or contender.largest:
             return self.setup.quantized_model
         return self.setup.large_model if contender.large else self.setup.model

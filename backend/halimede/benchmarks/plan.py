@@ -36,6 +36,7 @@ class Contender:
     label: str
     kind: Literal["triton", "gateway", "in_process", "llama.cpp", "openvino", "transformers"]
     large: bool = False  # runs the second, larger model
+    hybrid: bool = False  # runs a model with recurrent layers
     int8: bool = False
     int4: bool = False
     gguf: str = ""  # the type of the GGUF file that it serves, if that is a 4-bit one
@@ -210,6 +211,11 @@ def _comparisons() -> list[Comparison]:
         workload = Workload("rate", streams, 16, 32)
         ours, theirs = replace(OURS, large=True), replace(LLAMA_CPP, large=True)
         plan.append(_versus(f"large-{streams}", ours, theirs, workload, 1, f"Larger model, {_title(workload)}"))
+    for streams, tokens in ((1, 48), (8, 32)):
+        workload, ours = Workload("rate", streams, 16, tokens), replace(OURS, hybrid=True)
+        for name, peer, target in (("llama", LLAMA_CPP, 1), ("transformers", TRANSFORMERS, 3)):
+            title = f"Hybrid model, {_title(workload)}"
+            plan.append(_versus(f"hybrid-{name}-{streams}", ours, replace(peer, hybrid=True), workload, target, title))
     plan.append(_versus("context", OURS, LLAMA_CPP, Workload("decode", 1, 4096, 48), 1, "Decoding at context 4,096"))
 
     plan += [_versus(f"int8-{key}", INT8, OURS, workload, 1.3 if key == "1" else 1) for key, workload in MAIN.items()]

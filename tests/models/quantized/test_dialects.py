@@ -63,6 +63,7 @@ LATENT |= {
     "kv_lora_rank": 128,
     "qk_nope_head_dim": 32,
     "v_head_dim": 32,
+    "head_dim": 64,
     "num_key_value_heads": 4,
 }
 DELTA = {"num_experts": 2, "shared_expert_intermediate_size": 128, "full_attention_interval": 2, "head_dim": 64}
