@@ -3,6 +3,7 @@
 import argparse
 import sys
 import time
+from pathlib import Path
 
 from halimede.cli.terminal import show
 from halimede.config.flags import add_engine_flags, engine_config
@@ -14,6 +15,9 @@ _MAX_NEW_TOKENS = 256
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prompt", default="Why is the sky blue?", help="the text, or - to read standard input")
+    for kind in ("image", "video"):
+        about = f"a file or URL; its {kind} comes before the prompt. It may be repeated"
+        parser.add_argument(f"--{kind}", action="append", default=[], type=_source, metavar="SOURCE", help=about)
     parser.add_argument("--batch-size", type=int, default=1, metavar="N", help="copies of the prompt to run at once")
     parser.add_argument("--seed", type=int, metavar="N", help="makes sampling repeatable; copy i takes seed + i")
     parser.add_argument(
@@ -36,16 +40,19 @@ def run(args: argparse.Namespace) -> int:
 
     with LLM(config) as llm:
         chat = llm.has_chat_template if args.chat is None else args.chat
-        messages = [{"role": "user", "content": prompt}]
+        media = {kind: getattr(args, kind) for kind in ("image", "video")}
+        parts = [{"type": kind, kind: source} for kind, sources in media.items() for source in sources]
+        messages = [{"role": "user", "content": [*parts, {"type": "text", "text": prompt}]}]
+        plain = {"prompt": prompt, "multi_modal_data": media}
         started, outputs = time.perf_counter(), []
         if args.batch_size == 1:
-            for piece in llm.stream_chat(messages, params[0]) if chat else llm.stream(prompt, params[0]):
+            for piece in llm.stream_chat(messages, params[0]) if chat else llm.stream(plain, params[0]):
                 show(piece.outputs[0].text)
                 outputs.append(piece.outputs[0])
             show("\n")
         else:
             copies = args.batch_size
-            results = llm.chat([messages] * copies, params) if chat else llm.generate([prompt] * copies, params)
+            results = llm.chat([messages] * copies, params) if chat else llm.generate([plain] * copies, params)
             outputs = [result.outputs[0] for result in results]
             show("".join(f"[{copy}] {output.text}\n" for copy, output in enumerate(outputs)))
         seconds = time.perf_counter() - started
@@ -54,3 +61,8 @@ def run(args: argparse.Namespace) -> int:
     cut = "; cut off by a length limit (see --max-new-tokens)" * any(o.finish_reason == "length" for o in outputs)
     print(f"{tokens} tokens in {seconds:.2f} s ({tokens / seconds:.1f} a second){cut}", file=sys.stderr)
     return 0
+
+
+def _source(text: str) -> str | Path:
+    """The user's own file needs no --allowed-local-media-path."""
+    return text if text.lower().startswith(("http://", "https://", "file://", "data:")) else Path(text).expanduser()

@@ -14,6 +14,7 @@ _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_le
 
 _ROPE_KEYS = ("rope_scaling", "rope_parameters", "rope_theta")
 _ROPE_KEPT = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")  # under a new scaling
+_OFTEN_TEXT = ("gemma3", "mistral3", "qwen3_5", "qwen3_5_moe")  # their fine-tunes often lack the files for images
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Checkpoint:
     max_model_len: int
     eos_token_ids: frozenset[int]
     overridden: bool = False  # `config` is not the file's
-    text_only: bool = False  # no image will come
+    text_only: bool = False  # no image or video will come
 
     @property
     def text_config(self) -> dict[str, Any]:
@@ -68,7 +69,8 @@ def open_checkpoint(settings: EngineConfig) -> Checkpoint:
     ends |= _end_tokens(generation, path / "generation_config.json")
     in_vocabulary = frozenset(token for token in ends if 0 <= token < vocab_size)
     length, overridden = _max_model_len(text, settings), bool(settings.hf_overrides)
-    return Checkpoint(path, config, generation, vocab_size, length, in_vocabulary, overridden, not settings.image_limit)
+    text_only = _text_only(config, path, settings)
+    return Checkpoint(path, config, generation, vocab_size, length, in_vocabulary, overridden, text_only)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -91,7 +93,8 @@ def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
         raise LoadError(f"config.json: rope_scaling and rope_parameters must be objects (got {given!r})")
     outer = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
     merged = {key: config.get(key) for key in outer} | {key: value for key, value in given.items() if value is not None}
-    merged["rope_type"] = given.get("rope_type") or given.get("type") or "default"
+    kind = given.get("rope_type") or given.get("type") or "default"
+    merged["rope_type"] = "default" if kind == "mrope" else kind  # Qwen2.5-VL's name for three axes with no scaling
     return {key: value for key, value in merged.items() if value is not None}
 
 
@@ -127,6 +130,13 @@ def _completed(config: dict[str, Any], path: Path) -> dict[str, Any]:
     except Exception as error:  # each model's config raises what it likes
         raise LoadError(f"{path / 'config.json'}: text_config has no vocab_size, and no default: {error}") from None
     return config | {"text_config": whole}
+
+
+def _text_only(config: dict[str, Any], path: Path, settings: EngineConfig) -> bool:
+    if not (settings.image_limit or settings.video_limit) or settings.model_impl == "transformers":
+        return True
+    sees = "vision_config" in config and any(path.glob("*processor_config.json"))
+    return not sees and config.get("model_type") in _OFTEN_TEXT
 
 
 def _text_config(config: dict[str, Any]) -> dict[str, Any]:

@@ -5,10 +5,13 @@ import json
 import re
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
 
 from halimede.protocol.errors import InvalidRequest, LoadError, did_you_mean, first_problem
 from halimede.protocol.params import SamplingParams
+
+MAX_TAKEN_FRAMES = 4096  # of one video
+_MAX_VIDEOS = 8
 
 AT_LOAD = ("int4", "int8", "fp8")
 _Stored = Literal[  # vLLM's names. It has several for one format, since they also choose its kernel
@@ -40,7 +43,7 @@ class EngineConfig(BaseModel):
     served_model_aliases: tuple[str, ...] = Field(default=(), description="more names; also after --served-model-name")
     download_dir: str | None = Field(default=None, description="a folder in place of the hub's cache")
     hf_overrides: dict[str, Any] | None = Field(default=None, description="JSON that overrides config.json")
-    language_model_only: bool = Field(default=False, description="load no vision encoder, and take no images")
+    language_model_only: bool = Field(default=False, description="load no vision encoder, and take no images or videos")
     load_format: Literal["auto", "safetensors", "gguf", "dummy"] = Field(
         default="auto", description="dummy: random weights"
     )
@@ -95,15 +98,32 @@ class EngineConfig(BaseModel):
         default="auto", description="the format of reasoning; naming one takes it out of every chat reply's text"
     )
 
-    allowed_media_domains: tuple[str, ...] = Field(default=(), description="hosts that images may be fetched from")
-    allowed_local_media_path: str | None = Field(default=None, description="a folder that images may be read from")
-    limit_mm_per_prompt: int = Field(default=16, ge=0, description='images in a prompt; also as {"image": N}')
+    allowed_media_domains: tuple[str, ...] = Field(default=(), description="hosts that media may be fetched from")
+    allowed_local_media_path: str | None = Field(default=None, description="a folder that media may be read from")
+    limit_mm_per_prompt: int = Field(default=16, ge=0, description='images in a prompt; also {"image": N, "video": M}')
     max_image_pixels: int = Field(default=64_000_000, ge=1, le=89_000_000, description="the limit on width x height")
     max_image_bytes: int = Field(default=32 << 20, ge=1, description="the limit on an image's file")
-    media_timeout: float = Field(default=10, gt=0, le=3600, description="seconds to fetch all of a prompt's images")
+    media_timeout: float = Field(default=10, gt=0, le=3600, description="seconds to fetch all of a prompt's URLs")
     mm_processor_kwargs: dict[str, Any] | None = Field(
         default=None, description="JSON that overrides preprocessor_config.json"
     )
+
+    video_num_frames: int | None = Field(
+        default=None, ge=1, le=MAX_TAKEN_FRAMES, description="frames taken of a video; with video_fps, at most"
+    )
+    video_fps: float | None = Field(default=None, gt=0, le=1000, description="frames taken of each second of a video")
+    video_min_pixels: int | None = Field(default=None, ge=1, le=89_000_000, description="smaller frames are enlarged")
+    video_max_pixels: int | None = Field(default=None, ge=1, description="larger frames are reduced")
+    max_videos: int | None = Field(
+        default=None, ge=0, description=f"videos in a prompt (default: {_MAX_VIDEOS}, or none if it may have no images)"
+    )
+    max_video_bytes: int = Field(default=2 << 30, ge=1, description="the limit on a video's file")
+    max_video_seconds: float = Field(default=4 * 3600, gt=0, le=1e6, description="the limit on a video's length")
+    max_video_frames: int = Field(default=1_000_000, ge=1, description="the limit on the frames in a video's file")
+    max_decoded_pixels: int = Field(
+        default=500_000_000_000, ge=1, description="the limit on the pixels that sampling a video has to decode"
+    )
+    video_timeout: float = Field(default=300, gt=0, description="seconds to decode all of a prompt's videos")
 
     max_num_seqs: int = Field(default=256, ge=1, description="requests that run at once (more on a large GPU)")
     max_num_batched_tokens: int = Field(default=512, ge=1, description="the token budget of a step (more on a GPU)")
@@ -155,6 +175,8 @@ class EngineConfig(BaseModel):
     def __init__(self, /, **values: Any) -> None:
         if values.get("attn") == "flash-attn":
             values.setdefault("block_size", 256)
+        if isinstance(limits := _parsed(values.get("limit_mm_per_prompt")), dict) and "video" in limits:
+            values["max_videos"] = _count(limits["video"], None)
         try:
             super().__init__(**values)
         except ValidationError as error:
@@ -206,18 +228,28 @@ class EngineConfig(BaseModel):
     @field_validator(*_OBJECTS, mode="before")
     @classmethod
     def _vllm_object(cls, value: Any, info: ValidationInfo) -> Any:
-        with contextlib.suppress(TypeError, ValueError, RecursionError):
-            value = json.loads(value)
+        value = _parsed(value)
         if info.field_name != "limit_mm_per_prompt" or not isinstance(value, dict):
             return value
         if value.keys() - {"image", "video", "audio"}:
             raise ValueError("its keys must be image, video or audio")
-        images = value.get("image", default := cls.model_fields["limit_mm_per_prompt"].default)
-        return images.get("count", default) if isinstance(images, dict) else images
+        return _count(value.get("image", {}), cls.model_fields["limit_mm_per_prompt"].default)
+
+    @model_validator(mode="after")
+    def _pixels_in_order(self) -> "EngineConfig":
+        if self.video_min_pixels and self.video_max_pixels and self.video_min_pixels > self.video_max_pixels:
+            raise ValueError("video_min_pixels must not be above video_max_pixels")
+        return self
 
     @property
     def image_limit(self) -> int:
         return 0 if self.language_model_only else self.limit_mm_per_prompt
+
+    @property
+    def video_limit(self) -> int:
+        if self.language_model_only or self.max_videos is None:
+            return _MAX_VIDEOS if self.image_limit else 0
+        return self.max_videos
 
     @property
     def output_cap(self) -> int | None:
@@ -237,6 +269,17 @@ class EngineConfig(BaseModel):
         if type(cap := (value or {}).get("max_new_tokens", 1)) is not int or cap < 1:
             raise ValueError("max_new_tokens must be a positive integer")
         return value
+
+
+def _parsed(value: Any) -> Any:
+    with contextlib.suppress(TypeError, ValueError, RecursionError):
+        return json.loads(value)
+    return value
+
+
+def _count(limit: Any, default: int | None) -> Any:
+    """One medium's entry in vLLM's limit_mm_per_prompt. Its other keys size vLLM's dummy inputs."""
+    return limit.get("count", default) if isinstance(limit, dict) else limit
 
 
 def parse_device_groups(text: str) -> tuple[tuple[int, ...], ...]:

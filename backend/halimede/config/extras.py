@@ -7,6 +7,7 @@ from importlib.util import find_spec
 MODULES = {
     "gateway": ("fastapi", "starlette", "uvicorn"),
     "engine": ("torch", "numba", "llvmlite", "msgpack", "safetensors", "PIL"),
+    "video": ("av",),
 }
 
 

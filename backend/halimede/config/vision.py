@@ -1,38 +1,52 @@
-"""The settings of image models, from config.json and the image processor's file. Defaults are transformers'."""
+"""The shapes of image encoders, from config.json. Defaults are transformers'."""
 
-from typing import Annotated, Any, Literal, TypeVar
+import math
+from typing import Any, ClassVar, Literal, TypeVar
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    ValidationError,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError, model_validator
 
-from halimede.config.checkpoint import Checkpoint, read_json
+from halimede.config.checkpoint import Checkpoint
 from halimede.protocol.errors import LoadError, first_problem
 
-S = TypeVar("S", bound=BaseModel)
+SPARE_POSITIONS = 32768  # Qwen2.5-VL's positions follow a video's clock, and may be this far ahead of its tokens
 
 
-class _Settings(BaseModel):
+class VisionSettings(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
 
-class Idefics3Vision(_Settings):
-    hidden_size: PositiveInt = 1152
+class AxialRope(VisionSettings):
+    rope_theta: PositiveFloat = 10000.0
+
+
+class Tower(AxialRope):
+    outer: ClassVar[tuple[str, ...]] = ()  # the keys that lie beside vision_config, and not in it
+
+    rope_parameters: AxialRope | None = None  # newer files have the base in here
+
+    @property
+    def rope_base(self) -> float:
+        return (self.rope_parameters or self).rope_theta
+
+
+class SiglipVision(Tower):
+    hidden_size: PositiveInt = 768
     intermediate_size: PositiveInt = 3072
     num_hidden_layers: PositiveInt = 12
-    num_attention_heads: PositiveInt = 16
+    num_attention_heads: PositiveInt = 12
     image_size: PositiveInt = 224
-    patch_size: PositiveInt = 32
-    scale_factor: PositiveInt = 2  # a token stands for a square of this many patches a side
+    patch_size: PositiveInt = 16
     hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
     layer_norm_eps: PositiveFloat = 1e-6
+
+
+class Idefics3Vision(SiglipVision):
+    outer = ("scale_factor",)
+
+    hidden_size: PositiveInt = 1152
+    num_attention_heads: PositiveInt = 16
+    patch_size: PositiveInt = 32
+    scale_factor: PositiveInt = 2  # a token stands for a square of this many patches a side
 
     @model_validator(mode="after")
     def _divides(self) -> "Idefics3Vision":
@@ -41,11 +55,56 @@ class Idefics3Vision(_Settings):
         return self
 
 
-class AxialRope(_Settings):
-    rope_theta: PositiveFloat = 10000.0
+class Gemma3Vision(SiglipVision):
+    outer = ("mm_tokens_per_image",)
+
+    mm_tokens_per_image: PositiveInt = 256
+
+    @property
+    def pool(self) -> int:
+        """A token stands for a square of this many patches a side."""
+        return self.image_size // self.patch_size // math.isqrt(self.mm_tokens_per_image)
+
+    @model_validator(mode="after")
+    def _divides(self) -> "Gemma3Vision":
+        patches = (self.image_size // self.patch_size) ** 2
+        if self.hidden_size % self.num_attention_heads or not 0 < self.pool**2 * self.mm_tokens_per_image == patches:
+            raise ValueError("num_attention_heads must divide hidden_size, and mm_tokens_per_image tile the patches")
+        return self
 
 
-class Qwen3Vision(_Settings):
+class PixtralVision(Tower):
+    outer = (
+        *("spatial_merge_size", "vision_feature_layer", "multimodal_projector_bias", "projector_hidden_act"),
+        *("image_token_index", "image_token_id"),
+    )
+
+    hidden_size: PositiveInt = 1024
+    intermediate_size: PositiveInt = 4096
+    num_hidden_layers: PositiveInt = 24
+    num_attention_heads: PositiveInt = 16
+    patch_size: PositiveInt = 16
+    hidden_act: Literal["gelu", "silu"] = "gelu"
+    spatial_merge_size: PositiveInt = 2
+    vision_feature_layer: int = -1  # of the layers' outputs, with the input as number 0
+    multimodal_projector_bias: bool = False
+    projector_hidden_act: Literal["gelu"] = "gelu"
+    image_token_index: NonNegativeInt = 10
+    image_token_id: NonNegativeInt | None = None  # the same, under its newer name
+
+    @property
+    def image_token(self) -> int:
+        return self.image_token_index if self.image_token_id is None else self.image_token_id
+
+    @model_validator(mode="after")
+    def _fits(self) -> "PixtralVision":
+        outputs = self.num_hidden_layers + 1
+        if self.hidden_size % (4 * self.num_attention_heads) or not -outputs <= self.vision_feature_layer < outputs:
+            raise ValueError("4 x num_attention_heads must divide hidden_size, and vision_feature_layer name a layer")
+        return self
+
+
+class QwenVision(Tower):
     hidden_size: PositiveInt = 1152
     intermediate_size: PositiveInt = 4304
     depth: PositiveInt = 27
@@ -53,80 +112,68 @@ class Qwen3Vision(_Settings):
     patch_size: PositiveInt = 16
     temporal_patch_size: PositiveInt = 2
     spatial_merge_size: PositiveInt = 2
-    num_position_embeddings: PositiveInt = 2304
-    deepstack_visual_indexes: tuple[NonNegativeInt, ...] = (8, 16, 24)
-    hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
-    rope_parameters: AxialRope = AxialRope()
 
     @model_validator(mode="after")
-    def _fits(self) -> "Qwen3Vision":
-        if self.hidden_size % (4 * self.num_heads) or max(self.deepstack_visual_indexes, default=0) >= self.depth:
-            raise ValueError("4 x num_heads must divide hidden_size, and deepstack_visual_indexes lie below depth")
+    def _divides(self) -> "QwenVision":
+        if self.hidden_size % (4 * self.num_heads):
+            raise ValueError("4 x num_heads must divide hidden_size")
         return self
 
 
-class Preprocessing(_Settings):
-    resample: Annotated[int, Field(ge=0, le=5)]  # one of Pillow's filters
-    do_rescale: bool = True
-    rescale_factor: PositiveFloat = 1 / 255
-    do_normalize: bool = True
-    image_mean: tuple[float, float, float] | float = 0.5
-    image_std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | PositiveFloat = 0.5
+class Qwen2_5Vision(QwenVision):
+    hidden_size: PositiveInt = 3584
+    intermediate_size: PositiveInt = 3420
+    depth: PositiveInt = 32
+    patch_size: PositiveInt = 14
+    hidden_act: Literal["silu"] = "silu"
+    window_size: PositiveInt = 112  # in pixels
+    fullatt_block_indexes: tuple[NonNegativeInt, ...] = (7, 15, 23, 31)
+    tokens_per_second: PositiveFloat = 4  # positions, in spite of the name
+
+    @model_validator(mode="after")
+    def _holds_a_token(self) -> "Qwen2_5Vision":
+        if self.window_size < self.patch_size * self.spatial_merge_size:
+            raise ValueError("window_size must be at least patch_size x spatial_merge_size")
+        return self
 
 
-class Edge(_Settings):
-    model_config = ConfigDict(extra="forbid")
+class Qwen3_5Vision(QwenVision):
+    num_position_embeddings: PositiveInt = 2304
+    hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
 
-    longest_edge: PositiveInt
-
-
-class Idefics3Preprocessing(Preprocessing):
-    resample: Annotated[int, Field(ge=0, le=5)] = 1
-    do_resize: bool = True
-    do_image_splitting: bool = True
-    size: Edge = Edge(longest_edge=4 * 364)
-    max_image_size: Edge = Edge(longest_edge=364)
+    @property
+    def taps(self) -> tuple[int, ...]:
+        """The layers whose outputs also go to the text model."""
+        return ()
 
 
-class Areas(Edge):
-    """Numbers of pixels, in spite of the names."""
+class Qwen3Vision(Qwen3_5Vision):
+    deepstack_visual_indexes: tuple[NonNegativeInt, ...] = (8, 16, 24)
 
-    longest_edge: PositiveInt = 1280 * 28 * 28
-    shortest_edge: PositiveInt = 56 * 56
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return self.deepstack_visual_indexes
 
-
-class Qwen3Preprocessing(Preprocessing):
-    resample: Annotated[int, Field(ge=0, le=5)] = 3
-    image_mean: tuple[float, float, float] | float = (0.48145466, 0.4578275, 0.40821073)
-    image_std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | PositiveFloat = (0.26862954, 0.26130258, 0.27577711)
-    do_resize: Literal[True] = True
-    size: Areas = Areas()
-    min_pixels: PositiveInt | None = None  # these two win over `size`
-    max_pixels: PositiveInt | None = None
+    @model_validator(mode="after")
+    def _fits(self) -> "Qwen3Vision":
+        if max(self.taps, default=0) >= self.depth:
+            raise ValueError("deepstack_visual_indexes must lie below depth")
+        return self
 
 
-def read_vision(kind: type[S], checkpoint: Checkpoint) -> S:
+S = TypeVar("S", bound=VisionSettings)
+T = TypeVar("T", bound=Tower)
+
+
+def read_vision(kind: type[T], checkpoint: Checkpoint) -> T:
     given = checkpoint.config.get("vision_config")
     if not isinstance(given, dict):
         raise LoadError(f"config.json: vision_config must be an object (got {given!r:.80})")
-    return _checked(kind, given | {"scale_factor": checkpoint.config.get("scale_factor")}, "config.json: vision_config")
+    return checked(kind, given | {key: checkpoint.config.get(key) for key in kind.outer}, "config.json: vision_config")
 
 
-def read_preprocessing(kind: type[S], checkpoint: Checkpoint, overrides: dict[str, Any] | None) -> S:
-    combined, alone = checkpoint.path / "processor_config.json", checkpoint.path / "preprocessor_config.json"
-    values = read_json(combined).get("image_processor") if combined.exists() else None
-    file, values = (combined, values) if isinstance(values, dict) else (alone, read_json(alone))
-    settings = _checked(kind, values, str(file)).model_dump()
-    if "size" in (overrides or {}):  # or else the file's other spelling would win
-        settings |= dict.fromkeys(settings.keys() & {"min_pixels", "max_pixels"})
-    for name, value in (overrides or {}).items():
-        if name not in settings:
-            raise LoadError(f"mm_processor_kwargs: {name!r:.80} is not one of {', '.join(settings)}")
-        settings[name] = settings[name] | value if isinstance(value, dict) and name == "size" else value
-    return _checked(kind, settings, "mm_processor_kwargs")
-
-
-def _checked(kind: type[S], values: dict[str, Any], where: str) -> S:
+def checked(kind: type[S], values: dict[str, Any], where: str) -> S:
+    """null stands for the default."""
     try:
         return kind.model_validate({key: value for key, value in values.items() if value is not None})
     except ValidationError as error:

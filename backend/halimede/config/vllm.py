@@ -51,7 +51,11 @@ def _structured_outputs(value: Any) -> Settings:
 def _media_io(value: Any) -> Settings:
     if not isinstance(given := _loaded(value), dict) or given.get("image"):
         raise LoadError("media_io_kwargs: must be a JSON object, and Halimede lacks options for reading images")
-    return {}
+    if not isinstance(video := given.get("video", {}), dict):
+        raise LoadError("media_io_kwargs: video must be an object")
+    for key in video.keys() - {"num_frames", "fps", "video_backend", "backend"}:  # the last two choose a library
+        raise LoadError(f"media_io_kwargs: video takes num_frames and fps, and not {key!r:.80}")
+    return {f"video_{key}": video[key] for key in ("num_frames", "fps") if video.get(key, -1) != -1}
 
 
 _KERNELS = """additional_config async_scheduling! async_scheduling_depth attention_backend attention_config
@@ -208,6 +212,6 @@ def translate(given: Mapping[str, Any]) -> tuple[Settings, list[str]]:
         settings["kv_cache_dtype"] = "int8"
     if isinstance(names := settings.get("served_model_name"), list | tuple) and names:
         settings |= {"served_model_name": names[0], "served_model_aliases": names[1:]}
-    if isinstance(limits := _loaded(settings.get("limit_mm_per_prompt")), dict):
-        idle += [f"limit_mm_per_prompt.{kind}" for kind in ("video", "audio") if limits.get(kind)]
+    if isinstance(limits := _loaded(settings.get("limit_mm_per_prompt")), dict) and limits.get("audio"):
+        idle.append("limit_mm_per_prompt.audio")
     return settings, idle

@@ -20,7 +20,7 @@ from halimede.protocol import schema
 from halimede.protocol.errors import ErrorKind, RequestError, timed_out
 from halimede.version import __version__
 
-_THREADS = {"text": 2, "media": 4, "grammar": 4}  # apart, so that plain text waits for no image and no grammar
+_THREADS = {"text": 2, "media": 4, "video": 4, "grammar": 4}  # apart, so that none waits for a slower kind
 
 
 class Frontend:
@@ -152,7 +152,9 @@ class Frontend:
 def _pool_for(request: schema.AnyRequest) -> str:
     if not isinstance(request, schema.PromptRequest):
         return "text"
-    return "media" if request.has_media else "grammar" if request.may_compile else "text"
+    if request.has_media:
+        return "video" if request.has_video else "media"
+    return "grammar" if request.may_compile else "text"
 
 
 def _resident_bytes() -> int:

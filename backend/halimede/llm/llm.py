@@ -192,12 +192,21 @@ def _prompt_fields(prompt: Any) -> dict[str, Any]:
     if text is None and ids is None:
         raise InvalidRequest("prompt", "needs `prompt` or `prompt_token_ids`")
     media = fields.pop("multi_modal_data", None) or {}
-    if not isinstance(media, Mapping) or media.keys() - {"image"}:
-        raise InvalidRequest("multi_modal_data", 'must be {"image": one or a list}; video and audio are not supported')
-    if media:
+    if not isinstance(media, Mapping) or media.keys() - {"image", "video"}:
+        raise InvalidRequest("multi_modal_data", "takes image and video, each one or a list; audio is not supported")
+    if "image" in media:
         fields["images"] = media["image"] if isinstance(media["image"], list | tuple) else [media["image"]]
+    if "video" in media:
+        fields["videos"] = list(media["video"]) if _several_videos(media["video"]) else [media["video"]]
     source = text if ids is None else ids
     return {"prompts": [source.tolist() if hasattr(source, "tolist") else source], **fields}
+
+
+def _several_videos(given: Any) -> bool:
+    """As in vLLM, a list of PIL images or of frames' arrays is one video, and so are frames with their metadata."""
+    if not isinstance(given, list | tuple):
+        return False
+    return not any(isinstance(x, Mapping) or hasattr(x, "getbands") or getattr(x, "ndim", 0) == 3 for x in given)
 
 
 def _request(fields: dict[str, Any], params: SamplingParams | None, stream: bool) -> schema.GenerateRequest:

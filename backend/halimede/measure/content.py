@@ -1,4 +1,4 @@
-"""A chat message of texts and images, from a command line to the server."""
+"""A chat message of texts, images and videos, from a command line to the server."""
 
 import argparse
 import base64
@@ -12,19 +12,19 @@ from halimede.serving.client import Client
 
 
 def content_part(argument: str) -> dict[str, Any]:
-    """An argument type: `text:WORDS`, or `image_url:` and a file or URL. A file is sent; the server gets a URL."""
+    """An argument type: `text:WORDS`, or `image_url:` or `video_url:` and a file, which is sent, or a URL."""
     kind, colon, value = argument.partition(":")
     if kind == "text" and colon:
         return {"type": "text", "text": value}
-    if kind != "image_url" or not value:
-        raise argparse.ArgumentTypeError(f"expected text:WORDS or image_url:FILE_OR_URL: {argument!r:.80}")
+    if kind not in ("image_url", "video_url") or not value:
+        raise argparse.ArgumentTypeError(f"expected text:WORDS, image_url:SOURCE or video_url:SOURCE: {argument!r:.80}")
     if not value.lower().startswith(("http://", "https://", "file://", "data:")):
         try:
             data = base64.b64encode(Path(value).expanduser().read_bytes()).decode()
         except OSError as error:
-            raise argparse.ArgumentTypeError(f"cannot read the image {value!r:.200}: {error.strerror}") from None
+            raise argparse.ArgumentTypeError(f"cannot read the {kind[:5]} {value!r:.200}: {error.strerror}") from None
         value = f"data:{mimetypes.guess_type(value)[0] or 'application/octet-stream'};base64,{data}"
-    return {"type": "image_url", "image_url": {"url": value}}
+    return {"type": kind, kind: {"url": value}}
 
 
 def stream_answer(client: Client, parts: list[dict[str, Any]], sampling: dict[str, Any]) -> Iterator[str]:

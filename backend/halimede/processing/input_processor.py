@@ -12,6 +12,7 @@ from halimede.processing.replies.planner import ReplyPlanner
 from halimede.processing.tools import read_tools
 from halimede.protocol import schema
 from halimede.protocol.errors import InvalidRequest, LoadError, context_overflow, numbered
+from halimede.protocol.media import Video
 from halimede.protocol.params import TEXT_FIELDS, SamplingParams
 from halimede.protocol.request import EngineRequest
 
@@ -39,7 +40,7 @@ class InputProcessor:
     def prompts(self, request: schema.PromptRequest, must_fit: bool = False) -> list[tuple[str | None, Prompt]]:
         """Each prompt's text, where it had one, and its ids. With `must_fit`, a hopeless text is not tokenized."""
         sources: list[str | list[int]] = request.prompts or []
-        images: list[Any] = request.images
+        images: list[Any] = [*request.images, *map(Video, request.videos)]
         field = "prompt" if request.messages is None else "messages"
         if request.messages is not None:
             read_tools(request.tools or [])

@@ -8,11 +8,11 @@ from typing import Any
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.hub import find_tokenizer
-from halimede.processing.chat.messages import read_messages
+from halimede.processing.chat.messages import Message, read_messages
 from halimede.processing.chat.template import load_chat_template
 from halimede.processing.tokenizer import Tokenizer, load_tokenizer
 from halimede.protocol.errors import InvalidRequest, LoadError
-from halimede.protocol.media import StepImage, StepMedia
+from halimede.protocol.media import StepImage, StepMedia, Video
 from halimede.protocol.request import Media
 from halimede.protocol.schema import PromptRequest
 from halimede.protocol.step import Chunk
@@ -33,6 +33,7 @@ class Processor:
     """
 
     takes_images = False
+    takes_videos = False
 
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
         self.config = config
@@ -51,20 +52,25 @@ class Processor:
         return False
 
     def apply_chat_template(self, call: PromptRequest) -> tuple[str, list[Any]]:
-        """The text of `call.messages`, and the source of each image that it has a placeholder for."""
-        messages, images = read_messages(call.messages or [], self.takes_images)
+        """The text of `call.messages`, and the source of each image and video that it has a placeholder for."""
+        messages, images = read_messages(call.messages or [], self.takes_images, self.takes_videos)
         if self.chat_template is None:
             raise InvalidRequest("messages", "the model has no chat template; give it one with --chat-template")
-        return self.chat_template.render(messages, call), images
+        return self.chat_template.render(self.for_template(messages), call), images
+
+    def for_template(self, messages: list[Message]) -> list[Message]:
+        """Checked messages, in the form that this model's templates need."""
+        return messages
 
     def as_written(self, text: str) -> str:
         """A prompt's text without the marks that `apply_chat_template` may have left in it for `process`."""
         return text
 
     def process(self, text: str, images: Sequence[Any], add_special_tokens: bool) -> Prompt:
-        """The ids of a text, and the tensors of its images."""
+        """The ids of a text, and the tensors of its images. A video is among them as a `Video`."""
         if images:
-            raise InvalidRequest("image", "this model takes no images")
+            kind = "video" if isinstance(images[0], Video) else "image"
+            raise InvalidRequest(kind, f"this model takes no {kind}s")
         tokenizer = self.need_tokenizer("prompt")
         ids = tokenizer.encode(text, add_special_tokens)
         if add_special_tokens and ids[:2] == [tokenizer.bos_id] * 2 and ids[1:] == tokenizer.encode(text, False):
@@ -93,8 +99,10 @@ class Processor:
 
 _PROCESSORS: dict[str, type[Processor] | str] = {  # ours go by name, so that a text model loads no image library
     "idefics3": "halimede.processing.images.idefics3:Idefics3Processor",
-    "smolvlm": "halimede.processing.images.idefics3:Idefics3Processor",
-    "qwen3_vl": "halimede.processing.images.qwen3_vl:Qwen3VLProcessor",
+    "smolvlm": "halimede.processing.images.smolvlm:SmolVLMProcessor",
+    "qwen2_5_vl": "halimede.processing.images.qwen2_5_vl:Qwen2_5VLProcessor",
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), "halimede.processing.images.qwen3_vl:Qwen3VLProcessor"),
+    "mistral3": "halimede.processing.images.mistral3:Mistral3Processor",
 }
 
 

@@ -1,6 +1,14 @@
-"""The images of one step, as a processor batches them for the model. Plain data, so that it can be sent to a rank."""
+"""Media on their way to the model. A step's are plain data, so that they can be sent to a rank."""
 
+from dataclasses import dataclass
 from typing import Any, TypedDict
+
+
+@dataclass(frozen=True, slots=True)
+class Video:
+    """Marks a video among the sources of a prompt's images."""
+
+    source: Any
 
 
 class StepImage(TypedDict):

@@ -23,6 +23,7 @@ MAX_PROMPTS = 2048
 MAX_MESSAGES = 16384  # also of their parts and tool calls together
 MAX_TOKEN_IDS = 4_000_000  # of all the prompts of a request
 MAX_JSON_BYTES = 64 << 20
+VIDEO_PARTS = ("video_url", "input_video", "video")  # the types of content parts that hold one
 
 Model = TypeVar("Model", bound=BaseModel)
 TokenIds = Annotated[list[StrictInt], Field(max_length=MAX_TOKEN_IDS, fail_fast=True)]
@@ -53,6 +54,7 @@ class PromptRequest(StrictModel):
 
     prompts: list[str | TokenIds] | None = Field(default=None, min_length=1, max_length=MAX_PROMPTS)
     images: list[Any] = Field(default_factory=list)  # for a single text prompt: base64 or URLs, or in process objects
+    videos: list[Any] = Field(default_factory=list)  # the same, or lists of frames
     messages: Objects | None = Field(default=None, min_length=1)
     tools: Objects | None = None
     add_generation_prompt: bool = True
@@ -76,8 +78,10 @@ class PromptRequest(StrictModel):
             ):
                 if getattr(self, name):
                     raise InvalidRequest(name, "needs messages")
-        if self.images and not (self.prompts and len(self.prompts) == 1 and isinstance(self.prompts[0], str)):
-            raise InvalidRequest("images", "needs a single text prompt; in messages, use content parts")
+        one_text = self.prompts and len(self.prompts) == 1 and isinstance(self.prompts[0], str)
+        for name in ("images", "videos"):
+            if getattr(self, name) and not one_text:
+                raise InvalidRequest(name, "needs a single text prompt; in messages, use content parts")
         return self
 
     @model_validator(mode="after")
@@ -97,13 +101,19 @@ class PromptRequest(StrictModel):
 
     @property
     def has_media(self) -> bool:
-        parts = [part for content in self._lists("content") for part in content if isinstance(part, dict)]
-        return bool(self.images) or any(part.get("type") != "text" for part in parts)
+        return bool(self.images or self.videos) or any(kind != "text" for kind in self._part_types())
+
+    @property
+    def has_video(self) -> bool:
+        return bool(self.videos) or any(kind in VIDEO_PARTS for kind in self._part_types())
 
     @property
     def may_compile(self) -> bool:
         """Whether a grammar may have to be built for it."""
         return False
+
+    def _part_types(self) -> list[Any]:
+        return [part.get("type") for content in self._lists("content") for part in content if isinstance(part, dict)]
 
     def _lists(self, *keys: str) -> list[list[Any]]:
         return [message[key] for message in self.messages or () for key in keys if isinstance(message.get(key), list)]

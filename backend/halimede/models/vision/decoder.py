@@ -64,10 +64,14 @@ class VisionDecoder(Decoder):
         for image in media["images"] if media else ():
             features = self.features.get(image["digest"])
             for _, row, first, count in image["places"]:
-                batch.token_ids[row : row + count] = self.config.vocab_size  # which is embedded as zeros
+                self.blank(batch.token_ids[row : row + count])
                 if features is not None:
                     self._buffers[:, row : row + count] = features[:, first : first + count]
                     self._written = max(self._written, row + count)
+
+    def blank(self, token_ids: torch.Tensor) -> None:
+        """Gives an image's tokens an id that is embedded as zeros."""
+        token_ids.fill_(self.config.vocab_size)
 
     @staticmethod
     def _add_after(block: Block, buffer: torch.Tensor) -> None:

@@ -8,7 +8,8 @@ from halimede.kernels.interface import Kernels
 from halimede.models.config import ModelConfig
 from halimede.models.llama import Llama
 from halimede.models.vision.decoder import VisionDecoder
-from halimede.models.vision.encoder import Block, Encoder, block
+from halimede.models.vision.encoder import Encoder
+from halimede.models.vision.siglip import Siglip
 from halimede.models.weights.base import Weights
 from halimede.protocol.errors import LoadError
 
@@ -34,34 +35,16 @@ class Idefics3(VisionDecoder, Llama):
         super().load()
 
     def load_encoder(self) -> Encoder:
-        return Siglip(read_vision(Idefics3Vision, self.checkpoint), self.weights, self.kernels, self.config.hidden_size)
+        vision = read_vision(Idefics3Vision, self.checkpoint)
+        return Idefics3Encoder(vision, self.weights, self.kernels, self.config.hidden_size)
 
 
-class Siglip(Encoder):
+class Idefics3Encoder(Siglip):
     def __init__(self, s: Idefics3Vision, weights: Weights, kernels: Kernels, outputs: int) -> None:
-        super().__init__(weights, kernels, "model.", s.patch_size, s.scale_factor)
-        width, side, prefix = s.hidden_size, s.image_size // s.patch_size, "vision_model.embeddings."
-        self._embed = self.linear(prefix + "patch_embedding", shape=(width, 3, s.patch_size, s.patch_size))
-        positions = self.read(prefix + "position_embedding.weight", side * side, width)
-        self._positions = self.in_token_order(positions.view(side, side, width))
-        self._blocks = [self._load_block(s, f"vision_model.encoder.layers.{i}.") for i in range(s.num_hidden_layers)]
-        self._norm = self.norm("vision_model.post_layernorm", width, s.layer_norm_eps)
-        merged = (outputs, width * s.scale_factor**2)
-        self._project = self.linear("connector.modality_projection.proj", shape=merged, biased=False)
+        super().__init__(weights, kernels, s.patch_size, s.scale_factor)
+        self.load_tower(s, "model.vision_model.")
+        merged = (outputs, s.hidden_size * s.scale_factor**2)
+        self._project = self.linear("model.connector.modality_projection.proj", shape=merged, biased=False)
 
-    def encode(self, patches: Tensor, rows: int, columns: int) -> list[Tensor]:
-        x = self._embed(patches.flatten(1)) + self._positions
-        for layer in self._blocks:
-            x = layer(x, None)
-        return [self._project(self._norm(x).view(len(x) // self.merge**2, -1))]
-
-    def _load_block(self, s: Idefics3Vision, prefix: str) -> Block:
-        width = s.hidden_size
-        return block(
-            s.num_attention_heads,
-            self.norm(prefix + "layer_norm1", width, s.layer_norm_eps),
-            self.linear(*(f"{prefix}self_attn.{part}_proj" for part in "qkv"), shape=(width, width)),
-            self.linear(prefix + "self_attn.out_proj", shape=(width, width)),
-            self.norm(prefix + "layer_norm2", width, s.layer_norm_eps),
-            self.mlp(prefix + "mlp.fc1", prefix + "mlp.fc2", (width, s.intermediate_size, width)),
-        )
+    def project(self, x: Tensor) -> Tensor:
+        return self._project(x.flatten(1))

@@ -2,10 +2,15 @@
 
 from halimede.models.decoder import Decoder
 from halimede.models.vision.idefics3 import Idefics3
-from halimede.models.vision.qwen3_vl import Qwen3VL
+from halimede.models.vision.mistral3 import Mistral3
+from halimede.models.vision.qwen2_5_vl import Qwen2_5VL
+from halimede.models.vision.qwen3_vl import Qwen3VL, Qwen3VLMoe
 
 VISION_FAMILIES: dict[str, type[Decoder]] = {
     "idefics3": Idefics3,
     "smolvlm": Idefics3,
+    "qwen2_5_vl": Qwen2_5VL,
     "qwen3_vl": Qwen3VL,
+    "qwen3_vl_moe": Qwen3VLMoe,
+    "mistral3": Mistral3,
 }

@@ -3,7 +3,8 @@
 from typing import Any
 
 from halimede.protocol.errors import InvalidRequest
-from halimede.protocol.schema import read_arguments
+from halimede.protocol.media import Video
+from halimede.protocol.schema import VIDEO_PARTS, read_arguments
 
 Message = dict[str, Any]
 
@@ -12,13 +13,15 @@ REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")  # each template
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _IMAGE_PARTS = ("image_url", "input_image", "image", "image_pil")
+_VIDEO_KEYS = (*VIDEO_PARTS, "type", "url", "uuid", "detail", "cache_control")  # the last three change no answer
 
 
-def read_messages(messages: list[Message], takes_images: bool) -> tuple[list[Message], list[Any]]:
+def read_messages(messages: list[Message], takes_images: bool, takes_videos: bool = False) -> tuple[list[Message], list[Any]]:
     """Messages as templates expect them, and the source of each image (a URL, base64 or a PIL image), in order.
 
-    For a model that takes images, content is a list of `{"type": "text", "text": ...}` and `{"type": "image"}`.
-    For any other it is a string, with a line for each text part.
+    A video's source is among them, as a `Video`. For a model that takes images, content is a list of
+    `{"type": "text", "text": ...}`, `{"type": "image"}` and `{"type": "video"}`. For any other it is a string, with a
+    line for each text part.
     """
     result, images = [], []
     for number, given in enumerate(messages):
@@ -52,11 +55,24 @@ def read_messages(messages: list[Message], takes_images: bool) -> tuple[list[Mes
                 source = part.get(kind, part.get("image_url", part.get("url")))
                 images.append(source.get("url") if isinstance(source, dict) else source)
                 parts.append({"type": "image"})
+            elif kind in VIDEO_PARTS and takes_videos and isinstance(part, dict):
+                images.append(_read_video(part, field))
+                parts.append({"type": "video"})
             else:
                 raise InvalidRequest(field, f"this model takes no parts of type {kind!r:.40}")
         message["content"] = parts if takes_images else "\n".join(part["text"] for part in parts)
         result.append(message)
     return result, images
+
+
+def _read_video(part: dict[str, Any], field: str) -> Video:
+    """Elsewhere a part may say how to sample its video. Here only the server does, so such keys are refused."""
+    source = part.get(part["type"], part.get("video_url", part.get("url")))
+    inner = source if isinstance(source, dict) else {"url": source}
+    for key, value in (part | inner).items():
+        if key not in _VIDEO_KEYS and value is not None:
+            raise InvalidRequest(f"{field}.{key:.80}", "is not supported; the server's settings say how to sample")
+    return Video(inner.get("url"))
 
 
 def _read_tool_calls(calls: Any, where: str) -> list[dict[str, Any]]:

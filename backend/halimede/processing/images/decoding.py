@@ -25,11 +25,7 @@ def decode(source: bytes | Image.Image, max_pixels: int) -> Image.Image:
     """The size is checked from the header, before any pixel is unpacked."""
     try:
         image = source if isinstance(source, Image.Image) else _open(source)
-        short, long = sorted(image.size)
-        if short * long > max_pixels:
-            raise BadImage(f"has {image.width} x {image.height} pixels, more than max_image_pixels, {max_pixels}")
-        if not short or long > MAX_ASPECT_RATIO * short:
-            raise BadImage(f"has {image.width} x {image.height} pixels, a ratio beyond {MAX_ASPECT_RATIO} to 1")
+        check_size(*image.size, max_pixels)
         return _rgb(_upright(_loaded(image, source)))
     except BadImage:
         raise
@@ -39,6 +35,14 @@ def decode(source: bytes | Image.Image, max_pixels: int) -> Image.Image:
         raise BadImage(f"is corrupt, or is not one of {', '.join(FORMATS)}") from None
     except Exception as error:  # decoders raise many unrelated types
         raise BadImage(f"is corrupt: {error!s:.100}") from None
+
+
+def check_size(width: int, height: int, max_pixels: int) -> None:
+    short, long = sorted((width, height))
+    if short * long > max_pixels:
+        raise BadImage(f"has {width} x {height} pixels, more than max_image_pixels, {max_pixels}")
+    if not short or long > MAX_ASPECT_RATIO * short:
+        raise BadImage(f"has {width} x {height} pixels, a ratio beyond {MAX_ASPECT_RATIO} to 1")
 
 
 def _open(data: bytes) -> Image.Image:

@@ -1,14 +1,15 @@
 """Idefics3 and SmolVLM: an image becomes square tiles, followed by a small copy of the whole."""
 
+from typing import ClassVar
+
 from PIL import Image
 
-from halimede.config.checkpoint import Checkpoint
-from halimede.config.engine import EngineConfig
-from halimede.config.vision import Idefics3Preprocessing, Idefics3Vision, read_preprocessing, read_vision
+from halimede.config.preprocessing import Idefics3Preprocessing, Preprocessing, read_preprocessing
+from halimede.config.vision import Idefics3Vision, read_vision
 from halimede.processing.images.processor import ImageProcessor
 from halimede.protocol.errors import LoadError
 
-_LONGEST_EDGE = 4096  # whatever the settings say
+LONGEST_EDGE = 4096  # whatever the settings say
 _MARK = "<fake_token_around_image>"
 
 
@@ -16,27 +17,28 @@ class Idefics3Processor(ImageProcessor):
     """Sizes are rounded exactly as in training, since one pixel more can mean another row of tiles."""
 
     placeholder = "<image>"
+    whole = f"{_MARK}<global-img>{placeholder}{_MARK}"
+    other_medium: ClassVar[type[Preprocessing] | None] = None
     settings: Idefics3Preprocessing
 
-    def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
-        super().__init__(config, checkpoint)
-        vision = read_vision(Idefics3Vision, checkpoint)
-        self.settings = read_preprocessing(Idefics3Preprocessing, checkpoint, config.mm_processor_kwargs)
-        self.token_side, self._tile = vision.patch_size * vision.scale_factor, self.settings.max_image_size.longest_edge
-        if self._tile != vision.image_size:
-            raise LoadError(f"max_image_size: is {self._tile}, but the encoder takes tiles of {vision.image_size}")
+    def read_settings(self) -> None:
+        vision, overrides = read_vision(Idefics3Vision, self.checkpoint), self.config.mm_processor_kwargs
+        self.settings = read_preprocessing(Idefics3Preprocessing, self.checkpoint, overrides, self.other_medium)
+        self.token_side, self.tile = vision.patch_size * vision.scale_factor, self.settings.max_image_size.longest_edge
+        if self.tile != vision.image_size:
+            raise LoadError(f"max_image_size: is {self.tile}, but the encoder takes tiles of {vision.image_size}")
 
     def cut(self, image: Image.Image) -> tuple[str, list[Image.Image]]:
-        s, tile = self.settings, self._tile
+        s, tile = self.settings, self.tile
         if s.do_resize:
-            size = _with_long_side(image.size, s.size.longest_edge, 2)
+            size = with_long_side(image.size, s.size.longest_edge, 2)
             image = image.resize(
-                _with_long_side(size, _LONGEST_EDGE, 1) if max(size) > _LONGEST_EDGE else size, s.resample
+                with_long_side(size, LONGEST_EDGE, 1) if max(size) > LONGEST_EDGE else size, s.resample
             )
         text, tiles = "", []
         if s.do_image_splitting:
             image = image.resize(
-                _with_long_side(image.size, max(image.size) + -max(image.size) % tile, tile), s.resample
+                with_long_side(image.size, max(image.size) + -max(image.size) % tile, tile), s.resample
             )
         if s.do_image_splitting and max(image.size) > tile:
             for row in range(image.height // tile):
@@ -45,10 +47,10 @@ class Idefics3Processor(ImageProcessor):
                     text += f"{_MARK}<row_{row + 1}_col_{column + 1}>{self.placeholder}"
                 text += "\n"
             text += "\n"
-        return f"{text}{_MARK}<global-img>{self.placeholder}{_MARK}", [*tiles, image.resize((tile, tile), s.resample)]
+        return text + self.whole, [*tiles, image.resize((tile, tile), s.resample)]
 
 
-def _with_long_side(size: tuple[int, int], long: int, unit: int) -> tuple[int, int]:
+def with_long_side(size: tuple[int, int], long: int, unit: int) -> tuple[int, int]:
     """The same shape, with the short side rounded up to a multiple of `unit`."""
     ratio = size[0] / size[1]
     short = int(long / ratio if ratio >= 1 else long * ratio)

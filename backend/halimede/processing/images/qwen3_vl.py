@@ -1,55 +1,49 @@
-"""Qwen3-VL: an image keeps its shape, and its tokens have positions in time, height and width."""
+"""Qwen3-VL and Qwen3.5: a video is pairs of frames, each placed like an image after its time in words."""
 
-import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from halimede.config.checkpoint import Checkpoint
-from halimede.config.engine import EngineConfig
-from halimede.config.vision import Qwen3Preprocessing, Qwen3Vision, read_preprocessing, read_vision
-from halimede.processing.images.processor import ImageProcessor
-from halimede.protocol.media import StepMedia
-from halimede.protocol.step import Chunk
+from halimede.config.preprocessing import Qwen3Video
+from halimede.config.vision import QwenVision
+from halimede.processing.images.qwen import QwenProcessor
+from halimede.processing.images.video import Clip
+from halimede.processing.images.video_processor import VideoCut
+from halimede.processing.processor import Prompt
+from halimede.protocol.media import Video
+
+_PAIR = "<|vision_start|><|video_pad|><|vision_end|>"
 
 
-class Qwen3VLProcessor(ImageProcessor):
-    placeholder = "<|image_pad|>"
-    settings: Qwen3Preprocessing
+class Qwen3VLProcessor(QwenProcessor):
+    vision_class, video_class = QwenVision, Qwen3Video
+    video_settings: Qwen3Video
 
-    def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
-        super().__init__(config, checkpoint)
-        vision = read_vision(Qwen3Vision, checkpoint)
-        self.settings = read_preprocessing(Qwen3Preprocessing, checkpoint, config.mm_processor_kwargs)
-        self.token_side = vision.patch_size * vision.spatial_merge_size
+    def process(self, text: str, images: Sequence[Any], add_special_tokens: bool) -> Prompt:
+        """Each pair has its own markers, so those that the template puts round the whole video go."""
+        if any(isinstance(source, Video) for source in images):
+            text = text.replace(_PAIR, self.video_placeholder)
+        return super().process(text, images, add_special_tokens)
 
-    def cut(self, image: Image.Image) -> tuple[str, list[Image.Image]]:
-        s, side, area = self.settings, self.token_side, image.width * image.height
-        least, most = s.min_pixels or s.size.shortest_edge, s.max_pixels or s.size.longest_edge
-        columns, rows = (round(length / side) for length in image.size)
-        if columns * rows * side**2 > most:
-            columns, rows = (max(math.floor(length / math.sqrt(area / most) / side), 1) for length in image.size)
-        elif columns * rows * side**2 < least:
-            columns, rows = (math.ceil(length * math.sqrt(least / area) / side) for length in image.size)
-        return self.placeholder, [image.resize((columns * side, rows * side), s.resample)]
+    def frame_count(self, clip: Clip, fps: float) -> int:
+        s = self.video_settings
+        return s.num_frames or int(min(max(clip.seconds * fps, s.min_frames), s.max_frames))
 
-    def batch_media(self, chunks: Sequence[Chunk]) -> StepMedia:
-        """Text counts on along all three axes. An image takes up only as many positions as its longer side."""
-        media = super().batch_media(chunks)
-        text: list[int] = []
-        inside = []
-        for chunk in chunks:
-            at, end, saved = chunk.start, chunk.start + len(chunk.tokens), 0
-            for item in chunk.media:
-                rows, columns = (length // self.token_side for length in item.arrays["pixels"].shape[:2])
-                text += range(at - saved, min(item.start, end) - saved)
-                if own := range(max(at, item.start) - item.start, min(end, item.end) - item.start):
-                    inside.append((len(text), np.divmod(np.arange(own.start, own.stop), columns)))
-                    text += [item.start - saved] * len(own)
-                at, saved = max(at, item.end), saved + rows * columns - max(rows, columns)
-            text += range(at - saved, end - saved)
-        media["positions"] = positions = np.array([text] * 3, np.int32)
-        for row, places in inside:
-            positions[1:, row : row + len(places[0])] += places
-        return media
+    def spread(self, clip: Clip, count: int) -> list[int]:
+        return np.linspace(0, clip.count - 1, count).round().astype(int).tolist()
+
+    def cut_video(self, clip: Clip, numbers: list[int]) -> VideoCut:
+        """The frames share one budget of pixels."""
+        s, pairs, size = self.video_settings, self.paired(numbers), clip.size
+        least, most, frames = s.size.shortest_edge, s.size.longest_edge, sum(map(len, pairs))
+        if s.cap_pixels_per_frame:
+            each = min(s.max_video_tokens * self.token_side**2, most // len(numbers))
+            most = max(each, int(least * 1.05)) * len(numbers)
+        if self.config.video_max_pixels:
+            most = min(most, frames * self.config.video_max_pixels)
+        least = frames * (self.config.video_min_pixels or 0) or min(least, most)
+        if (scale := self.token_side / min(size)) > 1:
+            size = int(size[0] * scale), int(size[1] * scale)
+        text = "".join(f"<{(pair[0] / clip.fps + pair[-1] / clip.fps) / 2:.1f} seconds>{_PAIR}" for pair in pairs)
+        return VideoCut(text, pairs, [self.fit(size, least, most, frames)])

@@ -123,7 +123,7 @@ class ReplyPlanner:
         style = self._reasoning
         end = (self._processor.need_tokenizer("prompt").decode(ids[-32:]) if text is None else text).rstrip()
         if request.messages and request.continue_final_message:
-            content = read_messages(request.messages[-1:], takes_images=True)[0][0]["content"]
+            content = read_messages(request.messages[-1:], takes_images=True, takes_videos=True)[0][0]["content"]
             begun = "\n".join(part.get("text", "") for part in content).strip()
             opened = begun.startswith(style.opening) or end.removesuffix(begun).rstrip().endswith(style.opening)
             if begun:

@@ -39,6 +39,7 @@ _INPUTS = {
     "text_input": ("STRING", [1]),
     "sampling_parameters": ("STRING", [1]),
     "image": ("STRING", [-1]),
+    "video": ("STRING", [-1]),
     **{name: ("BOOL", [1]) for name in TEXT_SWITCHES},
     schema.INPUT_NAME: ("STRING", [1]),
 }

@@ -58,6 +58,8 @@ def _read_content(content: Any, field: str) -> str | list[Json]:
             parts.append({"type": "text", "text": string(part, "refusal" if kind == "refusal" else "text", where)})
         elif kind == "input_image" and not part.get("file_id"):
             parts.append({"type": "image_url", "image_url": {"url": string(part, "image_url", where)}})
+        elif kind in ("input_video", "video_url"):  # OpenAI has no such part; other servers do
+            parts.append(part)
         else:
             raise InvalidRequest(where, f"{'file_id' if kind == 'input_image' else kind!r:.80} is not supported")
     return parts

@@ -41,7 +41,7 @@ def read_request(inputs: Tensors, parameters: str, timeout: float | None, config
         layout: Layout = "ids" if "input_ids" in inputs else "llmapi" if newer else "ensemble"
         rest = {name: tensor for name, tensor in inputs.items() if name != "sampling_parameters"}
         return TensorRTDialect(rest, options, layout)
-    _allow_only(inputs, "text_input", "sampling_parameters", "image", *TEXT_SWITCHES)
+    _allow_only(inputs, "text_input", "sampling_parameters", "image", "video", *TEXT_SWITCHES)
     return VllmDialect(inputs, options)
 
 

@@ -16,7 +16,7 @@ class VllmDialect(OptionsDialect):
     """Outputs hold a value per sample, in order."""
 
     def __init__(self, inputs: Tensors, options: dict[str, Any]) -> None:
-        self.names = {"prompt": "text_input", "prompts": "text_input", "images": "image"}
+        self.names = {"prompt": "text_input", "prompts": "text_input", "images": "image", "videos": "video"}
         self._on = {name: boolean(name, options.pop(name)) for name in TEXT_SWITCHES if name in options}
         self._on |= {name: scalar(inputs, name) for name in TEXT_SWITCHES if name in inputs}
         stream = self._on.get("stream", False)
@@ -24,8 +24,11 @@ class VllmDialect(OptionsDialect):
         if stream and not exclude:
             raise InvalidRequest("exclude_input_in_output", "cannot be false in a stream")
         prompt = text(scalar(inputs, "text_input"), "text_input")
-        images = [text(image, "image") for image in inputs["image"].ravel()] if "image" in inputs else []
-        self.read(options, prompts=[prompt], images=images, stream=stream)
+        images, videos = (
+            [text(source, name) for source in inputs[name].ravel()] if name in inputs else []
+            for name in ("image", "video")
+        )
+        self.read(options, prompts=[prompt], images=images, videos=videos, stream=stream)
 
         sampling = self.request.sampling
         if sampling.prompt_logprobs is not None:
