@@ -16,7 +16,9 @@ def main() -> int:
     parser = Parser(description=__doc__)
     source = parser.add_mutually_exclusive_group()
     source.add_argument("prompt", nargs="?", default="Tell me about the moons of Neptune.")
-    source.add_argument("--content", type=content_part, action="append", help="text:WORDS, image_url:FILE or video_url:FILE, in order")
+    source.add_argument(
+        "--content", type=content_part, action="append", help="text:WORDS, image_url:FILE or video_url:FILE, in order"
+    )
     add_server_flags(parser)
     parser.add_argument("--chat", action=argparse.BooleanOptionalAction, help="default: if there is a chat template")
     parser.add_argument("--max_output_len", type=number(int), default=128, help="tokens (default: 128)")

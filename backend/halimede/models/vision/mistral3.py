@@ -50,7 +50,11 @@ class Pixtral(Encoder):
         self._norm, merged = self.rms_norm(projector + "norm", width, eps), (width, width * self.merge**2)
         self._merge = self.linear(projector + "patch_merger.merging_layer", shape=merged, biased=False)
         self._project = self.mlp(
-            projector + "linear_1", projector + "linear_2", (width, outputs, outputs), "none", s.multimodal_projector_bias
+            projector + "linear_1",
+            projector + "linear_2",
+            (width, outputs, outputs),
+            "none",
+            s.multimodal_projector_bias,
         )
 
     def encode(self, patches: Tensor, rows: int, columns: int) -> list[Tensor]:

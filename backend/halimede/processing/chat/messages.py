@@ -16,7 +16,9 @@ _IMAGE_PARTS = ("image_url", "input_image", "image", "image_pil")
 _VIDEO_KEYS = (*VIDEO_PARTS, "type", "url", "uuid", "detail", "cache_control")  # the last three change no answer
 
 
-def read_messages(messages: list[Message], takes_images: bool, takes_videos: bool = False) -> tuple[list[Message], list[Any]]:
+def read_messages(
+    messages: list[Message], takes_images: bool, takes_videos: bool = False
+) -> tuple[list[Message], list[Any]]:
     """Messages as templates expect them, and the source of each image (a URL, base64 or a PIL image), in order.
 
     A video's source is among them, as a `Video`. For a model that takes images, content is a list of

@@ -75,7 +75,9 @@ class FrameList(Clip):
             place = self.taken.index(number) if self.taken else number
             picture = self._picture(place) if place else self._first
             if picture.size != self.size:
-                raise BadImage("frame {} has {} x {} pixels, and frame 0 {} x {}".format(place, *picture.size, *self.size))
+                raise BadImage(
+                    "frame {} has {} x {} pixels, and frame 0 {} x {}".format(place, *picture.size, *self.size)
+                )
             yield picture
 
     def _read_metadata(self, metadata: dict[str, Any]) -> None:

@@ -25,7 +25,21 @@ CONTAINERS = {
 }
 DECODERS = (
     *("h264", "hevc", "libdav1d", "vp8", "vp9", "mpeg4", "mpeg2video", "mpeg1video", "mpegvideo", "h263", "mjpeg"),
-    *("prores", "theora", "flv", "wmv1", "wmv2", "wmv3", "vc1", "msmpeg4", "msmpeg4v2", "ffv1", "rawvideo", "png", "gif"),
+    *(
+        "prores",
+        "theora",
+        "flv",
+        "wmv1",
+        "wmv2",
+        "wmv3",
+        "vc1",
+        "msmpeg4",
+        "msmpeg4v2",
+        "ffv1",
+        "rawvideo",
+        "png",
+        "gif",
+    ),
 )
 
 _THREADS = 4
@@ -47,6 +61,8 @@ class VideoFile(Clip):
         self._file = file
         with self._open() as stream:
             self._index(stream)
+            # A packet may show nothing: a hidden reference, a frame like the one before, or else a second field.
+            self._has_blanks = stream.codec_context.name in ("vp8", "mpeg4", "theora")
             stretch = float(stream.sample_aspect_ratio or 1)
         self._check_length(self.count, self.seconds)
         with closing(self._decode(self._packets_for([0]))) as frames:
@@ -64,11 +80,11 @@ class VideoFile(Clip):
         packets = self._packets_for(wanted)
         self._check_work(int(packets.sum()))
         wanted.reverse()
-        shown, last = -2, None
+        shown, last = 0, None
         with closing(self._decode(packets)) as frames:
             for number, frame in itertools.chain(frames, [(len(self._places), None)]):
                 while wanted and wanted[-1] < number:
-                    if wanted[-1] > shown + 1:  # one packet may show nothing, as a second field does
+                    if last is None or wanted[-1] > shown + (self._has_blanks or last.interlaced_frame):
                         raise BadImage(f"is corrupt: frame {wanted[-1]} cannot be decoded")
                     wanted.pop()
                     yield self._picture(last)
@@ -103,8 +119,9 @@ class VideoFile(Clip):
         stamps, keys, hidden, lengths = self._read_packets(stream)
         if not keys.any():
             raise BadImage("is corrupt: it has no key frame")
-        # AVI has no times of showing. Then frames are counted as they come out of the decoder, from the first on.
-        self._timed = stream.container.format.name != "avi" and not np.isnan(stamps).any()
+        # AVI has no times of showing, and those of joined files start again. Then frames are counted as they come out.
+        in_order = not np.isnan(stamps).any() and (np.diff(stamps[keys]) > 0).all()
+        self._timed = in_order and stream.container.format.name != "avi"
         first, rate, unit = int(keys.argmax()), float(stream.average_rate or 0), float(stream.time_base)
         if not self._timed:
             stamps, keys = np.arange(len(keys)) / (rate or 25) / unit, np.arange(len(keys)) == first
@@ -113,7 +130,7 @@ class VideoFile(Clip):
             raise BadImage("has no frames")
         self._stamps, order = np.unique(stamps[places], return_index=True)
         self._places, self._keys = places[order], np.flatnonzero(keys)
-        self._key_stamps = np.maximum.accumulate(stamps[self._keys])
+        self._key_stamps = stamps[self._keys]
 
         times, self.count = (self._stamps - self._stamps[0]) * unit, len(order)
         seconds = times[-1] + (lengths[self._places[-1]] * unit or times[-1] / max(self.count - 1, 1) or 0.04)
@@ -123,7 +140,7 @@ class VideoFile(Clip):
             self._showing = np.searchsorted(times, self._showing / self.fps + 1e-6, "right") - 1
 
     def _read_packets(self, stream: Any) -> tuple[np.ndarray, ...]:
-        """Of each of the stream's packets: its time, whether it is a key frame, whether it is hidden, and its length."""
+        """Of each packet: its time, whether it is a key frame, whether it is hidden, and its length."""
         container, rows = stream.container, []
         declared, begins = (container.duration or 0) / av.time_base, (container.start_time or 0) / av.time_base
         self._check_length(0, declared)
@@ -135,7 +152,7 @@ class VideoFile(Clip):
             if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
                 ends = max(ends, (stamp + (packet.duration or 0)) * float(packet.time_base))
             if packet.stream_index == stream.index:
-                if packet.is_corrupt:
+                if packet.is_corrupt and container.format.name != "mpegts":  # which also marks where files were joined
                     raise BadImage(f"is corrupt or cut off, after {len(rows)} frames")
                 rows.append((packet.pts, packet.is_keyframe, packet.is_discard, packet.duration or 0))
                 self._check_length(len(rows), 0)

@@ -1,0 +1,58 @@
+"""Drawn videos, whose frames show their own numbers through any codec."""
+
+import base64
+import io
+from fractions import Fraction
+
+import av
+import numpy as np
+from PIL import Image
+
+SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+
+
+def numbered(number, size=(64, 48)):
+    """Twelve squares, which are white for the bits that are set, from the top left on."""
+    bits = (number >> np.arange(12) & 1).reshape(3, 4)
+    return Image.fromarray((255 * bits).astype(np.uint8)).resize(size, Image.Resampling.NEAREST).convert("RGB")
+
+
+def number_of(frame):
+    frame = frame if isinstance(frame, Image.Image) else Image.fromarray(frame)
+    bits = np.asarray(frame.convert("L").resize((4, 3), Image.Resampling.BOX)).ravel() > 127
+    return int(bits @ 2 ** np.arange(12))
+
+
+class _Pipe:
+    """A muxer cannot go back in it, so the header gets no length and no index, as when a browser records."""
+
+    def __init__(self, file):
+        self.write = file.write
+
+
+def film(
+    frames=30, kind="mp4", codec="libx264", rate=10, *, times=None, live=False, muxer=None, prepare=None, **options
+):
+    """A file of these pictures, or of so many numbered ones. `times` are in seconds; `options` are the codec's."""
+    frames = [numbered(number) for number in range(frames)] if isinstance(frames, int) else frames
+    file, unit = io.BytesIO(), Fraction(1, 1000) if times else 1 / Fraction(rate)
+    with av.open(_Pipe(file) if live else file, "w", kind, options=muxer or {}) as container:
+        stream = container.add_stream(codec, Fraction(rate), {name: str(value) for name, value in options.items()})
+        stream.width, stream.height, stream.codec_context.time_base = *frames[0].size, unit
+        stream.pix_fmt = {"gif": "rgb8", "mjpeg": "yuvj420p", "prores": "yuv422p10le"}.get(codec, "yuv420p")
+        after = prepare(container, stream) if prepare else None
+        for number, picture in enumerate(frames):
+            frame = av.VideoFrame.from_image(picture)
+            frame.pts, frame.time_base = round(1000 * times[number]) if times else number, unit
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+        container.mux(after or [])
+    return file.getvalue()
+
+
+def video_uri(data):
+    return "data:video/mp4;base64," + base64.b64encode(data).decode()
+
+
+def video_part(source):
+    return {"type": "video_url", "video_url": {"url": video_uri(source) if isinstance(source, bytes) else source}}
