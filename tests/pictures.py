@@ -89,7 +89,7 @@ def _qwen(model_type):
     rope = {"rope_type": "default", "mrope_section": [4, 2, 2], "mrope_interleaved": True}
     vision |= {"num_position_embeddings": 36, "deepstack_visual_indexes": [0, 1, 2]}
     if model_type.endswith("moe"):
-        text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+        text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
     if model_type.startswith("qwen3_5"):
         rope |= {"rope_theta": text.pop("rope_theta"), "partial_rotary_factor": 0.5}
         text |= {"head_dim": 32, "rope_parameters": rope, "full_attention_interval": 2}
@@ -194,8 +194,8 @@ def load_image_oracle(model):
 
 
 def oracle_inputs(model, *parts, **settings):
-    """What transformers makes of `conversation(*parts)`. Its processors for models that take video need torchvision,
-    so only their image processors are used."""
+    """What transformers makes of `conversation(*parts)`. Most of its processors need torchvision, and of those
+    only the image processors are used. tests/processing/images/test_torchvision.py has the whole ones."""
     import transformers
 
     kind = transformers.AutoConfig.from_pretrained(model).model_type
@@ -211,17 +211,22 @@ def oracle_inputs(model, *parts, **settings):
         processor = transformers.Gemma3Processor(cutter, tokenizer, image_seq_length=16)
         return dict(processor(text=text, images=images, return_tensors="pt", **settings))
     if kind == "mistral3":
-        cutter = transformers.PixtralImageProcessorPil.from_pretrained(model, **settings)
-        return dict(
-            transformers.PixtralProcessor(cutter, tokenizer, 4, 2)(text=text, images=images, return_tensors="pt")
-        )
+        cutter = transformers.PixtralImageProcessorPil.from_pretrained(model, patch_size=8, **settings)
+        inputs = cutter(images, return_tensors="pt")
+        grids = (inputs["image_sizes"] // 8).tolist()
+        spans = ["[IMG_BREAK]".join(["[IMG]" * columns] * rows) + "[IMG_END]" for rows, columns in grids]
+        return {**inputs, "input_ids": _filled(tokenizer, text, "[IMG]", spans)}
     if not kind.startswith("qwen"):
         cutter = transformers.Idefics3ImageProcessorPil.from_pretrained(model, **settings)
         processor = transformers.Idefics3Processor(cutter, tokenizer, 64 if model == SMOLVLM else 16)
         return dict(processor(text=text, images=images, return_tensors="pt"))
     inputs = transformers.Qwen2VLImageProcessorPil.from_pretrained(model, **settings)(images, return_tensors="pt")
-    first, *rest = text.split("<|image_pad|>")
-    counts = (inputs["image_grid_thw"].prod(1) // 4).tolist()
-    text = first + "".join("<|image_pad|>" * count + after for count, after in zip(counts, rest, strict=True))
-    ids = tokenizer(text, return_tensors="pt")["input_ids"]
+    spans = ["<|image_pad|>" * count for count in (inputs["image_grid_thw"].prod(1) // 4).tolist()]
+    ids = _filled(tokenizer, text, "<|image_pad|>", spans)
     return {**inputs, "input_ids": ids, "mm_token_type_ids": (ids == 1001).int()}
+
+
+def _filled(tokenizer, text, placeholder, spans):
+    first, *rest = text.split(placeholder)
+    text = first + "".join(span + after for span, after in zip(spans, rest, strict=True))
+    return tokenizer(text, return_tensors="pt")["input_ids"]

@@ -56,3 +56,18 @@ def video_uri(data):
 
 def video_part(source):
     return {"type": "video_url", "video_url": {"url": video_uri(source) if isinstance(source, bytes) else source}}
+
+
+def whole_processor_inputs(processor, parts, template=None, **settings):
+    """What a processor of transformers makes of texts, PIL images and the paths of videos. It needs torchvision."""
+    kinds = ["text" if isinstance(x, str) else "image" if isinstance(x, Image.Image) else "video" for x in parts]
+    content = [{"type": kind, kind: part} for kind, part in zip(kinds, parts, strict=True)]
+    media = {"images": [part["image"] for part in content if "image" in part] or None}
+    if "video" in kinds:  # it would decode with torchcodec, but has a reader for PyAV too
+        from transformers.video_utils import load_video
+
+        frames, about = load_video(str(parts[kinds.index("video")]), backend="pyav")
+        media |= {"videos": [[frames]], "video_metadata": [[about]], "do_sample_frames": True}
+    messages = [{"role": "user", "content": content}]
+    text = processor.apply_chat_template(messages, chat_template=template, add_generation_prompt=True)
+    return dict(processor(text=text, add_special_tokens=False, return_tensors="pt", **media, **settings))

@@ -40,8 +40,10 @@ NAMES = {"served_model_name": "a", "served_model_aliases": ("b", "c")}
     ("line", "expected"),
     [
         ("m --tensor-parallel 4 --max_model 32k", {"tensor_parallel_size": 4, "max_model_len": 32000}),
-        ("m --limit-mm-per-prompt.video 0 --limit_mm_per_prompt.image=3", {"limit_mm_per_prompt": 3}),
-        ("""m --limit-mm '{"image": {"count": 2}, "video": 1}'""", {"limit_mm_per_prompt": 2}),
+        ("m --limit-mm-per-prompt.video 0 --limit_mm_per_prompt.image=3", {"limit_mm_per_prompt": 3, "max_videos": 0}),
+        ("""m --limit-mm '{"image": {"count": 2}, "video": 1}'""", {"limit_mm_per_prompt": 2, "max_videos": 1}),
+        ("""m --media-io-kwargs '{"video": {"num_frames": 32, "fps": 2}}'""", {"video_num_frames": 32, "video_fps": 2}),
+        ("m --media-io-kwargs.video.num_frames -1 --video-max-pixels 200704", {"video_max_pixels": 200704}),
         ("m -cc.pass_config.fuse=True -O3 -ep --no-enable-chunked-prefill --cudagraph-capture-sizes 1 2", {}),
         (
             """m -sc '{"method": "ngram"}' --speculative-config.prompt_lookup_max 3 --spec-tokens 2""",
@@ -70,12 +72,12 @@ def test_several_keys():
 
 
 def test_one_line_lists_the_flags_that_have_no_effect(said):
-    settings("m -ep --attention-backend X --max-num-seqs 2 --limit-mm-per-prompt.video 1")
+    settings("m -ep --attention-backend X --max-num-seqs 2 --limit-mm-per-prompt.audio 1")
     (line,) = said
     assert set(re.findall(r"--[\w.-]+", line)) == {
         "--enable-expert-parallel",
         "--attention-backend",
-        "--limit-mm-per-prompt.video",
+        "--limit-mm-per-prompt.audio",
     }
 
 
@@ -90,6 +92,8 @@ def test_one_line_lists_the_flags_that_have_no_effect(said):
         ("--override-generation-config.do_sample true", "do_sample"),
         ("--override-generation-config.top_p 7", "top_p"),
         ("--hf-overrides.a", "needs a value"),
+        ("--media-io-kwargs.video.max_duration 9", "video takes num_frames and fps, and not 'max_duration'"),
+        ("--video-min-pixels 9 --video-max-pixels 8", "video_min_pixels must not be above"),
     ],
 )
 def test_what_would_change_the_answer_is_refused_by_name(line, words):

@@ -133,7 +133,7 @@ def _completed(config: dict[str, Any], path: Path) -> dict[str, Any]:
 
 
 def _text_only(config: dict[str, Any], path: Path, settings: EngineConfig) -> bool:
-    if not (settings.image_limit or settings.video_limit) or settings.model_impl == "transformers":
+    if not (settings.image_limit or settings.video_limit):
         return True
     sees = "vision_config" in config and any(path.glob("*processor_config.json"))
     return not sees and config.get("model_type") in _OFTEN_TEXT

@@ -3,6 +3,7 @@
 import sys
 import threading
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from weakref import WeakSet
 
@@ -41,11 +42,14 @@ def start_engine(config: EngineConfig, in_process: bool = False) -> Engine:
 
 
 def _start(config: EngineConfig, checkpoint: Checkpoint, layout: Layout, in_process: bool) -> Engine:
+    from halimede.models.registry import is_native
     from halimede.runner.defaults import accelerator, with_device_defaults
     from halimede.runner.platform import check_context, choose_device
     from halimede.runner.runner import ModelRunner  # these bring in torch
     from halimede.runner.select import needs_ranks
 
+    if not is_native(config, checkpoint):  # transformers' code is given no images
+        checkpoint = replace(checkpoint, text_only=True)
     config, accelerated = with_device_defaults(config, checkpoint, layout), accelerator(config) is not None
 
     def promised() -> int:

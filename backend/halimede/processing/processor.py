@@ -101,7 +101,10 @@ _PROCESSORS: dict[str, type[Processor] | str] = {  # ours go by name, so that a 
     "idefics3": "halimede.processing.images.idefics3:Idefics3Processor",
     "smolvlm": "halimede.processing.images.smolvlm:SmolVLMProcessor",
     "qwen2_5_vl": "halimede.processing.images.qwen2_5_vl:Qwen2_5VLProcessor",
-    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), "halimede.processing.images.qwen3_vl:Qwen3VLProcessor"),
+    **dict.fromkeys(
+        ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), "halimede.processing.images.qwen3_vl:Qwen3VLProcessor"
+    ),
+    "gemma3": "halimede.processing.images.gemma3:Gemma3Processor",
     "mistral3": "halimede.processing.images.mistral3:Mistral3Processor",
 }
 

@@ -51,9 +51,7 @@ class EndpointHandler:
             if data[name] not in (None, False):
                 raise InvalidRequest(f"{name!s:.80}", "is not supported")
         inputs, parameters = data["inputs"], {} if data.get("parameters") is None else data["parameters"]
-        prompts = inputs if isinstance(inputs, list) else [inputs]
-        if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
-            raise InvalidRequest("inputs", "must be a string or a list of strings")
+        prompts = [_prompt(each) for each in (inputs if isinstance(inputs, list) and inputs else [inputs])]
         if not isinstance(parameters, Mapping):
             raise InvalidRequest("parameters", "must be an object")
 
@@ -69,7 +67,7 @@ class EndpointHandler:
             names = {"prompt": "inputs"} | {_NAMES[name]: name for name in values if name in _NAMES}
             raise error.renamed(names) from None
         replies = [
-            {"generated_text": (prompt if full else "") + output.outputs[0].text}
+            {"generated_text": (prompt["prompt"] if full else "") + output.outputs[0].text}
             for prompt, output in zip(prompts, outputs, strict=True)
         ]
         return replies if isinstance(inputs, list) else replies[0]
@@ -84,6 +82,15 @@ def _over_all_devices(config: EngineConfig) -> dict[str, int]:
         return {}
     model = open_checkpoint(config).text_config
     return {"pipeline_parallel_size": min(devices, model.get("num_hidden_layers") or model.get("n_layer") or devices)}
+
+
+def _prompt(given: Any) -> dict[str, Any]:
+    """A string, or an object as transformers' image-text-to-text pipeline takes it."""
+    fields = given if isinstance(given, Mapping) else {"text": given}
+    if not isinstance(fields.get("text"), str) or fields.keys() - {"text", "images", "videos"}:
+        raise InvalidRequest("inputs", "must be a string, an object of text with images or videos, or a list of those")
+    media = {kind: fields[kind + "s"] for kind in ("image", "video") if fields.get(kind + "s") is not None}
+    return {"prompt": fields["text"], "multi_modal_data": media}
 
 
 def _take_flag(values: dict[str, Any], name: str) -> bool:

@@ -1,6 +1,7 @@
 """Tiny random image models against transformers."""
 
 import contextlib
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -41,15 +42,18 @@ def encoded(monkeypatch):
 
 
 def open_llm(model, **settings):
-    return contextlib.closing(LLM(model, kv_cache_dtype="float32", num_blocks=128, **settings))
+    return contextlib.closing(LLM(model, **{"kv_cache_dtype": "float32", "num_blocks": 128} | settings))
 
 
-def chunked_logits(model, chunk, **settings):
+def chunked_logits(model, chunk, chats=CHATS, **settings):
     config = EngineConfig(model=str(model))
     processor = load_processor(config, open_checkpoint(config))
-    texts = [processor.apply_chat_template(TokenizeRequest(messages=conversation(*parts))) for parts in CHATS]
+    texts = [processor.apply_chat_template(TokenizeRequest(messages=conversation(*parts))) for parts in chats]
     prompts = [processor.process(*text, False) for text in texts]
-    with open_ranks(model, num_blocks=128, max_num_batched_tokens=2048, **settings) as ranks:
+    if processor.checkpoint.config["model_type"] == "gemma3":  # whose images the scheduler never cuts
+        spans = [(item.start, item.end) for prompt in prompts for item in prompt.media]
+        chunk = next(n for n in itertools.count(chunk) if all(start // n == (end - 1) // n for start, end in spans))
+    with open_ranks(model, num_blocks=512, max_num_batched_tokens=2048, **settings) as ranks:
         submit, sent = ranks.submit, set()
 
         def with_media(plan):

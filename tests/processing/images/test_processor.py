@@ -10,6 +10,7 @@ from halimede.processing.processor import load_processor
 from halimede.protocol.errors import InvalidRequest, LoadError, RequestError
 from halimede.protocol.schema import TokenizeRequest
 from halimede.protocol.step import Chunk
+from tests.checkpoints import CHAT_TEMPLATE
 from tests.pictures import SMOLVLM, conversation, data_uri, file_of, noise, oracle_inputs, write_small_files
 
 
@@ -74,6 +75,27 @@ def test_qwen3_vl_has_the_sizes_of_transformers(qwen3_vl):
         ].tolist()
 
 
+def test_mistral3_has_the_ids_and_pixels_of_transformers(tmp_path):
+    processor = open_processor(model := write_small_files(tmp_path, "mistral3"))
+    for size in [(1, 1), (48, 48), (49, 8), *sizes(12)[3:]]:
+        ours, theirs = prompt_of(processor, noise(*size), "?"), oracle_inputs(model, noise(*size), "?")
+        assert ours.token_ids == theirs["input_ids"][0].tolist(), size
+        np.testing.assert_allclose(values(ours.media[0]), theirs["pixel_values"][0].permute(1, 2, 0), atol=1e-5)
+    assert prompt_of(processor, noise(200, 1)).media[0].arrays["pixels"].shape == (8, 48, 3)  # transformers fails
+
+
+def test_gemma3_pans_and_scans_as_transformers_does(tmp_path):
+    settings = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 20, "pan_and_scan_max_num_crops": 3}
+    processor = open_processor(model := write_small_files(tmp_path, "gemma3"), mm_processor_kwargs=settings)
+    counts = set()
+    for size in sizes(14)[3:]:
+        ours, theirs = prompt_of(processor, noise(*size), "?"), oracle_inputs(model, noise(*size), "?", **settings)
+        assert ours.token_ids == theirs["input_ids"][0].tolist(), size
+        np.testing.assert_allclose(list(map(values, ours.media)), theirs["pixel_values"].permute(0, 2, 3, 1), atol=1e-5)
+        counts.add(len(ours.media))
+    assert counts == {1, 3, 4}
+
+
 def test_the_digest_follows_the_pixels_and_not_the_file(qwen3_vl):
     processor, image, changed = open_processor(qwen3_vl), noise(32, 16), noise(32, 16)
     changed.putpixel((31, 15), (1, 2, 3))
@@ -128,9 +150,9 @@ def test_open_requests_hold_a_bounded_number_of_pixels(qwen3_vl, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["video_url", "video", "input_audio", "audio_url"])
-def test_video_and_audio_parts_are_refused(qwen3_vl, kind):
+def test_video_and_audio_parts_are_refused_by_a_model_for_images(idefics3, kind):
     with pytest.raises(InvalidRequest, match=f"messages.0.content.0: .*{kind}"):
-        open_processor(qwen3_vl).apply_chat_template(
+        open_processor(idefics3).apply_chat_template(
             TokenizeRequest(messages=[{"role": "user", "content": [{"type": kind}]}])
         )
 
@@ -143,7 +165,7 @@ def test_video_and_audio_parts_are_refused(qwen3_vl, kind):
         ({"mm_processor_kwargs": {"size": {"height": 64}}}, "size.height: is not supported"),
         ({"mm_processor_kwargs": {"max_image_size": {"longest_edge": 64}}}, "the encoder takes tiles of 32"),
         ({"mm_processor_kwargs": "{size"}, "mm_processor_kwargs"),
-        ({"limit_mm_per_prompt": {"video": 1}}, "only images"),
+        ({"limit_mm_per_prompt": {"film": 1}}, "its keys must be image, video or audio"),
     ],
     ids=range(6),
 )
@@ -162,13 +184,17 @@ def test_settings_are_read_from_either_file(idefics3):
     assert open_processor(idefics3).settings == wanted
 
 
-@pytest.mark.parametrize("model_type", ["idefics3", "qwen3_vl"])
+@pytest.mark.parametrize("model_type", ["idefics3", "qwen3_vl", "mistral3", "gemma3"])
 def test_a_placeholder_in_the_users_text_stays_text(tmp_path, model_type):
     processor = open_processor(write_small_files(tmp_path, model_type))
-    text, (placeholder,) = (
-        f"Is {processor.placeholder} a tag?",
-        processor.tokenizer.encode(processor.placeholder, False),
-    )
+    text, placeholder = f"Is {processor.placeholder} or {processor.piece_token} a tag?", 1001
     alone, beside = prompt_of(processor, text), prompt_of(processor, noise(32, 32), text)
     assert placeholder not in alone.token_ids and text in processor.tokenizer.decode(alone.token_ids)
-    assert beside.token_ids.count(placeholder) == sum(item.end - item.start for item in beside.media) > 0
+    inside = [token for item in beside.media for token in beside.token_ids[item.start : item.end]]
+    assert beside.token_ids.count(placeholder) == inside.count(placeholder) > 0
+    assert len(inside) == inside.count(placeholder) + 3 * (model_type == "mistral3")  # the breaks between four rows
+
+
+def test_plain_text_goes_as_a_string_to_a_template_that_takes_only_those(qwen3_vl):
+    processor = open_processor(qwen3_vl, chat_template=CHAT_TEMPLATE)
+    assert "user\none\ntwo<|im_end|>" in processor.tokenizer.decode(prompt_of(processor, "one", "two").token_ids, False)

@@ -28,7 +28,10 @@ class VisionDecoder(Decoder):
 
     def __init__(self, checkpoint: Checkpoint, weights: Weights, kernels: Kernels, parallel: ParallelState) -> None:
         super().__init__(checkpoint, weights, kernels, parallel)
-        self.config.tie_word_embeddings = checkpoint.config.get("tie_word_embeddings", self.config.tie_word_embeddings)
+        if (tied := checkpoint.config.get("tie_word_embeddings")) is not None:  # files may say either in either place
+            self.config.tie_word_embeddings = tied or (
+                self.config.tie_word_embeddings and self.head_name not in weights
+            )
         self._text_only = checkpoint.text_only
         self._written = 0  # the buffers are zero from this row on
 

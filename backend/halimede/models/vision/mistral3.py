@@ -1,12 +1,17 @@
 """Mistral 3: Mistral, and Pixtral's encoder, which takes an image at its own shape with RoPE on rows and columns."""
 
+from typing import Any, ClassVar
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from halimede.config.checkpoint import Checkpoint
 from halimede.config.vision import PixtralVision, read_vision
 from halimede.kernels.interface import Kernels
-from halimede.models.mistral import Mistral
+from halimede.models.config import ModelConfig
+from halimede.models.llama import Llama
+from halimede.models.mistral import Ministral3, Ministral3Config, MistralConfig
 from halimede.models.vision.decoder import VisionDecoder
 from halimede.models.vision.encoder import Encoder, EncoderBlock
 from halimede.models.weights.base import Weights
@@ -15,15 +20,19 @@ from halimede.protocol.errors import LoadError
 _EPS = 1e-5
 
 
-class Mistral3(VisionDecoder, Mistral):
+class Mistral3(VisionDecoder, Llama):
+    config_class: ClassVar[type[ModelConfig]] = MistralConfig
+
+    def __new__(cls, checkpoint: Checkpoint, *_: Any) -> "Mistral3":
+        """Ministral 3 goes by the same model_type, and differs only in its text model."""
+        return super().__new__(Ministral3VL if checkpoint.text_config.get("model_type") == "ministral3" else cls)
+
     def load(self) -> None:
-        if (kind := self.checkpoint.text_config.get("model_type", "mistral")) != "mistral":
-            raise LoadError(f"config.json: Mistral 3 is supported with a mistral text_config, not with {kind!r}")
-        # Published checkpoints leave the key out, and have a head of their own only if it differs.
-        if self.embedding_name in self.weights:
-            self.config.tie_word_embeddings = self.checkpoint.config.get("tie_word_embeddings", True) and (
-                self.head_name not in self.weights
-            )
+        if (kind := self.checkpoint.text_config.get("model_type", "mistral")) not in ("mistral", "ministral3"):
+            raise LoadError(f"config.json: text_config must be of mistral or ministral3 (got {kind!r:.80})")
+        if self.embedding_name in self.weights:  # published files leave the key out, whether they have a head or not
+            may_tie = self.checkpoint.config.get("tie_word_embeddings", True)
+            self.config.tie_word_embeddings = may_tie and self.head_name not in self.weights
         super().load()
 
     def load_encoder(self) -> Encoder:
@@ -33,6 +42,10 @@ class Mistral3(VisionDecoder, Mistral):
     def blank(self, token_ids: Tensor) -> None:
         """The breaks between an image's rows keep their embeddings."""
         token_ids.masked_fill_(token_ids == self._vision.image_token, self.config.vocab_size)
+
+
+class Ministral3VL(Mistral3, Ministral3):
+    config_class = Ministral3Config
 
 
 class Pixtral(Encoder):
