@@ -28,7 +28,10 @@ class VisionDecoder(Decoder):
 
     def __init__(self, checkpoint: Checkpoint, weights: Weights, kernels: Kernels, parallel: ParallelState) -> None:
         super().__init__(checkpoint, weights, kernels, parallel)
-        self.config.tie_word_embeddings = checkpoint.config.get("tie_word_embeddings", self.config.tie_word_embeddings)
+        if (tied := checkpoint.config.get("tie_word_embeddings")) is not None:  # files may say either in either place
+            self.config.tie_word_embeddings = tied or (
+                self.config.tie_word_embeddings and self.head_name not in weights
+            )
         self._text_only = checkpoint.text_only
         self._written = 0  # the buffers are zero from this row on
 
@@ -64,10 +67,14 @@ class VisionDecoder(Decoder):
         for image in media["images"] if media else ():
             features = self.features.get(image["digest"])
             for _, row, first, count in image["places"]:
-                batch.token_ids[row : row + count] = self.config.vocab_size  # which is embedded as zeros
+                self.blank(batch.token_ids[row : row + count])
                 if features is not None:
                     self._buffers[:, row : row + count] = features[:, first : first + count]
                     self._written = max(self._written, row + count)
+
+    def blank(self, token_ids: torch.Tensor) -> None:
+        """Gives an image's tokens an id that is embedded as zeros."""
+        token_ids.fill_(self.config.vocab_size)
 
     @staticmethod
     def _add_after(block: Block, buffer: torch.Tensor) -> None:
