@@ -26,7 +26,7 @@ from halimede.measure.machine import describe_machine
 
 _MODEL, _LARGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 _SWEEP_FLAGS = ("url", "name", "api_key", "concurrency", "input_len", "output_len", "requests_per_stream", "timeout")
-_COMPARE_FLAGS = ("resume", "redo", "pairs", "minutes", "large_model", "quantized_model")
+_COMPARE_FLAGS = ("resume", "redo", "pairs", "minutes", "large_model", "quantized_model", "hybrid_model")
 _ENGINE_FLAGS = tuple(name for name in EngineConfig.model_fields if name != "model")
 
 
@@ -54,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--pairs", type=number(int), metavar="N", help="stop at this many pairs, whatever the margin")
     add("--minutes", type=number(float, inclusive=True), help="start no new group of runs after this long")
     add("--quantized-model", help="the model of the 4-bit rows (default: SmolLM2-1.7B-Instruct)")
+    add("--hybrid-model", help="the model of the hybrid rows, as `python -m halimede.benchmarks.hybrid` writes it")
     add("--large-model", help=f"the second model (default: {_LARGE_MODEL})")
     add("--dataset", type=Path, help=f"text for perplexity (default: {GSM8K_NAME}); in a sweep, the prompts")
     add_encoding_flag(add)
@@ -121,9 +122,8 @@ def _compare(args: argparse.Namespace) -> int:
     setup = Setup(models["model"], models["large_model"], args.dataset or Path(GSM8K_NAME), *peers)
     if args.quantized_model:
         setup, models["quantized_model"] = replace(setup, quantized_model=args.quantized_model), args.quantized_model
-    setup = replace(
-        setup, encoding=args.encoding, release_python=args.release_python and args.release_python.expanduser()
-    )
+    release_python = args.release_python and args.release_python.expanduser()
+    setup = replace(setup, encoding=args.encoding, release_python=release_python, hybrid_model=args.hybrid_model)
     output = args.output or Path("results/compare.json")
     output.parent.mkdir(exist_ok=True)
     results = Results(describe_machine() | models)

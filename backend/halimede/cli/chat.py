@@ -21,7 +21,6 @@ _HELP = "/clear starts afresh, /exit or Ctrl-D leaves, and Ctrl-C stops an answe
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--url", help="a running Triton's gRPC host:port; MODEL is then its model's name, if needed")
     parser.add_argument("--system-prompt", metavar="TEXT", help="the system message")
-    parser.add_argument("--seed", type=int, metavar="N", help="makes sampling repeatable")
     add_engine_flags(parser)
 
 
@@ -35,7 +34,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _local(args: argparse.Namespace, resources: contextlib.ExitStack) -> tuple[Answer, bool]:
-    config, params = engine_config(args), SamplingParams(seed=args.seed)
+    config = engine_config(args)
+    params = SamplingParams(seed=config.seed)
 
     from halimede.llm.llm import LLM
 

@@ -19,7 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         about = f"a file or URL; its {kind} comes before the prompt. It may be repeated"
         parser.add_argument(f"--{kind}", action="append", default=[], type=_source, metavar="SOURCE", help=about)
     parser.add_argument("--batch-size", type=int, default=1, metavar="N", help="copies of the prompt to run at once")
-    parser.add_argument("--seed", type=int, metavar="N", help="makes sampling repeatable; copy i takes seed + i")
     parser.add_argument(
         "--chat",
         action=argparse.BooleanOptionalAction,
@@ -33,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
     if args.batch_size < 1:
         raise InvalidRequest("--batch-size", f"must be at least 1 (got {args.batch_size})")
     prompt = sys.stdin.read() if args.prompt == "-" else args.prompt
-    seeds = [None if args.seed is None else args.seed + copy for copy in range(args.batch_size)]
+    seeds = [None if config.seed is None else config.seed + copy for copy in range(args.batch_size)]
     params = [SamplingParams(seed=seed, max_tokens=config.max_new_tokens or _MAX_NEW_TOKENS) for seed in seeds]
 
     from halimede.llm.llm import LLM
