@@ -213,7 +213,7 @@ def _comparisons() -> list[Comparison]:
         plan.append(_versus(f"large-{streams}", ours, theirs, workload, 1, f"Larger model, {_title(workload)}"))
     for streams, tokens in ((1, 48), (8, 32)):
         workload, ours = Workload("rate", streams, 16, tokens), replace(OURS, hybrid=True)
-        for name, peer, target in (("llama", LLAMA_CPP, 1), ("transformers", TRANSFORMERS, 3)):
+        for name, peer, target in (("llama", LLAMA_CPP, 1.0), ("transformers", TRANSFORMERS, 3.0)):
             title = f"Hybrid model, {_title(workload)}"
             plan.append(_versus(f"hybrid-{name}-{streams}", ours, replace(peer, hybrid=True), workload, target, title))
     plan.append(_versus("context", OURS, LLAMA_CPP, Workload("decode", 1, 4096, 48), 1, "Decoding at context 4,096"))

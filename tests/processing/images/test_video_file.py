@@ -99,7 +99,8 @@ def test_only_the_packets_that_sampled_frames_need_are_decoded():
             packet.update(b"\xff" * packet.size)
         return packets
 
-    assert read(spoiled := remuxed(data, "mp4", spoil), [2, 63, 119]) == [2, 63, 119]
+    spoiled = remuxed(data, "mp4", spoil)
+    assert read(spoiled, [2, 63, 119]) == [2, 63, 119]
     with pytest.raises(BadImage, match="is corrupt"):
         read(spoiled, [2, 64])
 

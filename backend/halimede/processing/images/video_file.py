@@ -5,7 +5,7 @@ wrong. A second decodes only from the key frame before each sampled frame.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import IO, Any
 
@@ -25,26 +25,13 @@ CONTAINERS = {
 }
 DECODERS = (
     *("h264", "hevc", "libdav1d", "vp8", "vp9", "mpeg4", "mpeg2video", "mpeg1video", "mpegvideo", "h263", "mjpeg"),
-    *(
-        "prores",
-        "theora",
-        "flv",
-        "wmv1",
-        "wmv2",
-        "wmv3",
-        "vc1",
-        "msmpeg4",
-        "msmpeg4v2",
-        "ffv1",
-        "rawvideo",
-        "png",
-        "gif",
-    ),
+    *("prores", "theora", "flv", "wmv1", "wmv2", "wmv3", "vc1", "msmpeg4", "msmpeg4v2", "ffv1", "rawvideo", "png"),
+    "gif",
 )
 
 _THREADS = 4
 _STEADY = 0.25  # seconds that a frame may be off the mean rate, in a video that counts as having a constant one
-_TURNS = {  # by the signs of the display matrix
+_TURNS: dict[tuple[int, ...], Image.Transpose] = {  # by the signs of the display matrix
     (0, 1, -1, 0): Image.Transpose.ROTATE_270,
     (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
     (0, -1, 1, 0): Image.Transpose.ROTATE_90,
@@ -141,7 +128,7 @@ class VideoFile(Clip):
 
     def _read_packets(self, stream: Any) -> tuple[np.ndarray, ...]:
         """Of each packet: its time, whether it is a key frame, whether it is hidden, and its length."""
-        container, rows = stream.container, []
+        container, rows = stream.container, list[tuple[Any, ...]]()
         declared, begins = (container.duration or 0) / av.time_base, (container.start_time or 0) / av.time_base
         self._check_length(0, declared)
         ends = begins
@@ -171,7 +158,7 @@ class VideoFile(Clip):
             needed[start : end + 1 if self._timed else end + 17] = True  # frames are reordered by up to 16
         return needed
 
-    def _decode(self, needed: np.ndarray) -> Iterator[tuple[int, Any]]:
+    def _decode(self, needed: np.ndarray) -> Generator[tuple[int, Any], None, None]:
         """Each frame of these packets, with its number."""
         with self._open() as stream:
             codec, counter = stream.codec_context, itertools.count()
@@ -182,7 +169,7 @@ class VideoFile(Clip):
                 begins = -np.inf
                 for index, (_, packet) in enumerate(itertools.chain(run, [(True, None)])):
                     self._check_time()
-                    begins = packet.pts if self._timed and not index else begins
+                    begins = packet.pts if self._timed and packet is not None and not index else begins
                     for frame in codec.decode(packet):
                         if self._timed and (frame.pts is None or frame.pts < max(begins, self._stamps[0])):
                             continue  # it leans on frames before the key frame
