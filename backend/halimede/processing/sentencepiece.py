@@ -11,13 +11,13 @@ _UNIGRAM, _BPE = 1, 2
 _SPACE = "\u2581"
 
 
-class Piece(NamedTuple):
+class VocabularyEntry(NamedTuple):
     text: str
     score: float
     kind: int
 
 
-def from_pieces(pieces: Sequence[Piece], prefix: str, unigram: bool = False) -> Tokenizer:
+def from_pieces(pieces: Sequence[VocabularyEntry], prefix: str, unigram: bool = False) -> Tokenizer:
     """`prefix` says which runs of text get a space in front: "always", "first" or "never"."""
     ids = {piece.text: index for index, piece in reversed(list(enumerate(pieces)))}
     unknown = next((index for index, piece in enumerate(pieces) if piece.kind == UNKNOWN), None)
@@ -37,7 +37,7 @@ def from_pieces(pieces: Sequence[Piece], prefix: str, unigram: bool = False) -> 
     return tokenizer
 
 
-def add_whole_pieces(tokenizer: Tokenizer, pieces: Sequence[Piece]) -> None:
+def add_whole_pieces(tokenizer: Tokenizer, pieces: Sequence[VocabularyEntry]) -> None:
     whole = (piece for piece in pieces if piece.kind in (UNKNOWN, CONTROL, USER_DEFINED))
     tokenizer.add_tokens([AddedToken(text, normalized=False, special=kind != USER_DEFINED) for text, _, kind in whole])
 
@@ -62,11 +62,11 @@ def read_model(file: Path, settings: Mapping[str, Any]) -> tuple[Tokenizer, dict
     trainer, normalizer = model.trainer_spec, model.normalizer_spec
     if not model.pieces or trainer.model_type not in (_UNIGRAM, _BPE):
         return None
-    pieces = [Piece(piece.piece, piece.score, piece.type) for piece in model.pieces]
+    pieces = [VocabularyEntry(piece.piece, piece.score, piece.type) for piece in model.pieces]
     added = {int(index): token for index, token in settings.get("added_tokens_decoder", {}).items()}
     for index, token in sorted(added.items()):  # it may rename a spare piece, or follow a gap
-        pieces += [Piece(f"<unused {gap}>", 0, UNUSED) for gap in range(len(pieces), index + 1)]
-        pieces[index] = Piece(token["content"], 0, CONTROL if token.get("special") else USER_DEFINED)
+        pieces += [VocabularyEntry(f"<unused {gap}>", 0, UNUSED) for gap in range(len(pieces), index + 1)]
+        pieces[index] = VocabularyEntry(token["content"], 0, CONTROL if token.get("special") else USER_DEFINED)
     if 0 <= trainer.unk_id < len(pieces):
         pieces[trainer.unk_id] = pieces[trainer.unk_id]._replace(kind=UNKNOWN)
 

@@ -67,18 +67,18 @@ def test_qwen3_vl_tells_each_pairs_time(models):
 
 @pytest.mark.parametrize(("count", "rate", "size"), [(3, 10, (8, 6)), (47, 7, (64, 48)), (200, 3, (40, 120))])
 def test_frames_and_sizes_are_those_of_transformers(models, count, rate, size):
-    from transformers.models.qwen3_vl import video_processing_qwen3_vl as qwen
+    from transformers.models.qwen3_vl.video_processing_qwen3_vl import Qwen3VLVideoProcessor, smart_resize
     from transformers.models.smolvlm.video_processing_smolvlm import SmolVLMVideoProcessor
     from transformers.video_utils import VideoMetadata
 
     frames = np.stack([numbered(number, size) for number in range(count)])
     about = VideoMetadata(count, rate, duration=count / rate)
     part = {"type": "video", "video": (frames, {"fps": rate, "do_sample_frames": True})}
-    for name, theirs in (("smolvlm", SmolVLMVideoProcessor), ("qwen3_vl", qwen.Qwen3VLVideoProcessor)):
+    for name, theirs in (("smolvlm", SmolVLMVideoProcessor), ("qwen3_vl", Qwen3VLVideoProcessor)):
         numbers = theirs.from_pretrained(models[name]).sample_frames(about).tolist()
         prompt = prompt_of(open_processor(models[name]), part)
         assert frames_of(prompt)[: len(numbers)] == numbers and len(frames_of(prompt)) <= len(numbers) + 1
-    wanted = qwen.smart_resize(len(numbers), *size[::-1], factor=8, min_pixels=32 * 32, max_pixels=128 * 128)
+    wanted = smart_resize(len(numbers), *size[::-1], factor=8, min_pixels=32 * 32, max_pixels=128 * 128)
     assert prompt.media[0].arrays["pixels"].shape == (2, *wanted, 3)
 
 

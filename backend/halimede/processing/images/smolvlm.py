@@ -49,7 +49,8 @@ class SmolVLMProcessor(Idefics3Processor, VideoProcessor):
         count, length = in_words(len(numbers)), timedelta(seconds=int(clip.seconds))
         text = f"You are provided the following series of {count} frames from a {length} [H:MM:SS] video.\n"
         for number in numbers:
-            text += "\nFrame from {:02}:{:02}:{}".format(*divmod(int(number / clip.fps), 60), self.whole)
+            minutes, seconds = divmod(int(number / clip.fps), 60)
+            text += f"\nFrame from {minutes:02}:{seconds:02}:{self.whole}"
         size = with_long_side(clip.size, min(self.video_settings.size.longest_edge, LONGEST_EDGE), 2)
         return VideoCut(text + "\n\n", [[number] for number in numbers], [size, (self.tile, self.tile)])
 

@@ -3,7 +3,7 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,7 @@ class Clip(ABC):
         return self.count / self.fps
 
     @abstractmethod
-    def frames(self, numbers: Sequence[int]) -> Iterator[Image.Image]:
+    def frames(self, numbers: Sequence[int]) -> Generator[Image.Image, None, None]:
         """An upright RGB picture for each of these numbers, which never go down."""
 
     def _check_length(self, frames: int, seconds: float) -> None:
@@ -68,7 +68,7 @@ class FrameList(Clip):
         self._first = self._picture(0)
         self.size = self._first.size
 
-    def frames(self, numbers: Sequence[int]) -> Iterator[Image.Image]:
+    def frames(self, numbers: Sequence[int]) -> Generator[Image.Image, None, None]:
         self._check_work(len(numbers))
         for number in numbers:
             self._check_time()

@@ -62,7 +62,7 @@ class VideoFile(Clip):
         self.size = size[::-1] if self._turn is not None and signs[1] else size
         check_size(*self.size, config.max_image_pixels)
 
-    def frames(self, numbers: Sequence[int]) -> Iterator[Image.Image]:
+    def frames(self, numbers: Sequence[int]) -> Generator[Image.Image, None, None]:
         wanted = self._showing[list(numbers)].tolist()
         packets = self._packets_for(wanted)
         self._check_work(int(packets.sum()))

@@ -28,7 +28,7 @@ class VideoCut:
     text: str  # with a token for each piece
     frames: list[list[int]]  # of each piece
     sizes: list[tuple[int, int]]  # a frame is resized to each in turn
-    places: list[tuple[int, ...]] | None = None  # see Piece
+    places: Sequence[tuple[int, ...]] | None = None  # see Piece
 
 
 class VideoProcessor(ImageProcessor):

@@ -15,6 +15,7 @@ class ChatCompletions(Generation):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    one_prompt = True
 
     def __init__(self, body: Json, model: str) -> None:
         super().__init__(body, model)

@@ -34,6 +34,7 @@ class Generation(HttpDialect[schema.GenerateRequest]):
     id_prefix: str
     whole_object: str
     chunk_object: str
+    one_prompt = False  # so its ids stand beside the choices too, as in vLLM
 
     def read(self, body: Json, fields: Json) -> None:
         """`fields` are the request's so far. Whatever is left of `body` at the end must be a sampling setting."""
@@ -83,6 +84,7 @@ class Generation(HttpDialect[schema.GenerateRequest]):
 
     def _whole(self, response: schema.Response) -> bytes:
         """Long lists are generators here: they cost no memory, and other threads run between their items."""
+        self._head |= self._prompt_ids(response)
         choices = [self._choice(choice) for choice in response["choices"]]
         return to_json({**self._head, "choices": (each for each in choices), "usage": _usage(response["usage"])})
 
@@ -94,12 +96,19 @@ class Generation(HttpDialect[schema.GenerateRequest]):
             ending = b'],"usage":%b}\n\n' % to_json(
                 _usage(response["usage"]) if options.continuous_usage_stats else None
             )
+        ids = self._prompt_ids(response)
         events = [self._opening + to_json(self._choice(choice)) + ending for choice in response["choices"]]
+        if ids:
+            events[0] = b"data: " + to_json(ids)[:-1] + b"," + events[0].removeprefix(b"data: {")
         if response["final"]:
             if options.include_usage:
                 events.append(self._opening + b'],"usage":%b}\n\n' % to_json(_usage(response["usage"])))
             events.append(b"data: [DONE]\n\n")
         return b"".join(events)
+
+    def _prompt_ids(self, response: schema.Response) -> Json:
+        wanted = not self._begun and self.one_prompt and self.options.return_token_ids
+        return {"prompt_token_ids": response["choices"][0]["prompt_token_ids"]} if wanted else {}
 
     @abstractmethod
     def content(self, choice: schema.ChoiceDelta, first: bool) -> Json:
