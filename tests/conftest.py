@@ -1,8 +1,10 @@
+import functools
 import os
 
 import pytest
 
 from tests.checkpoints import make_checkpoint
+from tests.models.families import PROMPTS, build_case
 from tests.servers import halimede_serve
 
 # Tests run more processes than there are cores, and a spinning OpenMP pool then slows them all many times over.
@@ -25,3 +27,20 @@ def tiny_server(tiny_model):
 @pytest.fixture(scope="session")
 def smollm2():
     return "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """A family's checkpoint, and its oracle."""
+
+    @functools.cache
+    def build(kind):
+        return (path := tmp_path_factory.mktemp(kind)), build_case(path, kind)
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def case(family):
+    """A family's checkpoint, and the logits expected for PROMPTS."""
+    return functools.cache(lambda kind: (family(kind)[0], list(map(family(kind)[1], PROMPTS))))

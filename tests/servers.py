@@ -20,6 +20,7 @@ import psutil
 
 from halimede.measure.processes import reserve_port
 from halimede.serving.client import Client
+from halimede.serving.launcher.router import router_command
 from halimede.serving.triton import programs
 
 ROOT = Path(__file__).parents[1]
@@ -172,6 +173,11 @@ def tritonserver(repository, *flags, **options):
     if "--allow-metrics=false" not in flags:
         ready.append(f"http://127.0.0.1:{ports[3]}/metrics")  # Triton opens this port last
     return Server([*command, *flags], ports, *ready, **options)
+
+
+def vllm_router(*workers):
+    ports = free_ports(4)
+    return Server(router_command("127.0.0.1", *ports[:2], workers), ports, f"http://127.0.0.1:{ports[0]}/health")
 
 
 def write_repository(folder, name="tiny", pbtxt='backend: "python"\n', **settings):

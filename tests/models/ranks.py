@@ -3,10 +3,12 @@
 import contextlib
 import queue
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from unittest import mock
 
 import torch
 
+from halimede import LLM
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.parallel.state import ParallelState
@@ -102,6 +104,17 @@ class Ranks:
     def propose(self, plan, masks):
         return self.each(lambda runner: runner.propose(plan, masks), self.runners)[self.runners.index(self.sampler)]
 
+    def begin(self, job, arguments, done):
+        answers = [Future() for _ in self.runners]
+        for runner, answer in zip(self.runners, answers, strict=True):
+            runner.begin(job, arguments, lambda *outcome, answer=answer: answer.set_result(outcome))
+
+        def gather():
+            errors, results = zip(*(answer.result() for answer in answers), strict=True)
+            done(next(filter(None, errors), None), [result for (result,) in results])
+
+        threading.Thread(target=gather, daemon=True).start()
+
     def collect(self):
         return [runner.collect() for runner in self.runners][self.runners.index(self.sampler)]
 
@@ -114,3 +127,12 @@ class Ranks:
 def open_ranks(model, tp=1, pp=1, executor=ModelRunner, **settings):
     settings = {"kv_cache_dtype": "float32", "num_blocks": 64, "threads": 1} | settings
     return contextlib.closing(Ranks(EngineConfig(model=str(model), **settings), tp, pp, executor))
+
+
+def llm_on_threads(model, tp=1, pp=1, **settings):
+    """An LLM whose ranks are threads."""
+    settings = {"kv_cache_dtype": "float32", "num_blocks": 64, "threads": 1} | settings
+    if tp * pp == 1:
+        return LLM(model, **settings)
+    with mock.patch("halimede.runner.runner.ModelRunner", lambda config, *_, **__: Ranks(config, tp, pp, ModelRunner)):
+        return LLM(model, **settings)

@@ -13,6 +13,7 @@ from halimede.protocol.errors import LoadError, RequestError
 
 COMMANDS = {
     "serve": "serve a model through Triton and the OpenAI API",
+    "split": "serve a model with one server for prompts and one for decoding, behind vllm-router",
     "generate": "complete a prompt in this process",
     "chat": "talk to a model in the terminal",
     "run-batch": "answer a file of OpenAI batch requests",
@@ -49,7 +50,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
             command.set_defaults(run=module.run)
             words = plain_words(argv[1:], command)
             words = module.with_card(command, words) if name == "serve" else words
-            return command.parse_args(words, argparse.Namespace(command=name))
+            return command.parse_args(words, argparse.Namespace(command=name, words=words))
     return parser.parse_args(argv)
 
 

@@ -24,7 +24,7 @@ SAMPLING_DEFAULTS = (
 )
 _OBJECTS = (  # settings that may come as JSON text
     *("limit_mm_per_prompt", "mm_processor_kwargs", "speculative_config", "hf_overrides"),
-    *("override_generation_config", "default_chat_template_kwargs"),
+    *("override_generation_config", "default_chat_template_kwargs", "kv_transfer_config"),
 )
 _DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 
@@ -159,6 +159,10 @@ class EngineConfig(BaseModel):
     node_rank: int | None = Field(default=None, ge=0, description="this machine's number; node 0 serves")
     master_addr: str = Field(default="127.0.0.1", description="the address at which the other nodes reach node 0")
     master_port: int = Field(default=29500, ge=1, le=65535, description="the port at which the nodes meet")
+
+    kv_transfer_config: dict[str, Any] | None = Field(
+        default=None, description="vLLM's JSON, to read prompts on one server and decode on another"
+    )
 
     rank_timeout: float = Field(default=15, gt=0, description="seconds of silence after which a rank counts as lost")
     step_timeout: float = Field(default=300, gt=0, description="seconds after which a step counts as hung")

@@ -8,6 +8,7 @@ MODULES = {
     "gateway": ("fastapi", "starlette", "uvicorn"),
     "engine": ("torch", "numba", "llvmlite", "msgpack", "safetensors", "PIL"),
     "video": ("av",),
+    "mooncake": ("mooncake", "aiohttp", "vllm_router"),
 }
 
 
@@ -22,7 +23,7 @@ class MissingExtra(ModuleNotFoundError):
 
 def require(extra: str) -> None:
     """Raises MissingExtra now, for work whose imports come late or in another process."""
-    for module in (*MODULES["gateway"], *(() if extra == "gateway" else MODULES["engine"])):
+    for module in (*MODULES["gateway"], *(() if extra == "gateway" else MODULES["engine"]), *MODULES.get(extra, ())):
         if find_spec(module) is None:
             raise MissingExtra(module, extra)
 

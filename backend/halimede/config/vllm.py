@@ -131,7 +131,7 @@ ARGUMENTS: dict[str, Argument] = {
     **_each("enable_lora! lora_modules+ default_mm_loras", "LoRA adapters"),
     **_each("runner convert task", "pooling models", "auto", "generate", "none"),
     **_each("pooler_config override_pooler_config", "pooling models"),
-    **_each("kv_transfer_config ec_transfer_config ec_manager_config mm_encoder_only!", "split prefill"),
+    **_each("ec_transfer_config ec_manager_config mm_encoder_only!", "image encoders on other servers"),
     **_each("kv_events_config ec_events_config", "cache events"),
     **_each(
         """data_parallel_address data_parallel_external_lb! data_parallel_hybrid_lb! data_parallel_rank

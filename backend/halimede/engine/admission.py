@@ -3,7 +3,9 @@
 import operator
 import random
 import secrets
+from array import array
 from dataclasses import replace
+from hashlib import sha256
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
@@ -61,9 +63,17 @@ def make_sequence(
         media=media,
         batch_media=request.batch_media,
         salt=request.cache_salt if config.enable_prefix_caching else (ticket, request.choice // request.samples),
-        shares_blocks=config.enable_prefix_caching or request.samples > 1,
+        shares_blocks=config.enable_prefix_caching or request.samples > 1 or request.transfer is not None,
+        transfer=request.transfer and replace(request.transfer, key=_transfer_key(request, tokens, media)),
         prompt_scores=None if params.prompt_logprobs is None else [],
     )
+
+
+def _transfer_key(request: EngineRequest, tokens: list[int], media: tuple[Media, ...]) -> bytes:
+    """Only a server that was given the same prompt, with the same salt, comes to the same key."""
+    images = [(item.start, item.end, item.digest) for item in media]
+    about = request.transfer and request.transfer.id, request.choice, request.cache_salt, images
+    return sha256(ascii(about).encode() + array("i", tokens).tobytes()).digest()
 
 
 def _unseeded(config: EngineConfig, seq_id: int) -> int:

@@ -16,6 +16,9 @@ from halimede.protocol.cache import CacheGroup, blocks_needed, first_columns, to
 GONE = -1
 """In a table: a page that lies behind all that the sequence will read."""
 
+Place = tuple[int, int]
+"""Of a page in a sequence: its group, and its number in that group's table."""
+
 
 class BlockPool:
     def __init__(self, size: int, block_size: int, groups: tuple[CacheGroup, ...], host_blocks: int = 0) -> None:
@@ -103,9 +106,8 @@ class BlockPool:
         """Add the sequence's full, computed pages to the cache."""
         for index, (table, group) in enumerate(zip(seq.tables, self.groups, strict=True)):
             for place in range(seq.published // group.span, computed // group.span):
-                if (page := table[place]) != GONE and (key := self._key(seq, index, place)) not in self._by_key:
-                    self.host.discard(key)
-                    self._by_key[key], self._keys[page] = page, key
+                if (page := table[place]) != GONE:
+                    self.cache(self._key(seq, index, place), page)
         seq.published = computed
 
     def trim(self, seq: Sequence, computed: int) -> None:
@@ -130,6 +132,39 @@ class BlockPool:
                     self._evictable[page] = swap
                     self._evictable.move_to_end(page)
         seq.tables, seq.unsent = [], []
+
+    def resume_point(self, tokens: int) -> int:
+        """The furthest that a prefix hit can take a prompt of this length."""
+        return (tokens - 1) // self._stride * self._stride
+
+    def lend(self, seq: Sequence, position: int) -> tuple[dict[Place, int], dict[Place, Key]]:
+        """Of the pages that it needs to go on from here: those on the device, pinned, and the others' keys."""
+        found, missing = {}, {}
+        for index, group in enumerate(self.groups):
+            for place in group.read_at(position):
+                if (page := self._by_key.get(key := self._key(seq, index, place))) is None:
+                    missing[index, place] = key
+                else:
+                    self._pin(page)
+                    found[index, place] = page
+        return found, missing
+
+    def set_aside(self, group: int) -> int:
+        """A pinned page that belongs to no sequence."""
+        return self._take(self.groups[group].width)
+
+    def blocks_of(self, page: int) -> list[int]:
+        return self._blocks[page]
+
+    def cache(self, key: Key, page: int) -> None:
+        """Add a full page to the cache, unless another with its key is there."""
+        if key not in self._by_key:
+            self.host.discard(key)
+            self._by_key[key], self._keys[page] = page, key
+
+    def give_back(self, pages: dict[Place, int]) -> None:
+        for place in sorted(pages, reverse=True):
+            self._unpin(pages[place], swap=True)
 
     def _reusable(self, seq: Sequence) -> int:
         return len(seq.tokens) - 1 if seq.prompt_scores is None else len(seq.prompt_scores)

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import as_completed
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
+from typing import TYPE_CHECKING
 
 from loguru import logger
 
@@ -14,12 +16,15 @@ from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.engine.admission import make_sequence
 from halimede.engine.queue import RequestQueue
-from halimede.engine.replica import Replica, StartExecutor
+from halimede.engine.replica import MakeGate, Replica, StartExecutor
 from halimede.protocol.cache import token_capacity
 from halimede.protocol.errors import ErrorKind, RequestError, timed_out
 from halimede.protocol.histogram import Counts, Histogram
 from halimede.protocol.request import EngineOutput, EngineRequest, EngineStats, Outbox
 from halimede.protocol.step import Footprint
+
+if TYPE_CHECKING:
+    from halimede.engine.transfer.connector import Connector
 
 
 @dataclass(order=True, slots=True)
@@ -33,10 +38,15 @@ class Engine:
     """Every method is thread-safe, and every request that is accepted ends exactly once."""
 
     def __init__(
-        self, config: EngineConfig, checkpoint: Checkpoint, start: StartExecutor, stop: Callable[[], None] | None = None
+        self,
+        config: EngineConfig,
+        checkpoint: Checkpoint,
+        start: StartExecutor,
+        stop: Callable[[], None] | None = None,
+        connector: "Connector | None" = None,
     ) -> None:
         """Blocks until every replica serves, and raises what stopped one from loading. `close` ends with `stop`."""
-        self._stop = stop
+        self._stop, self.connector = stop, connector
         self.config = config
         self.checkpoint = checkpoint
         self._queue = RequestQueue(config.max_queue_size)
@@ -47,8 +57,9 @@ class Engine:
         self._clock = threading.Condition()
         self._closing = self._closed = False
         self._timer = threading.Thread(target=self._keep_time, name="halimede-timer", daemon=True)
+        gates: list[MakeGate] = [connector.gate] if connector else []
         self._replicas = [
-            Replica(index, config, self._queue, start, self._wake) for index in range(config.data_parallel_size)
+            Replica(index, config, self._queue, start, self._wake, gates) for index in range(config.data_parallel_size)
         ]
         try:
             loads = [load.result() for load in as_completed(replica.loaded for replica in self._replicas)]
@@ -89,6 +100,8 @@ class Engine:
         """Queue a request and return its id. If this raises RequestError, `outbox` stays empty."""
         request = replace(request, ticket=self.ticket()) if request.ticket is None else request
         seq = make_sequence(next(self._ids), request, outbox, self.config, self.checkpoint, self._capacity)
+        if self.connector:
+            self.connector.expect(seq, partial(self._queue.open.__contains__, seq.id))
         self._queue.put(seq)
         if request.timeout is not None:
             self._expire_at(time.monotonic() + min(request.timeout, threading.TIMEOUT_MAX), seq.id)
@@ -133,7 +146,10 @@ class Engine:
         with self._clock:
             self._closing = True
             self._queue.refuse(error)
+        drained_by = time.monotonic() + drain_seconds
         self._queue.drain(drain_seconds)
+        if self.connector:
+            self.connector.drain(drained_by - time.monotonic())
         for replica in self._replicas:
             replica.stop()
         for replica in self._replicas:
@@ -141,6 +157,8 @@ class Engine:
         self._queue.fail_waiting(error)
         self._closed = True
         self._wake()
+        if self.connector:
+            self.connector.close()
         if self._stop:
             self._stop()
 

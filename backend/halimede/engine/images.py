@@ -1,7 +1,6 @@
 """Has a replica's images encoded ahead of the steps that need them, so that no step waits for an encoder."""
 
 import itertools
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -29,9 +28,10 @@ class _Entry:
 class EncoderCache:
     """Accounts for the features that the executor keeps. Images that no sequence holds stay while there is room."""
 
-    def __init__(self, executor: Executor, timeout: float, clock: Callable[[], float] = time.monotonic) -> None:
-        self.changed = threading.Event()  # an encoding has ended
-        self._executor, self._timeout, self._clock = executor, timeout, clock
+    def __init__(
+        self, executor: Executor, timeout: float, wake: Callable[[], None], clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._executor, self._timeout, self._wake, self._clock = executor, timeout, wake, clock
         self._room, self._whole = executor.capabilities.image_tokens, executor.capabilities.whole_images
         self._entries: dict[bytes, _Entry] = {}  # by digest, the least recently used first
         self._keys = itertools.count()
@@ -98,7 +98,7 @@ class EncoderCache:
 
     def _finish(self, entry: _Entry, error: str | None) -> None:
         entry.error, entry.done, self._heard_at = error, True, self._clock()
-        self.changed.set()
+        self._wake()
 
 
 def _needs(seq: Sequence, digest: bytes, scheduled: np.ndarray) -> bool:

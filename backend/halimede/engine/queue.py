@@ -12,6 +12,9 @@ from halimede.protocol.request import EngineOutput
 class Consumer(Protocol):
     """A replica's scheduler, as the queue sees it."""
 
+    parked: set[Sequence]
+    woken: bool
+
     def bid(self, seq: Sequence, ahead: int) -> tuple[bool, int]:
         """How badly it is placed to run `seq` after `ahead` others. The lowest bid gets the sequence."""
 
@@ -31,7 +34,7 @@ class RequestQueue:
 
     def __len__(self) -> int:
         with self._changed:
-            return len(self._shared) + sum(map(len, self._routed.values()))
+            return len(self._shared) + sum(len(seqs) + len(own.parked) for own, seqs in self._routed.items())
 
     @property
     def served(self) -> bool:
@@ -93,9 +96,20 @@ class RequestQueue:
                 self._changed.notify_all()
 
     def wait(self, consumer: Consumer) -> None:
-        """Sleep until there may be a sequence for `consumer`, or it is dismissed."""
+        """Sleep until there may be a sequence for `consumer`, or it is woken or dismissed."""
         with self._changed:
-            self._changed.wait_for(lambda: self._shared or consumer not in self._routed or self._routed[consumer])
+            self._changed.wait_for(lambda: self._shared or consumer.woken or self._routed.get(consumer, True))
+
+    def doze(self, consumer: Consumer, seconds: float) -> None:
+        """For a consumer whose sequences cannot go on yet: sleep until anything changes."""
+        with self._changed:
+            if not consumer.woken:
+                self._changed.wait(seconds)
+
+    def wake(self, consumer: Consumer) -> None:
+        with self._changed:
+            consumer.woken = True
+            self._changed.notify_all()
 
     def end(self, seq: Sequence, output: EngineOutput) -> None:
         """Send a sequence's final output, unless it has had one."""

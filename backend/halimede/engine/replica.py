@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from loguru import logger
 
 from halimede.config.engine import EngineConfig
+from halimede.engine.gate import Gate
 from halimede.engine.loop import StepLoop
 from halimede.engine.queue import RequestQueue
 from halimede.engine.scheduler import Scheduler
@@ -54,10 +55,18 @@ class Fuse:
 StartExecutor = Callable[[int, Fuse], Executor]
 """Loads the model for the replica with the given index. It is called on the thread that will run the steps."""
 
+MakeGate = Callable[[Scheduler, Executor, EngineStats], Gate]
+
 
 class Replica:
     def __init__(
-        self, index: int, config: EngineConfig, queue: RequestQueue, start: StartExecutor, changed: Callable[[], None]
+        self,
+        index: int,
+        config: EngineConfig,
+        queue: RequestQueue,
+        start: StartExecutor,
+        changed: Callable[[], None],
+        gates: list[MakeGate],
     ) -> None:
         self.loaded: Future[tuple[Capabilities, Footprint]] = Future()  # the outcome of the first start
         self.scheduler: Scheduler | None = None  # while it serves
@@ -68,7 +77,7 @@ class Replica:
         self._index = index
         self._config = config
         self._queue = queue
-        self._start = start
+        self._start, self._gates = start, gates
         self._changed = changed
         self._busy_since: float | None = None
         self._lock = threading.Lock()
@@ -118,10 +127,12 @@ class Replica:
             self._changed()
 
     def _live(self, fuse: Fuse) -> None:
-        executor = None
+        executor, gates = None, list[Gate]()
         try:
             executor = self._start(self._index, fuse)
             scheduler = Scheduler(self._config, executor, self._queue, self.totals, gaps=self.gaps)
+            scheduler.gates = gates
+            gates.extend(make(scheduler, executor, self.totals) for make in self._gates)
             with self._lock:
                 if fuse.reason:
                     raise RuntimeError(fuse.reason)
@@ -142,6 +153,8 @@ class Replica:
                 logger.error("The step thread of replica {} failed:\n{}", self._index, traceback.format_exc())
             fuse.blow(f"the engine failed: {type(error).__name__}: {error}")
         finally:
+            for gate in gates:
+                gate.close()
             if executor:
                 executor.close()
 
@@ -151,9 +164,8 @@ class Replica:
             self._busy_since = time.monotonic()
             if loop.turn():
                 continue
-            if scheduler.running:  # each of them waits for an image
-                scheduler.images.changed.wait(POLL_SECONDS)
-                scheduler.images.changed.clear()
+            if scheduler.stalled:
+                self._queue.doze(scheduler, POLL_SECONDS)
             else:
                 self._busy_since = None
                 self._queue.wait(scheduler)

@@ -13,6 +13,7 @@ from halimede.config.engine import EngineConfig
 from halimede.config.speculation import read_speculation
 from halimede.engine.blocks import BlockPool
 from halimede.engine.chunks import Step, step_media, take_result
+from halimede.engine.gate import Gate
 from halimede.engine.images import EncoderCache
 from halimede.engine.queue import RequestQueue
 from halimede.engine.sequence import Sequence
@@ -66,12 +67,15 @@ class Scheduler:
         """`gaps` gets the time between each sequence's outputs."""
         self._gaps = gaps or Histogram()
         can = executor.capabilities
-        self.images = EncoderCache(executor, config.step_timeout)
+        self.images = EncoderCache(executor, config.step_timeout, self.wake)
         self.footprint = executor.footprint
         self.pool = BlockPool(can.num_blocks, config.block_size, can.cache_groups(config.block_size), can.host_blocks)
         self.slots = Slots(min(config.max_num_seqs, can.num_blocks))  # each has a block of its own
         self.running: list[Sequence] = []  # sorted, like `waiting`, the most urgent first
         self.waiting: list[Sequence] = []  # claimed from the queue and holding no blocks, mostly after preemption
+        self.gates: list[Gate] = []
+        self.parked: set[Sequence] = set()  # claimed too, and held by a gate
+        self.woken = False
         self._order: np.ndarray | None = None  # the slots of `running`, until it changes
         self._pictured = False  # whether any of them has images
         self._bounded = any(group.bounded for group in self.pool.groups)
@@ -96,7 +100,12 @@ class Scheduler:
         swaps = len(self.running) if config.max_swaps_per_step is None else config.max_swaps_per_step
         tokens = -(-config.max_num_batched_tokens // self._can.stages)  # a pipeline's batches share it
         budget = _Budget(tokens, config.max_num_prefills or config.max_num_seqs, swaps)
-        for seq in list(filter(_ABORT, self.running + self.waiting)):
+        self.woken = False
+        for gate in self.gates:
+            for seq in self.parked.intersection(gate.poll()):
+                self.parked.remove(seq)
+                bisect.insort(self.waiting, seq)
+        for seq in list(filter(_ABORT, [*self.running, *self.waiting, *self.parked])):
             self._end(seq, EngineOutput(error=seq.abort))
         self._make_way(budget)
         self.images.trim(s.scheduled)
@@ -148,6 +157,15 @@ class Scheduler:
         load = len(self.running) + len(self.waiting) + ahead
         full = load >= self._config.max_num_seqs or (self._full and load > 0)
         return full, load * LOAD_IN_TOKENS - self.pool.lookup(seq)
+
+    @property
+    def stalled(self) -> bool:
+        """After a turn that ran nothing: whether some sequence waits for an image, a gate or blocks."""
+        return bool(self.running or self.waiting or self.parked or (self._full and self._queue.first(self)))
+
+    def wake(self) -> None:
+        """Have `schedule` called soon. Any thread may ask."""
+        self._queue.wake(self)
 
     def _caches(self, seq: Sequence) -> bool:
         return seq.shares_blocks and self._can.prefix_reuse
@@ -284,8 +302,9 @@ class Scheduler:
                 order = order[s.computed[order] < s.prompt_length[order]]
                 computing = set(map(self.pool.next_hash, s.seqs[order], s.computed[order].tolist()))
             if seq.abort:
-                self._drafter.forget(seq)
-                self._queue.end(seq, EngineOutput(error=seq.abort))
+                self._finish(seq, EngineOutput(error=seq.abort))
+            elif self.gates and any(gate.holds(seq) for gate in self.gates):
+                self.parked.add(seq)
             elif self._caches(seq) and (wanted := self.pool.next_hash(seq, cached)) and wanted in computing:
                 twins.append(seq)  # another sequence is computing the same tokens: a step later they are in the cache
             else:
@@ -364,7 +383,12 @@ class Scheduler:
             self._release(seq)
             self._full = False
         else:
-            self.waiting.remove(seq)
+            (self.parked if seq in self.parked else self.waiting).remove(seq)
+        self._finish(seq, output)
+
+    def _finish(self, seq: Sequence, output: EngineOutput) -> None:
+        for gate in self.gates:
+            gate.ended(seq, output)
         self._drafter.forget(seq)
         seq.media = ()  # its pixels go before its caller hears of the end, and sends more
         self._queue.end(seq, output)

@@ -24,6 +24,11 @@ class HostSpace:
     def __contains__(self, key: Key) -> bool:
         return key in self._held
 
+    @property
+    def pending(self) -> bool:
+        """Whether some copies wait for the next plan."""
+        return bool(self._out or self._in)
+
     def store(self, key: Key, blocks: list[int]) -> None:
         """Copy a page out before the next step overwrites it, dropping the oldest ones if the space is full."""
         while len(self._free) < len(blocks):
@@ -49,7 +54,7 @@ class HostSpace:
 
     def flush(self, plan: StepPlan) -> None:
         """Move the copies into a plan. Copies out run first, so a host block that it reads is free only after it."""
-        if self._out or self._in:
+        if self.pending:
             plan.swap_out = [(block, slot) for slot, block in self._out.items()]
             plan.swap_in = self._in
             self._free += [slot for slot, _ in self._in]

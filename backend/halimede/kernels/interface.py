@@ -182,6 +182,15 @@ class Precision:
     batch_invariant: bool = False  # sums keep one order whatever the batch, as they always do in the CPU kernels
 
 
+class Runs(NamedTuple):
+    """Bytes of a block: `repeats` runs of `size`, each `stride` after the last."""
+
+    offset: int
+    size: int
+    repeats: int = 1
+    stride: int = 0
+
+
 class Summing(Protocol):
     summing: tuple[int, int, int] | None  # where the ranks share memory: the arguments of the native all-reduce
 
@@ -191,6 +200,7 @@ class Summing(Protocol):
 class Kernels(ABC):
     device: torch.device
     dtype: torch.dtype  # of activations
+    cache_layout: str  # back ends that give the same name can read each other's cache
 
     def __init__(self, batch: Batch, precision: Precision) -> None:
         self.batch = batch
@@ -243,6 +253,10 @@ class Kernels(ABC):
     @abstractmethod
     def layer_bytes(self, layer: Attention) -> int:
         """The size of one layer's keys and values in a block."""
+
+    @abstractmethod
+    def head_runs(self, layer: Attention, head: int) -> list[Runs]:
+        """Where one of a layer's KV heads lies in a block."""
 
     @abstractmethod
     def prepare(self, dense: Linear) -> Matrix: ...

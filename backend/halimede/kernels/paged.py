@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halimede.kernels.interface import Attention, Batch, Kernels
+from halimede.kernels.interface import Attention, Batch, Kernels, Runs
 from halimede.kernels.transfer import download, upload
 
 _GATHERED = 1 << 16  # tokens of context that attention copies out of the cache at a time, if one sequence has no more
@@ -25,10 +25,18 @@ class _Group(NamedTuple):
 class PagedKernels(Kernels):
     """It has the layout, and none of the operations."""
 
+    cache_layout = "that of the GPU and torch kernels"
+
     def layer_bytes(self, layer: Attention) -> int:
         cache = self.precision.cache
         head = layer.head_dim * cache.itemsize + (4 if cache == torch.int8 else 0)
         return (1 if layer.latent else 2) * self.batch.block_size * layer.kv_heads * head
+
+    def head_runs(self, layer: Attention, head: int) -> list[Runs]:
+        rows, size = (1 if layer.latent else 2) * self.batch.block_size, layer.head_dim * self.precision.cache.itemsize
+        values = Runs(layer.offset + head * size, size, rows, layer.kv_heads * size)
+        scales = Runs(layer.offset + rows * values.stride + 4 * head, 4, rows, 4 * layer.kv_heads)
+        return [values, scales] if self.precision.cache == torch.int8 else [values]
 
     def cache_views(self, layer: Attention) -> tuple[Tensor, Tensor | None]:
         """A layer's [blocks, K or V, token, head, dim], and for int8 each head's scale. A latent is a K."""

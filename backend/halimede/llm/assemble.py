@@ -5,11 +5,15 @@ import threading
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from halimede.config.checkpoint import Checkpoint, open_checkpoint
 from halimede.config.engine import EngineConfig
+from halimede.config.extras import MissingExtra
 from halimede.config.layout import Layout, plan_layout
+from halimede.config.transfer import read_transfer
 from halimede.engine.engine import Engine
 from halimede.engine.replica import Fuse
 from halimede.llm.draft import check_draft
@@ -17,8 +21,11 @@ from halimede.processing.replies.formats import check_parser_names
 from halimede.protocol.errors import LoadError
 from halimede.protocol.step import Executor
 from halimede.workers.group import RankGroup
-from halimede.workers.identity import identity
+from halimede.workers.identity import cache_identity, identity
 from halimede.workers.rendezvous import Rendezvous
+
+if TYPE_CHECKING:
+    from halimede.engine.transfer.connector import Connector
 
 _engines: WeakSet[Engine] = WeakSet()  # of this process, which share its memory
 _loading = threading.Lock()
@@ -31,6 +38,8 @@ def start_engine(config: EngineConfig, in_process: bool = False) -> Engine:
     accelerator, unless `in_process`: a fault that spoils the device's context then ends with that process.
     """
     check_parser_names(config)
+    if read_transfer(config) and not find_spec("mooncake"):
+        raise LoadError(f"kv_transfer_config: {MissingExtra('mooncake', 'mooncake')}")
     layout = plan_layout(config)
     if layout.node:
         raise LoadError(f"node_rank: only node 0 takes requests; start node {layout.node} with `halimede serve`")
@@ -49,6 +58,8 @@ def _start(config: EngineConfig, checkpoint: Checkpoint, layout: Layout, in_proc
     from halimede.runner.select import needs_ranks
 
     if not is_native(config, checkpoint):  # transformers' code is given no images
+        if config.kv_transfer_config:
+            raise LoadError("kv_transfer_config: needs a native family, and this model would run on transformers' code")
         checkpoint = replace(checkpoint, text_only=True)
     config, accelerated = with_device_defaults(config, checkpoint, layout), accelerator(config) is not None
 
@@ -61,9 +72,19 @@ def _start(config: EngineConfig, checkpoint: Checkpoint, layout: Layout, in_proc
         return ModelRunner(config, checkpoint, device_index=layout.devices[0, 0], promised=promised())
 
     if not needs_ranks(config, checkpoint, layout, accelerated and not in_process and sys.platform == "linux"):
-        return Engine(config, checkpoint, start_runner)
+        return Engine(config, checkpoint, start_runner, None, _connector(config, checkpoint))
     if sys.platform != "linux":
         raise LoadError("tensor, pipeline and data parallel sizes: more than one rank needs Linux")
     rendezvous = Rendezvous(config, layout, identity(config, checkpoint, layout)) if layout.nnodes > 1 else None
     start_ranks = partial(RankGroup, config, checkpoint, layout, rendezvous, promised)
-    return Engine(config, checkpoint, start_ranks, rendezvous.close if rendezvous else None)
+    return Engine(
+        config, checkpoint, start_ranks, rendezvous.close if rendezvous else None, _connector(config, checkpoint)
+    )
+
+
+def _connector(config: EngineConfig, checkpoint: Checkpoint) -> "Connector | None":
+    if (settings := read_transfer(config)) is None:
+        return None
+    from halimede.engine.transfer.connector import Connector
+
+    return Connector(settings, cache_identity(config, checkpoint))

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from typing import Any
 from weakref import WeakValueDictionary, ref
 
 import psutil
@@ -17,7 +18,8 @@ from halimede.llm.stream import RequestStream
 from halimede.processing.input_processor import InputProcessor
 from halimede.processing.output_processor import OutputProcessor
 from halimede.protocol import schema
-from halimede.protocol.errors import ErrorKind, RequestError, timed_out
+from halimede.protocol.errors import ErrorKind, InvalidRequest, RequestError, timed_out
+from halimede.protocol.request import Transfer
 from halimede.version import __version__
 
 _THREADS = {"text": 2, "media": 4, "video": 4, "grammar": 4}  # apart, so that none waits for a slower kind
@@ -95,10 +97,20 @@ class Frontend:
             stream.fail(RequestError(ErrorKind.INTERNAL, f"{type(error).__name__}: {error!s:.300}"))
 
     def _generate(self, request: schema.GenerateRequest, stream: RequestStream, bounded: bool) -> None:
+        transfer, handover = self._transfer(request.kv_transfer_params)
         choices = self.inputs.process(request)
+        for choice in choices:
+            choice.transfer = transfer
         if bounded:
             bound_reply(request, choices, self.engine.checkpoint.max_model_len, self.engine.config.output_cap)
-        stream.submit(request, choices, OutputProcessor(self.inputs, request, choices))
+        stream.submit(request, choices, OutputProcessor(self.inputs, request, choices, handover))
+
+    def _transfer(self, params: schema.KvTransferParams | None) -> tuple[Transfer | None, dict[str, Any] | None]:
+        if not (params and (params.do_remote_decode or params.do_remote_prefill)):
+            return None, None
+        if self.engine.connector is None:
+            raise InvalidRequest("kv_transfer_params", "needs a server that was started with --kv-transfer-config")
+        return self.engine.connector.read(params)
 
     def _answer(
         self, request: schema.DescribeRequest | schema.TokenizeRequest | schema.DetokenizeRequest | schema.CancelRequest

@@ -35,9 +35,9 @@ class LLM:
     """A model, loaded and ready. Any number of threads may call it, and their requests share batches.
 
     `settings` are the engine's flags, with underscores. A method's `options` are the other fields of a request:
-    priority, timeout, cache_salt and add_special_tokens, and for chat also tools, tool_choice, parallel_tool_calls,
-    reasoning_effort, enable_thinking, include_reasoning, chat_template_kwargs, add_generation_prompt and
-    continue_final_message.
+    priority, timeout, cache_salt, kv_transfer_params and add_special_tokens, and for chat also tools, tool_choice,
+    parallel_tool_calls, reasoning_effort, enable_thinking, include_reasoning, chat_template_kwargs,
+    add_generation_prompt and continue_final_message.
     """
 
     def __init__(self, model: str | os.PathLike[str] | EngineConfig, **settings: Any) -> None:

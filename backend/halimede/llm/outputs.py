@@ -2,6 +2,7 @@
 
 from copy import copy
 from dataclasses import dataclass, field
+from typing import Any
 
 from halimede.llm.metrics import RequestMetrics
 from halimede.protocol import schema
@@ -39,6 +40,7 @@ class RequestOutput:
     finished: bool
     num_cached_tokens: int
     metrics: RequestMetrics | None = field(default=None, compare=False)
+    kv_transfer_params: dict[str, Any] | None = None  # from a prefiller, for the decoder's request
 
 
 def request_output(
@@ -55,6 +57,7 @@ def request_output(
         response["final"],
         response["usage"]["cached_tokens"],
         copy(metrics),
+        response.get("kv_transfer_params"),
     )
 
 

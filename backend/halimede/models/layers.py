@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from halimede.kernels.interface import Attention, Experts, Kernels, Matrix, Norm, Rows
+from halimede.kernels.interface import Attention, DeltaRule, Experts, Kernels, Matrix, Norm, Rows
 
 FeedForward = Callable[[Kernels, Rows], Rows]
 
@@ -13,6 +13,9 @@ class Mixer(Protocol):
     """The part of a layer in which tokens meet. Its output projection is left to the block."""
 
     out: Matrix
+
+    @property
+    def core(self) -> Attention | DeltaRule: ...
 
     def __call__(self, k: Kernels, x: Rows, angles: Rows | None) -> Rows: ...
 

@@ -5,7 +5,7 @@ from typing import Any
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from halimede.processing import sentencepiece
-from halimede.processing.sentencepiece import NORMAL, Piece
+from halimede.processing.sentencepiece import NORMAL, VocabularyEntry
 
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -37,7 +37,7 @@ def build(keys: dict[str, Any]) -> Tokenizer:
     """`keys` are those under `tokenizer.ggml`. Raises ValueError for a kind that is not known."""
     tokens, model, pre = keys["tokens"], keys["model"], keys.get("pre")
     scores, kinds = keys.get("scores") or [0.0] * len(tokens), keys.get("token_type") or [NORMAL] * len(tokens)
-    pieces = [Piece(*each) for each in zip(tokens, scores, kinds, strict=True)]
+    pieces = [VocabularyEntry(*each) for each in zip(tokens, scores, kinds, strict=True)]
     if model == "llama":
         tokenizer = sentencepiece.from_pieces(pieces, "first" if keys.get("add_space_prefix", True) else "never")
     elif model == "gpt2" and pre in _PATTERNS:

@@ -1,5 +1,7 @@
 """The way out: the engine's tokens become a request's responses, with text, stops, logprobs, reasoning and calls."""
 
+from typing import Any
+
 from halimede.processing.detokenizer import Detokenizer
 from halimede.processing.input_processor import InputProcessor
 from halimede.processing.replies.planner import ReplyPlan
@@ -13,8 +15,14 @@ _LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
 class OutputProcessor:
     """Serves one request, on one thread at a time. `choices` are what the input processor made of it."""
 
-    def __init__(self, inputs: InputProcessor, request: schema.GenerateRequest, choices: list[EngineRequest]) -> None:
-        self._inputs, self._request, self._requests = inputs, request, choices
+    def __init__(
+        self,
+        inputs: InputProcessor,
+        request: schema.GenerateRequest,
+        choices: list[EngineRequest],
+        kv_transfer_params: dict[str, Any] | None = None,
+    ) -> None:
+        self._inputs, self._request, self._requests, self._handover = inputs, request, choices, kv_transfer_params
         self._choices = [_Choice(index, inputs, request, each.reply) for index, each in enumerate(choices)]
         stops = request.sampling.stop or request.sampling.stop_token_sequences
         self.may_stop_early = bool(stops) or choices[0].reply.single  # before the engine does
@@ -61,7 +69,10 @@ class OutputProcessor:
             return None
         deltas = [self._choices[index].take() for index in sorted(self._touched)]
         self._touched.clear()
-        return {"choices": deltas, "usage": self._usage.copy(), "final": not self._open}
+        response: schema.Response = {"choices": deltas, "usage": self._usage.copy(), "final": not self._open}
+        if self._handover and not self._open:
+            response["kv_transfer_params"] = self._handover
+        return response
 
     def _begin(self, index: int, first: int, output: EngineOutput) -> None:
         if first not in self._prompts:

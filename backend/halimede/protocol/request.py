@@ -34,6 +34,16 @@ class Media:
     arrays: dict[str, Any]  # numpy arrays for the model's encoder
 
 
+@dataclass(frozen=True, slots=True)
+class Transfer:
+    """A request's part in split prefill. Without a `source`, this server keeps the prompt's blocks for another."""
+
+    id: str
+    source: tuple[str, int] | None = None  # the bootstrap server of the prefiller
+    ordered: bool = False  # the prefiller has answered already, so blocks that it lacks will not come
+    key: bytes = b""  # of the id, the choice, the tenant and the prompt; admission sets it
+
+
 @dataclass(slots=True)
 class EngineRequest:
     prompt: Sequence[int]
@@ -49,6 +59,7 @@ class EngineRequest:
     ticket: int | None = None  # from Engine.ticket, shared by the choices of one call
     choice: int = 0  # its place among them
     samples: int = 1  # choices of each prompt, which compute that prompt once
+    transfer: Transfer | None = None
 
 
 class FinishReason(Enum):
@@ -129,3 +140,9 @@ class EngineStats:
     accepted_tokens: int = 0
     restarts: int = 0
     drafts: int = 0
+    kv_leases: int = 0  # a gauge too
+    kv_leases_expired: int = 0
+    kv_transfers: int = 0
+    kv_transfer_bytes: int = 0
+    kv_transfer_seconds: float = 0
+    kv_transfer_failures: int = 0

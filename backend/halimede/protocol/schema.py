@@ -6,7 +6,7 @@ A failure is a RequestError, which Triton carries as text.
 
 from typing import Annotated, Any, Literal, TypedDict, TypeVar
 
-from pydantic import BaseModel, Field, StrictInt, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator
 from pydantic_core import from_json, to_json
 
 from halimede.protocol import large_json
@@ -124,6 +124,19 @@ class TokenizeRequest(PromptRequest):
     return_pieces: bool = False
 
 
+class KvTransferParams(StrictModel):
+    """A router's words to the two servers of a split request. Keys that only other engines read are dropped."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    do_remote_decode: bool | None = None
+    do_remote_prefill: bool | None = None
+    transfer_id: Annotated[str, Field(min_length=1, max_length=256)] | None = None
+    remote_host: Annotated[str, Field(max_length=256)] | None = None
+    remote_port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    remote_bootstrap_addr: Annotated[str, Field(max_length=512)] | None = None
+
+
 class GenerateRequest(PromptRequest):
     """Choice `p * n + i` is sample i of prompt p. If any prompt is refused, all are."""
 
@@ -138,6 +151,7 @@ class GenerateRequest(PromptRequest):
     timeout: float | None = Field(default=None, gt=0)  # seconds
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
     call_id: RequestId | None = None
+    kv_transfer_params: KvTransferParams | None = None
 
     @property
     def asks_for_reasoning(self) -> bool:
@@ -185,7 +199,7 @@ class Description(TypedDict):
     defaults: dict[str, Any]  # what unset sampling values fall back to
     settings: dict[str, Any]  # EngineConfig
     config: dict[str, Any]  # the checkpoint's config.json
-    stats: dict[str, int]  # EngineStats
+    stats: dict[str, Any]  # EngineStats
     finished: dict[str, int]  # choices, by stop, length, abort and error
     histograms: dict[str, Counts]  # by vLLM's names
     instance: tuple[int, int]  # its number among Triton's instances of the model, and their count
@@ -244,6 +258,7 @@ class Response(TypedDict, total=False):
     final: bool
     choices: list[ChoiceDelta]  # generate: those that gained something, by index
     usage: Usage  # generate
+    kv_transfer_params: dict[str, Any]  # generate with do_remote_decode, in the last: what the decoder is to be given
     description: Description  # describe
     token_ids: list[list[int]]  # tokenize and render: a list per prompt
     pieces: list[list[str]]  # tokenize, with return_pieces

@@ -6,7 +6,7 @@ has changed, so its size does not depend on the sequences' lengths.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -162,6 +162,10 @@ class Footprint:
     lazy_block_bytes: int = 0  # of this machine's RAM, that a KV block will take once it is first used
 
 
+JobDone = Callable[[str | None, list[Any]], None]
+"""Takes the cause if a job failed, and each rank's result."""
+
+
 class Executor(Protocol):
     """Runs plans in order: a runner in this process, or a group of ranks. An exception means that it is dead."""
 
@@ -188,5 +192,11 @@ class Executor(Protocol):
 
     def forget(self, keys: list[bytes]) -> None:
         """Drop images, encoded or not, that no later plan will name."""
+
+    def begin(self, job: str, arguments: Any, done: JobDone) -> None:
+        """Start one of `ModelRunner.jobs` on every rank, after the plans so far and beside later ones.
+
+        Any thread calls `done`, once no rank is at it any more.
+        """
 
     def close(self) -> None: ...

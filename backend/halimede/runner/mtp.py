@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from halimede.kernels.interface import Runs
 from halimede.kernels.transfer import upload
 from halimede.models.mtp import MtpHead
 from halimede.protocol.step import COUNT, SAMPLES, START, StepPlan
@@ -31,6 +32,7 @@ class HiddenStates:
         self._shape = k.batch.block_size, target.decoder.config.hidden_size
         self._size = self._shape[0] * self._shape[1] * _STORED.itemsize
         ((_, self._offset),) = k.place(0, [self._size])
+        target.hidden_runs = Runs(self._offset, self._size)
         target.block_bytes, target.decoder.can_defer = {k.device: k.block_bytes}, False
         target.after_body, head.before_body = partial(self._keep, target), self._feed
 

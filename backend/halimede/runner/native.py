@@ -10,7 +10,7 @@ import torch
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
-from halimede.kernels.interface import Kernels, Rows
+from halimede.kernels.interface import Kernels, Rows, Runs
 from halimede.models.cache import cache_groups
 from halimede.models.llama import Llama
 from halimede.models.mtp import MtpHead
@@ -38,6 +38,7 @@ _DEVICE_FREE_ROWS = 64  # an estimate: well below a GPU's ratio of FLOPs to byte
 
 class NativeModel(Model):
     device_bytes = 0  # that it needs of an accelerator, apart from the KV cache
+    hidden_runs: Runs | None = None  # where its blocks keep hidden states for an MTP head
 
     def __init__(
         self,

@@ -3,20 +3,26 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
+from halimede.config.transfer import read_transfer
 from halimede.parallel.state import Communicator, ParallelState
 from halimede.protocol.media import StepImage
-from halimede.protocol.step import DraftTokens, StepPlan, StepResult
+from halimede.protocol.step import DraftTokens, JobDone, StepPlan, StepResult
 from halimede.runner.cache import count_blocks
 from halimede.runner.draft import DraftModel, load_draft
+from halimede.runner.native import NativeModel
 from halimede.runner.platform import limit_threads
 from halimede.runner.select import load_model
 from halimede.runner.steps import Sample, Stepper, Wait
 from halimede.runner.swap import HostBlocks, count_host_blocks
+
+if TYPE_CHECKING:
+    from halimede.runner.mooncake import CacheLink
 
 
 class ModelRunner:
@@ -33,9 +39,16 @@ class ModelRunner:
         communicator: Communicator | None = None,
         device_index: int = 0,
         promised: int = 0,
+        host: str | None = None,
     ) -> None:
-        """`promised` is the RAM that this process's other engines will take for their caches."""
+        """`promised` is the RAM that this process's other engines will take. `host` is a further node's address."""
         limit_threads(config)
+        self.jobs: dict[str, Callable[[Any, Callable[[str | None, Any], None]], None]] = {}
+        self._link: CacheLink | None = None
+        if transfer := read_transfer(config):
+            from halimede.runner import mooncake
+
+            engine = mooncake.open_engine(transfer, host := host or transfer.host)
         self.parallel = parallel
         self.model = model = load_model(config, checkpoint, parallel, communicator, device_index)
         self.kernels = model.kernels
@@ -45,18 +58,24 @@ class ModelRunner:
             self._draft = load_draft(config, model, parallel, communicator)
             draft = self._draft.model if self._draft else None
             sizes, rooms = dict(model.block_bytes), dict(model.rooms)
+            device, size = self.kernels.device, self.kernels.block_bytes
+            landing = transfer.workers * mooncake.slot_blocks(transfer, size, parallel.tp_size) if transfer else 0
             if draft:
-                device = draft.kernels.device
                 sizes[device] = sizes.get(device, 0) + draft.kernels.block_bytes
-                if device in rooms:
-                    rooms[device] = rooms[device][0] - draft.device_bytes, rooms[device][1] - draft.device_bytes
+            if device in rooms:
+                taken = landing * size + (draft.device_bytes if draft else 0)
+                rooms[device] = rooms[device][0] - taken, rooms[device][1] - taken
             draft_length = -least(-draft.checkpoint.max_model_len if draft else 0)  # and all have loaded by now
             blocks = min(
                 count_blocks(config, model.writer.batch.groups, size, rooms.get(device), promised)
                 for device, size in sizes.items()
             )
             host_blocks = count_host_blocks(config, max(model.block_bytes.values()))
-            can, caches = model.start(least(blocks), least(host_blocks))
+            can, caches = model.start(least(blocks) + landing, least(host_blocks))
+            can = replace(can, num_blocks=can.num_blocks - landing)
+            if transfer and host:
+                self._link = mooncake.CacheLink(transfer, engine, host, cast(NativeModel, model), can.num_blocks)
+                self.jobs |= {"describe_cache": self._link.describe, "receive": self._link.receive}
             if draft:
                 draft.start(can.num_blocks, 0)
             self._stepper = Stepper(model, min(config.max_num_seqs, can.num_blocks), parallel, communicator)
@@ -106,7 +125,13 @@ class ModelRunner:
         if self.model.features:
             self.model.features.forget(keys)
 
+    def begin(self, job: str, arguments: Any, done: JobDone) -> None:
+        self.jobs[job](arguments, lambda error, result: done(error, [result]))
+
     def close(self) -> None:
+        if self._link:
+            self._link.close()
+        self._link, self.jobs = None, {}
         self._host_blocks, self._unsampled = [], None
         vars(self).pop("_stepper", None)
         draft, self._draft = self._draft, None

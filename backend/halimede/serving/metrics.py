@@ -22,6 +22,7 @@ GAUGES = {
     "blocks_used": ("kv_blocks_used", "KV blocks held by requests"),
     "blocks_cached": ("kv_blocks_cached", "KV blocks kept only for the prefix cache"),
     "usage": ("kv_cache_usage_ratio", "Share of the KV blocks that requests hold"),
+    "kv_leases": ("kv_leases", "Prompts whose KV blocks are held for a decoder"),
 }
 COUNTERS = {
     "steps": "Steps of the model",
@@ -33,6 +34,11 @@ COUNTERS = {
     "drafted_tokens": "Tokens proposed as drafts",
     "accepted_tokens": "Draft tokens that were accepted",
     "restarts": "Replicas restarted",
+    "kv_transfers": "Prompts whose KV blocks were received from a prefiller",
+    "kv_transfer_bytes": "Bytes of those blocks",
+    "kv_transfer_seconds": "Time from making room for those blocks to having them",
+    "kv_transfer_failures": "Prompts whose KV blocks could not be received",
+    "kv_leases_expired": "Prompts whose KV blocks no decoder collected in time",
     "responses": "Responses sent, apart from errors",
 }
 VLLM_GAUGES = {  # after `vllm:`, with the key of ours that it repeats
@@ -56,7 +62,7 @@ FINISHED, CACHE_CONFIG = "Outputs that ended, by reason", "The KV cache's settin
 _VLLM_LINE = re.compile(rb"(?m)^(# (HELP|TYPE) )?vllm:.*\n")  # Triton's port has only some of these
 
 
-def from_stats(stats: dict[str, int], ready: bool) -> dict[str, float]:
+def from_stats(stats: dict[str, float], ready: bool) -> dict[str, float]:
     """The values, by the keys above, that follow from EngineStats."""
     return {**stats, "ready": int(ready), "usage": stats["blocks_used"] / max(stats["blocks_total"], 1)}
 

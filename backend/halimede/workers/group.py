@@ -19,7 +19,7 @@ from halimede.config.layout import Layout
 from halimede.engine.replica import Fuse
 from halimede.protocol.errors import LoadError
 from halimede.protocol.media import StepImage
-from halimede.protocol.step import Capabilities, DraftTokens, Footprint, StepPlan, StepResult
+from halimede.protocol.step import Capabilities, DraftTokens, Footprint, JobDone, StepPlan, StepResult
 from halimede.workers.connection import Connection, pack
 from halimede.workers.process import RankProcesses
 from halimede.workers.rendezvous import Rendezvous
@@ -48,6 +48,8 @@ class RankGroup:
         self._proposed: queue.SimpleQueue[DraftTokens | None] = queue.SimpleQueue()
         self._turns = itertools.cycle(range(config.tensor_parallel_size))
         self._encoding: dict[bytes, tuple[list[int], Callable[[str | None], None]]] = {}  # with the ranks still at it
+        self._job_numbers = itertools.count()
+        self._jobs: dict[int, tuple[dict[int, list[Any]], JobDone]] = {}  # with the answers so far, by rank
         self._patience = max(config.rank_timeout, LOAD_SILENCE)
         self._watcher = threading.Thread(target=self._watch, name=f"halimede-ranks-{replica}", daemon=True)
         try:
@@ -84,6 +86,12 @@ class RankGroup:
     def forget(self, keys: list[bytes]) -> None:
         self._send(self._encoders, "forget", keys)
 
+    def begin(self, job: str, arguments: Any, done: JobDone) -> None:
+        self._jobs[number := next(self._job_numbers)] = {}, done
+        self._send(self._links, "begin", number, job, arguments)
+        if self._fuse.reason:
+            self._fail_jobs()
+
     def close(self) -> None:
         self._end()
         if self._watcher.ident:
@@ -106,12 +114,25 @@ class RankGroup:
                 del self._encoding[key]
                 done(error)
 
+    def _job_done(self, rank: int, number: int, *answer: Any) -> None:
+        answers, done = self._jobs.get(number, ({}, None))
+        answers[rank] = list(answer)
+        if done and len(answers) == len(self._links) and self._jobs.pop(number, None):
+            errors, results = zip(*map(answers.__getitem__, self._links), strict=True)
+            done(next(filter(None, errors), None), [result for (result,) in results])
+
+    def _fail_jobs(self) -> None:
+        with contextlib.suppress(KeyError):
+            while True:
+                self._jobs.popitem()[1][1](self._fuse.reason or "the ranks have ended", [])
+
     def _end(self) -> None:
         self._inbox.put(None)
         self._proposed.put(None)
         self._processes.kill()
         for link in self._links.values():
             link.cut()
+        self._fail_jobs()
 
     def _connect(self, rendezvous: Rendezvous | None, promised: int) -> None:
         nodes = self._layout.nodes[self._replica]
@@ -182,6 +203,8 @@ class RankGroup:
                     return f"failed: {message[1]}"
                 if message[0] == "encoded":
                     self._encoded(rank, *message[1:])
+                elif message[0] == "done":
+                    self._job_done(rank, *message[1:])
                 elif message[0] == "proposed":
                     self._proposed.put(DraftTokens(*message[1:]))
                 elif message[0] != "alive":

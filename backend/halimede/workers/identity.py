@@ -1,15 +1,17 @@
-"""What must be equal on all the nodes of a model."""
+"""What must be equal on all the nodes of a model, and on servers that share KV blocks."""
 
 import hashlib
 import json
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from halimede.config.checkpoint import Checkpoint
-from halimede.config.engine import EngineConfig
+from halimede.config.checkpoint import Checkpoint, rope_settings
+from halimede.config.engine import AT_LOAD, EngineConfig
 from halimede.config.layout import Layout
 from halimede.config.speculation import open_draft, read_speculation
+from halimede.config.transfer import read_transfer
 from halimede.protocol.errors import LoadError
+from halimede.version import __version__
 
 _OWN_SETTINGS = {
     *(
@@ -20,7 +22,7 @@ _OWN_SETTINGS = {
         "served_model_name",
     ),  # paths and names; the files are compared
     *("served_model_aliases", "download_dir", "generation_config", "speculative_config", "draft_model"),  # the same
-    *("node_rank", "master_addr", "master_port", "device_ids", "threads", "response_rate"),
+    *("node_rank", "master_addr", "master_port", "device_ids", "threads", "response_rate", "kv_transfer_config"),
     *("allowed_media_domains", "allowed_local_media_path", "limit_mm_per_prompt", "mm_processor_kwargs"),
     *("max_image_pixels", "max_image_bytes", "media_timeout"),  # only node 0 reads images
     *("gpu_memory_utilization", "kv_cache_memory_bytes", "swap_space"),  # the ranks agree on the smallest cache
@@ -33,10 +35,21 @@ def identity(config: EngineConfig, checkpoint: Checkpoint, layout: Layout) -> di
     facts = {f"the version of {package}": _version(package) for package in ("halimede", "torch")}
     settings = config.model_dump(exclude=_OWN_SETTINGS) | {"nnodes": layout.nnodes}
     facts |= {name: json.dumps(value) for name, value in settings.items()}
+    facts["kv_transfer_config"] = str((transfer := read_transfer(config)) and (transfer.consumes, transfer.protocol))
     speculation = read_speculation(config)
     if (draft := open_draft(config, checkpoint, speculation)) and (own := speculation.draft):
         facts["the draft's settings"] = json.dumps([own.quantization, draft.max_model_len, speculation.draft_ranks])
         facts |= {f"the draft's {name.removeprefix('the ')}": value for name, value in _files(own, draft).items()}
+    return facts | _files(config, checkpoint)
+
+
+def cache_identity(config: EngineConfig, checkpoint: Checkpoint) -> dict[str, str]:
+    """What must be equal on two servers, for the KV blocks of one to be right on the other."""
+    facts = {"the version of halimede": __version__}
+    facts["quantization"] = config.quantization if config.quantization in AT_LOAD else "as stored"
+    facts["mm_processor_kwargs"] = json.dumps(config.mm_processor_kwargs or {}, sort_keys=True)
+    if rope_settings(checkpoint.text_config).get("rope_type") in ("dynamic", "longrope"):  # these follow the length
+        facts["max_model_len"] = str(checkpoint.max_model_len)
     return facts | _files(config, checkpoint)
 
 

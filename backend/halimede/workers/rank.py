@@ -1,7 +1,8 @@
 """A rank's process: loads its part of the model, then runs the plans that arrive on its link.
 
-The driver sends `start`, `store` and then `plan`, `masks`, `propose`, `encode` and `forget`. A rank sends `alive` all
-along, `store` if it is rank 0, `ready`, `result` and `proposed` if it samples, `encoded`, and last `failed`.
+The driver sends `start`, `store` and then `plan`, `masks`, `propose`, `encode`, `forget` and `begin`. A rank sends
+`alive` all along, `store` if it is rank 0, `ready`, `result` and `proposed` if it samples, `encoded`, `done`, and last
+`failed`.
 """
 
 import contextlib
@@ -84,6 +85,7 @@ def _load(config: EngineConfig, brief: dict[str, Any], link: Connection) -> "Mod
     device, communicator = choose_device(config, index), None
 
     _, address = link.receive()
+    host = link.socket.getsockname()[0] if layout.node else None
     if len(layout.nodes[replica]) > 1:
         address = address or link.socket.getsockname()[0]
         _use_interface(address)
@@ -93,8 +95,8 @@ def _load(config: EngineConfig, brief: dict[str, Any], link: Connection) -> "Mod
             store = dist.TCPStore(address, port, None, True, NO_TIMEOUT, master_listen_fd=listener.detach())
             link.send("store", address, port)
         else:
-            _, host, port = link.receive()
-            store = dist.TCPStore(host, port, timeout=NO_TIMEOUT)
+            _, first, port = link.receive()
+            store = dist.TCPStore(first, port, timeout=NO_TIMEOUT)
         near, region = layout.ranks(replica, layout.node), None
         if device.type == "cpu" and config.kernels != "gpu" and len(near) > 1:
             from halimede.kernels.cpu.target import HOST
@@ -104,7 +106,7 @@ def _load(config: EngineConfig, brief: dict[str, Any], link: Connection) -> "Mod
 
                 region = Region(brief["memory"], near)
         communicator = DistributedCommunicator(parallel, store, device, region, config.batch_invariant)
-    runner = ModelRunner(config, open_checkpoint(config), parallel, communicator, index, brief["promised"])
+    runner = ModelRunner(config, open_checkpoint(config), parallel, communicator, index, brief["promised"], host)
     link.send("ready", asdict(runner.capabilities), asdict(runner.footprint))
     return runner
 
@@ -153,6 +155,8 @@ def _serve(runner: "ModelRunner", link: Connection) -> None:
                 runner.encode(key, image, partial(link.send, "encoded", key))
             case ["forget", keys]:
                 runner.forget(keys)
+            case ["begin", number, job, arguments]:
+                runner.begin(job, arguments, partial(link.send, "done", number))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import random
 import signal
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ import openai
 import pytest
 
 from halimede.measure.prompts import random_text
-from tests.servers import Server, fetch, free_ports, halimede_serve, wait_until
+from tests.servers import fetch, halimede_serve, vllm_router, wait_until
 from tests.serving.gateway.test_operations import total
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore:deprecated")]
@@ -44,11 +43,7 @@ def pair(smollm2):
 
 @contextmanager
 def router(servers, policy):
-    ports = free_ports(4)
-    command = [sys.executable, "-m", "vllm_router.launch_router", "--host=127.0.0.1", f"--port={ports[0]}"]
-    command += ["--prometheus-host=127.0.0.1", f"--prometheus-port={ports[1]}", "--worker-startup-check-interval=1"]
-    command += [f"--policy={policy}", "--worker-urls", *(server.url for server in servers)]
-    with Server(command, ports, f"http://127.0.0.1:{ports[0]}/health") as running:
+    with vllm_router(f"--policy={policy}", "--worker-urls", *(server.url for server in servers)) as running:
         yield openai.OpenAI(base_url=f"{running.url}/v1", api_key="none", max_retries=0, timeout=120)
 
 

@@ -31,6 +31,7 @@ from halimede.kernels.interface import (
     Norm,
     Precision,
     Rope,
+    Runs,
     Summing,
 )
 from halimede.kernels.memory import lazy_bytes
@@ -62,6 +63,7 @@ class Buffer:
 class CpuKernels(Kernels):
     device = torch.device("cpu")
     dtype = torch.float32
+    cache_layout = "that of the CPU kernels"
 
     def __init__(self, batch: Batch, precision: Precision, threads: int | Pool) -> None:
         super().__init__(batch, precision)
@@ -82,6 +84,10 @@ class CpuKernels(Kernels):
     def layer_bytes(self, layer: Attention) -> int:
         pages = layer.kv_heads * self.batch.block_size // attention.PAGE
         return pages * self._page_size(layer) * self.precision.cache.itemsize
+
+    def head_runs(self, layer: Attention, head: int) -> list[Runs]:
+        size = self.layer_bytes(layer) // layer.kv_heads
+        return [Runs(layer.offset + head * size, size)]
 
     def _page_size(self, layer: Attention) -> int:
         scales = 8 if self.precision.cache == torch.int8 else 0

@@ -9,7 +9,7 @@ from pydantic_core import to_json
 from halimede.protocol import schema
 from halimede.protocol.errors import InvalidRequest
 from halimede.serving.dialects.fields import REQUEST_FIELDS, taken
-from halimede.serving.dialects.http import HttpDialect, Json
+from halimede.serving.dialects.http import HttpDialect, Json, handover
 
 _NO_PLACE_IN_THE_REPLY = ("n", "logprobs", "prompt_logprobs", "detokenize")
 
@@ -59,7 +59,7 @@ class BlockDialect(HttpDialect[schema.GenerateRequest]):
         if self.last.get("finish_reason") == "length":
             self.blocks[-1].cut_off = True
         if not streams:
-            return to_json(self.whole())
+            return to_json(self.whole() | handover(response))
         if response["final"]:
             events += [*map(self.closed, self.blocks[-1:]), self.ended()]
         return b"".join(events)

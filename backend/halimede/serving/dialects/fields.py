@@ -6,7 +6,7 @@ from halimede.protocol.errors import InvalidRequest
 from halimede.protocol.params import MAX_KEYS
 from halimede.protocol.schema import MAX_MESSAGES
 
-REQUEST_FIELDS = ("add_special_tokens", "cache_salt", "priority", "stream", "timeout")
+REQUEST_FIELDS = ("add_special_tokens", "cache_salt", "kv_transfer_params", "priority", "stream", "timeout")
 CHAT_FIELDS = (
     *("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template_kwargs"),
     *("reasoning_effort", "enable_thinking"),

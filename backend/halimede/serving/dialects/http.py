@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from pydantic_core import to_json
 
+from halimede.protocol.schema import Response
 from halimede.serving.dialects.base import Dialect, Request
 
 Json = dict[str, Any]
@@ -30,6 +31,11 @@ class HttpDialect(Dialect[Request, bytes]):
     def last_events(self, error: Json) -> bytes:
         """The end of a stream that failed."""
         return b"data: %b\n\n" % to_json(error)
+
+
+def handover(response: Response) -> Json:
+    """The field that a prefiller adds to its reply, which the router gives to the decoder."""
+    return {"kv_transfer_params": response["kv_transfer_params"]} if "kv_transfer_params" in response else {}
 
 
 def event(kind: str, **fields: Any) -> bytes:

@@ -11,7 +11,7 @@ from halimede.protocol import schema
 from halimede.protocol.errors import InvalidRequest
 from halimede.protocol.params import StrictModel
 from halimede.serving.dialects.fields import REQUEST_FIELDS, read_format, taken
-from halimede.serving.dialects.http import HttpDialect, Json
+from halimede.serving.dialects.http import HttpDialect, Json, handover
 
 _GUIDED = {"guided_json": "json", "guided_regex": "regex", "guided_choice": "choice", "guided_grammar": "grammar"}
 
@@ -86,7 +86,8 @@ class Generation(HttpDialect[schema.GenerateRequest]):
         """Long lists are generators here: they cost no memory, and other threads run between their items."""
         self._head |= self._prompt_ids(response)
         choices = [self._choice(choice) for choice in response["choices"]]
-        return to_json({**self._head, "choices": (each for each in choices), "usage": _usage(response["usage"])})
+        whole = {**self._head, "choices": (each for each in choices), "usage": _usage(response["usage"])}
+        return to_json(whole | handover(response))
 
     def _events(self, response: schema.Response) -> bytes:
         """Server-sent events: one for each choice, and the stream's ending after the last response."""

@@ -1,0 +1,179 @@
+"""One rank's Mooncake transfer engine: others read its KV pool through it, and it reads theirs.
+
+Mooncake cannot cancel a read, and one that has timed out may still be written later. So reads land in slots at the end
+of the pool, which no sequence is ever given. Our own code copies them into pages, and a slot is used again only once
+Mooncake has ended every read into it. RDMA and a GPU's memory have never been run.
+"""
+
+import os
+import queue
+import threading
+import time
+import zlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from typing import Any
+
+import msgpack
+import numpy as np
+import torch
+
+from halimede.config.transfer import TransferSettings, has_rdma
+from halimede.kernels.transfer import upload
+from halimede.protocol.errors import LoadError
+from halimede.runner.cache_map import CacheMap, Move, map_cache, plan_moves
+from halimede.runner.native import NativeModel
+
+_SLOT_BYTES = 16 << 20
+_READS = 512  # in flight; past about twice as many, Mooncake's TCP transport refuses a peer's
+_POLL_SECONDS = 0.0005  # Mooncake's own waits spin, and would take a core from the steps
+_PENDING, _DONE = 0, 1
+_TIMED_OUT = -2  # and not ended
+
+Done = Callable[[str | None, Any], None]
+
+
+def open_engine(settings: TransferSettings, host: str) -> Any:
+    """Raises LoadError."""
+    if settings.protocol == "tcp":
+        os.environ["MC_FORCE_TCP"] = "1"
+    elif not has_rdma():
+        raise LoadError("kv_transfer_config: mooncake_protocol is rdma, but this machine has no RDMA device; give tcp")
+    os.environ.setdefault("MC_LOG_LEVEL", "ERROR")
+    for name in ("MC_TCP_STATUS_TIMEOUT_SEC", "MC_TCP_PROGRESS_TIMEOUT_SEC", "MC_HANDSHAKE_CONNECT_TIMEOUT"):
+        os.environ.setdefault(name, str(round(settings.timeout) + 1))
+    try:
+        from mooncake.engine import TransferEngine
+    except ImportError as error:
+        advice = "Without CUDA, use the extra [mooncake-cpu]. Both builds need libibverbs1, libnuma1 and libcurl4"
+        raise LoadError(f"kv_transfer_config: Mooncake does not load: {error}. {advice}") from None
+    engine = TransferEngine()
+    if status := engine.initialize(host, "P2PHANDSHAKE", settings.protocol, ""):
+        raise LoadError(f"kv_transfer_config: Mooncake did not start on {host} over {settings.protocol} ({status})")
+    return engine
+
+
+def slot_blocks(settings: TransferSettings, block_bytes: int, tp_size: int) -> int:
+    """The blocks of one landing slot. It holds at least a block of a rank that has all the heads."""
+    return max(-(-_SLOT_BYTES // block_bytes), 4 * tp_size) if settings.consumes else 0
+
+
+class CacheLink:
+    def __init__(self, settings: TransferSettings, engine: Any, host: str, model: NativeModel, blocks: int) -> None:
+        """The model's cache has the landing slots after its first `blocks`."""
+        self._settings, self._engine, self._cache = settings, engine, model.kernels.cache
+        self._groups, self._turn, self._map = model.kernels.batch.groups, model.parallel.tp_rank, map_cache(model)
+        if status := engine.batch_register_memory([self._cache.data_ptr()], [self._cache.nbytes]):
+            raise LoadError(f"kv_transfer_config: Mooncake could not register the KV cache ({status})")
+        self._region = f"{host}:{engine.get_rpc_port()}", self._cache.data_ptr(), self._map
+        kinds = [(group.span, group.reach if group.bounded else "all") for group in self._groups]
+        self._facts = {
+            "block_size": str(model.kernels.batch.block_size),
+            "kv_cache_dtype": str(model.platform.precision.cache).removeprefix("torch."),
+            "dtype": str(model.platform.precision.weights).removeprefix("torch."),
+            "the cache's layout": model.kernels.cache_layout,
+            "the tokens in each kind of page, and those read back": str(kinds),
+        }
+        self._slots: queue.SimpleQueue[torch.Tensor] = queue.SimpleQueue()
+        for slot in self._cache[blocks:].view(settings.workers, -1) if settings.consumes else ():
+            self._slots.put(slot)
+        self._workers = ThreadPoolExecutor(settings.workers, "halimede-receive")
+        self._moved_at = 0.0
+        self._peer, self._moves = lru_cache(64)(_read_regions), lru_cache(64)(self._plan)
+
+    def describe(self, _: None, done: Done) -> None:
+        done(None, (self._facts, self._region))
+
+    def receive(self, order: Any, done: Done) -> None:
+        """`order` is the other server's regions, the position, and each page's group, blocks there and blocks here."""
+
+        def work(queued_at: float) -> None:
+            try:
+                if time.monotonic() - max(queued_at, self._moved_at) > self._settings.timeout:
+                    raise TimeoutError("earlier transfers have stalled")
+                size = self._receive(*order)
+            except Exception as error:
+                return done(str(error) or type(error).__name__, 0)
+            done(None, size)
+
+        self._workers.submit(work, time.monotonic())
+
+    def close(self) -> None:
+        """Mooncake stops, with its listeners, before the memory that it reads and writes can go."""
+        self._engine = None
+        self._workers.shutdown(cancel_futures=True)
+        self._moves.cache_clear()
+
+    def _plan(self, regions: bytes, group: int, end: int) -> list[Move]:
+        theirs = [cache_map for _, _, cache_map in self._peer(regions)]
+        return plan_moves(self._map, theirs, group, end, self._groups[group].replay, self._turn)
+
+    def _receive(self, regions: bytes, position: int, pages: list[Any]) -> int:
+        try:
+            slot = self._slots.get(timeout=self._settings.timeout)
+        except queue.Empty:
+            raise TimeoutError("earlier transfers have stalled") from None
+        peers, reads, total = self._peer(regions), list[int](), 0
+        try:
+            for index, group in enumerate(self._groups):
+                theirs, ours = (np.array([page[side] for page in pages if page[0] == index]) for side in (1, 2))
+                end = position % (self._map.ring * peers[0][2].ring) if group.recurrent else 0
+                for move in self._moves(regions, index, end) if len(ours) else ():
+                    if not (most := min(len(slot) // move.size, _READS // self._settings.workers)):
+                        raise MemoryError(f"its blocks of {move.size} bytes are too large for this server's ranks")
+                    peer, base, cache_map = peers[move.rank]
+                    starts = base + move.start + theirs[:, move.lane] * cache_map.block_bytes
+                    for first in range(0, len(ours), most):
+                        self._read(peer, starts[first : first + most].tolist(), move.size, slot, reads)
+                        self._copy(move, slot, ours[first : first + most])
+                    total += len(ours) * move.size
+        finally:
+            if reads:
+                threading.Thread(target=self._outlast, args=(reads, slot), daemon=True).start()
+            else:
+                self._slots.put(slot)
+        return total
+
+    def _read(self, peer: str, starts: list[int], size: int, slot: torch.Tensor, reads: list[int]) -> None:
+        """Fill the slot. If this raises, `reads` has those that Mooncake has not ended."""
+        deadline = time.monotonic() + self._settings.timeout
+        for index, start in enumerate(starts):
+            read = self._engine.batch_transfer_async_read(peer, [slot.data_ptr() + index * size], [start], [size])
+            if not read:
+                raise ConnectionError(f"Mooncake cannot reach its rank at {peer}")
+            reads.append(read)
+        while reads:
+            if (status := self._engine.transfer_check_status(reads[-1])) in (_PENDING, _TIMED_OUT):
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"its rank at {peer} sent too little in {self._settings.timeout:g} s")
+                time.sleep(_POLL_SECONDS)
+                continue
+            reads.pop()
+            if status != _DONE:
+                raise ConnectionError(f"Mooncake's read from its rank at {peer} failed")
+        self._moved_at = time.monotonic()
+
+    def _outlast(self, reads: list[int], slot: torch.Tensor) -> None:
+        while reads and (engine := self._engine):
+            if engine.transfer_check_status(reads[-1]) in (_PENDING, _TIMED_OUT):
+                time.sleep(0.05)
+            else:
+                reads.pop()
+        self._slots.put(slot)
+
+    def _copy(self, move: Move, slot: torch.Tensor, blocks: np.ndarray) -> None:
+        cache, device = self._cache.view(-1, move.unit), self._cache.device
+        landed = slot[: len(blocks) * move.size].view(len(blocks), -1, move.unit)
+        targets = blocks[:, move.lanes] * (self._map.block_bytes // move.unit) + move.targets
+        if device.type == "cpu":  # torch's copies would wake a second pool of threads
+            cache.numpy()[targets] = landed.numpy()[:, move.sources]
+            return
+        module = torch.get_device_module(device)
+        module.set_device(device.index)
+        cache[upload(targets, device)] = landed[:, upload(move.sources, device)]  # in order with the steps
+        module.current_stream().synchronize()
+
+
+def _read_regions(regions: bytes) -> list[tuple[str, int, CacheMap]]:
+    return [(peer, base, CacheMap.read(rest)) for peer, base, rest in msgpack.unpackb(zlib.decompress(regions))]

@@ -1,0 +1,79 @@
+"""Runs a prefiller, a decoder and vllm-router on this machine, and ends them together."""
+
+import ctypes
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+
+from loguru import logger
+
+from halimede.protocol.errors import LoadError
+from halimede.protocol.http import is_healthy
+from halimede.serving.launcher.ports import address, claim, reserve
+from halimede.serving.launcher.router import router_command, split_workers
+from halimede.serving.launcher.supervisor import TICK_SECONDS
+
+_PR_SET_PDEATHSIG = 1
+_LOCAL = "127.0.0.1"
+
+
+def serve_split(host: str, port: int, prefill: Sequence[str], decode: Sequence[str], drain_seconds: float) -> None:
+    """`prefill` and `decode` are the arguments of each one's `halimede serve`, but for addresses."""
+    children: dict[str, subprocess.Popen[bytes]] = {}
+    signalled: list[int] = []
+
+    def start(name: str, *command: str) -> None:
+        children[name] = subprocess.Popen(command, start_new_session=True, preexec_fn=_end_with_parent)
+
+    def goes_on() -> bool:
+        for name, child in children.items():
+            if child.poll() is not None and not signalled:
+                raise LoadError(f"the {name} ended with status {child.returncode}")
+        time.sleep(TICK_SECONDS)
+        return not signalled
+
+    def wait_for(where: str, *ports: int) -> bool:
+        while goes_on():
+            if all(is_healthy(where, each, 2) for each in ports):
+                return True
+        return False
+
+    with ExitStack() as held:
+        port = claim(held, host, "--port", port).getsockname()[1]
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, lambda number, _: signalled.append(number))
+        held.callback(_stop, children, drain_seconds)
+        first, second, metrics = (reserve(held, _LOCAL).getsockname()[1] for _ in range(3))
+        for name, words, own in (("prefiller", prefill, first), ("decoder", decode, second)):
+            triton = [] if "--no-triton" in words else [f"--{kind}-port=0" for kind in ("grpc", "http", "metrics")]
+            serve = sys.executable, "-m", "halimede.cli", "serve", *triton
+            start(name, *serve, *words, f"--host={_LOCAL}", f"--port={own}")
+        if not wait_for(_LOCAL, first, second):
+            return
+        urls = [f"http://{_LOCAL}:{each}" for each in (first, second)]
+        start("router", *router_command(host, port, metrics, split_workers(*urls)))
+        if wait_for({"0.0.0.0": _LOCAL, "::": "::1"}.get(host, host), port):
+            logger.info("Ready: OpenAI API at http://{}; prefiller at {}, decoder at {}", address(host, port), *urls)
+        while goes_on():
+            pass
+
+
+def _end_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def _stop(children: dict[str, "subprocess.Popen[bytes]"], drain_seconds: float) -> None:
+    """The router goes first. It takes no more requests, and its open ones still need both servers."""
+    for names, seconds in ((["router"], drain_seconds), (["prefiller", "decoder"], drain_seconds + 10)):
+        ending, deadline = [children[name] for name in names if name in children], time.monotonic() + seconds
+        for child in ending:
+            child.terminate()
+        for child in ending:
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(max(deadline - time.monotonic(), 0.1))
+            child.kill()
+            child.wait()
