@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import httpx
+import numpy as np
 import openai
 import pytest
 
@@ -21,6 +22,8 @@ from halimede.serving.launcher.router import split_workers
 from tests.servers import Server, alive, fetch, free_ports, halimede_serve, vllm_router, wait_until
 from tests.serving.gateway.test_operations import total
 from tests.transfer.pairs import transfer_config
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
 SMALL = "--served-model-name=m", "--threads=1", "--kv-cache-memory-bytes=200M"
 SAMPLINGS = {"temperature": 0}, {"temperature": 0.9, "seed": 7}
@@ -54,7 +57,11 @@ def test_one_command_serves_every_api_and_ends_cleanly(tiny_model):
         line = wait_until(lambda: [line for line in server.log().splitlines() if "; prefiller at" in line])[0]
         first, second = (part.split()[-1] for part in line.split(";")[1].split(","))
         wait_until(lambda: metric(second, "halimede_kv_transfers_total") == 3, 5)
-        assert metric(second, "halimede_kv_transfer_bytes_total") > 0 < metric(second, "halimede_kv_transfer_seconds")
+        assert (
+            metric(second, "halimede_kv_transfer_bytes_total")
+            > 0
+            < metric(second, "halimede_kv_transfer_seconds_total")
+        )
         wait_until(lambda: metric(first, "halimede_kv_leases") == 0, 5)
         assert "no authentication" in server.log()
         started = server.descendants()
@@ -98,9 +105,11 @@ def test_each_flow_gives_one_servers_bits_on_real_weights(smollm2_folder):
         for flow in [*flows, through_the_proxy]:
             for sampling in SAMPLINGS:
                 body = {"model": "m", "prompt": random_text(500, rng), "max_tokens": 24, "logprobs": 2, **sampling}
+                # The router rewrites JSON, and may move a float64's last digit. Logprobs are float32.
                 before = metric(second.url, "vllm:prefix_cache_hits_total")
                 found, wanted = (
-                    json.loads(text) for _, text in (flow(body), fetch(f"{alone.url}/v1/completions", body))
+                    json.loads(text, parse_float=np.float32)
+                    for _, text in (flow(body), fetch(f"{alone.url}/v1/completions", body))
                 )
                 assert found["choices"][0]["text"] == wanted["choices"][0]["text"]
                 assert found["choices"][0]["logprobs"] == wanted["choices"][0]["logprobs"]

@@ -3,15 +3,14 @@
     unshare --net sh -c 'ip link set lo up; python -m halimede.benchmarks.split FOLDER'
 
 Each server has one core. Mooncake listens on every interface, so give it a network namespace as above, and a model that
-is on disk. The exit status is 0 only if the target is met.
+is on disk. The exit status is 0 only if the target is met at the higher load.
 """
 
 import argparse
 import json
 import os
 import statistics
-import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
 
 import numpy as np
@@ -27,7 +26,8 @@ from halimede.protocol.errors import LoadError
 from halimede.serving.launcher.router import router_command, split_workers
 
 STREAMS, STREAM_TOKENS = 16, 256
-PROMPTS, PROMPT_TOKENS, PROMPT_SECONDS = 5, 1024, 5.0
+PROMPT_TOKENS = 1024
+LOADS = (0.4, 0.8)  # shares of one core's time that the long prompts take
 MOST_GAP = 0.5
 COLUMNS = ("median gap, s", "p99 gap, s", "longest gap, s", "streams' token/s", "long prompts' first token, s")
 
@@ -43,15 +43,23 @@ def main() -> int:
             layouts = {"split": _start(stack, args.model, True), "replicas": _start(stack, args.model, False)}
             for endpoint in layouts.values():
                 run_load(endpoint, random_requests(4, 40, 2, None), 4)
-            rounds = np.array([[_run(endpoint) for endpoint in layouts.values()] for _ in range(args.runs)])
+            alone = min(_first_token(layouts["replicas"]) for _ in range(3))
+            print(f"A long prompt alone takes {alone:.2f} s")
+            for load in LOADS:
+                rounds = [[_run(endpoint, alone / load) for endpoint in layouts.values()] for _ in range(args.runs)]
+                met = _report(np.array(rounds), list(layouts), alone / load)
     except Failed as error:
         raise LoadError(str(error)) from None
-    table = PrettyTable(["layout", *COLUMNS])
-    for name, runs in zip([*layouts, "ratio"], [*rounds.swapaxes(0, 1), rounds[:, 0] / rounds[:, 1]], strict=True):
-        table.add_row([name, *(f"{np.median(each):.3g} ({min(each):.3g} to {max(each):.3g})" for each in runs.T)])
-    met = np.median(rounds[:, 0, 1] / rounds[:, 1, 1]) <= MOST_GAP
-    print(f"{table}\nA p99 gap of at most {MOST_GAP} times the replicas': {'met' if met else 'MISSED'}")
     return 0 if met else 1
+
+
+def _report(rounds: np.ndarray, names: list[str], period: float) -> bool:
+    table = PrettyTable([f"a prompt each {period:.1f} s", *COLUMNS])
+    for name, runs in zip([*names, "ratio"], [*rounds.swapaxes(0, 1), rounds[:, 0] / rounds[:, 1]], strict=True):
+        table.add_row([name, *(f"{np.median(each):.3g} ({min(each):.3g} to {max(each):.3g})" for each in runs.T)])
+    met = bool(np.median(rounds[:, 0, 1] / rounds[:, 1, 1]) <= MOST_GAP)
+    print(f"{table}\nA p99 gap of at most {MOST_GAP} times the replicas': {'met' if met else 'MISSED'}", flush=True)
+    return met
 
 
 def _start(stack: ExitStack, model: str, split: bool) -> OpenAIEndpoint:
@@ -70,21 +78,29 @@ def _start(stack: ExitStack, model: str, split: bool) -> OpenAIEndpoint:
     return OpenAIEndpoint(f"http://127.0.0.1:{port}", "m")
 
 
-def _run(endpoint: OpenAIEndpoint) -> list[float]:
-    with ThreadPoolExecutor(1 + PROMPTS) as threads:
-        streaming, reading = (
-            threads.submit(run_load, endpoint, random_requests(STREAMS, 8, STREAM_TOKENS, None), STREAMS),
-            [],
-        )
-        for index, request in enumerate(random_requests(PROMPTS, PROMPT_TOKENS, 4, None)):
-            time.sleep(PROMPT_SECONDS if index else 2)
-            reading.append(threads.submit(run_load, endpoint, [request], 1))
-    streams, prompts = streaming.result(), [trace for each in reading for trace in each.result().returned]
-    if len(prompts) < PROMPTS or sum(trace.tokens for trace in streams.returned) != STREAMS * STREAM_TOKENS:
-        raise Failed("some requests failed")
+def _first_token(endpoint: OpenAIEndpoint) -> float:
+    (trace,) = run_load(endpoint, random_requests(1, PROMPT_TOKENS, 4, None), 1).traces
+    if trace.error:
+        raise Failed(trace.error)
+    return trace.times[0] - trace.sent
+
+
+def _run(endpoint: OpenAIEndpoint, period: float) -> list[float]:
+    """Long prompts keep coming for as long as the streams run."""
+    with ThreadPoolExecutor(64) as threads:
+        streaming = threads.submit(run_load, endpoint, random_requests(STREAMS, 8, STREAM_TOKENS, None), STREAMS)
+        prompts: list[Future[float]] = []
+        while not wait([streaming], period if prompts else 1).done:
+            prompts.append(threads.submit(_first_token, endpoint))
+    streams = streaming.result()
+    if sum(trace.tokens for trace in streams.returned) != STREAMS * STREAM_TOKENS:
+        raise Failed("some streams failed")
     gaps = np.concatenate([np.diff(trace.times) for trace in streams.returned])
-    first = statistics.median(trace.times[0] - trace.sent for trace in prompts)
-    return [*np.percentile(gaps, [50, 99, 100]), streams.token_rate, first]
+    return [
+        *np.percentile(gaps, [50, 99, 100]),
+        streams.token_rate,
+        statistics.median(each.result() for each in prompts),
+    ]
 
 
 if __name__ == "__main__":
