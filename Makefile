@@ -31,9 +31,11 @@ check: lint
 	$(PYTEST) -m "not long" $(QUICK) $(ARGS)
 
 test: lint
+	build/system.sh
 	$(PYTEST) -m "not long" $(ARGS)
 
 test-all: lint
+	build/system.sh
 	$(BIN)/python -m pip install --quiet --constraint build/constraints.txt --editable '.[dev-all]'
 	$(PYTEST) $(ARGS)
 

@@ -4,8 +4,12 @@ FROM $BASE
 
 # The Triton language compiles a small C launcher for its kernels at run time.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends gcc libc6-dev libcap2-bin python3-dev \
+    && apt-get install -y --no-install-recommends gcc libc6-dev libcap2-bin libibverbs1 libnuma1 python3-dev \
     && rm -rf /var/lib/apt/lists/*
+
+# For video, av. For split prefill, aiohttp and the build of Mooncake for the base's CUDA.
+ARG MORE_PACKAGES=""
+RUN [ -z "$MORE_PACKAGES" ] || pip install --break-system-packages --no-cache-dir $MORE_PACKAGES
 
 # The Python backend uses the system's Python, so the packages go there.
 COPY . /opt/halimede

@@ -46,7 +46,7 @@ def open_engine(settings: TransferSettings, host: str) -> Any:
     try:
         from mooncake.engine import TransferEngine
     except ImportError as error:
-        advice = "Without CUDA, use the extra [mooncake-cpu]. Both builds need libibverbs1, libnuma1 and libcurl4"
+        advice = "Without CUDA, use the extra [mooncake-cpu]. Both builds need libibverbs, libnuma and libcurl"
         raise LoadError(f"kv_transfer_config: Mooncake does not load: {error}. {advice}") from None
     engine = TransferEngine()
     if status := engine.initialize(host, "P2PHANDSHAKE", settings.protocol, ""):
