@@ -10,8 +10,9 @@ from halimede.config.extras import naming_extras
 from halimede.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from halimede.llm.adapters import LoRARequest
     from halimede.llm.llm import LLM
-    from halimede.llm.outputs import CompletionOutput, Logprob, RequestOutput
+    from halimede.llm.outputs import CompletionOutput, Logprob, PoolingRequestOutput, RequestOutput
     from halimede.processing.processor import Processor, Prompt, processor_class, register_processor
     from halimede.protocol.errors import ErrorKind, InvalidRequest, LoadError, RequestError
     from halimede.protocol.params import SamplingParams
@@ -23,8 +24,10 @@ __all__ = [
     "EndpointHandler",
     "ErrorKind",
     "InvalidRequest",
+    "LoRARequest",
     "LoadError",
     "Logprob",
+    "PoolingRequestOutput",
     "Processor",
     "Prompt",
     "RequestError",
@@ -35,8 +38,9 @@ __all__ = [
 ]
 
 _HOMES = {
+    "llm.adapters": ["LoRARequest"],
     "llm.llm": ["LLM"],
-    "llm.outputs": ["CompletionOutput", "Logprob", "RequestOutput"],
+    "llm.outputs": ["CompletionOutput", "Logprob", "PoolingRequestOutput", "RequestOutput"],
     "processing.processor": ["Processor", "Prompt", "processor_class", "register_processor"],
     "protocol.errors": ["ErrorKind", "InvalidRequest", "LoadError", "RequestError"],
     "protocol.params": ["SamplingParams"],

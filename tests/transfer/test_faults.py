@@ -13,6 +13,7 @@ import pytest
 from halimede import LLM, InvalidRequest, LoadError, RequestError
 from halimede.config.transfer import Peers
 from halimede.runner.mooncake import CacheLink
+from tests.adapters import make_adapter
 from tests.checkpoints import make_checkpoint
 from tests.models.ranks import llm_on_threads
 from tests.servers import fetch, halimede_serve, wait_until
@@ -73,6 +74,19 @@ def test_the_words_of_one_request_open_no_other_prompt_or_tenant(reading, lenien
         assert_recomputes_or_fails(lenient, strict, alone, text, words, "knows no request", cache_salt=salt)
     assert split(reading, strict, prompt(100, 4), cache_salt="a").num_cached_tokens == 96
     assert strict.generate(prompt(100, 4), PARAMS, cache_salt="c")[0].num_cached_tokens == 0
+
+
+def test_blocks_follow_an_adapters_contents_and_not_its_name(tiny_model, tmp_path):
+    for seed in (1, 2):
+        make_adapter(tmp_path / str(seed), tiny_model, seed)
+    ours, theirs = {"same": tmp_path / "1", "other": tmp_path / "1"}, {"same": tmp_path / "2", "other": tmp_path / "1"}
+    with prefiller(tiny_model, lora_modules=ours) as first, decoder(tiny_model, lora_modules=theirs) as second:
+        words = prefill(first, prompt(100), lora_name="same")
+        with pytest.raises(RequestError, match="knows no request"):
+            second.generate(prompt(100), PARAMS, kv_transfer_params=words, lora_name="same")
+        (found,) = second.generate(prompt(100), PARAMS, kv_transfer_params=words, lora_name="other")
+        assert found.num_cached_tokens == 96
+        assert found.outputs == first.generate(prompt(100), PARAMS, lora_name="same")[0].outputs
 
 
 @pytest.mark.parametrize("listens", [False, True])

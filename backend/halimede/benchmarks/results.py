@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from halimede.benchmarks.plan import Comparison
-from halimede.config.checkpoint import read_json
+from halimede.config.text import read_json
 from halimede.protocol.errors import LoadError, first_problem
 
 VERSION = 1

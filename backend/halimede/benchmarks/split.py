@@ -16,6 +16,7 @@ from contextlib import ExitStack, closing
 import numpy as np
 from prettytable import PrettyTable
 
+from halimede.benchmarks.alternating import spread
 from halimede.measure.commands import number, run_script
 from halimede.measure.endpoints.openai import OpenAIEndpoint
 from halimede.measure.load import run_load
@@ -56,7 +57,7 @@ def main() -> int:
 def _report(rounds: np.ndarray, names: list[str], period: float) -> bool:
     table = PrettyTable([f"a prompt each {period:.1f} s", *COLUMNS])
     for name, runs in zip([*names, "ratio"], [*rounds.swapaxes(0, 1), rounds[:, 0] / rounds[:, 1]], strict=True):
-        table.add_row([name, *(f"{np.median(each):.3g} ({min(each):.3g} to {max(each):.3g})" for each in runs.T)])
+        table.add_row([name, *map(spread, runs.T)])
     met = bool(np.median(rounds[:, 0, 1] / rounds[:, 1, 1]) <= MOST_GAP)
     print(f"{table}\nA p99 gap of at most {MOST_GAP} times the replicas': {'met' if met else 'MISSED'}", flush=True)
     return met

@@ -1,6 +1,7 @@
 """halimede repository: add a model to a repository that any Triton server with Halimede installed can load."""
 
 import argparse
+import json
 import os
 import shlex
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from halimede.cli.launch_line import add_launch_flags, add_tensorrt_flag, launch_config
 from halimede.config.hub import split_type
+from halimede.config.lora import named_adapters
 from halimede.protocol.errors import LoadError
 from halimede.serving.launcher.repository import triton_model_name, write_repository
 from halimede.serving.triton.tensorrt_tensors import THIN_MODELS
@@ -31,6 +33,8 @@ def run(args: argparse.Namespace) -> int:
         local["speculative_config"] = speculation | {"model": _absolute(speculation["model"])}
     if config.generation_config not in ("auto", "vllm"):
         local["generation_config"] = _absolute(config.generation_config)
+    if adapters := named_adapters(config).items():
+        local["lora_modules"] = tuple(json.dumps({"name": name, "path": _absolute(path)}) for name, path in adapters)
     config = config.model_copy(update=local)  # Triton may be started from anywhere
 
     repository = args.folder.expanduser()

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from halimede.config.engine import EngineConfig
-from halimede.config.hub import find_model
-from halimede.config.text import read_text
+from halimede.config.hub import ADAPTER_CONFIG, find_model
+from halimede.config.pooling import ENCODERS, Pooling, read_pooling
+from halimede.config.text import read_json
 from halimede.protocol.errors import LoadError
 
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_target_positions")
@@ -29,6 +30,8 @@ class Checkpoint:
     eos_token_ids: frozenset[int]
     overridden: bool = False  # `config` is not the file's
     text_only: bool = False  # no image or video will come
+    adapter: Path | None = None  # the folder of a LoRA adapter that is part of the model
+    pooling: Pooling | None = None  # None for a model that generates
 
     @property
     def text_config(self) -> dict[str, Any]:
@@ -53,11 +56,8 @@ class Checkpoint:
 
 def open_checkpoint(settings: EngineConfig) -> Checkpoint:
     path = find_model(settings)
-    if (path / "adapter_config.json").exists():
-        raise LoadError(
-            f"{path / 'adapter_config.json'}: LoRA adapters are not supported, and the model would answer without this "
-            "one; merge it into the weights with PEFT's merge_and_unload, or remove the file to serve the base model"
-        )
+    adapter = path if (path / ADAPTER_CONFIG).exists() else None
+    path = _base_of(path, settings) if adapter and not (path / "config.json").exists() else path
     config = _overridden(_completed(read_json(path / "config.json"), path), settings.hf_overrides or {})
     has_generation = (path / "generation_config.json").exists()
     generation = read_json(path / "generation_config.json") if has_generation else {}
@@ -69,21 +69,12 @@ def open_checkpoint(settings: EngineConfig) -> Checkpoint:
     ends |= _end_tokens(generation, path / "generation_config.json")
     in_vocabulary = frozenset(token for token in ends if 0 <= token < vocab_size)
     length, overridden = _max_model_len(text, settings), bool(settings.hf_overrides)
-    text_only = _text_only(config, path, settings)
-    return Checkpoint(path, config, generation, vocab_size, length, in_vocabulary, overridden, text_only)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """The JSON object in a file, in any encoding that `read_text` knows."""
-    try:
-        value = json.loads(read_text(path))
-    except OSError as error:
-        raise LoadError(f"{path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise LoadError(f"{path}: not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise LoadError(f"{path}: expected a JSON object")
-    return value
+    if pooling := read_pooling(path, config, settings):
+        length = _pooled_length(config, settings, length, pooling)
+    text_only = bool(pooling) or _text_only(config, path, settings)
+    return Checkpoint(
+        path, config, generation, vocab_size, length, in_vocabulary, overridden, text_only, adapter, pooling
+    )
 
 
 def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
@@ -96,6 +87,18 @@ def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
     kind = given.get("rope_type") or given.get("type") or "default"
     merged["rope_type"] = "default" if kind == "mrope" else kind  # Qwen2.5-VL's name for three axes with no scaling
     return {key: value for key, value in merged.items() if value is not None}
+
+
+def _base_of(adapter: Path, settings: EngineConfig) -> Path:
+    about = read_json(adapter / ADAPTER_CONFIG)
+    name, revision = about.get("base_model_name_or_path"), about.get("revision")
+    try:
+        if not (name and isinstance(name, str) and isinstance(revision, str | None)):
+            raise LoadError("it is not named")
+        return find_model(settings.model_copy(update={"model": name, "revision": revision}))
+    except LoadError as error:
+        advice = "serve the base, and give the adapter with --lora-modules"
+        raise LoadError(f"{adapter / ADAPTER_CONFIG}: its base model cannot be had ({error}); {advice}") from None
 
 
 def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
@@ -130,6 +133,17 @@ def _completed(config: dict[str, Any], path: Path) -> dict[str, Any]:
     except Exception as error:  # each model's config raises what it likes
         raise LoadError(f"{path / 'config.json'}: text_config has no vocab_size, and no default: {error}") from None
     return config | {"text_config": whole}
+
+
+def _pooled_length(config: dict[str, Any], settings: EngineConfig, length: int, pooling: Pooling) -> int:
+    if config.get("model_type") in ENCODERS:  # they have an embedding for each position, and RoBERTa skips some
+        pad = config.get("pad_token_id")
+        skipped = 0 if config["model_type"] == "bert" else 1 + (pad if isinstance(pad, int) else 1)
+        most = (config.get("max_position_embeddings") or 512) - skipped
+        if settings.max_model_len and length > most:
+            raise LoadError(f"max_model_len: this encoder has embeddings for {most} positions only")
+        length = min(length, most)
+    return length if settings.max_model_len else min(length, pooling.length or length)
 
 
 def _text_only(config: dict[str, Any], path: Path, settings: EngineConfig) -> bool:

@@ -11,6 +11,7 @@ from halimede.protocol.errors import InvalidRequest, LoadError, did_you_mean, fi
 from halimede.protocol.params import SamplingParams
 
 MAX_TAKEN_FRAMES = 4096  # of one video
+MAX_LORA_RANK = 1024
 _MAX_VIDEOS = 8
 
 AT_LOAD = ("int4", "int8", "fp8")
@@ -24,7 +25,7 @@ SAMPLING_DEFAULTS = (
 )
 _OBJECTS = (  # settings that may come as JSON text
     *("limit_mm_per_prompt", "mm_processor_kwargs", "speculative_config", "hf_overrides"),
-    *("override_generation_config", "default_chat_template_kwargs", "kv_transfer_config"),
+    *("override_generation_config", "default_chat_template_kwargs", "kv_transfer_config", "pooler_config"),
 )
 _DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 
@@ -50,6 +51,13 @@ class EngineConfig(BaseModel):
     model_impl: Literal["auto", "transformers"] = Field(
         default="auto", description="transformers: use its code even for a native family"
     )
+    runner: Literal["auto", "generate", "pooling"] = Field(
+        default="auto", description="pooling: give vectors or labels; auto follows the checkpoint's files"
+    )
+    convert: Literal["auto", "none", "embed", "classify"] = Field(
+        default="auto", description="use the model as an embedder, or as a classifier or reranker"
+    )
+    pooler_config: dict[str, Any] | None = Field(default=None, description="vLLM's JSON that overrides the pooling")
     trust_remote_code: bool = Field(default=False, description="allow a checkpoint's own code to run")
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = Field(
         default="auto", description="the weights' type; auto keeps the checkpoint's"
@@ -138,6 +146,15 @@ class EngineConfig(BaseModel):
     num_draft_tokens: int | None = Field(default=None, ge=0, description="the most tokens in a draft (default: 7)")
     speculative_tokens: int = Field(default=0, ge=0, le=16, description="the same; alone, it drafts from n-grams")
 
+    enable_lora: bool = Field(default=False, description="let requests choose LoRA adapters")
+    lora_modules: tuple[str, ...] = Field(default=(), description="adapters, each as NAME=PATH; implies --enable-lora")
+    max_loras: int | None = Field(
+        default=None, ge=1, le=256, description="adapters in one step (default: those of --lora-modules, from 1 to 8)"
+    )
+    max_lora_rank: int = Field(default=16, ge=1, le=MAX_LORA_RANK, description="the highest rank of an adapter")
+    max_cpu_loras: int | None = Field(default=None, ge=1, description="adapters kept in host memory (default: as many)")
+    allow_runtime_lora_updating: bool = Field(default=False, description="let clients load and unload adapters")
+
     block_size: int = Field(default=16, ge=16, le=256, multiple_of=16, description="tokens per KV block")
     num_blocks: int | None = Field(default=None, ge=1, description="KV blocks (default: sized from memory)")
     kv_cache_memory_bytes: int | None = Field(default=None, ge=1, description="KV cache size of each rank")
@@ -219,6 +236,15 @@ class EngineConfig(BaseModel):
         if not isinstance(ids, list | tuple) or any(isinstance(each, list | tuple) for each in ids):
             return ids
         return [ids] if ids else ids
+
+    @field_validator("lora_modules", mode="before")
+    @classmethod
+    def _adapter_entries(cls, value: Any) -> Any:
+        """Also as one text, as a mapping of names to paths, or as vLLM's objects."""
+        if isinstance(value, dict):
+            value = [{"name": name, "path": path} for name, path in value.items()]
+        entries = value if isinstance(value, list | tuple) else [value]
+        return [json.dumps(entry, default=str) if isinstance(entry, dict) else entry for entry in entries]
 
     @field_validator("allowed_media_domains", mode="before")
     @classmethod

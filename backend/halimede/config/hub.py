@@ -16,9 +16,10 @@ from halimede.config import gguf
 from halimede.config.engine import EngineConfig
 from halimede.protocol.errors import LoadError
 
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 OLDER_TOKENIZER_FILES = ("*.model", "vocab.json", "vocab.txt")
 _TOKENIZER_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.*")
-_MODEL_FILES = ("config.json", "generation_config.json", "adapter_config.json", "*processor_config.json")
+_MODEL_FILES = ("config.json", "generation_config.json", ADAPTER_CONFIG, "*processor_config.json")
 _OWN_CODE_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")  # what a checkpoint's code may open
 
 
@@ -34,11 +35,16 @@ def find_model(settings: EngineConfig) -> Path:
             snapshot.complete_tokenizer()
         if settings.trust_remote_code:
             snapshot.fetch_code()
-        if settings.load_format != "dummy":
+        snapshot.fetch_if_possible("modules.json")
+        if (folder / "modules.json").exists():
+            snapshot.fetch_modules()
+        if (folder / ADAPTER_CONFIG).exists():
+            snapshot.fetch_adapter()
+        if settings.load_format != "dummy" and (folder / "config.json").exists():
             found = snapshot.fetch_weights("model.safetensors", "*.safetensors")
             if not found and settings.load_format == "auto":
                 snapshot.fetch_weights("pytorch_model.bin", "pytorch_model*.bin")
-        if not (folder / "config.json").exists() and not (folder / "adapter_config.json").exists():
+        if not (folder / "config.json").exists() and not (folder / ADAPTER_CONFIG).exists():
             raise FileNotFoundError(f"it has no config.json; for GGUF, name the type, as in {settings.model}:Q4_K_M")
         return folder
 
@@ -56,6 +62,13 @@ def find_tokenizer(
         if trust_remote_code:
             snapshot.fetch_code()
         return folder
+
+
+def find_adapter(name: str, cache: str | None = None) -> Path:
+    if folder := _local(name, "the adapter"):
+        return folder
+    with _Snapshot.of(name, None, "the adapter", cache) as snapshot:
+        return snapshot.fetch_adapter()
 
 
 def download(repository: str, patterns: list[str], **options: Any) -> Path:
@@ -144,6 +157,17 @@ class _Snapshot:
         if not (self._folder / "tokenizer.json").exists():
             self.fetch(*OLDER_TOKENIZER_FILES, "merges.txt", "added_tokens.json")
 
+    def fetch_adapter(self) -> Path:
+        folder = self.fetch(ADAPTER_CONFIG, ADAPTER_WEIGHTS[0])
+        return folder if (folder / ADAPTER_WEIGHTS[0]).exists() else self.fetch(ADAPTER_WEIGHTS[1])
+
+    def fetch_modules(self) -> None:
+        """sentence-transformers' files. Each later module has a folder whose name starts with its number."""
+        self.fetch("*sentence_*.json", "[0-9]*_*/config.json", "[0-9]*_*/model.safetensors")
+        for dense in self._folder.glob("[0-9]*_Dense*"):
+            if not (dense / "model.safetensors").exists():
+                self.fetch(f"{dense.name}/pytorch_model.bin")
+
     def fetch_code(self) -> None:
         self.fetch_if_possible("*.py", *_OWN_CODE_FILES)  # if one that it needs is missing, the code says so
 
@@ -154,4 +178,4 @@ class _Snapshot:
             self.fetch(*map(glob.escape, set(json.loads(index.read_bytes())["weight_map"].values())))
         elif not (self._folder / single).exists():
             self.fetch(pattern)
-        return any(self._folder.glob(pattern))
+        return any(file.name not in ADAPTER_WEIGHTS for file in self._folder.glob(pattern))

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from halimede.config.checkpoint import read_json
 from halimede.config.engine import EngineConfig
+from halimede.config.text import read_json
 from halimede.protocol.errors import LoadError
 
 _FIELDS = {

@@ -4,7 +4,8 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
-from halimede.config.checkpoint import Checkpoint, read_json
+from halimede.config.checkpoint import Checkpoint
+from halimede.config.text import read_json
 from halimede.config.vision import VisionSettings, checked
 from halimede.protocol.errors import LoadError
 

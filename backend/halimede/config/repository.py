@@ -1,14 +1,15 @@
 """Reads a model's settings from a Triton repository: model.json or MindIE's file, and config.pbtxt's parameters."""
 
+import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from halimede.config.checkpoint import read_json
 from halimede.config.engine import EngineConfig, parse_device_groups
 from halimede.config.mindie import read_mindie
+from halimede.config.text import read_json
 from halimede.config.vllm import translate
 from halimede.protocol.errors import LoadError
 
@@ -63,6 +64,20 @@ def _read_model_json(path: Path, overrides: Mapping[str, Any]) -> tuple[EngineCo
     values = {key: value for key, value in read_json(path).items() if value is not None}
     try:
         settings, idle = translate(values)
-        return EngineConfig(**settings | dict(overrides)), idle
+        config = EngineConfig(**settings | dict(overrides))
     except LoadError as error:
         raise LoadError(f"{path}: {error}") from None
+    if not (listed := path.with_name("multi_lora.json")).exists():
+        return config, idle
+    if not config.enable_lora:
+        return config, [*idle, f"{listed.name} (it needs enable_lora)"]
+    return config.model_copy(update={"lora_modules": (*config.lora_modules, *_read_multi_lora(listed))}), idle
+
+
+def _read_multi_lora(path: Path) -> Iterator[str]:
+    """The vLLM backend's list of adapters. A relative folder may lie beside it."""
+    for name, folder in read_json(path).items():
+        if not isinstance(folder, str):
+            raise LoadError(f"{path}: {name!r:.80} must name a folder or a hub repository")
+        beside = not os.path.isdir(folder) and os.path.isdir(path.parent / folder)
+        yield json.dumps({"name": name, "path": str(path.parent / folder) if beside else folder})

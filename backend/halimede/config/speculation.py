@@ -7,10 +7,11 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from halimede.config.checkpoint import Checkpoint, open_checkpoint, read_json
+from halimede.config.checkpoint import Checkpoint, open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.hub import find_model
 from halimede.config.quantization import check_quantization, stored_quantization
+from halimede.config.text import read_json
 from halimede.protocol.errors import LoadError, did_you_mean, first_problem
 
 MAX_DRAFT_TOKENS = 16

@@ -1,10 +1,12 @@
 """Decodes the text files that people save, and gives their errors one shape: file, line, cause."""
 
+import json
 import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from charset_normalizer import CharsetMatch, from_bytes
 from loguru import logger
@@ -49,6 +51,19 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"line {line}: is not {encoding}") from None
     return re.sub(r"\r+\n?", "\n", text.removeprefix("\ufeff"))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in a file, in any encoding that `read_text` knows."""
+    try:
+        value = json.loads(read_text(path))
+    except OSError as error:
+        raise LoadError(f"{path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise LoadError(f"{path}: not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise LoadError(f"{path}: expected a JSON object")
+    return value
 
 
 def _doubt(reading: CharsetMatch) -> tuple[int, float, int]:

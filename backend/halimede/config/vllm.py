@@ -48,6 +48,13 @@ def _structured_outputs(value: Any) -> Settings:
     )
 
 
+def _task(value: Any) -> Settings:
+    converts = {"embed": "embed", "embedding": "embed", "classify": "classify"}
+    if value not in ("auto", "generate", "score", *converts):
+        raise LoadError(f"task: Halimede lacks {value!r:.80}; it has generate, embed, classify and score")
+    return {"convert": converts[value]} if value in converts else {"runner": "pooling" if value == "score" else value}
+
+
 def _media_io(value: Any) -> Settings:
     if not isinstance(given := _loaded(value), dict) or given.get("image"):
         raise LoadError("media_io_kwargs: must be a JSON object, and Halimede lacks options for reading images")
@@ -112,7 +119,7 @@ _FRONT_END = """anthropic_disabled_thinking_effort chat_template_content_format 
     h11_max_incomplete_event_size max_logprobs max_tokenize_tokens sse_keep_alive_interval"""
 _LORA_TUNING = """enable_lora_embedding_modules! enable_mixed_moe_lora_format! enable_moe_shared_loras!
     enable_tower_connector_lora! fully_sharded_loras! lora_dtype lora_split_k_reduction lora_target_modules+
-    max_cpu_loras max_expert_lora_rank max_lora_cls_labels max_lora_rank max_loras specialize_active_lora!"""
+    max_expert_lora_rank max_lora_cls_labels specialize_active_lora!"""
 
 ARGUMENTS: dict[str, Argument] = {
     **_each(" ".join([_KERNELS, _SCHEDULING, _MEMORY, _PARALLELISM, _LOADING, _MEDIA, _LOGGING, _FRONT_END])),
@@ -128,9 +135,9 @@ ARGUMENTS: dict[str, Argument] = {
     "spec_tokens": _inside("speculative_config", "num_speculative_tokens", _loaded),
     "speculative_model": _inside("speculative_config", "model"),
     "num_speculative_tokens": _inside("speculative_config", "num_speculative_tokens", _loaded),
-    **_each("enable_lora! lora_modules+ default_mm_loras", "LoRA adapters"),
-    **_each("runner convert task", "pooling models", "auto", "generate", "none"),
-    **_each("pooler_config override_pooler_config", "pooling models"),
+    **_each("default_mm_loras", "adapters that are chosen by a prompt's media"),
+    "task": Argument("value", becomes=_task),
+    "override_pooler_config": Argument("value", becomes=lambda value: {"pooler_config": value}),
     **_each("ec_transfer_config ec_manager_config mm_encoder_only!", "image encoders on other servers"),
     **_each("kv_events_config ec_events_config", "cache events"),
     **_each(

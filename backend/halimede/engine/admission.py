@@ -4,6 +4,7 @@ import operator
 import random
 import secrets
 from array import array
+from collections.abc import Hashable
 from dataclasses import replace
 from hashlib import sha256
 
@@ -58,21 +59,29 @@ def make_sequence(
         limit=min(length + asked, longest),
         limit_reason=FinishReason.OUTPUT_LIMIT if length + asked <= longest else FinishReason.SEQUENCE_LIMIT,
         ends=ends,
-        sampling=SamplingMetadata(params, seed, length, banned=sorted(ends) if params.min_tokens else ()),
+        sampling=SamplingMetadata(
+            params, seed, length, banned=sorted(ends) if params.min_tokens else (), second=request.second
+        ),
         constraint=request.constraint,
         media=media,
         batch_media=request.batch_media,
-        salt=request.cache_salt if config.enable_prefix_caching else (ticket, request.choice // request.samples),
+        adapter=request.adapter,
+        salt=_tenant(request) if config.enable_prefix_caching else (ticket, request.choice // request.samples),
         shares_blocks=config.enable_prefix_caching or request.samples > 1 or request.transfer is not None,
         transfer=request.transfer and replace(request.transfer, key=_transfer_key(request, tokens, media)),
         prompt_scores=None if params.prompt_logprobs is None else [],
     )
 
 
+def _tenant(request: EngineRequest) -> Hashable:
+    """What a prompt's blocks depend on or are kept apart by, beside the prompt."""
+    return request.cache_salt, request.adapter and request.adapter.digest
+
+
 def _transfer_key(request: EngineRequest, tokens: list[int], media: tuple[Media, ...]) -> bytes:
-    """Only a server that was given the same prompt, with the same salt, comes to the same key."""
+    """Only a server that was given the same prompt, salt and adapter comes to the same key."""
     images = [(item.start, item.end, item.digest) for item in media]
-    about = request.transfer and request.transfer.id, request.choice, request.cache_salt, images
+    about = request.transfer and request.transfer.id, request.choice, _tenant(request), images
     return sha256(ascii(about).encode() + array("i", tokens).tobytes()).digest()
 
 

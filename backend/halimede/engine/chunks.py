@@ -112,7 +112,7 @@ def take_result(
     wanted = samples and seq.sampling.params.logprobs is not None
     logprobs = [result.logprobs[first + index] for index in range(len(tokens))] if wanted else None
     output, seq.prompt_scores = EngineOutput(tokens, logprobs, seq.prompt_scores, finish=finish), None
-    output.drafted = len(drafts)
+    output.drafted, output.vector = len(drafts), result.vectors.get(first)
     return output
 
 

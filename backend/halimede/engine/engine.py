@@ -8,19 +8,22 @@ from collections.abc import Callable
 from concurrent.futures import as_completed
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from loguru import logger
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
+from halimede.config.lora import lora_limits
+from halimede.engine.adapters import AdapterGate
 from halimede.engine.admission import make_sequence
+from halimede.engine.gate import wait_for
 from halimede.engine.queue import RequestQueue
 from halimede.engine.replica import MakeGate, Replica, StartExecutor
 from halimede.protocol.cache import token_capacity
-from halimede.protocol.errors import ErrorKind, RequestError, timed_out
+from halimede.protocol.errors import ErrorKind, LoadError, RequestError, timed_out
 from halimede.protocol.histogram import Counts, Histogram
-from halimede.protocol.request import EngineOutput, EngineRequest, EngineStats, Outbox
+from halimede.protocol.request import Adapter, EngineOutput, EngineRequest, EngineStats, Outbox
 from halimede.protocol.step import Footprint
 
 if TYPE_CHECKING:
@@ -58,6 +61,8 @@ class Engine:
         self._closing = self._closed = False
         self._timer = threading.Thread(target=self._keep_time, name="halimede-timer", daemon=True)
         gates: list[MakeGate] = [connector.gate] if connector else []
+        if limits := lora_limits(config, checkpoint):
+            gates.append(partial(AdapterGate, limits.slots))
         self._replicas = [
             Replica(index, config, self._queue, start, self._wake, gates) for index in range(config.data_parallel_size)
         ]
@@ -113,6 +118,20 @@ class Engine:
             seq.abort = seq.abort or RequestError(ErrorKind.CANCELLED, "the request was cancelled")
             if not seq.started:
                 self._expire_at(0, seq.id)
+
+    def check_adapter(self, adapter: Adapter) -> list[Any]:
+        """What each rank of a replica says of an adapter. It waits for them, and raises LoadError or RequestError."""
+        gates = (gate for each in self._replicas if (scheduler := each.scheduler) for gate in scheduler.gates)
+        if (gate := next((gate for gate in gates if isinstance(gate, AdapterGate)), None)) is None:
+            raise RequestError(ErrorKind.UNAVAILABLE, "no replica serves")
+        error, results = wait_for(partial(gate.check, adapter))
+        if error:
+            raise LoadError(error)
+        return results
+
+    def adapters_in_use(self) -> list[tuple[Adapter, bool]]:
+        """Of each open request that has one, with whether that is running."""
+        return [(seq.adapter, seq.slot >= 0) for seq in list(self._queue.open.values()) if seq.adapter]
 
     def set_alarm(self, when: float, ring: Callable[[], None], wanted: Callable[[], bool]) -> None:
         """Call `ring` at this time.monotonic(), if it is still `wanted`. Neither may block."""

@@ -1,9 +1,13 @@
 """What a sequence may have to wait for before it starts, without holding up a step."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
 
 from halimede.engine.sequence import Sequence
 from halimede.protocol.request import EngineOutput
+from halimede.protocol.step import JobDone
 
 
 class Gate(ABC):
@@ -22,3 +26,10 @@ class Gate(ABC):
 
     def close(self) -> None:  # noqa: B027
         """The scheduler runs no more."""
+
+
+def wait_for(begin: Callable[[JobDone], None]) -> tuple[str | None, list[Any]]:
+    """The outcome of a job on the ranks."""
+    outcome: Future[tuple[str | None, list[Any]]] = Future()
+    begin(lambda error, results: outcome.set_result((error, results)))
+    return outcome.result()

@@ -7,7 +7,16 @@ from loguru import logger
 
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.media import StepMedia
-from halimede.protocol.request import Constraint, EngineOutput, FinishReason, Media, Outbox, PositionLogprobs, Transfer
+from halimede.protocol.request import (
+    Adapter,
+    Constraint,
+    EngineOutput,
+    FinishReason,
+    Media,
+    Outbox,
+    PositionLogprobs,
+    Transfer,
+)
 from halimede.protocol.step import Chunk, SamplingMetadata
 
 
@@ -32,6 +41,7 @@ class Sequence:
     shares_blocks: bool = True
     ticket: int = 0  # of its call
     transfer: Transfer | None = None
+    adapter: Adapter | None = None
     prompt_scores: list[PositionLogprobs] | None = None  # gathered chunk by chunk, until the first output carries them
 
     tables: list[list[int]] = field(default_factory=list)  # while it runs: its pages in each cache group

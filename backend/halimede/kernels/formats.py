@@ -134,6 +134,16 @@ class Quantized:
 Part = Tensor | Quantized
 
 
+class Origin(NamedTuple):
+    """The part of a checkpoint's matrix that some rows of a weight are."""
+
+    name: str
+    shape: tuple[int, int]  # of the whole
+    rows: range | Tensor
+    columns: range
+    flipped: bool = False  # the weight is the transpose of that part
+
+
 @dataclass(frozen=True)
 class LazyWeight:
     """A matrix that is read only if the kernels have no packed copy of it. Its parts lie one below another."""
@@ -141,10 +151,16 @@ class LazyWeight:
     name: str
     shape: tuple[int, int]
     load: Callable[[], list[Part]]
+    origins: tuple[Origin, ...] = ()  # one below another, for LoRA; none if it can have no adapter
 
     def reordered(self, *rows: Tensor | slice) -> "LazyWeight":
         """With each part's rows in another order."""
-        return replace(self, load=lambda: [part[order] for part, order in zip(self.load(), rows, strict=True)])
+        origins = zip(self.origins, rows, strict=False)
+        return replace(
+            self,
+            load=lambda: [part[order] for part, order in zip(self.load(), rows, strict=True)],
+            origins=tuple(origin._replace(rows=torch.as_tensor(origin.rows)[order]) for origin, order in origins),
+        )
 
 
 Weight = Part | LazyWeight
@@ -156,7 +172,8 @@ def format_name(part: Part) -> str:
 
 def stack(weights: Sequence[LazyWeight]) -> LazyWeight:
     shape = sum(weight.shape[0] for weight in weights), weights[0].shape[1]
-    return LazyWeight(weights[0].name, shape, lambda: [part for weight in weights for part in weight.load()])
+    origins = tuple(origin for weight in weights for origin in weight.origins)
+    return LazyWeight(weights[0].name, shape, lambda: [part for weight in weights for part in weight.load()], origins)
 
 
 def regroup(bits: int, codes: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor) -> Quantized:

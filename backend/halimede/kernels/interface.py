@@ -13,7 +13,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 
-from halimede.kernels.formats import Weight
+from halimede.kernels.formats import LazyWeight, Weight
+from halimede.kernels.lora import Adapted, Lora
 from halimede.kernels.sampling import SamplerOutput, SamplingRows
 from halimede.protocol.cache import CacheGroup
 
@@ -23,7 +24,7 @@ Rows = Any
 Matrix = Any
 """A `Linear` in a back end's own layout."""
 
-Activation = Literal["silu", "gelu_tanh", "relu", "swiglu_oai"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "swiglu_oai"]
 """gpt-oss's is always gated: gate * sigmoid(1.702 gate) * (value + 1), with the gate at most `Linear.limit`, and the
 value within it either way."""
 
@@ -39,6 +40,7 @@ class Batch:
     positions: torch.Tensor  # [tokens]
     rope_positions: torch.Tensor  # [axes, tokens]; a view of `positions`, unless the model has several and fills it
     ahead: torch.Tensor  # [tokens]: the later tokens that it sees too, as in an image; zero unless the model fills it
+    adapters: torch.Tensor  # [tokens]: the slot of its LoRA adapter, or -1. Only kernels with `loras` read it
     starts: torch.Tensor  # [sequences + 1]: each sequence's first row
     lengths: torch.Tensor  # [sequences]: its length, this step's tokens included
     drafts: torch.Tensor  # [sequences]: this many of its last tokens are guesses
@@ -201,6 +203,7 @@ class Kernels(ABC):
     device: torch.device
     dtype: torch.dtype  # of activations
     cache_layout: str  # back ends that give the same name can read each other's cache
+    lora_class = Lora
 
     def __init__(self, batch: Batch, precision: Precision) -> None:
         self.batch = batch
@@ -209,6 +212,8 @@ class Kernels(ABC):
         self.formats: Counter[str] = Counter()  # weights, by the name of their format
         self._lanes = [[0] * group.width for group in batch.groups]  # the bytes that are taken in each one's block
         self.cache = torch.empty(0, 0, dtype=torch.uint8)  # [blocks, block_bytes], set by the runner before recording
+        self.lora_room: tuple[int, int] | None = None  # slots and rank, set before loading if adapters are to be served
+        self.loras: list[Lora] = []
 
     @property
     def block_bytes(self) -> int:
@@ -265,9 +270,28 @@ class Kernels(ABC):
     def prepare_experts(self, experts: Sequence[Linear]) -> Matrix:
         """Like `prepare`, for matrices of one shape."""
 
+    def prepare_heads(self, heads: Sequence[Linear]) -> Matrix:
+        """For `linear_heads`."""
+        return self._adaptable(self.prepare_experts(heads), [head.weight for head in heads], by_head=True)
+
     def prepare_head(self, dense: Linear) -> Matrix:
-        """Like `prepare`, for the matrix that `head` takes. It may serve as an embedding too."""
+        """Like `prepare`, for the matrix that `head` takes."""
         return self.prepare(dense)
+
+    def tie(self, head: Matrix, table: Weight) -> Matrix:
+        """The head as an embedding too. Each has adapters of its own."""
+        return self._adaptable(self._terms(head)[0], [table])
+
+    def _adaptable(self, matrix: Matrix, weights: Sequence[Weight], by_head: bool = False) -> Matrix:
+        named = [weight for weight in weights if isinstance(weight, LazyWeight) and weight.origins]
+        if not (self.lora_room and named):
+            return matrix
+        self.loras.append(self.lora_class(named, by_head, *self.lora_room, self))
+        return Adapted(matrix, self.loras[-1])
+
+    def _terms(self, matrix: Matrix) -> tuple[Matrix, Lora | None]:
+        """A draft that borrows its target's matrix runs it without adapters."""
+        return (matrix.matrix, matrix.lora if self.loras else None) if isinstance(matrix, Adapted) else (matrix, None)
 
     # Operations of a step
 
@@ -284,7 +308,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def linear_heads(self, x: Rows, matrices: Matrix, heads: int) -> Rows:
-        """Each head of a row times a matrix of its own. They come from `prepare_experts`."""
+        """Each head of a row times a matrix of its own. They come from `prepare_heads`."""
 
     @abstractmethod
     def concat(self, x: Rows, y: Rows, heads: int = 1) -> Rows:
@@ -325,7 +349,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def pick(self, x: Rows) -> Rows:
-        """The rows that Batch.logits_indices names."""
+        """The rows that Batch.logits_indices names. The rest of the recording works on such rows alone."""
 
     @abstractmethod
     def wrap(self, buffer: torch.Tensor, picked: bool = False) -> Rows:

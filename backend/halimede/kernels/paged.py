@@ -26,6 +26,10 @@ class PagedKernels(Kernels):
     """It has the layout, and none of the operations."""
 
     cache_layout = "that of the GPU and torch kernels"
+    _picked: Tensor | None = None  # the adapters of the picked rows, from `pick` to the end of that recording
+
+    def adapters_of(self, x: Tensor) -> Tensor:
+        return self.batch.adapters[: len(x)] if self._picked is None else self._picked
 
     def layer_bytes(self, layer: Attention) -> int:
         cache = self.precision.cache

@@ -11,12 +11,14 @@ from torch import Tensor
 from halimede.kernels import torch_delta, torch_sampler
 from halimede.kernels.formats import Part, Quantized, format_name, segments
 from halimede.kernels.interface import Attention, Batch, DeltaRule, Experts, Linear, Matrix, Norm, Precision, Rope
+from halimede.kernels.lora import Lora
 from halimede.kernels.paged import PagedKernels, TorchAttention
 from halimede.kernels.sampling import SamplerOutput, SamplingRows
 
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
     "silu": F.silu,
+    "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
 }
@@ -41,7 +43,10 @@ class ReferenceKernels(PagedKernels):
         self.dtype = torch.float32 if self.device.type == "cpu" else precision.weights
         self._attend = TorchAttention()
 
-    def prepare(self, dense: Linear) -> TorchMatrix:
+    def prepare(self, dense: Linear) -> Matrix:
+        return self._adaptable(self._prepare(dense), [dense.weight])
+
+    def _prepare(self, dense: Linear) -> TorchMatrix:
         parts: list[Part] = []
         for part in segments([dense.weight], False, self.precision.weights)[0]:
             self.formats[format_name(part)] += len(part) * (
@@ -58,16 +63,21 @@ class ReferenceKernels(PagedKernels):
         return TorchMatrix(parts, replace(dense, weight=torch.empty(0), bias=bias))
 
     def prepare_experts(self, experts: Sequence[Linear]) -> Matrix:
-        return [self.prepare(expert) for expert in experts]
+        return [self._prepare(expert) for expert in experts]
 
-    def embed(self, table: TorchMatrix, ids: Tensor, first: int = 0, scale: float = 1.0) -> Tensor:
-        rows = ids[: self.batch.num_tokens] - first
+    def embed(self, table: Matrix, ids: Tensor, first: int = 0, scale: float = 1.0) -> Tensor:
+        rows, (table, lora) = ids[: self.batch.num_tokens] - first, self._terms(table)
         inside = rows.clamp(0, len(table.parts[0]) - 1)
-        return torch.where((rows == inside)[:, None], table.widened(self.dtype, inside) * scale, 0)
+        found = table.widened(self.dtype, inside)
+        if lora:
+            for slot in lora.used:
+                found = self._added(found, slot, lora.b[slot, inside] @ lora.a[slot, 0])
+        return torch.where((rows == inside)[:, None], found * scale, 0)
 
-    def linear(self, x: Tensor, prepared: TorchMatrix) -> Tensor:
+    def linear(self, x: Tensor, prepared: Matrix) -> Tensor:
+        prepared, lora = self._terms(prepared)
         matrix = prepared.dense
-        y = F.linear(x, prepared.widened(self.dtype), matrix.bias)
+        y = self._adapt(F.linear(x, prepared.widened(self.dtype), matrix.bias), x, lora)
         if matrix.activation == "swiglu_oai":
             gates, values = y.clamp(max=matrix.limit).chunk(2, dim=1)
             return gates * torch.sigmoid(1.702 * gates) * (values.clamp(min=-matrix.limit) + 1) * matrix.scale
@@ -75,8 +85,21 @@ class ReferenceKernels(PagedKernels):
         y = activate(y[:, : y.shape[1] // 2]) * y[:, y.shape[1] // 2 :] if matrix.gated else activate(y)
         return y if matrix.scale == 1 else y * matrix.scale
 
-    def linear_heads(self, x: Tensor, matrices: list[TorchMatrix], heads: int) -> Tensor:
-        return torch.cat(list(map(self.linear, x.chunk(heads, dim=1), matrices)), dim=1)
+    def linear_heads(self, x: Tensor, matrices: Matrix, heads: int) -> Tensor:
+        matrices, lora = self._terms(matrices)
+        return self._adapt(torch.cat(list(map(self.linear, x.chunk(heads, dim=1), matrices)), dim=1), x, lora)
+
+    def _adapt(self, y: Tensor, x: Tensor, lora: Lora | None) -> Tensor:
+        if lora is None:
+            return y
+        inputs = x.split(lora.shift, dim=1) if lora.shift else [x] * len(lora.parts)
+        for slot in lora.used:
+            parts = zip(inputs, lora.a[slot], lora.b[slot].tensor_split(lora.bounds[1:-1]), strict=True)
+            y = self._added(y, slot, torch.cat([own @ a.T @ b.T for own, a, b in parts], dim=1))
+        return y
+
+    def _added(self, y: Tensor, slot: int, term: Tensor) -> Tensor:
+        return torch.where((self.adapters_of(y) == slot)[:, None], y + term, y)
 
     def concat(self, x: Tensor, y: Tensor, heads: int = 1) -> Tensor:
         return torch.cat([part for pair in zip(x.chunk(heads, 1), y.chunk(heads, 1), strict=True) for part in pair], 1)
@@ -126,7 +149,9 @@ class ReferenceKernels(PagedKernels):
         return (y.unflatten(0, shares.shape) * shares[..., None]).sum(dim=1).to(x.dtype)
 
     def pick(self, x: Tensor) -> Tensor:
-        return x[self.batch.logits_indices[: self.batch.num_logits]]
+        rows = self.batch.logits_indices[: self.batch.num_logits]
+        self._picked = self.batch.adapters[rows] if self.loras else None
+        return x[rows]
 
     def wrap(self, buffer: Tensor, picked: bool = False) -> Tensor:
         return buffer[: self.batch.num_logits if picked else self.batch.num_tokens]
@@ -137,6 +162,7 @@ class ReferenceKernels(PagedKernels):
     def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         def replay() -> Tensor:
             self._attend.new_step()
+            self._picked = None
             return step()
 
         return replay

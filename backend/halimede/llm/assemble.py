@@ -13,6 +13,8 @@ from halimede.config.checkpoint import Checkpoint, open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.extras import MissingExtra
 from halimede.config.layout import Layout, plan_layout
+from halimede.config.lora import lora_limits, named_adapters
+from halimede.config.speculation import read_speculation
 from halimede.config.transfer import read_transfer
 from halimede.engine.engine import Engine
 from halimede.engine.replica import Fuse
@@ -38,12 +40,16 @@ def start_engine(config: EngineConfig, in_process: bool = False) -> Engine:
     accelerator, unless `in_process`: a fault that spoils the device's context then ends with that process.
     """
     check_parser_names(config)
+    named_adapters(config)
     if read_transfer(config) and not find_spec("mooncake"):
         raise LoadError(f"kv_transfer_config: {MissingExtra('mooncake', 'mooncake')}")
     layout = plan_layout(config)
     if layout.node:
         raise LoadError(f"node_rank: only node 0 takes requests; start node {layout.node} with `halimede serve`")
     checkpoint = open_checkpoint(config)
+    if checkpoint.pooling and (config.kv_transfer_config or read_speculation(config).tokens):
+        feature = "kv_transfer_config" if config.kv_transfer_config else "speculation"
+        raise LoadError(f"{feature}: is for a model that generates, and this one pools")
     check_draft(config, checkpoint)
     with _loading if layout.nnodes == 1 else nullcontext():  # other nodes may keep it waiting for any time
         _engines.add(engine := _start(config, checkpoint, layout, in_process))
@@ -51,15 +57,17 @@ def start_engine(config: EngineConfig, in_process: bool = False) -> Engine:
 
 
 def _start(config: EngineConfig, checkpoint: Checkpoint, layout: Layout, in_process: bool) -> Engine:
-    from halimede.models.registry import is_native
+    from halimede.models.registry import check_supported, is_native
     from halimede.runner.defaults import accelerator, with_device_defaults
     from halimede.runner.platform import check_context, choose_device
     from halimede.runner.runner import ModelRunner  # these bring in torch
     from halimede.runner.select import needs_ranks
 
     if not is_native(config, checkpoint):  # transformers' code is given no images
-        if config.kv_transfer_config:
-            raise LoadError("kv_transfer_config: needs a native family, and this model would run on transformers' code")
+        check_supported(checkpoint)
+        features = {"kv_transfer_config": config.kv_transfer_config, "LoRA": lora_limits(config, checkpoint)}
+        for name in filter((features | {"pooling": checkpoint.pooling}).get, [*features, "pooling"]):
+            raise LoadError(f"{name}: needs a native family, and this model would run on transformers' code")
         checkpoint = replace(checkpoint, text_only=True)
     config, accelerated = with_device_defaults(config, checkpoint, layout), accelerator(config) is not None
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
@@ -12,33 +13,42 @@ import psutil
 from loguru import logger
 
 from halimede.engine.engine import Engine
+from halimede.llm.adapters import AdapterRegistry
 from halimede.llm.metrics import Totals
 from halimede.llm.reply_size import bound_reply
 from halimede.llm.stream import RequestStream
 from halimede.processing.input_processor import InputProcessor
 from halimede.processing.output_processor import OutputProcessor
+from halimede.processing.pooling import PoolingInputs, PoolingOutputs, check_task, tasks_of
 from halimede.protocol import schema
 from halimede.protocol.errors import ErrorKind, InvalidRequest, RequestError, timed_out
 from halimede.protocol.request import Transfer
 from halimede.version import __version__
 
-_THREADS = {"text": 2, "media": 4, "video": 4, "grammar": 4}  # apart, so that none waits for a slower kind
+_THREADS = {
+    "text": 2,
+    "media": 4,
+    "video": 4,
+    "grammar": 4,
+    "adapter": 1,
+}  # apart, so that none waits for a slower kind
 
 
 class Frontend:
     def __init__(self, engine: Engine, instance: tuple[int, int] = (0, 1)) -> None:
         self.engine, self.totals, self._instance = engine, Totals(), instance
         self.inputs = InputProcessor(engine.config, engine.checkpoint)
+        self.adapters = AdapterRegistry(engine)
         self._pools = {name: ThreadPoolExecutor(count, f"halimede-{name}") for name, count in _THREADS.items()}
         self._room = threading.Semaphore(max(engine.config.max_queue_size, 64))  # requests not yet tokenized
         self._by_id: WeakValueDictionary[str, RequestStream] = WeakValueDictionary()
 
     def open(self, request: schema.AnyRequest, wake: Callable[[], None]) -> RequestStream:
         """Begin a server's request, and return at once. Any thread may call `wake`, even before this returns."""
-        generation = request if isinstance(request, schema.GenerateRequest) else None
-        stream = RequestStream(self.engine, wake, self.totals, generation.timeout if generation else None)
-        if generation and generation.call_id:
-            self._by_id[generation.call_id] = stream
+        queued = request if isinstance(request, schema.QueuedRequest) else None
+        stream = RequestStream(self.engine, wake, self.totals, queued.timeout if queued else None)
+        if queued and queued.call_id:
+            self._by_id[queued.call_id] = stream
         if stream.deadline:
             self._watch_deadline(stream.deadline, ref(stream))
         if isinstance(request, schema.DescribeRequest | schema.CancelRequest):  # these must not wait behind prompts
@@ -53,11 +63,16 @@ class Frontend:
                 stream.fail(RequestError(ErrorKind.UNAVAILABLE, "the server is shutting down"))
         return stream
 
-    def open_here(self, request: schema.GenerateRequest, wake: Callable[[], None]) -> RequestStream:
+    def open_here(
+        self, request: schema.GenerateRequest | schema.PoolRequest, wake: Callable[[], None]
+    ) -> RequestStream:
         """The same for a caller in this process. It tokenizes on the caller's thread, and bounds no reply."""
         stream = RequestStream(self.engine, wake, self.totals, request.timeout)
         try:
-            self._generate(request, stream, bounded=False)
+            if isinstance(request, schema.PoolRequest):
+                self._pool(request, stream)
+            else:
+                self._generate(request, stream, bounded=False)
         except RequestError as error:
             stream.fail(error)
         return stream
@@ -88,6 +103,10 @@ class Frontend:
                 stream.answer({"token_ids": [list(choice.prompt) for choice in choices], "final": True})
             elif isinstance(request, schema.GenerateRequest):
                 self._generate(request, stream, bounded=True)
+            elif isinstance(request, schema.PoolRequest):
+                self._pool(request, stream)
+            elif isinstance(request, schema.AdapterRequest):
+                self._update_adapters(request, stream)
             else:
                 stream.answer(self._answer(request))
         except RequestError as error:
@@ -97,13 +116,42 @@ class Frontend:
             stream.fail(RequestError(ErrorKind.INTERNAL, f"{type(error).__name__}: {error!s:.300}"))
 
     def _generate(self, request: schema.GenerateRequest, stream: RequestStream, bounded: bool) -> None:
+        check_task(self.engine.checkpoint.pooling, "generate")
         transfer, handover = self._transfer(request.kv_transfer_params)
-        choices = self.inputs.process(request)
+        adapter, choices = self.adapters.find(request.lora_name), self.inputs.process(request)
         for choice in choices:
-            choice.transfer = transfer
+            choice.transfer, choice.adapter = transfer, adapter
         if bounded:
             bound_reply(request, choices, self.engine.checkpoint.max_model_len, self.engine.config.output_cap)
-        stream.submit(request, choices, OutputProcessor(self.inputs, request, choices, handover))
+        stream.submit(choices, OutputProcessor(self.inputs, request, choices, handover))
+
+    def _pool(self, request: schema.PoolRequest, stream: RequestStream) -> None:
+        check_task(pooling := self.engine.checkpoint.pooling, request.task)
+        assert pooling
+        adapter, choices = self.adapters.find(request.lora_name), PoolingInputs(self.inputs, pooling, request).process()
+        for choice in choices:
+            choice.adapter = adapter
+        stream.submit(choices, PoolingOutputs(pooling, request, choices))
+
+    def _update_adapters(self, request: schema.AdapterRequest, stream: RequestStream) -> None:
+        if not self.engine.config.allow_runtime_lora_updating:
+            raise InvalidRequest(
+                "lora_name", "this server loads and unloads no adapters; see allow_runtime_lora_updating"
+            )
+        if self._instance[1] > 1:
+            raise InvalidRequest("lora_name", "would reach only one of Triton's instances; use data_parallel_size")
+        if request.lora_path is not None:
+            self.adapters.add(request.lora_name, request.lora_path, request.load_inplace)
+            return stream.answer({"final": True})
+        adapter = self.adapters.remove(request.lora_name)
+
+        def answer_when_unused() -> None:
+            if any(used is adapter for used, _ in self.engine.adapters_in_use()):
+                self.engine.set_alarm(time.monotonic() + 0.05, answer_when_unused, lambda: stream.error is None)
+            else:
+                stream.answer({"final": True})
+
+        answer_when_unused()
 
     def _transfer(self, params: schema.KvTransferParams | None) -> tuple[Transfer | None, dict[str, Any] | None]:
         if not (params and (params.do_remote_decode or params.do_remote_prefill)):
@@ -157,13 +205,15 @@ class Frontend:
             "finished": dict(self.totals.finished),
             "histograms": self.totals.histograms() | {"inter_token_latency_seconds": self.engine.gaps()},
             "instance": self._instance,
+            "tasks": tasks_of(checkpoint.pooling),
+            "adapters": self.adapters.describe(),
             "memory_bytes": _resident_bytes() if memory else None,
         }
 
 
 def _pool_for(request: schema.AnyRequest) -> str:
     if not isinstance(request, schema.PromptRequest):
-        return "text"
+        return "adapter" if isinstance(request, schema.AdapterRequest) else "text"
     if request.has_media:
         return "video" if request.has_video else "media"
     return "grammar" if request.may_compile else "text"

@@ -19,7 +19,7 @@ from halimede.engine.engine import Engine
 from halimede.llm.assemble import start_engine
 from halimede.llm.frontend import Frontend
 from halimede.llm.metrics import RequestMetrics
-from halimede.llm.outputs import RequestOutput, request_output
+from halimede.llm.outputs import PoolingRequestOutput, RequestOutput, pooled_outputs, request_output
 from halimede.llm.stream import RequestStream
 from halimede.protocol import schema
 from halimede.protocol.errors import InvalidRequest, numbered
@@ -35,8 +35,8 @@ class LLM:
     """A model, loaded and ready. Any number of threads may call it, and their requests share batches.
 
     `settings` are the engine's flags, with underscores. A method's `options` are the other fields of a request:
-    priority, timeout, cache_salt, kv_transfer_params and add_special_tokens, and for chat also tools, tool_choice,
-    parallel_tool_calls, reasoning_effort, enable_thinking, include_reasoning, chat_template_kwargs,
+    priority, timeout, cache_salt, lora_request, lora_name, kv_transfer_params and add_special_tokens, and for chat also
+    tools, tool_choice, parallel_tool_calls, reasoning_effort, enable_thinking, include_reasoning, chat_template_kwargs,
     add_generation_prompt and continue_final_message.
     """
 
@@ -92,10 +92,7 @@ class LLM:
         **options: Any,
     ) -> list[RequestOutput]:
         """An output for each prompt, in order. A prompt is a text, `{"prompt": ...}` or `{"prompt_token_ids": ...}`."""
-        batch: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        if batch and isinstance(batch[0], int):
-            batch = [batch]
-        return self._complete([_prompt_fields(prompt) | options for prompt in batch], sampling_params, use_tqdm)
+        return self._complete(self._with(options, _batch(prompts)), sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -108,18 +105,43 @@ class LLM:
         """An output for one conversation, or for each of a list of them."""
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         batch = messages if several else [messages]
-        return self._complete([{"messages": each} | options for each in batch], sampling_params, use_tqdm)
+        return self._complete(self._with(options, [{"messages": each} for each in batch]), sampling_params, use_tqdm)
 
     def stream(
         self, prompt: PromptInput, sampling_params: SamplingParams | None = None, **options: Any
     ) -> Generator[RequestOutput, None, None]:
         """One prompt's output in pieces. Closing the generator cancels the request."""
-        return self._stream(_request(_prompt_fields(prompt) | options, sampling_params, stream=True))
+        return self._stream(_request(self._with(options, [_prompt_fields(prompt)])[0], sampling_params, stream=True))
 
     def stream_chat(
         self, messages: Conversation, sampling_params: SamplingParams | None = None, **options: Any
     ) -> Generator[RequestOutput, None, None]:
-        return self._stream(_request({"messages": messages} | options, sampling_params, stream=True))
+        return self._stream(_request(self._with(options, [{"messages": messages}])[0], sampling_params, stream=True))
+
+    def embed(
+        self, prompts: PromptInput | Sequence[PromptInput], *, use_tqdm: bool = False, **options: Any
+    ) -> list[PoolingRequestOutput]:
+        """Each prompt's vector, in `outputs.embedding`.
+
+        More `options` here are dimensions, use_activation, truncate_prompt_tokens and truncation_side.
+        """
+        return self._pool("embed", self._with(options, _batch(prompts)), use_tqdm)
+
+    def classify(
+        self, prompts: PromptInput | Sequence[PromptInput], *, use_tqdm: bool = False, **options: Any
+    ) -> list[PoolingRequestOutput]:
+        """Each prompt's `outputs.probs` and `outputs.label`."""
+        return self._pool("classify", self._with(options, _batch(prompts)), use_tqdm)
+
+    def score(
+        self, data_1: str | Sequence[str], data_2: str | Sequence[str], /, *, use_tqdm: bool = False, **options: Any
+    ) -> list[PoolingRequestOutput]:
+        """`outputs.score` of one query with each document, or of each query with its own."""
+        queries, documents = ([texts] if isinstance(texts, str) else list(texts) for texts in (data_1, data_2))
+        if len(queries) not in (1, len(documents)):
+            raise InvalidRequest("data_1", f"must be one text, or one for each of the {len(documents)} others")
+        pairs = [{"queries": [query], "prompts": [text]} for query, text in zip(itertools.cycle(queries), documents)]
+        return self._pool("score", self._with(options, pairs), use_tqdm)
 
     def tokenize(self, prompt: str | Conversation, **options: Any) -> list[int]:
         """The ids that `generate` would use for a text, or `chat` for a conversation."""
@@ -139,6 +161,16 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _with(self, options: dict[str, Any], batch: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Each prompt's fields with the call's options. `lora_request` is for all, or a list with one for each."""
+        given = options.pop("lora_request", None)
+        each = given if isinstance(given, list | tuple) else [given] * len(batch)
+        if len(each) != len(batch):
+            raise InvalidRequest("lora_request", f"has {len(each)} entries for {len(batch)} prompts")
+        distinct = {id(one): one for one in each if one is not None}
+        names = {key: {"lora_name": self._frontend.adapters.ensure(one)} for key, one in distinct.items()}
+        return [fields | options | names.get(id(one), {}) for fields, one in zip(batch, each, strict=True)]
+
     def _complete(self, batch: list[dict[str, Any]], params: Params, use_tqdm: bool) -> list[RequestOutput]:
         each = params if isinstance(params, Sequence) else [params] * len(batch)
         if len(each) != len(batch):
@@ -150,6 +182,16 @@ class LLM:
             outputs = {i: request_output(names[i], last, last["choices"][0], metrics) for i, last, metrics in done}
         return [outputs[index] for index in range(len(requests))]
 
+    def _pool(self, task: str, batch: list[dict[str, Any]], use_tqdm: bool) -> list[PoolingRequestOutput]:
+        requests = [
+            schema.validate(schema.PoolRequest, fields | {"task": task, "return_prompt": True}) for fields in batch
+        ]
+        with closing(self._run(requests)) as running:
+            done: Iterator[_Read] = tqdm(running, total=len(requests)) if use_tqdm else running
+            responses = {index: response for index, response, _ in done}
+        names = map(str, self._numbers)
+        return [next(pooled_outputs(task, responses[index], names)) for index in range(len(requests))]
+
     def _stream(self, request: schema.GenerateRequest) -> Generator[RequestOutput, None, None]:
         name, first = str(next(self._numbers)), None
         with closing(self._run([request])) as running:
@@ -157,20 +199,23 @@ class LLM:
                 first = first or response["choices"][0]
                 yield request_output(name, response, first, metrics)
 
-    def _run(self, requests: list[schema.GenerateRequest]) -> Generator[_Read, None, None]:
+    def _run(self, requests: Sequence[schema.GenerateRequest | schema.PoolRequest]) -> Generator[_Read, None, None]:
         """Each response with its request's index. They enter as others end, so any batch fits the queue."""
         config, processor = self.engine.config, self._frontend.inputs.processor
         room = min(config.max_queue_size, 2 * config.max_num_seqs * config.data_parallel_size)
         woken: queue.SimpleQueue[int] = queue.SimpleQueue()
         running: dict[int, RequestStream] = {}
         begun = 0
+        sizes = [
+            each.sampling.n if isinstance(each, schema.GenerateRequest) else 1 + len(each.queries) for each in requests
+        ]
         try:
             while running or begun < len(requests):
                 while begun < len(requests):
-                    if running and (requests[begun].sampling.n > room or not woken.empty() or processor.crowded):
+                    if running and (sizes[begun] > room or not woken.empty() or processor.crowded):
                         break
                     running[begun] = self._frontend.open_here(requests[begun], partial(woken.put, begun))
-                    room -= requests[begun].sampling.n
+                    room -= sizes[begun]
                     begun += 1
                 index = woken.get()
                 with numbered(index, len(requests)):
@@ -179,11 +224,16 @@ class LLM:
                     metrics = running[index].metrics
                     if response["final"]:
                         del running[index]
-                        room += requests[index].sampling.n
+                        room += sizes[index]
                     yield index, response, metrics
         finally:
             for stream in running.values():
                 stream.cancel()
+
+
+def _batch(prompts: Any) -> list[dict[str, Any]]:
+    batch = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+    return list(map(_prompt_fields, [batch] if batch and isinstance(batch[0], int) else batch))
 
 
 def _prompt_fields(prompt: Any) -> dict[str, Any]:

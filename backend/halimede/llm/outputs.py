@@ -1,5 +1,6 @@
 """What `LLM` returns, shaped as in vLLM."""
 
+from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
@@ -78,3 +79,37 @@ def _completion(choice: schema.ChoiceDelta) -> CompletionOutput:
 
 def _by_token(score: schema.TokenLogprob) -> dict[int, Logprob]:
     return {token: Logprob(**values) for token, values in schema.by_token_id(score).items()}
+
+
+@dataclass(slots=True)
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass(slots=True)
+class ClassificationOutput:
+    probs: list[float]
+    label: str  # the likeliest
+
+
+@dataclass(slots=True)
+class ScoringOutput:
+    score: float
+
+
+@dataclass(slots=True)
+class PoolingRequestOutput:
+    request_id: str
+    outputs: Any  # one of the three above
+    prompt_token_ids: list[int]
+    finished: bool = True
+
+
+def pooled_outputs(task: str, response: schema.Response, names: Iterator[str]) -> Iterator[PoolingRequestOutput]:
+    for text, ids in zip(response["vectors"], response["token_ids"], strict=True):
+        values = schema.read_vector(text)
+        if task == "classify":
+            outputs: Any = ClassificationOutput(values, response["labels"][values.index(max(values))])
+        else:
+            outputs = EmbeddingOutput(values) if task == "embed" else ScoringOutput(values[0])
+        yield PoolingRequestOutput(next(names), outputs, ids)

@@ -10,6 +10,7 @@ from operator import attrgetter
 from halimede.engine.engine import Engine
 from halimede.llm.metrics import RequestMetrics, Totals
 from halimede.processing.output_processor import OutputProcessor
+from halimede.processing.pooling import PoolingOutputs
 from halimede.protocol import schema
 from halimede.protocol.errors import ErrorKind, RequestError, numbered, timed_out
 from halimede.protocol.request import EngineOutput, EngineRequest, Outbox
@@ -36,7 +37,7 @@ class RequestStream:
         self._outboxes: list[Outbox] = []
         self._muted: list[Outbox] = []  # they have woken the reader, and need not again until it has read
         self._values, self._token_values = 0, 1  # that the next response holds so far, and that a token adds
-        self._outputs: OutputProcessor | None = None
+        self._outputs: OutputProcessor | PoolingOutputs | None = None
         self._answer: schema.Response | None = None
         self._ended = False
         self._uncounted = threading.Lock()
@@ -51,14 +52,11 @@ class RequestStream:
         self._answer, self._values, self.started = response, schema.count_values(response), True
         self._signal(urgent=True)
 
-    def submit(self, request: schema.GenerateRequest, choices: list[EngineRequest], outputs: OutputProcessor) -> None:
+    def submit(self, choices: list[EngineRequest], outputs: OutputProcessor | PoolingOutputs) -> None:
         """Raises RequestError if the engine refuses any choice."""
-        self._outputs, sampling, n = outputs, request.sampling, request.sampling.n
-        self._eager = request.stream or outputs.may_stop_early
+        self._outputs, self._eager, n = outputs, outputs.eager, outputs.samples
         self.metrics.queued_ts, self.metrics.num_choices = time.monotonic(), len(choices)
-        self._token_values = 1 + (sampling.logprobs or 0)
-        echoes = request.return_prompt or sampling.prompt_logprobs is not None
-        self._prompt_values = [echoes * (1 + (sampling.prompt_logprobs or 0))] * len(choices)
+        self._token_values, self._prompt_values = outputs.token_values, [outputs.prompt_values] * len(choices)
         for index, choice in enumerate(choices):
             if self.error is not None:
                 break
@@ -120,7 +118,7 @@ class RequestStream:
         for outbox in self._outboxes:
             outbox.notify = lambda _: None
 
-    def _process(self, outputs: OutputProcessor) -> schema.Response | None:
+    def _process(self, outputs: OutputProcessor | PoolingOutputs) -> schema.Response | None:
         while self._muted:
             self._muted.pop().listening = True
         for index, outbox in enumerate(self._outboxes):
@@ -132,7 +130,11 @@ class RequestStream:
                 elif not outputs.has_finished(index):
                     self.error = output.error
                     self._stop_all()
-        return outputs.take()
+        try:
+            return outputs.take()
+        except RequestError as error:
+            self.error = error
+            return None
 
     def _receive(self, index: int, output: EngineOutput | None) -> None:
         if output is None:

@@ -2,12 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
+
+import torch
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.kernels.interface import Kernels, Linear, Matrix, Norm, Rope, Rows
 from halimede.models.config import ModelConfig
-from halimede.models.layers import Block
+from halimede.models.layers import Block, Dense
 from halimede.models.sharding import head_shares, stage_layers
 from halimede.models.vision.features import FeatureCache
 from halimede.models.weights.base import Weights
@@ -19,7 +22,7 @@ Reduce = Callable[[Rows], Rows]
 """Sums rows over the ranks of a stage."""
 
 _HEAD_SHARE = 0.75  # of a serving load's tokens need logits; prompt tokens skip the head
-_ROOTS = ("model.language_model.", "language_model.model.")  # of the text model, in a checkpoint with an encoder
+_ROOTS = ("model.language_model.", "language_model.model.", "")  # of the text model: beside an encoder, or with no head
 
 
 class MtpNames(NamedTuple):
@@ -40,6 +43,7 @@ class Decoder(ABC):
     final_norm_name = "model.norm"
     derived: tuple[str, ...] = ("rotary_emb.inv_freq",)  # old checkpoints store these; the config implies them
     ships_code: ClassVar[bool] = False  # its checkpoints carry code that does the same, so trusting it changes nothing
+    causal: ClassVar[bool] = True  # else a prompt's tokens all see each other, so it runs in one step
     whole_images: ClassVar[bool] = False  # an image's tokens see each other, as `Batch.ahead` says
     embedding_scale = 1.0
     logit_scale = 1.0
@@ -53,9 +57,11 @@ class Decoder(ABC):
         self.config = config = self.config_class.read(checkpoint.text_config)
         self.heads, self.kv_heads = head_shares(parallel, config.num_attention_heads, config.num_key_value_heads)
         self.vocabulary = parallel.share(config.vocab_size)
-        head_cost = _HEAD_SHARE * config.vocab_size * config.hidden_size / config.layer_cost
+        head_cost = (
+            0 if checkpoint.pooling else _HEAD_SHARE * config.vocab_size * config.hidden_size / config.layer_cost
+        )
         self.layers = stage_layers(parallel, config.num_hidden_layers, head_cost)
-        if root := next((root for root in _ROOTS if root + "norm.weight" in weights), None):
+        if (root := next((root for root in _ROOTS if root + "norm.weight" in weights), None)) is not None:
             self.embedding_name, self.layer_prefix = root + "embed_tokens.weight", root + "layers"
             self.final_norm_name = root + "norm"
             self.head_name = "language_model." * root.startswith("language_model.") + self.head_name
@@ -79,16 +85,15 @@ class Decoder(ABC):
         """Weights are prepared in the order of their use, which is then their order in memory."""
         self.ropes = self.load_ropes()
         self.blocks = [self._load_whole_block(index) for index in self.layers]
-        tied = self.config.tie_word_embeddings
+        tied = self.config.tie_word_embeddings and not self.checkpoint.pooling
         if self.parallel.last:
             beyond, mtp = f"{self.layer_prefix}.{self.config.num_hidden_layers}.", self.mtp_names
             if not (mtp and mtp.block == beyond):
                 self.refuse_unread(beyond)
             self.final_norm = self.load_final_norm()
-            self.head = self.kernels.prepare_head(self._table(self.embedding_name if tied else self.head_name))
+            self.head = None if self.checkpoint.pooling else self.kernels.prepare_head(self._table(self.head_name))
         if self.parallel.first:
-            shared = tied and self.parallel.last
-            self.embedding = self.head if shared else self.load_embedding()
+            self.embedding = self.load_embedding(self.head if tied and self.parallel.last else None)
         self.weights.release()
 
     @abstractmethod
@@ -103,8 +108,9 @@ class Decoder(ABC):
     def load_ropes(self) -> list[Rope | None]:
         return [self.load_rope()]
 
-    def load_embedding(self) -> Matrix:
-        return self.kernels.prepare(self._table(self.embedding_name))
+    def load_embedding(self, head: Matrix | None = None) -> Matrix:
+        table = self._table(self.embedding_name)
+        return self.kernels.prepare(table) if head is None else self.kernels.tie(head, table.weight)
 
     def load_final_norm(self) -> Norm:
         return self.load_norm(self.final_norm_name)
@@ -129,20 +135,45 @@ class Decoder(ABC):
         return last.attend(k, x, residual, angles[last.rope]) if defer else (k.add(x, residual),)
 
     def logits(self, hidden: tuple[Rows, ...], reduce: Reduce) -> Rows:
-        """This rank's columns of the picked rows' logits."""
+        """This rank's columns of the picked rows' logits. For a pooling model, all of their last hidden state."""
         k = self.kernels
         x, *rest = map(k.pick, hidden)
         x, residual = self.blocks[-1].finish(k, x, rest[0], reduce) if rest else (x, None)
-        return k.head(k.add_norm(x, residual, self.final_norm)[0], self.head)
+        x = k.add_norm(x, residual, self.final_norm)[0]
+        return x if self.head is None else k.head(x, self.head)
+
+    def load_classifier(self, labels: int) -> list[Dense]:
+        """What turns a pooled hidden state into the labels' logits."""
+        shape, biased = (labels, self.config.hidden_size), "score.bias" in self.weights
+        return [
+            Dense(
+                self.weights.read("score.weight", shape), self.weights.read("score.bias", shape[:1]) if biased else None
+            )
+        ]
+
+    def head_rows(self, tokens: list[int]) -> torch.Tensor:
+        """Those rows of the output head."""
+        name, shape = self._stored_as(self.head_name), (self.config.vocab_size, self.config.hidden_size)
+        return torch.cat([self.weights.read(name, shape, range(token, token + 1)) for token in tokens]).float()
 
     def head_columns(self, heads: range) -> range:
         return range(heads.start * self.config.head_dim, heads.stop * self.config.head_dim)
 
+    def _stored_as(self, name: str) -> str:
+        """A tied table may be stored under either name."""
+        if not self.config.tie_word_embeddings:
+            return name
+        return (
+            self.head_name
+            if self.embedding_name not in self.weights and self.head_name in self.weights
+            else self.embedding_name
+        )
+
     def _table(self, name: str) -> Linear:
-        if self.config.tie_word_embeddings and name not in self.weights and self.head_name in self.weights:
-            name = self.head_name  # a tied table may be stored under either name
-        table = self.weights.matrix(name, (self.config.vocab_size, self.config.hidden_size), self.vocabulary)
-        return Linear(table, scale=self.logit_scale)
+        """Adapters know it by the name of its use."""
+        shape = self.config.vocab_size, self.config.hidden_size
+        table = self.weights.matrix(self._stored_as(name), shape, self.vocabulary)
+        return Linear(replace(table, origins=(table.origins[0]._replace(name=name),)), scale=self.logit_scale)
 
     def _load_whole_block(self, index: int) -> Block:
         prefix = f"{self.layer_prefix}.{index}."

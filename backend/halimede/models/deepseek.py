@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from halimede.kernels.formats import LazyWeight, Quantized
+from halimede.kernels.formats import LazyWeight, Part, Quantized
 from halimede.kernels.interface import Attention, Kernels, Linear, Matrix, Norm, Rows
 from halimede.models.config import ModelConfig
 from halimede.models.decoder import MtpNames
@@ -112,11 +112,11 @@ class DeepseekV3(Llama):
             else None,
             rotated(queries(nope, rope), len(heads)),
             k.prepare(queries(0, nope)),
-            k.prepare_experts([Linear(_transposed(weight)) for weight in expansions(0, nope)]),
+            k.prepare_heads([Linear(_transposed(weight)) for weight in expansions(0, nope)]),
             rotated(self.read_column_parallel([(*shared, range(rank, rank + rope))], s.attention_bias), 1),
             self._load_bottleneck(*shared, rank, prefix + "kv_a_layernorm"),
             k.reserve(Attention(len(heads), 1, rope + rank, self._sharpness() * (nope + rope) ** -0.5, latent=rank)),
-            k.prepare_experts([Linear(weight) for weight in expansions(nope, value)]),
+            k.prepare_heads([Linear(weight) for weight in expansions(nope, value)]),
             self.load_row_parallel(prefix + "o_proj", s.num_attention_heads * value, columns, s.attention_bias),
         )
 
@@ -148,8 +148,9 @@ class DeepseekV2(DeepseekV3):
 
 def _transposed(weight: LazyWeight) -> LazyWeight:
     """As floats, since a quantized matrix's scales run along its inputs."""
-    return LazyWeight(
-        weight.name,
-        weight.shape[::-1],
-        lambda: [(part.dequantize() if isinstance(part, Quantized) else part).T for part in weight.load()],
-    )
+
+    def load() -> list[Part]:
+        return [(part.dequantize() if isinstance(part, Quantized) else part).T for part in weight.load()]
+
+    origins = tuple(origin._replace(flipped=True) for origin in weight.origins)
+    return LazyWeight(weight.name, (weight.shape[1], weight.shape[0]), load, origins)

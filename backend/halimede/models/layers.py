@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import torch
+
 from halimede.kernels.interface import Attention, DeltaRule, Experts, Kernels, Matrix, Norm, Rows
 
 FeedForward = Callable[[Kernels, Rows], Rows]
@@ -39,6 +41,15 @@ class MLP:
 
     def __call__(self, k: Kernels, x: Rows) -> Rows:
         return k.linear(k.linear(x, self.up), self.down)
+
+
+@dataclass
+class Dense:
+    """A small layer on a pooled vector. It runs on the host, a vector at a time."""
+
+    weight: torch.Tensor
+    bias: torch.Tensor | None = None
+    activation: Callable[[torch.Tensor], torch.Tensor] | None = None
 
 
 @dataclass
@@ -93,3 +104,15 @@ class SandwichBlock(Block):
         x = k.add_norm(reduce(k.linear(x, self.attention.out)), None, self.after_attention)[0]
         x, residual = k.add_norm(x, residual, self.mlp_norm)
         return k.add_norm(reduce(self.mlp(k, x)), None, self.after_mlp)[0], residual
+
+
+class PostNormBlock(Block):
+    """A norm's output is also the residual. The first norm is the one that ends the layer before."""
+
+    def attend(self, k: Kernels, x: Rows, residual: Rows | None, angles: Rows | None) -> tuple[Rows, Rows]:
+        x = k.add_norm(x, residual, self.attention_norm)[0]
+        return self.attention(k, x, angles), x
+
+    def finish(self, k: Kernels, x: Rows, residual: Rows, reduce: Callable[[Rows], Rows]) -> tuple[Rows, Rows]:
+        x = k.add_norm(reduce(k.linear(x, self.attention.out)), residual, self.mlp_norm)[0]
+        return reduce(self.mlp(k, x)), x

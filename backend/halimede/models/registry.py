@@ -3,6 +3,7 @@
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.quantization import stored_quantization
+from halimede.models.bert import Bert, Roberta
 from halimede.models.decoder import Decoder
 from halimede.models.deepseek import DeepseekV2, DeepseekV3
 from halimede.models.gemma import Gemma3
@@ -48,6 +49,10 @@ FAMILIES: dict[str, type[Decoder]] = {
     "fm9g7b": Fm9g7b,
     **VISION_FAMILIES,
 }
+ENCODER_FAMILIES: dict[str, type[Decoder]] = {
+    "bert": Bert,
+    **dict.fromkeys(("roberta", "xlm-roberta", "camembert"), Roberta),
+}
 _OTHER_HEADS = ("Classification", "QuestionAnswering", "MaskedLM", "RewardModel")
 
 
@@ -56,7 +61,13 @@ def check_supported(checkpoint: Checkpoint) -> None:
     config = checkpoint.config
     stored_quantization(checkpoint)
     if config.get("is_encoder_decoder"):
-        raise checkpoint.refusal("it has an encoder, and only decoder-only models are served")
+        raise checkpoint.refusal("it has an encoder, and encoder-decoder models are not served")
+    if checkpoint.pooling:
+        if _find(checkpoint) is None:
+            raise checkpoint.refusal(f"pooling needs a native decoder, or one of {', '.join(ENCODER_FAMILIES)}")
+        return
+    if config.get("model_type") in list(ENCODER_FAMILIES):
+        raise checkpoint.refusal("it is an encoder, and cannot generate; for its vectors, give --convert embed")
     names = config.get("architectures")
     if isinstance(names, list) and names and all(str(name).endswith(_OTHER_HEADS) for name in names):
         raise checkpoint.refusal("its head does not predict the next token")
@@ -98,5 +109,5 @@ def _find(checkpoint: Checkpoint) -> type[Decoder] | None:
     kind = checkpoint.config.get("model_type")
     if kind is None and checkpoint.config.get("architectures") == ["MiniCPMForCausalLM"]:  # as MiniCPM4 has it
         kind = "minicpm"
-    found = FAMILIES.get(str(kind))
+    found = FAMILIES.get(str(kind)) or ENCODER_FAMILIES.get(str(kind))
     return found if found and found.follows(checkpoint.text_config) else None

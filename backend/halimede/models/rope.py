@@ -6,12 +6,11 @@ token's keys would depend on when they were computed.
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from halimede.kernels.formats import LazyWeight, Part
+from halimede.kernels.formats import LazyWeight
 from halimede.kernels.interface import Linear
 from halimede.protocol.errors import LoadError
 
@@ -46,12 +45,8 @@ def unpaired(projection: Linear, heads: int, dim: int, rotated: int) -> Linear:
     assert isinstance(weight, LazyWeight)
     head, order = [*range(0, rotated, 2), *range(1, rotated, 2), *range(rotated, dim)], torch.arange(weight.shape[0])
     order[: heads * dim] = order[: heads * dim].view(heads, dim)[:, head].flatten()
-
-    def load() -> list[Part]:
-        parts = weight.load()
-        return [part[rows - rows.min()] for part, rows in zip(parts, order.split([*map(len, parts)]), strict=True)]
-
-    return Linear(replace(weight, load=load), None if projection.bias is None else projection.bias[order])
+    parts = [rows - rows.min() for rows in order.split([len(origin.rows) for origin in weight.origins])]
+    return Linear(weight.reordered(*parts), None if projection.bias is None else projection.bias[order])
 
 
 def _default(s: Settings) -> Scaled:

@@ -5,8 +5,9 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from halimede.config.checkpoint import Checkpoint, read_json
+from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import SAMPLING_DEFAULTS, EngineConfig
+from halimede.config.text import read_json
 from halimede.processing.processor import Prompt, load_processor
 from halimede.processing.replies.planner import ReplyPlanner
 from halimede.processing.tools import read_tools

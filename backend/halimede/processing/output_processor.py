@@ -26,6 +26,11 @@ class OutputProcessor:
         self._choices = [_Choice(index, inputs, request, each.reply) for index, each in enumerate(choices)]
         stops = request.sampling.stop or request.sampling.stop_token_sequences
         self.may_stop_early = bool(stops) or choices[0].reply.single  # before the engine does
+        self.eager = request.stream or self.may_stop_early  # it wants each token at once
+        sampling, self.samples = request.sampling, request.sampling.n
+        self.token_values = 1 + (sampling.logprobs or 0)  # that each token adds to a response
+        echoes = request.return_prompt or sampling.prompt_logprobs is not None
+        self.prompt_values = echoes * (1 + (sampling.prompt_logprobs or 0))
         self._open = len(choices)
         self._touched: set[int] = set()
         self._usage: schema.Usage = {"prompt_tokens": 0, "cached_tokens": 0, "completion_tokens": 0}

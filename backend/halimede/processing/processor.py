@@ -39,6 +39,8 @@ class Processor:
         self.config = config
         self.checkpoint = checkpoint
         folder = checkpoint.path
+        if checkpoint.adapter and (checkpoint.adapter / "tokenizer.json").exists():  # with the template of its training
+            folder = checkpoint.adapter
         if config.tokenizer:
             folder = find_tokenizer(config.tokenizer, config.trust_remote_code, cache=config.download_dir)
         self.tokenizer = load_tokenizer(folder, config.trust_remote_code)  # without one, only token ids are taken

@@ -12,10 +12,9 @@ from typing import Any
 
 import tokenizers
 
-from halimede.config.checkpoint import read_json
 from halimede.config.gguf_settings import TOKENIZER
 from halimede.config.hub import OLDER_TOKENIZER_FILES
-from halimede.config.text import read_text
+from halimede.config.text import read_json, read_text
 from halimede.processing import gguf_tokenizer, sentencepiece
 from halimede.protocol.errors import LoadError
 

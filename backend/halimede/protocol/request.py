@@ -35,6 +35,15 @@ class Media:
 
 
 @dataclass(frozen=True, slots=True)
+class Adapter:
+    """A LoRA adapter that has been checked. Caches know it by its digest, and not by its name."""
+
+    name: str
+    path: str
+    digest: bytes  # of its weights and its settings
+
+
+@dataclass(frozen=True, slots=True)
 class Transfer:
     """A request's part in split prefill. Without a `source`, this server keeps the prompt's blocks for another."""
 
@@ -60,6 +69,8 @@ class EngineRequest:
     choice: int = 0  # its place among them
     samples: int = 1  # choices of each prompt, which compute that prompt once
     transfer: Transfer | None = None
+    adapter: Adapter | None = None
+    second: int = 0  # see SamplingMetadata
 
 
 class FinishReason(Enum):
@@ -89,6 +100,7 @@ class EngineOutput:
     finish: FinishReason | None = None
     error: RequestError | None = None  # a cancelled request ends with ErrorKind.CANCELLED
     drafted: int = 0  # draft tokens that the step checked. All of `tokens` but the last are those that were right
+    vector: Any = None  # of a pooling model: float32, before it is normalised or made into odds
     scheduled_at: float = field(default=0.0, compare=False)  # the time.monotonic() at which the request left the queue
 
     @property

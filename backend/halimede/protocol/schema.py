@@ -4,6 +4,8 @@ Requests come from outside, so they are validated models. Responses are made onc
 A failure is a RequestError, which Triton carries as text.
 """
 
+import base64
+import struct
 from typing import Annotated, Any, Literal, TypedDict, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator
@@ -137,7 +139,26 @@ class KvTransferParams(StrictModel):
     remote_bootstrap_addr: Annotated[str, Field(max_length=512)] | None = None
 
 
-class GenerateRequest(PromptRequest):
+class AdapterRequest(StrictModel):
+    """Loads a LoRA adapter under this name, or unloads it once its open requests have ended."""
+
+    op: Literal["adapter"] = "adapter"
+    lora_name: Annotated[str, Field(min_length=1, max_length=1024)]
+    lora_path: Annotated[str, Field(min_length=1, max_length=4096)] | None = None  # None unloads
+    load_inplace: bool = False
+
+
+class QueuedRequest(PromptRequest):
+    """One that the engine runs."""
+
+    priority: int = Field(default=0, ge=-(2**63), lt=2**63)  # lower goes first
+    timeout: float | None = Field(default=None, gt=0)  # seconds
+    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+    call_id: RequestId | None = None
+    lora_name: str | None = None
+
+
+class GenerateRequest(QueuedRequest):
     """Choice `p * n + i` is sample i of prompt p. If any prompt is refused, all are."""
 
     op: Literal["generate"] = "generate"
@@ -147,10 +168,6 @@ class GenerateRequest(PromptRequest):
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
     include_reasoning: bool | None = None  # either value takes it out of the text, and false then drops it
-    priority: int = Field(default=0, ge=-(2**63), lt=2**63)  # lower goes first
-    timeout: float | None = Field(default=None, gt=0)  # seconds
-    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
-    call_id: RequestId | None = None
     kv_transfer_params: KvTransferParams | None = None
 
     @property
@@ -173,7 +190,40 @@ class RenderRequest(GenerateRequest):
     op: Literal["render"] = "render"  # type: ignore[assignment]
 
 
-AnyRequest = DescribeRequest | TokenizeRequest | DetokenizeRequest | GenerateRequest | CancelRequest
+class PoolRequest(QueuedRequest):
+    """A vector for each prompt, or its labels' odds, or its score beside a query."""
+
+    op: Literal["pool"] = "pool"
+    task: Literal["embed", "classify", "score"] = "embed"
+    queries: list[str] = Field(default_factory=list, max_length=MAX_PROMPTS)  # to score: one for all, or one for each
+    dimensions: Annotated[StrictInt, Field(ge=1)] | None = None
+    use_activation: bool | None = None  # whether to normalise, or to give odds; unset follows the model
+    truncate_prompt_tokens: Annotated[StrictInt, Field(ge=-1)] | None = None  # -1 keeps all that fit
+    truncation_side: Literal["left", "right"] | None = None  # that loses tokens; unset is right
+    add_generation_prompt: bool = False
+    return_prompt: bool = False
+
+    @model_validator(mode="after")
+    def _pairs(self) -> "PoolRequest":
+        texts = self.prompts or []
+        if self.task != "score" and self.queries:
+            raise InvalidRequest("queries", "are only for scoring")
+        if self.task == "score" and not (texts and all(isinstance(text, str) for text in texts)):
+            raise InvalidRequest("prompts", "must be texts")
+        if self.task == "score" and len(self.queries) not in (1, len(texts)):
+            raise InvalidRequest("queries", f"must be one text, or one for each of the {len(texts)} others")
+        return self
+
+
+AnyRequest = (
+    DescribeRequest
+    | TokenizeRequest
+    | DetokenizeRequest
+    | GenerateRequest
+    | CancelRequest
+    | AdapterRequest
+    | PoolRequest
+)
 _REQUESTS: dict[str, type[AnyRequest]] = {
     "describe": DescribeRequest,
     "tokenize": TokenizeRequest,
@@ -181,7 +231,16 @@ _REQUESTS: dict[str, type[AnyRequest]] = {
     "generate": GenerateRequest,
     "render": RenderRequest,
     "cancel": CancelRequest,
+    "adapter": AdapterRequest,
+    "pool": PoolRequest,
 }
+
+
+class AdapterUse(TypedDict):
+    paths: dict[str, str]  # by name
+    slots: int
+    running: list[str]  # the names that running requests have
+    waiting: list[str]
 
 
 class Description(TypedDict):
@@ -203,6 +262,8 @@ class Description(TypedDict):
     finished: dict[str, int]  # choices, by stop, length, abort and error
     histograms: dict[str, Counts]  # by vLLM's names
     instance: tuple[int, int]  # its number among Triton's instances of the model, and their count
+    tasks: list[str]  # generate, or some of embed, classify and score
+    adapters: AdapterUse | None  # None unless requests may choose one
     memory_bytes: int | None  # resident, of the engine's process and its children
 
 
@@ -257,10 +318,12 @@ class Response(TypedDict, total=False):
 
     final: bool
     choices: list[ChoiceDelta]  # generate: those that gained something, by index
-    usage: Usage  # generate
+    usage: Usage  # generate and pool
+    vectors: list[str]  # pool: for each prompt, little-endian float32s in base64; a score is one of them
+    labels: list[str]  # pool, to classify
     kv_transfer_params: dict[str, Any]  # generate with do_remote_decode, in the last: what the decoder is to be given
     description: Description  # describe
-    token_ids: list[list[int]]  # tokenize and render: a list per prompt
+    token_ids: list[list[int]]  # tokenize, render, and pool with return_prompt: a list per prompt
     pieces: list[list[str]]  # tokenize, with return_pieces
     max_model_len: int  # tokenize
     text: str  # detokenize
@@ -273,6 +336,12 @@ def by_token_id(score: TokenLogprob) -> dict[int, dict[str, Any]]:
         each["id"]: {"logprob": each["logprob"], "rank": each["rank"], "decoded_token": each["text"]}
         for each in (score, *score["top"])
     }
+
+
+def read_vector(text: str) -> list[float]:
+    """One of a response's `vectors`."""
+    data = base64.b64decode(text)
+    return list(struct.unpack(f"<{len(data) // 4}f", data))
 
 
 def validate(model: type[Model], values: Any) -> Model:
@@ -350,6 +419,7 @@ def decode_error(text: str) -> RequestError:
 def count_values(response: Response) -> int:
     """About how many values a response holds."""
     count = sum(map(len, response.get("token_ids", ()))) + len(response.get("text", "")) // 64
+    count += sum(map(len, response.get("vectors", ()))) // 16
     for choice in response.get("choices", ()):
         count += len(choice["token_ids"]) + len(choice.get("prompt_token_ids", ()))
         for scores in (choice.get("logprobs"), choice.get("prompt_logprobs")):

@@ -40,6 +40,8 @@ class SamplingMetadata:
     seed: int  # below 2**64; the random number is a function of this and the position alone
     prompt_length: int
     banned: Sequence[int] = ()  # end tokens, ruled out at each position that falls short of min_tokens
+    adapter: int = -1  # the slot of its LoRA adapter
+    second: int = 0  # in a pair of texts, the position at which the second starts; else 0
 
 
 @dataclass(slots=True)
@@ -108,6 +110,7 @@ class StepResult:
     logprobs: dict[int, PositionLogprobs] = field(default_factory=dict)
     errors: dict[int, str] = field(default_factory=dict)  # a row fails its request alone, and no block of it is cached
     open_slots: int = 0  # that hold a sequence, so that a leak cannot go unseen
+    vectors: dict[int, np.ndarray] = field(default_factory=dict)  # of a pooling model, for each prompt that has ended
 
 
 class DraftTokens(NamedTuple):

@@ -50,6 +50,10 @@ class BatchWriter:
         state.apply(plan)
         self.write(plan, state)
 
+    def write_adapters(self, plan: StepPlan, state: RunnerState) -> None:
+        slots = state.adapters[plan.chunks[SLOT]].repeat(plan.chunks[COUNT])
+        self.batch.adapters.numpy()[: len(slots)] = slots
+
     def pick(self, rows: Sequence[int] | np.ndarray) -> None:
         self._logits_indices[: len(rows)] = rows
         self.batch.num_logits = len(rows)
@@ -102,6 +106,10 @@ class StagedWriter(BatchWriter):
         self._device_columns[:_SLOTS, :rows] = given[:_SLOTS]
         batch.num_tokens, batch.num_sequences = live, live if flat else count
 
+    def write_adapters(self, plan: StepPlan, state: RunnerState) -> None:
+        slots = state.adapters[plan.chunks[SLOT]].repeat(plan.chunks[COUNT])
+        self.batch.adapters.fill_(-1)[: len(slots)] = upload(slots, self._device, np.int32)
+
     def write_idle(self, sequences: int) -> None:
         """Nothing but idle tokens, to capture graphs with."""
         columns = self._device_columns
@@ -133,6 +141,7 @@ def _allocate(
         positions=positions,
         rope_positions=positions[None] if axes == 1 else buffer(axes, tokens),
         ahead=buffer(tokens),
+        adapters=buffer(tokens),
         starts=columns[_STARTS, : sequences + 1],
         lengths=columns[_LENGTHS, :sequences],
         drafts=columns[_DRAFTS, :sequences],

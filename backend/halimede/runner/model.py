@@ -2,13 +2,14 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.kernels.interface import Kernels
+from halimede.models.layers import Dense
 from halimede.models.vision.features import FeatureCache
 from halimede.protocol.errors import LoadError
 from halimede.protocol.step import Capabilities, StepPlan
@@ -28,6 +29,8 @@ class Model(ABC):
     block_bytes: dict[torch.device, int]  # of one KV block, on each device that holds a part of it
     rooms: dict[torch.device, tuple[int, int]]  # from DeviceMemory.room, for each accelerator
     features: FeatureCache | None = None
+    pooled_layers: Sequence[Dense] = ()  # of a pooling model, on the rank that has the results
+    causal = True  # else every chunk is a whole prompt
     speculates = True  # it can check draft tokens
     failures: dict[int, str]  # of the last step, by row of logits: those that failed alone
 

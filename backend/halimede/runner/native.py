@@ -10,6 +10,7 @@ import torch
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
+from halimede.config.lora import lora_limits
 from halimede.kernels.interface import Kernels, Rows, Runs
 from halimede.models.cache import cache_groups
 from halimede.models.llama import Llama
@@ -24,6 +25,7 @@ from halimede.runner.batch import StagedWriter
 from halimede.runner.cache import DeviceMemory, allocate_cache
 from halimede.runner.model import Model, short_of_memory
 from halimede.runner.platform import choose_platform
+from halimede.runner.pooling import load_pooled_layers
 from halimede.runner.rehearsal import rehearse
 from halimede.runner.state import RunnerState
 
@@ -54,19 +56,22 @@ class NativeModel(Model):
         replica = None if beside else communicator  # only some of the ranks have a draft
         self.checkpoint, self.parallel, self._communicator, self.failures = checkpoint, parallel, communicator, {}
         decoder_class, weights = family(checkpoint), open_weights(config, checkpoint)
-        self.platform = platform = choose_platform(config, weights.dtype, device_index, replica)
+        self.platform = platform = choose_platform(config, weights.dtype, device_index, replica, decoder_class.causal)
         memory = None if platform.device.type == "cpu" else DeviceMemory(platform.device)
         tokens, length = config.max_num_batched_tokens, checkpoint.max_model_len
-        logit_rows = _DEVICE_LOGIT_ROWS if platform.queued else _LOGIT_ROWS
         groups: tuple[CacheGroup, ...] = (CacheGroup.full(config.block_size, length),)
         if not beside:
             shape = decoder_class.config_class.read(checkpoint.text_config)
             groups = cache_groups(shape, config, length, platform.precision.cache.itemsize)
-        overrun = decoder_class.whole_image_tokens(checkpoint)  # by which a chunk may pass the budget
+        self.causal = decoder_class.causal
+        overrun = decoder_class.whole_image_tokens(checkpoint) if self.causal else length  # of a chunk, past the budget
+        logit_rows = tokens + overrun if checkpoint.pooling else _DEVICE_LOGIT_ROWS if platform.queued else _LOGIT_ROWS
         sequences, axes = min(tokens, config.max_num_seqs), 1 if head_of else decoder_class.rope_axes
         self.writer = platform.writer(tokens + overrun, sequences, groups, logit_rows, axes)
         self.kernels = k = platform.kernels(self.writer.batch, beside)
         self._graphs: Graphs | None = None
+        if not beside and (limits := lora_limits(config, checkpoint)):
+            k.lora_room = limits.slots, limits.rank
         self.before_body: Callable[[], None] = lambda: None  # these two pass hidden states to an MTP head
         self.after_body: Callable[[torch.Tensor], None] = lambda hidden: None
         try:
@@ -77,6 +82,8 @@ class NativeModel(Model):
                     k.keep_weights(f"{describe_source(config, checkpoint)} {parallel}" + " MTP" * bool(head_of))
                 self.decoder.load()
                 k.loaded()
+            if checkpoint.pooling and parallel.last:
+                self.pooled_layers = load_pooled_layers(self.decoder, checkpoint.pooling)
             self.features, self.weight_bytes = self.decoder.features, k.weight_bytes
             self.block_bytes, self.rooms = {k.device: k.block_bytes}, {}
             if replica:  # every rank's weights are in memory before any measures what is left
@@ -92,10 +99,14 @@ class NativeModel(Model):
     def start(self, blocks: int, host_blocks: int) -> tuple[Capabilities, list[torch.Tensor]]:
         with short_of_memory("the KV cache", "lower gpu_memory_utilization, num_blocks or kv_cache_memory_bytes"):
             self._record(blocks)
-        if isinstance(self.writer, StagedWriter) and self.platform.graphed:
+        if isinstance(self.writer, StagedWriter) and self.platform.graphed and self.causal:
             self._capture(self.writer)
         can = Capabilities(blocks, host_blocks, image_tokens=self.decoder.image_tokens)
         can = replace(can, whole_images=self.decoder.whole_images, groups=self.writer.batch.groups)
+        if pooling := self.checkpoint.pooling:  # only the last token's state can be had without running the others
+            can = replace(
+                can, chunking=self.causal, prefix_reuse=self.causal and pooling.of_last_token, speculation=False
+            )
         if self.platform.queued:
             can = replace(can, free_rows=_DEVICE_FREE_ROWS, depth=2)
         return can, [self.kernels.cache]
@@ -106,6 +117,8 @@ class NativeModel(Model):
                 cast(StagedWriter, self.writer).write(plan, state, *shape)
             else:
                 self.writer.write(plan, state)
+            if self.kernels.loras:
+                self.writer.write_adapters(plan, state)
             self.decoder.begin_step(plan)
             self.before_body()
             self._hidden = self._graphs.run(shape) if self._graphs and shape else self._body()
@@ -119,6 +132,7 @@ class NativeModel(Model):
         # A device's memory goes back now, not at some later collection. A rank among others ends with its process.
         if self.kernels.device.type != "cpu" and not self._communicator:
             self.kernels.cache = torch.empty(0, 0)
+            self.kernels.loras.clear()
             for name in (
                 "decoder",
                 "features",
@@ -139,7 +153,8 @@ class NativeModel(Model):
         k, parallel, communicator, config = self.kernels, self.parallel, self._communicator, self.decoder.config
         allocate_cache(k, blocks)
         hidden = self._buffer(0 if parallel.first else len(k.batch.token_ids), config.hidden_size)
-        logits = self._buffer(0 if parallel.tp_size == 1 else len(k.batch.logits_indices), config.vocab_size)
+        whole_rows = parallel.tp_size == 1 or self.checkpoint.pooling is not None
+        logits = self._buffer(0 if whole_rows else len(k.batch.logits_indices), config.vocab_size)
 
         def reduce(rows: Rows) -> Rows:
             if communicator and parallel.tp_size > 1:
@@ -160,7 +175,7 @@ class NativeModel(Model):
 
         def head() -> Rows:
             part = self.decoder.logits((self._hidden, *self._rest), reduce)
-            if not communicator or parallel.tp_size == 1:
+            if not communicator or whole_rows:
                 return part
             whole = k.wrap(logits, picked=True)
             k.call(lambda part, whole: communicator.gather(part, whole if parallel.samples else None), part, whole)

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -86,10 +86,16 @@ class Platform:
 
 
 def choose_platform(
-    config: EngineConfig, stored: torch.dtype, index: int = 0, communicator: Communicator | None = None
+    config: EngineConfig,
+    stored: torch.dtype,
+    index: int = 0,
+    communicator: Communicator | None = None,
+    causal: bool = True,
 ) -> Platform:
     device = choose_device(config, index)
     precision = _choose_precision(config, stored, device)
+    if not causal and device.type == "cpu" and config.kv_cache_dtype == "auto":  # an encoder keeps next to nothing
+        precision = replace(precision, cache=torch.float32)
     kind = _choose_kernels(config, device, precision, communicator)
     if kind != "gpu" and config.attn in ("flash-attn", "torch"):
         logger.warning("attn {} has no effect on the {} kernels", config.attn, kind)

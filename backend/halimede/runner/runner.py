@@ -2,27 +2,28 @@
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
+from halimede.config.lora import lora_limits
 from halimede.config.transfer import read_transfer
 from halimede.parallel.state import Communicator, ParallelState
 from halimede.protocol.media import StepImage
 from halimede.protocol.step import DraftTokens, JobDone, StepPlan, StepResult
+from halimede.runner.adapters import AdapterLoader
 from halimede.runner.cache import count_blocks
 from halimede.runner.draft import DraftModel, load_draft
 from halimede.runner.native import NativeModel
 from halimede.runner.platform import limit_threads
+from halimede.runner.pooling import stepper_class
 from halimede.runner.select import load_model
-from halimede.runner.steps import Sample, Stepper, Wait
+from halimede.runner.steps import Sample, Wait
 from halimede.runner.swap import HostBlocks, count_host_blocks
-
-if TYPE_CHECKING:
-    from halimede.runner.mooncake import CacheLink
 
 
 class ModelRunner:
@@ -44,7 +45,7 @@ class ModelRunner:
         """`promised` is the RAM that this process's other engines will take. `host` is a further node's address."""
         limit_threads(config)
         self.jobs: dict[str, Callable[[Any, Callable[[str | None, Any], None]], None]] = {}
-        self._link: CacheLink | None = None
+        self._closing = ExitStack()
         if transfer := read_transfer(config):
             from halimede.runner import mooncake
 
@@ -74,11 +75,19 @@ class ModelRunner:
             can, caches = model.start(least(blocks) + landing, least(host_blocks))
             can = replace(can, num_blocks=can.num_blocks - landing)
             if transfer and host:
-                self._link = mooncake.CacheLink(transfer, engine, host, cast(NativeModel, model), can.num_blocks)
-                self.jobs |= {"describe_cache": self._link.describe, "receive": self._link.receive}
+                link = mooncake.CacheLink(transfer, engine, host, cast(NativeModel, model), can.num_blocks)
+                self.jobs |= {
+                    "describe_cache": self._closing.enter_context(closing(link)).describe,
+                    "receive": link.receive,
+                }
+            if limits := lora_limits(config, checkpoint):
+                loader = self._closing.enter_context(closing(AdapterLoader(self.kernels, limits.kept)))
+                self.jobs["load_adapter"] = loader.load
             if draft:
                 draft.start(can.num_blocks, 0)
-            self._stepper = Stepper(model, min(config.max_num_seqs, can.num_blocks), parallel, communicator)
+            self._stepper = stepper_class(model)(
+                model, min(config.max_num_seqs, can.num_blocks), parallel, communicator
+            )
         except BaseException:
             self.close()
             raise
@@ -126,12 +135,13 @@ class ModelRunner:
             self.model.features.forget(keys)
 
     def begin(self, job: str, arguments: Any, done: JobDone) -> None:
-        self.jobs[job](arguments, lambda error, result: done(error, [result]))
+        if (start := self.jobs.get(job)) is None:
+            return done("the engine is shutting down", [None])
+        start(arguments, lambda error, result: done(error, [result]))
 
     def close(self) -> None:
-        if self._link:
-            self._link.close()
-        self._link, self.jobs = None, {}
+        self._closing.close()
+        self.jobs = {}
         self._host_blocks, self._unsampled = [], None
         vars(self).pop("_stepper", None)
         draft, self._draft = self._draft, None

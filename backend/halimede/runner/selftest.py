@@ -4,13 +4,14 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from halimede.kernels.formats import LazyWeight, Part
+from halimede.kernels.formats import LazyWeight, Origin, Part, stack
 from halimede.kernels.interface import Attention, Batch, DeltaRule, DeltaShape, Experts, Linear, Norm, Precision, Rope
 from halimede.kernels.paged import PagedKernels
 from halimede.kernels.reference import ReferenceKernels
@@ -125,10 +126,35 @@ def _grouped_experts(harness: Harness, sigmoid: bool) -> Iterator[Tensor]:
 
 def _by_head(harness: Harness, forms: Sequence[str] = ()) -> Iterator[Tensor]:
     k = harness.kernels
-    matrices = k.prepare_experts([harness.dense(40, 32, forms=forms) for _ in range(3)])
+    matrices = k.prepare_heads([harness.dense(40, 32, forms=forms) for _ in range(3)])
     yield k.concat(harness.rows(5, 3 * 8), k.linear_heads(harness.rows(5, 3 * 32), matrices, 3), 3)
     for gates in (1, 40):
         yield k.gate(harness.rows(3, 40), harness.rows(3, gates))
+
+
+def _adapters(harness: Harness) -> Iterator[Tensor]:
+    """Two adapters and none, on a table, on a gated matrix of two names, and on a matrix for each head."""
+    k = harness.kernels
+    k.lora_room = 2, 20
+
+    def named(name: str, outputs: int, inputs: int) -> LazyWeight:
+        weight, origin = harness.random(outputs, inputs, scale=0.1), Origin(name, (0, 0), range(outputs), range(inputs))
+        return LazyWeight(name, (outputs, inputs), lambda: [weight], (origin,))
+
+    table = k.prepare(Linear(named("table", 40, 136)))
+    gated = k.prepare(Linear(stack([named("gate", 300, 136), named("up", 300, 136)]), **_GATED))
+    heads = k.prepare_heads([Linear(named("head", 24, 100)) for _ in range(3)])
+    for lora in k.loras:
+        for slot, rank in enumerate((20, 3)):
+            sizes = [((rank, lora.inputs), (end - start, rank)) for start, end in pairwise(lora.bounds)]
+            pairs = [(harness.random(*a, scale=0.1), harness.random(*b, scale=0.2)) for a, b in sizes]
+            lora.store(slot, [None if slot and index else pair for index, pair in enumerate(pairs)])
+    harness.writer.write_chunks([Chunk(0, list(range(19)), 0, [0, 1])])
+    k.batch.adapters[:19] = k.constant(torch.arange(19) % 3 - 1, torch.int32)
+    harness.writer.pick([5, 0, 1])
+    yield (x := k.embed(table, k.batch.token_ids))
+    yield (x := k.linear(x, gated))
+    yield k.linear_heads(k.pick(x), heads, 3)
 
 
 def _delta_rule(harness: Harness, shape: DeltaShape) -> Iterator[Tensor]:
@@ -275,6 +301,7 @@ SELF_TESTS = [
     SelfTest("sampling", _sampling, basic=True),
     SelfTest("gated SiLU", partial(_linear, rows=3, outputs=2200, inputs=72, **_GATED), basic=True),
     SelfTest("GELU", partial(_linear, rows=2, outputs=50, inputs=64, biased=True, activation="gelu_tanh", scale=0.5)),
+    SelfTest("exact GELU", partial(_linear, rows=2, outputs=50, inputs=64, biased=True, activation="gelu")),
     SelfTest("ReLU", partial(_linear, rows=2, outputs=50, inputs=64, activation="relu")),
     SelfTest("experts, few rows", partial(_experts, rows=3, count=6, top_k=2, normalize=True), basic=True),
     SelfTest("experts, many rows", partial(_experts, rows=70, count=3, top_k=2, normalize=False)),
@@ -317,6 +344,7 @@ SELF_TESTS = [
     SelfTest("experts in groups, by sigmoid", partial(_grouped_experts, sigmoid=True)),
     SelfTest("a matrix for each head, and gates", _by_head),
     SelfTest("int8, a matrix for each head", partial(_by_head, forms=["int8"])),
+    SelfTest("LoRA adapters", _adapters),
     SelfTest("gated delta rule", partial(_delta_rule, shape=DeltaShape(2, 4, 20, 12, 4)), more=(_STATE,)),
     SelfTest("attention, split long context", partial(_attention, heads=(4, 1, 128), shapes=((2100, 3), (5, 1)))),
 ]

@@ -26,6 +26,7 @@ class RunnerState:
     def __init__(self, slots: int, groups: tuple[CacheGroup, ...]) -> None:
         self.spare = slots  # one more, for padding: it takes writes that are not wanted, and its blocks are all 0
         self.open: set[int] = set()
+        self.adapters = np.full(slots + 1, -1, np.int32)  # on the host
         columns = first_columns(groups)
         self.tokens, self.tables = self._table(groups[0].span * groups[0].pages + 1), self._table(columns[-1])
         parts = zip(groups, pairwise(columns), strict=True)
@@ -50,6 +51,7 @@ class RunnerState:
         self.open.difference_update(plan.released)
         for slot, sampling in plan.new:
             self.open.add(slot)
+            self.adapters[slot] = sampling.adapter
             bias = sampling.params.logit_bias or {}
             for table, values in zip(self.sampling[1:], (bias, bias.values(), sampling.banned), strict=True):
                 if values:

@@ -166,7 +166,7 @@ class AsyncClient:
 
         Triton 2.51 can deadlock when gRPC cancels a stream at the instant in which a response is written to it.
         """
-        call_id = secrets.token_hex(16) if isinstance(call, schema.GenerateRequest) else None
+        call_id = secrets.token_hex(16) if isinstance(call, schema.QueuedRequest) else None
         sent, target = call.model_copy(update={"call_id": call_id}) if call_id else call, await self._find()
         request = await asyncio.to_thread(_request, target, sent) if _is_heavy(call) else _request(target, sent)
         request.parameters[schema.PARTS_PARAMETER].bool_param = True

@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import Any
@@ -82,8 +83,8 @@ def exposition(models: Sequence[tuple[str, list[Description]]], relayed: bytes) 
             values = from_stats(described["stats"], described["ready"])
             labels = {"model_name": model, "engine": str(described["instance"][0])}
             own = labels if len(models) > 1 or len(instances) > 1 else {}
-            for key, (name, text) in () if relayed else GAUGES.items():
-                add(f"halimede_{name}", text, "gauge", own, values[key])
+            for key in () if relayed else filter(values.__contains__, GAUGES):
+                add(f"halimede_{GAUGES[key][0]}", GAUGES[key][1], "gauge", own, values[key])
             for key in () if relayed else filter(values.__contains__, COUNTERS):
                 add(f"halimede_{key}", COUNTERS[key], "counter", own, values[key])
             for name, key in VLLM_GAUGES.items():
@@ -94,6 +95,19 @@ def exposition(models: Sequence[tuple[str, list[Description]]], relayed: bytes) 
                 add("vllm:request_success", FINISHED, "counter", labels | {"finished_reason": reason}, count)
             cache = cache_labels(described["settings"], described["stats"])
             add("vllm:cache_config_info", CACHE_CONFIG, "gauge", labels | cache, 1)
+            if use := described.get("adapters"):
+                names = {
+                    "running_lora_adapters": ",".join(use["running"]),
+                    "waiting_lora_adapters": ",".join(use["waiting"]),
+                }
+                about = labels | {"max_lora": str(use["slots"])} | names
+                add(
+                    "vllm:lora_requests_info",
+                    "The adapters of open requests; its value is the time",
+                    "gauge",
+                    about,
+                    time.time(),
+                )
             for name, counts in described["histograms"].items():
                 text = HISTOGRAMS.get(name, "The time between two outputs of a request")
                 _add_histogram(family(f"vllm:{name}", text, "histogram"), labels, counts)

@@ -8,6 +8,7 @@ from pathlib import Path
 from halimede.config.checkpoint import Checkpoint, rope_settings
 from halimede.config.engine import AT_LOAD, EngineConfig
 from halimede.config.layout import Layout
+from halimede.config.lora import lora_limits
 from halimede.config.speculation import open_draft, read_speculation
 from halimede.config.transfer import read_transfer
 from halimede.protocol.errors import LoadError
@@ -22,7 +23,8 @@ _OWN_SETTINGS = {
         "served_model_name",
     ),  # paths and names; the files are compared
     *("served_model_aliases", "download_dir", "generation_config", "speculative_config", "draft_model"),  # the same
-    *("node_rank", "master_addr", "master_port", "device_ids", "threads", "response_rate", "kv_transfer_config"),
+    *("node_rank", "master_addr", "master_port", "device_ids", "threads", "response_rate"),
+    *("kv_transfer_config", "lora_modules", "allow_runtime_lora_updating"),
     *("allowed_media_domains", "allowed_local_media_path", "limit_mm_per_prompt", "mm_processor_kwargs"),
     *("max_image_pixels", "max_image_bytes", "media_timeout"),  # only node 0 reads images
     *("gpu_memory_utilization", "kv_cache_memory_bytes", "swap_space"),  # the ranks agree on the smallest cache
@@ -36,6 +38,7 @@ def identity(config: EngineConfig, checkpoint: Checkpoint, layout: Layout) -> di
     settings = config.model_dump(exclude=_OWN_SETTINGS) | {"nnodes": layout.nnodes}
     facts |= {name: json.dumps(value) for name, value in settings.items()}
     facts["kv_transfer_config"] = str((transfer := read_transfer(config)) and (transfer.consumes, transfer.protocol))
+    facts["the room for adapters"] = str(lora_limits(config, checkpoint))
     speculation = read_speculation(config)
     if (draft := open_draft(config, checkpoint, speculation)) and (own := speculation.draft):
         facts["the draft's settings"] = json.dumps([own.quantization, draft.max_model_len, speculation.draft_ranks])

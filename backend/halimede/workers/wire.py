@@ -1,6 +1,8 @@
 """Step plans and their results as plain lists, for a link."""
 
 import json
+from dataclasses import fields
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -10,17 +12,12 @@ from halimede.protocol.request import PositionLogprobs
 from halimede.protocol.step import COLUMNS, SamplingMetadata, StepPlan, StepResult
 
 _INTEGERS = np.dtype("<i4")
+_REST = attrgetter(*(field.name for field in fields(SamplingMetadata)[1:]))
 
 
 def write_plan(plan: StepPlan) -> list[Any]:
     new = [
-        (
-            slot,
-            s.params.model_dump_json(exclude_defaults=True, exclude={*TEXT_FIELDS}),
-            s.seed,
-            s.prompt_length,
-            s.banned,
-        )
+        (slot, s.params.model_dump_json(exclude_defaults=True, exclude={*TEXT_FIELDS}), *_REST(s))
         for slot, s in plan.new
     ]
     tables = map(_packed, (plan.chunks, plan.tokens, plan.blocks))
@@ -33,8 +30,8 @@ def read_plan(values: list[Any]) -> StepPlan:
         _table(chunks, COLUMNS),
         released,
         [
-            (slot, SamplingMetadata(SamplingParams(**json.loads(params)), seed, length, tuple(banned)))
-            for slot, params, seed, length, banned in new
+            (slot, SamplingMetadata(SamplingParams(**json.loads(params)), seed, length, tuple(banned), *rest))
+            for slot, params, seed, length, banned, *rest in new
         ],
         _table(tokens, 3),
         _table(blocks, 3),
@@ -45,16 +42,17 @@ def read_plan(values: list[Any]) -> StepPlan:
 
 
 def write_result(result: StepResult) -> list[Any]:
-    return [_packed(result.tokens), list(result.logprobs.items()), list(result.errors.items()), result.open_slots]
+    by_row = (list(values.items()) for values in (result.logprobs, result.errors, result.vectors))
+    return [_packed(result.tokens), *by_row, result.open_slots]
 
 
 def read_result(values: list[Any]) -> StepResult:
-    tokens, logprobs, errors, open_slots = values
+    tokens, logprobs, errors, vectors, open_slots = values
     scores = {
         row: PositionLogprobs(token, logprob, rank, [(one, its) for one, its in top])
         for row, (token, logprob, rank, top) in logprobs
     }
-    return StepResult(np.frombuffer(tokens, _INTEGERS), scores, dict(errors), open_slots)
+    return StepResult(np.frombuffer(tokens, _INTEGERS), scores, dict(errors), open_slots, dict(vectors))
 
 
 def _packed(values: np.ndarray) -> bytes:

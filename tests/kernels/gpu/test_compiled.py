@@ -25,6 +25,7 @@ EVERY_KERNEL = [
     "latent attention",
     "a matrix for each head, and gates",
     "gated delta rule",
+    "LoRA adapters",
 ]
 HELPERS = {
     "_weights",

@@ -182,7 +182,7 @@ class BootstrapClient:
             if offer.state == "dropped":
                 raise TransferFailed("it has dropped the blocks")
             if offer.state == "unknown" and (ordered or waited > self._settings.timeout):
-                raise TransferFailed("it knows no request with this transfer_id, prompt and cache_salt")
+                raise TransferFailed("it knows no request with this transfer_id, prompt, cache_salt and adapter")
         raise TransferFailed("the request has ended")
 
     async def release(self, source: tuple[str, int], key: bytes, token: bytes = b"") -> bool:

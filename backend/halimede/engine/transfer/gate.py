@@ -19,7 +19,7 @@ from loguru import logger
 
 from halimede.config.transfer import TransferSettings
 from halimede.engine.blocks import Place
-from halimede.engine.gate import Gate
+from halimede.engine.gate import Gate, wait_for
 from halimede.engine.scheduler import Scheduler
 from halimede.engine.sequence import Sequence
 from halimede.engine.swap import Key
@@ -58,9 +58,7 @@ class TransferGate(Gate):
         self._arriving: set[Key] = set()
         self._settled: list[Sequence] = []
         self._tasks: set[Future[None]] = set()
-        described: Future[tuple[str | None, list[Any]]] = Future()
-        executor.begin("describe_cache", None, lambda *outcome: described.set_result(outcome))
-        error, ranks = described.result()
+        error, ranks = wait_for(partial(executor.begin, "describe_cache", None))
         if error:
             raise LoadError(error)
         self.facts: dict[str, str] = ranks[0][0]

@@ -10,7 +10,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from halimede.kernels.cpu import attention, collective, delta, dense, experts, latent, quantized, rowwise, screen
+from halimede.kernels.cpu import attention, collective, delta, dense, experts, latent, lora, quantized, rowwise, screen
 from halimede.kernels.cpu.compiler import Argument
 from halimede.kernels.cpu.matrices import Packed
 from halimede.kernels.cpu.packing import Panels, WeightMemory, pack
@@ -28,12 +28,14 @@ from halimede.kernels.interface import (
     Experts,
     Kernels,
     Linear,
+    Matrix,
     Norm,
     Precision,
     Rope,
     Runs,
     Summing,
 )
+from halimede.kernels.lora import Lora
 from halimede.kernels.memory import lazy_bytes
 from halimede.kernels.sampling import SamplerOutput, SamplingRows
 
@@ -64,6 +66,7 @@ class CpuKernels(Kernels):
     device = torch.device("cpu")
     dtype = torch.float32
     cache_layout = "that of the CPU kernels"
+    lora_class = lora.PackedLora
 
     def __init__(self, batch: Batch, precision: Precision, threads: int | Pool) -> None:
         super().__init__(batch, precision)
@@ -80,6 +83,8 @@ class CpuKernels(Kernels):
         self._program = Program()
         self._steps: list[Callable[[], object]] = []
         self._timer: screen.Timer | None = None  # if this recording has a screened head
+        self._head_lora: Lora | None = None
+        self._sorted: dict[bool, tuple[Tensor, ...]] = {}  # this recording's rows by adapter: its tokens, or its picks
 
     def layer_bytes(self, layer: Attention) -> int:
         pages = layer.kv_heads * self.batch.block_size // attention.PAGE
@@ -100,13 +105,13 @@ class CpuKernels(Kernels):
         if self._weight_cache:
             self._weight_cache.commit()
 
-    def prepare(self, dense: Linear) -> Packed:
-        return self.prepare_experts([dense])
+    def prepare(self, dense: Linear) -> Matrix:
+        return self._adaptable(self.prepare_experts([dense]), [dense.weight])
 
     def prepare_experts(self, experts: Sequence[Linear]) -> Packed:
         return Packed.of(experts, self._packed(lambda: self._pack(experts, self._segments(experts))))
 
-    def prepare_head(self, dense: Linear) -> Packed:
+    def prepare_head(self, dense: Linear) -> Matrix:
         def make() -> list[Panels]:
             loaded = self._segments([dense], whole=True)
             (head,) = self._pack([dense], loaded)
@@ -119,7 +124,8 @@ class CpuKernels(Kernels):
             return [head, screening]
 
         head, *screening = self._packed(make)
-        return replace(Packed.of([dense], [head]), screen=Packed.of([dense], screening) if screening else None)
+        packed = replace(Packed.of([dense], [head]), screen=Packed.of([dense], screening) if screening else None)
+        return self._adaptable(packed, [dense.weight])
 
     def _segments(self, experts: Sequence[Linear], whole: bool = False) -> list[list[Part]]:
         whole |= experts[0].gated or len(experts) > 1
@@ -134,20 +140,51 @@ class CpuKernels(Kernels):
         self.formats.update({p.name: len(p.tensors["panels"]) * LANES * p.inputs for p in made if p.name})
         return made
 
-    def embed(self, table: Packed, ids: Tensor, first: int = 0, scale: float = 1.0) -> Buffer:
+    def embed(self, table: Matrix, ids: Tensor, first: int = 0, scale: float = 1.0) -> Buffer:
+        table, term = self._terms(table)
         out, (kernel, weights) = self._new(self.wrap(ids[:, None]), table.inputs), table.segments[0].embedding()
         self._each(kernel, out, out.width, ids, first, table.outputs, *weights, float(scale))
+        if term:
+            both = self.batch.adapters, term.a, term.b, term.b.stride(0), term.ranks, term.rank
+            self._each(lora.add_rows, out, out.width, ids, first, table.outputs, *both, float(scale))
         return out
 
-    def linear(self, x: Buffer, matrix: Packed, jobs: tuple[Tensor, Tensor] | None = None) -> Buffer:
+    def linear(self, x: Buffer, matrix: Matrix, jobs: tuple[Tensor, Tensor] | None = None) -> Buffer:
         """`jobs`, for a matrix of experts, is their count and their table."""
-        out = self._new(x, matrix.outputs)
-        self._multiply(out, x, matrix, jobs)
-        return out
+        matrix, term = self._terms(matrix)
+        out, terms = self._new(x, matrix.outputs), None
+        if term and matrix.activation:  # it must come before that
+            terms = self._adapt(self._new(x, term.bounds[-1]), x, term, adding=False)
+        self._multiply(out, x, matrix, jobs, terms=terms)
+        return self._adapt(out, x, term, matrix.scale) if term and not terms else out
 
-    def head(self, x: Buffer, matrix: Packed) -> Buffer:
-        if matrix.screen is None:
-            return self.linear(x, matrix)
+    def _adapt(self, y: Buffer, x: Buffer, term: Lora, scale: float = 1.0, adding: bool = True) -> Buffer:
+        (count, jobs, order, _), parts = self._by_adapter(x), len(term.parts)
+        low, sizes = self._new(x, parts * term.rank), (term.ranks, parts, term.rank)
+        inputs = x.tensor, x.width, term.inputs, term.shift
+        self._program.add(lora.shrink, count, 1, low.width // LANES, low.tensor, *inputs, term.a, *sizes, jobs, order)
+        self._program.add(
+            *(lora.expand, count, 1, len(term.tasks), y.tensor, y.width, low.tensor, term.b, term.b.stride(0), *sizes),
+            *(term.tasks, cast(lora.PackedLora, term).firsts, jobs, order, adding, scale),
+        )
+        return y
+
+    def _by_adapter(self, x: Buffer) -> tuple[Tensor, ...]:
+        """The count of jobs, the jobs, the rows in their order, and each row's slot. They are found once a step."""
+        if (picked := x.count is self._logits_indices) not in self._sorted:
+            slots, rows = len(self.loras[0].ranks), len(x.tensor)
+            made = self._sorted[picked] = tuple(map(_integers, (1, 3 * (rows // lora.JOB_ROWS + slots), rows, rows)))
+            sources = self.batch.adapters, self.batch.logits_indices
+            self._program.add(lora.plan, x.count, _ALL, 1, *made, *sources, picked, slots)
+        return self._sorted[picked]
+
+    def head(self, x: Buffer, matrix: Matrix) -> Buffer:
+        matrix, self._head_lora = self._terms(matrix)
+        out = self._screened_head(x, matrix) if matrix.screen else self.linear(x, matrix)
+        return self._adapt(out, x, self._head_lora, matrix.scale) if self._head_lora else out
+
+    def _screened_head(self, x: Buffer, matrix: Packed) -> Buffer:
+        assert matrix.screen
         out, norms = self._new(x, matrix.outputs), matrix.screen.segments[0].panels.tensors["norms"]
         self._timer = screen.Timer()
         self._multiply(out, Buffer(x.tensor, self._unscreened), matrix)
@@ -159,9 +196,16 @@ class CpuKernels(Kernels):
         return out
 
     def _multiply(
-        self, out: Buffer, x: Buffer, matrix: Packed, jobs: tuple[Tensor, Tensor] | None = None, listed: bool = False
+        self,
+        out: Buffer,
+        x: Buffer,
+        matrix: Packed,
+        jobs: tuple[Tensor, Tensor] | None = None,
+        listed: bool = False,
+        terms: Buffer | None = None,
     ) -> None:
         count, table = jobs or (x.count, x.count)
+        extra, stride, slots = (terms.tensor, terms.width, self._by_adapter(x)[3]) if terms else (out.tensor, 0, count)
         rounded: dict[tuple[int, ...], Buffer] = {}  # segments share their activations where they can
         for segment in matrix.segments:
             strips, block = segment.panels.strips, _block_rows(x.tensor[0].nbytes, SINGLE_ROWS, _BLOCK_BYTES)
@@ -179,11 +223,13 @@ class CpuKernels(Kernels):
                 *(*inputs, *segment.weights),
                 *(out.tensor[:, segment.first :], out.width, segment.panels.outputs),
                 *(segment.bias, dense.ACTIVATIONS[matrix.activation], matrix.gated),
-                *(table, dense.LISTED if listed else strips if jobs else 0, matrix.scale, matrix.limit),
+                *(table, dense.LISTED if listed else strips if jobs else 0),
+                *(extra[:, segment.first :], stride, slots, matrix.scale, matrix.limit),
             )
             self._program.add(kernel, count, 1 if jobs else block, 1 if listed else strips, *arguments)
 
-    def linear_heads(self, x: Buffer, matrices: Packed, heads: int) -> Buffer:
+    def linear_heads(self, x: Buffer, matrices: Matrix, heads: int) -> Buffer:
+        matrices, term = self._terms(matrices)
         sources, slots, jobs = (self._new(x, width, torch.int32) for width in (heads, heads, 3 * heads))
         counts, job_rows = _integers(2), _block_rows(4 * matrices.inputs, SINGLE_ROWS, _BLOCK_BYTES)
         self._program.add(
@@ -194,7 +240,7 @@ class CpuKernels(Kernels):
         results = self.linear(routed, matrices, (counts[1:], jobs.tensor))
         out = self._new(x, heads * results.width)
         self._each(rowwise.gather, Buffer(out.tensor, counts[:1]), results.tensor, slots.tensor, results.width)
-        return out
+        return self._adapt(out, x, term) if term else out
 
     def concat(self, x: Buffer, y: Buffer, heads: int = 1) -> Buffer:
         out = self._new(x, x.width + y.width)
@@ -325,12 +371,14 @@ class CpuKernels(Kernels):
         result = step()
         self._cut()
         steps, timer, self._steps, self._timer, self._plans = self._steps, self._timer, [], None, {}
+        head, self._head_lora, self._sorted = self._head_lora, None, {}
         batch, counts, live = self.batch, self._counts, _live(result)
         _return_freed_memory()
 
         def replay(_: Buffer = result) -> Tensor:  # holding the result keeps later recordings out of its memory
             logits = batch.num_logits
-            choice = timer if batch.greedy and logits <= screen.MOST_ROWS else None
+            # The screen's bounds know nothing of an adapter on the head.
+            choice = timer if batch.greedy and logits <= screen.MOST_ROWS and not (head and head.used) else None
             screened = logits if choice and choice.start(logits) else 0
             counts[:] = batch.num_tokens, batch.num_sequences, logits, screened, logits - screened, 0
             for run in steps:

@@ -9,14 +9,17 @@ from halimede.kernels.cpu.simd import (
     LANES,
     Ptr,
     Vec,
+    absolute,
     address,
     as_floats,
     as_longs,
+    exp,
     fma,
     if_less,
     is_int32,
     lane,
     load,
+    load_first,
     maximum,
     prefetch,
     splat,
@@ -26,14 +29,14 @@ from halimede.kernels.cpu.tiles import COMPACT_ROWS, extend, matmul
 
 _PIECE = 768  # inputs of a strip that are decoded at a time: 96 KB
 LISTED = -1
-ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "relu": 3, "swiglu_oai": 4}
+ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "relu": 3, "swiglu_oai": 4, "gelu": 5}
 
 
 def linear(
     start: int, stop: int, strip: int, scratch: Ptr, x: Ptr, depth: int,
     panels: Ptr, panel_size: int, scales: Ptr, firsts: Ptr, strays: Ptr,
     out: Ptr, stride: int, outputs: int, bias: Ptr, activation: int, gated: int, jobs: Ptr, expert_strips: int,
-    scale: float, limit: float,
+    terms: Ptr, terms_stride: int, adapters: Ptr, scale: float, limit: float,
 ) -> None:  # fmt: skip
     """One strip of a dense layer."""
     start, stop, strip, stored = locate(start, stop, strip, jobs, expert_strips)
@@ -61,7 +64,7 @@ def linear(
 
     finish(
         out, stride, outputs, sums, start, stop, strip, bias + 2 * stored * LANES, activation, gated, scale, limit,
-        first_scale, second_scale,
+        first_scale, second_scale, terms, terms_stride, adapters,
     )  # fmt: skip
 
 
@@ -82,14 +85,22 @@ def locate(start: int, stop: int, strip: int, jobs: Ptr, expert_strips: int) -> 
 @native
 def finish(
     out: Ptr, stride: int, outputs: int, sums: Ptr, start: int, stop: int, strip: int, bias: Ptr, activation: int,
-    gated: int, scale: float, limit: float, first_scale: Vec, second_scale: Vec,
+    gated: int, scale: float, limit: float, first_scale: Vec, second_scale: Vec, terms: Ptr, terms_stride: int,
+    adapters: Ptr,
 ) -> None:  # fmt: skip
-    """Writes a strip's sums out, scaled, with their bias and activation."""
+    """Writes a strip's sums out, scaled, with their bias and activation.
+
+    Unless `terms_stride` is 0, a row that has an adapter first gains that one's terms.
+    """
     column = strip * (LANES if gated else 2 * LANES)
     first_bias, second_bias = load(bias), load(bias + LANES)
     for row in range(start, stop):
         at, to = sums + (row - start) * 2 * LANES, out + (row * stride + column)
         first, second = fma(load(at), first_scale, first_bias), fma(load(at + LANES), second_scale, second_bias)
+        if terms_stride and adapters[row] >= 0:
+            own, gap = terms + (row * terms_stride + column), outputs if gated else LANES
+            first = first + load_first(own, outputs - column)
+            second = second + load_first(own + gap, outputs - column - (0 if gated else LANES))
         if activation == 4:
             first = if_less(limit, first, limit, first)
             second = maximum(if_less(limit, second, limit, second), -limit) + 1
@@ -123,6 +134,11 @@ def _activate(x: Vec, activation: int) -> Vec:
         return x
     if activation == 3:
         return maximum(x, 0)
+    if activation == 5:  # max(x, 0) less |x| times the normal tail, which is Abramowitz and Stegun's 26.2.17
+        size = absolute(x)
+        t = splat(1) / fma(size, 0.2316419, 1)
+        series = fma(fma(fma(fma(t, 0.5307027145, -0.7265760135), t, 0.7107068705), t, -0.142248368), t, 0.127414796)
+        return maximum(x, 0) - size * t * series * exp(x * x * -0.5)
     # GELU's tanh form is x * sigmoid(2 * sqrt(2 / pi) * (x + 0.044715 x^3)).
     if activation == 2:
         return gated_by(x, x * fma(x * x, 0.0713548162726, 1.5957691216057))

@@ -66,7 +66,7 @@ def linear(
     start: int, stop: int, strip: int, sums: Ptr, x: Ptr, rows: Ptr, record: int,
     panels: Ptr, panel_bytes: int, blocks: int, groups: int,
     out: Ptr, stride: int, outputs: int, bias: Ptr, activation: int, gated: int, jobs: Ptr, expert_strips: int,
-    scale: float, limit: float,
+    terms: Ptr, terms_stride: int, adapters: Ptr, scale: float, limit: float,
 ) -> None:  # fmt: skip
     """One strip of a dense layer. A block of weights has `groups`."""
     if not expert_strips:  # blocks of rows meet between tiles
@@ -83,7 +83,10 @@ def linear(
             weights, panel_bytes, blocks, groups, (2 * panel_bytes << FRACTION) + index * share, share // depth,
         )  # fmt: skip
     bias, one = bias + 2 * stored * LANES, splat(1)
-    finish(out, stride, outputs, sums, start, stop, strip, bias, activation, gated, scale, limit, one, one)
+    finish(
+        out, stride, outputs, sums, start, stop, strip, bias, activation, gated, scale, limit, one, one,
+        terms, terms_stride, adapters,
+    )  # fmt: skip
 
 
 def embed(

@@ -16,9 +16,21 @@ from halimede.kernels.formats import format_name, joined, segments
 from halimede.kernels.gpu import attention, delta, matmul, rowwise, sampler
 from halimede.kernels.gpu.flash import FlashAttention
 from halimede.kernels.gpu.interpreter import mend_interpreter
+from halimede.kernels.gpu.lora import add_rows, add_term
 from halimede.kernels.gpu.packing import DeviceMatrix, to_device
 from halimede.kernels.gpu.store import store_kv, store_latent
-from halimede.kernels.interface import Attention, Batch, DeltaRule, Experts, Linear, Norm, Precision, Rope, Summing
+from halimede.kernels.interface import (
+    Attention,
+    Batch,
+    DeltaRule,
+    Experts,
+    Linear,
+    Matrix,
+    Norm,
+    Precision,
+    Rope,
+    Summing,
+)
 from halimede.kernels.paged import PagedKernels, TorchAttention
 from halimede.kernels.sampling import SamplerOutput, SamplingRows
 
@@ -42,8 +54,8 @@ class GpuKernels(PagedKernels):
         self.piecewise = 0  # while attention is to be a `call`: the most tokens that such a step has
         self._handed: dict[tuple[object, ...], Tensor] = {}  # the rows of such calls, shared by all layers and graphs
 
-    def prepare(self, dense: Linear) -> DeviceMatrix:
-        return self.prepare_experts([dense])
+    def prepare(self, dense: Linear) -> Matrix:
+        return self._adaptable(self.prepare_experts([dense]), [dense.weight])
 
     def prepare_experts(self, experts: Sequence[Linear]) -> DeviceMatrix:
         first, dtype, prepared = experts[0], self.precision.weights, []
@@ -55,18 +67,23 @@ class GpuKernels(PagedKernels):
         bias = self.constant(torch.cat(biases), self.dtype) if biases else None
         return DeviceMatrix(prepared, replace(first, weight=torch.empty(0), bias=bias))
 
-    def embed(self, table: DeviceMatrix, ids: Tensor, first: int = 0, scale: float = 1.0) -> Tensor:
+    def embed(self, table: Matrix, ids: Tensor, first: int = 0, scale: float = 1.0) -> Tensor:
+        table, lora = self._terms(table)
         rows, (weights,) = ids[: self.batch.num_tokens] - first, table.segments
         held = (rows >= 0) & (rows < len(weights.low))
-        return matmul.lookup(rows * held, weights, self.dtype).mul_(scale).masked_fill_(~held[:, None], 0)
+        found = matmul.lookup(rows * held, weights, self.dtype)
+        found = add_rows(found, rows * held, lora, self.adapters_of(found)) if lora else found
+        return found.mul_(scale).masked_fill_(~held[:, None], 0)
 
     def reserve(self, layer: Attention) -> Attention:
         if isinstance(self._attend, FlashAttention):
             self._attend.check(layer)
         return super().reserve(layer)
 
-    def linear_heads(self, x: Tensor, matrices: DeviceMatrix, heads: int) -> Tensor:
-        return matmul.by_head(x, matrices, heads, self._invariant)
+    def linear_heads(self, x: Tensor, matrices: Matrix, heads: int) -> Tensor:
+        matrices, lora = self._terms(matrices)
+        y = matmul.by_head(x, matrices, heads, self._invariant)
+        return add_term(y, x, lora, self.adapters_of(x)) if lora else y
 
     def concat(self, x: Tensor, y: Tensor, heads: int = 1) -> Tensor:
         return torch.cat([x.unflatten(1, (heads, -1)), y.unflatten(1, (heads, -1))], dim=2).flatten(1)
@@ -84,15 +101,20 @@ class GpuKernels(PagedKernels):
         return torch.take_along_dim(rope.table, positions.T.index_select(1, rope.axes).long(), dim=0)
 
     def pick(self, x: Tensor) -> Tensor:
-        return x.index_select(0, self.batch.logits_indices[: self.batch.num_logits])
+        rows = self.batch.logits_indices[: self.batch.num_logits]
+        self._picked = self.batch.adapters.index_select(0, rows) if self.loras else None
+        return x.index_select(0, rows)
 
     def wrap(self, buffer: Tensor, picked: bool = False) -> Tensor:
         return buffer.narrow(0, 0, min(self.batch.num_logits if picked else self.batch.num_tokens, len(buffer)))
 
-    def linear(self, x: Tensor, matrix: DeviceMatrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        matrix, lora = self._terms(matrix)
         if len(matrix.segments) == 1 and matrix.segments[0].format is None and not self._invariant:
-            return rowwise.activate(F.linear(x, matrix.segments[0].low, matrix.dense.bias), matrix.dense)
-        return matmul.matmul(x, matrix, self._invariant)
+            y = F.linear(x, matrix.segments[0].low, matrix.dense.bias)
+        else:
+            y = matmul.matmul(x, matrix, self._invariant)
+        return rowwise.activate(add_term(y, x, lora, self.adapters_of(x)) if lora else y, matrix.dense)
 
     def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         return rowwise.add_norm(x, residual, norm)
@@ -139,6 +161,7 @@ class GpuKernels(PagedKernels):
     def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         def replay() -> Tensor:
             self._sdpa.new_step()
+            self._picked = None
             return step()
 
         return replay

@@ -26,7 +26,7 @@ class Routes(NamedTuple):
 def matmul(
     x: Tensor, matrix: DeviceMatrix, invariant: bool, routes: Routes | None = None, shares: Tensor | None = None
 ) -> Tensor:
-    """With routes, the matrix has experts one after another, and the result has a row per pair.
+    """The product and its bias. With routes, the matrix has experts one after another, and there is a row per pair.
 
     If `invariant`, the tile is the same for any number of rows, and so is the order of each sum.
     """
@@ -50,7 +50,7 @@ def matmul(
             num_stages=2 if torch.version.hip else 3,
         )
         first += outputs
-    return activate(out, matrix.dense)
+    return out
 
 
 def by_head(x: Tensor, matrices: DeviceMatrix, heads: int, invariant: bool) -> Tensor:
@@ -86,7 +86,8 @@ def moe(x: Tensor, router_logits: Tensor, layer: Experts, invariant: bool) -> Te
     rule = layer.normalize, layer.sigmoid, layer.groups, layer.top_groups
     _route[(tokens,)](chosen, shares, router_logits, layer.bias, experts, top_k, *rule, triton.next_power_of_2(experts))
     _gather_members[(experts,)](routes.members, routes.counts, chosen, tokens, top_k, 1024)
-    parts = matmul(matmul(x, layer.up, invariant, routes), layer.down, invariant, routes, shares)
+    inner = activate(matmul(x, layer.up, invariant, routes), layer.up.dense)
+    parts = activate(matmul(inner, layer.down, invariant, routes, shares), layer.down.dense)
     out = parts.new_empty(tokens, parts.shape[1])
     _combine[tokens, triton.cdiv(out.shape[1], 1024)](out, parts, out.shape[1], top_k, 1024)
     return out

@@ -66,6 +66,8 @@ def _activate(out, y, scale, limit, SIZE: tl.constexpr, KIND: tl.constexpr, GATE
     x = tl.load(source, live, other=0.0).to(tl.float32)
     if KIND == "silu":
         x = x / (1 + tl.exp(-x))
+    elif KIND == "gelu":
+        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif KIND == "gelu_tanh":  # (1 + tanh(z)) / 2 is sigmoid(2z)
         x = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
     elif KIND == "relu":

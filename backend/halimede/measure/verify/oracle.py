@@ -21,6 +21,8 @@ class TransformersEndpoint(Endpoint):
 
     def __init__(self, config: EngineConfig) -> None:
         checkpoint = open_checkpoint(config)
+        if checkpoint.adapter:
+            raise LoadError(f"{checkpoint.adapter}: the reference takes no adapter; merge it into its base first")
         self._name, self._length = config.model, checkpoint.max_model_len
         device = torch.device(find_devices(config.device)[0], config.device_ids[0][0] if config.device_ids else 0)
         trust = config.trust_remote_code

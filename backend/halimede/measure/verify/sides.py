@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from halimede.config.cards import Launch
-from halimede.config.checkpoint import read_json
 from halimede.config.engine import EngineConfig
 from halimede.config.hub import find_model
+from halimede.config.text import read_json
 from halimede.measure.endpoints import connect
 from halimede.measure.endpoints.base import Endpoint
 from halimede.measure.machine import describe_machine

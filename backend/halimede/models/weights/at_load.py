@@ -14,6 +14,8 @@ _TABLES = re.compile(r"embed_tokens|lm_head|wte")
 
 def quantize(method: str, dtype: torch.dtype, layers: int, tied: bool, name: str, weight: torch.Tensor) -> Part:
     weight = weight.to(dtype)
+    if name.endswith("_embeddings.weight"):  # an encoder's tables are only looked up
+        return weight
     if method == "int8":
         return to_int8(weight)
     if _SMALL.search(name):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from halimede.kernels.formats import GROUP, LazyWeight, Part, Quantized
+from halimede.kernels.formats import GROUP, LazyWeight, Origin, Part, Quantized
 from halimede.models.weights.files import Stored, slices
 from halimede.protocol.errors import LoadError
 
@@ -63,7 +63,7 @@ class Weights(ABC):
                 self._check_finite(name, part)
             return [self.quantize(name, part) if self.quantize and isinstance(part, torch.Tensor) else part]
 
-        return LazyWeight(name, (len(rows), len(columns)), load)
+        return LazyWeight(name, (len(rows), len(columns)), load, (Origin(name, (shape[-2], shape[-1]), rows, columns),))
 
     def cut_unit(self, name: str, shape: tuple[int, ...], expert: int | None = None, transposed: bool = False) -> int:
         """Ranks should cut this matrix's inputs at multiples of this, so that they split no block of scales."""

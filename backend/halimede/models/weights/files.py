@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import SafetensorError, safe_open
 
-from halimede.config.checkpoint import read_json
 from halimede.config.gguf import INDEX
+from halimede.config.hub import ADAPTER_WEIGHTS
+from halimede.config.text import read_json
 from halimede.protocol.errors import LoadError
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -86,6 +87,7 @@ def weight_files(folder: Path) -> list[Path]:
         return sorted({Path(tensor["file"]) for tensor in read_json(folder / INDEX)["tensors"].values()})
     for single, pattern in (("model.safetensors", "*.safetensors"), ("pytorch_model.bin", "pytorch_model*.bin")):
         index, files = folder / f"{single}.index.json", sorted(folder.glob(pattern))
+        files = [file for file in files if file.name not in ADAPTER_WEIGHTS]
         # A download of only the .bin files may still bring the safetensors' index along.
         if index.exists() and (files or not any(folder.glob("pytorch_model*.bin"))):
             names = read_json(index).get("weight_map")

@@ -40,4 +40,6 @@ def open_weights(config: EngineConfig, checkpoint: Checkpoint) -> Weights:
 def describe_source(config: EngineConfig, checkpoint: Checkpoint) -> str:
     """All that the values of a checkpoint's weights depend on."""
     files = [fingerprint(file) for file in weight_files(checkpoint.path)]
-    return json.dumps([files, checkpoint.config, config.dtype, config.quantization, torch.__version__])
+    return json.dumps(
+        [files, checkpoint.config, config.dtype, config.quantization, bool(checkpoint.pooling), torch.__version__]
+    )

@@ -7,9 +7,8 @@ from typing import Any
 
 import jinja2
 
-from halimede.config.checkpoint import read_json
 from halimede.config.engine import EngineConfig
-from halimede.config.text import read_text
+from halimede.config.text import read_json, read_text
 from halimede.processing.chat.adapt import attempts
 from halimede.processing.chat.messages import Message
 from halimede.processing.chat.traits import Traits, find_traits

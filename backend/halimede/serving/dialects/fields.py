@@ -45,6 +45,15 @@ def taken(body: dict[str, Any], *names: str) -> dict[str, Any]:
     return {name: body.pop(name) for name in names if name in body}
 
 
+def one_or_many(value: Any, field: str) -> list[Any]:
+    """Prompts, as OpenAI's APIs take them."""
+    single = isinstance(value, str) or (isinstance(value, list) and value and isinstance(value[0], int))
+    prompts = [value] if single else value
+    if not prompts or not isinstance(prompts, list) or not all(isinstance(each, str | list) for each in prompts):
+        raise InvalidRequest(field, "must be a string, a list of token ids, or a list of either")
+    return prompts
+
+
 def read_format(value: Any, field: str) -> dict[str, Any] | None:
     """As `structured_outputs`. The schema is in `json_schema`, or beside the type as in Responses and llama.cpp."""
     kind = value.get("type") if isinstance(value, dict) else None

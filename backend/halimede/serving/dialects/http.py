@@ -16,6 +16,7 @@ class HttpDialect(Dialect[Request, bytes]):
 
     paths: ClassVar[Sequence[str]]  # each takes POST
     key_header: ClassVar[str | None] = None  # takes the API key, as Authorization does
+    changes_models: ClassVar[bool] = False  # the list of them is read again before it is answered
     streams = False
 
     def __init__(self, body: Json, model: str) -> None:

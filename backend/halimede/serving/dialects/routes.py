@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from halimede.serving.dialects.adapters import LoadAdapter, UnloadAdapter
 from halimede.serving.dialects.anthropic.messages import CountTokens, Messages
 from halimede.serving.dialects.http import HttpDialect
 from halimede.serving.dialects.openai.chat import ChatCompletions
 from halimede.serving.dialects.openai.completions import Completions
+from halimede.serving.dialects.openai.pooling import Classify, Embeddings, Rerank, Scores
 from halimede.serving.dialects.openai.render import RenderChat, RenderCompletions, RenderResponses
 from halimede.serving.dialects.openai.responses import Responses
 from halimede.serving.dialects.openai.tokenize import Detokenize, Tokenize
@@ -15,6 +17,7 @@ Kind = type[HttpDialect[Any]]
 DIALECTS: list[Kind] = [
     *(ChatCompletions, Completions, Responses, Messages, CountTokens),
     *(Tokenize, Detokenize, RenderChat, RenderCompletions, RenderResponses),
+    *(Embeddings, Classify, Scores, Rerank, LoadAdapter, UnloadAdapter),
 ]
 BY_PATH = {path: dialect for dialect in DIALECTS for path in dialect.paths}
 

@@ -94,16 +94,20 @@ class _Routes:
         if not isinstance(name := body.get("model"), str | None):
             raise InvalidRequest("model", "must be a string")
         served = await self._models.find(name)
-        request.scope["access"].model = name = name if name in served.names else served.names[0]
-        return WhileConnected(partial(self._respond, served.client, await aside(heavy, kind, body, name)))
+        request.scope["access"].model = name = served.listed_as(name)
+        dialect = await aside(heavy, kind, body, name)
+        if name not in served.names and isinstance(dialect.request, schema.QueuedRequest):
+            dialect.request.lora_name, dialect.names = name, dialect.names | {"lora_name": "model"}
+        return WhileConnected(partial(self._respond, served.client, dialect))
 
     async def models(self, _: Request) -> Response:
-        cards = [self._card(served, name) for served in await self._models.read() for name in served.names]
+        models = await self._models.read()
+        cards = [self._card(served, name) for served in models for name in (*served.names, *served.adapters)]
         return JSONResponse({"object": "list", "data": cards})
 
     async def model(self, request: Request) -> Response:
         served = await self._models.find(name := request.path_params["name"])
-        return JSONResponse(self._card(served, name if name in served.names else served.names[0]))
+        return JSONResponse(self._card(served, served.listed_as(name)))
 
     async def check_health(self) -> None:
         """Raises RequestError unless some model serves."""
@@ -144,6 +148,8 @@ class _Routes:
                 async for response in responses:
                     access.usage = response.get("usage")
                     body = await aside(schema.count_values(response) > HEAVY_VALUES, dialect.write, response)
+                    if dialect.changes_models:
+                        await self._models.refresh()
                     if not dialect.streams:
                         return await Response(body, media_type="application/json")(scope, receive, send)
                     if not begun:
@@ -164,7 +170,12 @@ class _Routes:
 
     def _card(self, served: Served, name: str) -> dict[str, Any]:
         card = {"id": name, "object": "model", "created": self._started, "owned_by": "halimede"}
-        return card | {"root": served.description["model"], "max_model_len": served.description["max_model_len"]}
+        base = name in served.names
+        card |= {"root": served.description["model"] if base else served.adapters[name]}
+        return card | {
+            "parent": None if base else served.names[0],
+            "max_model_len": served.description["max_model_len"],
+        }
 
 
 async def _check_listening(url: str) -> None:

@@ -42,6 +42,14 @@ class Served:
     names: list[str]  # those that are listed
     other_names: list[str]
 
+    @property
+    def adapters(self) -> dict[str, str]:
+        """The path of each LoRA adapter, by its name."""
+        return use["paths"] if (use := self.description.get("adapters")) else {}
+
+    def listed_as(self, name: str | None) -> str:
+        return name if name and (name in self.names or name in self.adapters) else self.names[0]
+
     async def instances(self) -> list[schema.Description]:
         """A fresh description of each of the model's instances that answers."""
         found, count = {self.description["instance"][0]: self.description}, self.description["instance"][1]
@@ -64,6 +72,11 @@ class Models:
         """All that answer now, which is at least one. Callers that come together share the asking."""
         return await asyncio.shield(self._start_reading())
 
+    async def refresh(self) -> None:
+        """After a change, which a reading that is under way may have missed."""
+        for _ in range(2):
+            await self.read()
+
     async def find(self, name: str | None) -> Served:
         """A name that is known waits for nothing. A lone model that has no served name answers to any."""
         stale = not self._client.fixed and time.monotonic() - self._read_at > _FRESH_SECONDS
@@ -75,20 +88,23 @@ class Models:
             await self.read()
         if found := self._named(name) or self._lone(name):
             return found
-        listed = ", ".join(repr(each) for served in self._served for each in served.names)
+        listed = ", ".join(repr(each) for served in self._served for each in (*served.names, *served.adapters))
         if not name:
             raise InvalidRequest("model", f"is required, since this server has several: {listed}")
         raise UnknownModel(f"the model {name!r:.200} does not exist; this server has {listed}")
 
     def _named(self, name: str | None) -> Served | None:
         listed = [each for each in self._served if name in each.names]
-        return next(iter(listed or [each for each in self._served if name in each.other_names]), None)
+        return next(
+            iter(listed or [each for each in self._served if name in each.other_names or name in each.adapters]), None
+        )
 
     def _lone(self, name: str | None) -> Served | None:
         """Not while another model has only been unloaded: its clients must not get this one's answers."""
         if len(self._served) != 1 or (name in self._ever and not self._client.fixed):
             return None
-        return self._served[0] if not name or not self._served[0].description["exact_name"] else None
+        about = self._served[0].description  # with adapters, a wrong name must not get the base model's answer
+        return self._served[0] if not name or not (about["exact_name"] or about.get("adapters")) else None
 
     def _start_reading(self) -> "asyncio.Task[list[Served]]":
         if self._reading is None or self._reading.done():

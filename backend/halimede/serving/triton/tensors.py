@@ -12,6 +12,7 @@ from halimede.serving.triton.tensorrt_tensors import Declared
 
 Tensors = dict[str, np.ndarray]
 
+EMBEDDING_INPUT = "embedding_request"
 SAMPLING_INPUTS = {
     "DO_SAMPLE": "BOOL",
     "TEMPERATURE": "FP32",
@@ -38,6 +39,7 @@ _INPUTS = {
     **{name: (kind, [-1, -1]) for name, kind in SAMPLING_INPUTS.items()},
     "text_input": ("STRING", [1]),
     "sampling_parameters": ("STRING", [1]),
+    EMBEDDING_INPUT: ("STRING", [1]),
     "image": ("STRING", [-1]),
     "video": ("STRING", [-1]),
     **{name: ("BOOL", [1]) for name in TEXT_SWITCHES},

@@ -4,8 +4,7 @@ import codecs
 from collections import defaultdict
 
 from halimede.protocol import schema
-from halimede.protocol.errors import InvalidRequest
-from halimede.serving.dialects.fields import meant
+from halimede.serving.dialects.fields import meant, one_or_many
 from halimede.serving.dialects.http import Json
 from halimede.serving.dialects.openai.generation import Generation, token_bytes
 
@@ -18,12 +17,7 @@ class Completions(Generation):
     def __init__(self, body: Json, model: str) -> None:
         super().__init__(body, model)
         self.names, body = {"prompts": "prompt"}, meant(body)
-        prompt = body.pop("prompt", None)
-        single = isinstance(prompt, str) or (isinstance(prompt, list) and prompt and isinstance(prompt[0], int))
-        prompts = [prompt] if single else prompt
-        if not prompts or not isinstance(prompts, list) or not all(isinstance(each, str | list) for each in prompts):
-            raise InvalidRequest("prompt", "must be a string, a list of token ids, or a list of either")
-        self.read(body, {"prompts": prompts})
+        self.read(body, {"prompts": one_or_many(body.pop("prompt", None), "prompt")})
         self._offsets: dict[int, int] = defaultdict(int)
         self._decoders: dict[int, codecs.IncrementalDecoder] = defaultdict(
             lambda: codecs.getincrementaldecoder("utf-8")(errors="replace")

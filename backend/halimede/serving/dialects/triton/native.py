@@ -19,7 +19,7 @@ class NativeDialect(Dialect[schema.AnyRequest, Iterator[Tensors]]):
         self.group: str | None = None  # see protocol/groups.py
         self.shared = False  # whether any response has gone on the group's way
         self._call_id, self._numbers = "", itertools.count()
-        if isinstance(self.request, schema.GenerateRequest):
+        if isinstance(self.request, schema.QueuedRequest):
             self.request.timeout = timeout if self.request.timeout is None else self.request.timeout
             if (group := parameters.get(groups.GROUP_PARAMETER)) is not None:
                 if not (isinstance(group, str) and 16 <= len(group) <= 128 and self.request.call_id):

@@ -8,7 +8,7 @@ from halimede.protocol.errors import InvalidRequest
 from halimede.serving.dialects.base import Dialect
 from halimede.serving.triton.tensors import Tensors
 
-_REQUEST_OPTIONS = ("priority", "timeout", "cache_salt")
+_REQUEST_OPTIONS = ("priority", "timeout", "cache_salt", "lora_name")
 
 
 class OptionsDialect(Dialect[schema.GenerateRequest, Iterator[Tensors]]):
