@@ -84,8 +84,8 @@ def test_one_line_lists_the_flags_that_have_no_effect(said):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("--enable-lora", "enable_lora: .*LoRA"),
-        ("--runner pooling", "runner: .*pooling"),
+        ("--enable-prompt-embeds", "enable_prompt_embeds: .*embeddings as input"),
+        ("--task transcription", "task: .*transcription"),
         ("--logprobs-mode processed_logprobs", "logprobs_mode"),
         ("-dpl 4", "data_parallel_size_local"),
         ("--tool-call-parser nobodys", "tool_call_parser"),
@@ -192,8 +192,8 @@ def test_llm_takes_vllms_arguments(tiny_model):
 
     first = run(seed=1, top_k=50)
     assert first == run(seed=1, top_k=50) != run(seed=2, top_k=50) and first[0] != first[1]
-    with pytest.raises(LoadError, match="enable_lora"):
-        LLM(tiny_model, enable_lora=True)
+    with pytest.raises(LoadError, match="enable_prompt_embeds"):
+        LLM(tiny_model, enable_prompt_embeds=True)
 
 
 def test_an_override_reaches_both_backends(tiny_model):

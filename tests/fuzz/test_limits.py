@@ -4,16 +4,23 @@ Those on images are tested in tests/processing/images, and the body's and the qu
 """
 
 import json
+import os
 
 import pytest
 from pydantic import ValidationError
 
+from halimede import LLM, LoadError, LoRARequest
+from halimede.config import lora
+from halimede.config.engine import MAX_LORA_RANK
+from halimede.llm.adapters import MAX_ADAPTERS
 from halimede.processing.input_processor import MAX_PROMPT_CHARACTERS
 from halimede.processing.lark import MAX_SCHEMA_CHARACTERS, MAX_SCHEMA_DEPTH, MAX_TOOL_SCHEMA_CHARACTERS
+from halimede.processing.pooling import MAX_PAIR_CHARACTERS
 from halimede.processing.tokenizer import Tokenizer
 from halimede.processing.tools import MAX_TOOLS
 from halimede.protocol import params, schema
 from halimede.protocol.errors import InvalidRequest
+from tests.adapters import make_adapter
 from tests.servers import ROOT
 
 COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -42,6 +49,18 @@ LIMITS = {  # name: the limit, the field in the refusal, the route, and the fiel
     "context": (1024, "prompt", COMPLETE, lambda size: {"prompt": [5] * size}),
     "stops": (params.MAX_STOPS, "stop", COMPLETE, lambda size: {"stop": ["x"] * size}),
     "stop length": (params.MAX_STOP_LENGTH, "stop.0", COMPLETE, lambda size: {"stop": "x" * size}),
+    "stop lists": (
+        params.MAX_STOPS,
+        "stop_token_sequences",
+        COMPLETE,
+        lambda size: {"stop_token_sequences": [[5] * params.MAX_STOP_LENGTH] * size},
+    ),
+    "transfer id": (
+        256,
+        "kv_transfer_params.transfer_id",
+        COMPLETE,
+        lambda size: {"kv_transfer_params": {"transfer_id": "x" * size}},
+    ),
     "stop ids": (params.MAX_LISTED_TOKENS, "stop_token_ids", COMPLETE, lambda size: {"stop_token_ids": [5] * size}),
     "biases": (  # the vocabulary is smaller than the limit, so each key is the same id
         params.MAX_LISTED_TOKENS,
@@ -117,3 +136,49 @@ def test_a_flood_of_mistakes_is_not_examined_to_its_end(monkeypatch, fields):
     with pytest.raises(InvalidRequest):
         schema.validate(schema.GenerateRequest, {"prompts": ["hi"]} | fields)
     assert max(counts, default=0) <= 2
+
+
+def test_the_limits_of_pooling(poolers):
+    most = schema.MAX_PROMPTS
+    for model, path, field, fields in (
+        ("embedder", "/v1/embeddings", "input", {}),
+        ("reranker", "/rerank", "documents", {"query": "a"}),
+    ):
+        assert poolers[model].post(path, json=fields | {field: ["b"] * most}).status_code == 200
+        named, message = refusal(poolers[model].post(path, json=fields | {field: ["b"] * (most + 1)}))
+        assert named == field and str(most) in message
+
+    def rerank(length):
+        body = {"query": "a" * length, "documents": ["b"] * most, "truncate_prompt_tokens": 8}
+        return poolers["reranker"].post("/rerank", json=body)
+
+    assert rerank(MAX_PAIR_CHARACTERS // most).status_code == 200
+    assert str(MAX_PAIR_CHARACTERS) in refusal(rerank(MAX_PAIR_CHARACTERS // most + 1))[1]
+
+
+def test_the_limits_of_adapters(tiny_model, tmp_path):
+    def use(name):
+        return llm.generate("a", params.SamplingParams(max_tokens=1), lora_request=LoRARequest(name, 1, tmp_path))
+
+    make_adapter(tmp_path, tiny_model, r=MAX_LORA_RANK, target_modules=["q_proj"])
+    with LLM(tiny_model, enable_lora=True, max_lora_rank=MAX_LORA_RANK, max_loras=256, num_blocks=64) as llm:
+        assert use("x" * lora.MAX_ADAPTER_NAME)
+        with pytest.raises(InvalidRequest, match=str(lora.MAX_ADAPTER_NAME)):
+            use("x" * (lora.MAX_ADAPTER_NAME + 1))
+        named = llm._frontend.adapters._named
+        named |= dict.fromkeys(map(str, range(MAX_ADAPTERS - 2)), *named.values())
+        assert use("the last")
+        with pytest.raises(InvalidRequest, match=str(MAX_ADAPTERS)):
+            use("one more")
+    for setting, limit in (("max_lora_rank", MAX_LORA_RANK), ("max_loras", 256)):
+        with pytest.raises(LoadError, match=f"{setting}: .*{limit}"):
+            LLM(tiny_model, enable_lora=True, **{setting: limit + 1})
+
+
+@pytest.mark.parametrize(("size", "cause"), [(lora.MAX_ADAPTER_BYTES + 1, "32 GiB"), (1 << 30, "free memory")])
+def test_an_adapter_that_is_too_large_is_not_read(tmp_path, monkeypatch, size, cause):
+    monkeypatch.setattr(lora, "available_memory", lambda: 3 << 30)
+    (file := tmp_path / "adapter_model.safetensors").touch()
+    os.truncate(file, size)
+    with pytest.raises(LoadError, match=cause):
+        lora.read_weights(tmp_path)

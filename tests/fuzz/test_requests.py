@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,12 +12,14 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from halimede.llm.frontend import Frontend
+from halimede.processing.replies.parser import Thinking
 from halimede.protocol import schema
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.params import SamplingParams
 from halimede.serving.dialects.triton import read_request
 from halimede.serving.triton.tensors import SAMPLING_INPUTS, TEXT_SWITCHES, strings
-from tests.fuzz.values import damaged, fuzz, mutants
+from tests.fuzz.values import damaged, fuzz, mutants, shuffled
+from tests.processing.replies.test_parser import VARIANTS, parse, reply
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "format": "date"}}, "required": ["a"]}
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "d", "parameters": SCHEMA, "strict": True}}]
@@ -45,6 +48,16 @@ TURNS = [
 ONE = {"max_tokens": 1}  # the scripted model does not follow a grammar
 SAMPLING = {"max_tokens": 4, "stop": ["x"], "stop_token_ids": [5], "logit_bias": {"7": 1}, "seed": 1}
 OPTIONS = [*SamplingParams.model_fields, "priority", "timeout", "cache_salt", "stream", "guided_decoding", "best_of"]
+TRANSFER = {"do_remote_decode": False, "do_remote_prefill": False, "transfer_id": "t", "remote_port": 1}
+CUT = {"truncate_prompt_tokens": 8, "truncation_side": "left", "use_activation": False, "priority": 1}
+POOLED = [
+    ("embedder", "/v1/embeddings", {"input": ["a", [5, 6]], "dimensions": 8, "encoding_format": "base64", **CUT}),
+    ("embedder", "/v1/embeddings", {"messages": MESSAGES[:1], "add_special_tokens": True}),
+    ("embedder", "/score", {"text_1": ["a", "b"], "text_2": ["c", "d"]}),
+    ("reranker", "/score", {"text_1": "a", "text_2": ["c", "d"], **CUT}),
+    ("reranker", "/rerank", {"query": "a", "documents": ["b", {"text": "c"}], "top_n": 1, "return_documents": True}),
+    ("reranker", "/classify", {"input": "a", "cache_salt": "s"}),
+]
 BODIES = {
     "/v1/completions": [
         {"prompt": ["hi", [5, 6]], "n": 2, "echo": True, "logprobs": 1, **SAMPLING},
@@ -69,6 +82,8 @@ BODIES = {
         },
     ],
     "/v1/messages/count_tokens": [{"messages": TURNS, "tools": [INPUT_SCHEMA], "output_config": {"effort": "low"}}],
+    "/v1/completions/render": [{"prompt": "hi", "kv_transfer_params": TRANSFER}],
+    "/v1/chat/completions/render": [{"messages": MESSAGES, "tools": TOOLS, "reasoning_effort": "low"}],
     "/tokenize": [{"prompt": "hi", "return_token_strs": True}, {"messages": MESSAGES, "tools": TOOLS}],
     "/detokenize": [{"tokens": [5, 6], "skip_special_tokens": True}],
 }
@@ -121,9 +136,9 @@ def ask(engine):
             exchange = service.open(request.request, woken.release)
             while True:
                 assert woken.acquire(timeout=60)
-                if reply := exchange.read():
-                    responses += request.write(reply)
-                    if reply["final"]:
+                if read := exchange.read():
+                    responses += request.write(read)
+                    if read["final"]:
                         assert responses, "without a response there is no final flag, and the client hangs"
                         return responses
         except RequestError as error:
@@ -188,5 +203,42 @@ def test_gateway(gateway, path, data):
     events = response.text.removesuffix("data: [DONE]\n\n").split("\n\n")
     for event in filter(None, events):
         answer = json.loads(re.sub("^(event: .*\n)?data: ", "", event), parse_constant=pytest.fail)
-        if answer.get("error"):
+        if isinstance(answer, dict) and answer.get("error"):
             assert answer["error"].get("code", answer["error"]["type"]) in CODES, answer
+
+
+@pytest.mark.parametrize(("model", "path", "body"), POOLED, ids=range(len(POOLED)))
+def test_pooling_routes(poolers, model, path, body):
+    assert (response := poolers[model].post(path, json=body)).status_code == 200, response.text
+
+    @fuzz(80)
+    @given(texts([body], schema.PoolRequest.model_fields))
+    def check(data):
+        response = poolers[model].post(path, content=data)
+        assert response.status_code in (200, *REFUSALS.values()), response.text
+        json.loads(response.text, parse_constant=pytest.fail)
+
+    check()
+
+
+@pytest.mark.parametrize("path", ["/v1/load_lora_adapter", "/v1/unload_lora_adapter"])
+@fuzz(80)
+@given(data=texts([{"lora_name": "a", "lora_path": "/no/such/folder", "load_inplace": True}], ["lora_int_id", "op"]))
+def test_adapter_routes(poolers, path, data):
+    with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+        response = poolers["embedder"].post(path, content=data)
+    assert response.status_code in (400, 404), response.text
+
+
+@fuzz(300)
+@given(
+    st.sampled_from(VARIANTS).flatmap(lambda variant: st.tuples(st.just(variant[0]), shuffled(reply(*variant)[0]))),
+    st.sampled_from(Thinking),
+    st.booleans(),
+)
+def test_what_a_model_writes_is_parsed_the_same_however_it_is_cut(output, thinking, cut_off):
+    family, pieces = output
+    whole = parse(family, ["".join(pieces)], cut_off, thinking)
+    assert parse(family, pieces, cut_off, thinking) == whole
+    for _, arguments in whole["calls"] if whole["complete"] == len(whole["calls"]) else ():
+        assert isinstance(json.loads(arguments, parse_constant=pytest.fail), dict)

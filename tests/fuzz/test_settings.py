@@ -9,12 +9,18 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from halimede import cli
+from halimede.cli.launch_line import launch_config
+from halimede.config import vllm
 from halimede.config.cards import profiles, read_card
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.flags import add_engine_flags, engine_config
 from halimede.config.layout import plan_layout
+from halimede.config.lora import named_adapters
 from halimede.config.repository import read_model
+from halimede.config.speculation import read_speculation
+from halimede.config.transfer import read_transfer
 from halimede.models.registry import FAMILIES, check_layout
 from halimede.processing.input_processor import sampling_defaults
 from halimede.protocol.errors import LoadError
@@ -141,3 +147,58 @@ def test_config_json(folder, data, generation, length):
         assert type(checkpoint.vocab_size) is type(checkpoint.max_model_len) is int
         sampling_defaults(settings, checkpoint)
         check_layout(checkpoint, 2, 2)
+
+
+LINE = [
+    *("m", "--served-model-name", "a", "b", "--max_model_len", "4k", "--limit-mm-per-prompt.image", "2", "-cc.x=y"),
+    *("--hf-overrides.architectures+", "A,B", "--lora-modules", "a=/x", "--task", "generate", "--tensor-par", "1"),
+    *("--media-io-kwargs", '{"video": {"fps": 1}}', "--spec-method", "ngram", "--allowed-origins", '["*"]'),
+]
+YAML = {"max-model-len": "4k", "served-model-name": ["a", "b"], "enforce-eager": True, "hf-overrides": {"a": 1}}
+_LAUNCH_FLAGS = ["--" + name for name in (*vllm.ARGUMENTS, *EngineConfig.model_fields)]
+
+
+def launch(words):
+    config = launch_config(cli.parse(["serve", *words]))
+    usable(config), named_adapters(config), read_speculation(config), read_transfer(config)
+
+
+@fuzz(150)
+@given(mutants([LINE]), st.lists(st.sampled_from(_LAUNCH_FLAGS) | words, max_size=3))
+def test_launch_lines(line, more):
+    with suppress(LoadError, SystemExit):
+        launch([word if isinstance(word, str) else json.dumps(word) for word in line + more])
+
+
+@fuzz(100)
+@given(
+    mutants([YAML], [flag[2:] for flag in _LAUNCH_FLAGS[::9]]).map(yaml.safe_dump).map(str.encode)
+    | damaged(yaml.safe_dump(YAML).encode())
+)
+def test_config_files(folder, data):
+    (folder / "serve.yaml").write_bytes(data)
+    with suppress(LoadError, SystemExit):
+        launch(["m", "--config", str(folder / "serve.yaml")])
+
+
+EXTRA = {"allowed_peers": ["10.0.0.0/8:80", "host"], "bootstrap_port": 1, "num_workers": 2}
+OBJECTS = {
+    "kv_transfer_config": {"kv_connector": "NixlConnector", "kv_role": "kv_both", "kv_connector_extra_config": EXTRA},
+    "speculative_config": {"model": "d", "num_speculative_tokens": 3, "draft_load_config": {"load_format": "auto"}},
+    "lora_modules": [{"name": "a", "path": "/x"}, "b=/y"],
+}
+
+
+def test_the_lines_that_are_mutated_are_valid(tmp_path):
+    (tmp_path / "serve.yaml").write_text(yaml.safe_dump(YAML))
+    launch(LINE), launch(["m", "--config", str(tmp_path / "serve.yaml")])
+    config = EngineConfig(model="m", **OBJECTS)
+    assert named_adapters(config) and read_speculation(config).draft and read_transfer(config)
+
+
+@fuzz(250)
+@given(mutants([OBJECTS]))
+def test_settings_that_are_objects(given):
+    with suppress(LoadError):
+        config = EngineConfig(model="m", **given)
+        named_adapters(config), read_speculation(config), read_transfer(config)

@@ -2,11 +2,12 @@
 
 import copy
 import os
+import re
 
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 
-_TIMES = int(os.environ.get("FUZZ", "1"))
+TIMES = int(os.environ.get("FUZZ", "1"))
 
 EDGES = [
     *(None, True, False, 0, 1, -1, 2, 1003, 2**31, 2**63, 2**64, -(2**63) - 1, 10**400),
@@ -28,8 +29,8 @@ values = st.one_of(
 
 def fuzz(examples):
     return settings(
-        max_examples=examples * _TIMES,
-        derandomize=_TIMES == 1,
+        max_examples=examples * TIMES,
+        derandomize=TIMES == 1,
         database=None,
         phases=[Phase.explicit, Phase.generate],  # a mutant is small already, and shrinking one takes minutes
         deadline=None,
@@ -72,3 +73,14 @@ def damaged(draw, data):
     start = draw(st.integers(0, len(data)))
     patches = st.binary(max_size=4) | st.sampled_from([b"[" * 5000, b"\xff\xfe", b"&a ", b"*a", b"!!", b'"', b"\n"])
     return data[:start] + draw(patches) + data[start + draw(st.integers(0, 8) | st.just(len(data))) :]
+
+
+@st.composite
+def shuffled(draw, text):
+    """A text's words and marks, with a few stretches of them replaced by others of them, or by edge values."""
+    pieces = re.findall(r"<[^<>]*>|\w+|\W", text)
+    patches = st.lists(st.sampled_from(pieces) | st.sampled_from([str(edge) for edge in EDGES]), max_size=3)
+    for _ in range(draw(st.integers(1, 3))):
+        start = draw(st.integers(0, len(pieces)))
+        pieces = [*pieces[:start], *draw(patches), *pieces[start + draw(st.integers(0, 3)) :]]
+    return pieces

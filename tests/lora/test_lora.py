@@ -76,7 +76,7 @@ def test_drafts_and_rank_processes_change_no_token(tiny_model, tmp_path):
 @pytest.mark.long
 def test_real_smollm2_is_within_a_hundredth_of_peft(smollm2, tmp_path):
     """The last adapter is on the head, whose screen must not be used for it."""
-    shapes = [{}, {"use_rslora": True, "size": 0.005}, {"target_modules": ["q_proj", "v_proj", *TABLES]}]
+    shapes = [{}, {"use_rslora": True, "size": 0.01}, {"target_modules": ["q_proj", "v_proj", *TABLES]}]
     models = [
         make_adapter(tmp_path / str(n), smollm2, n, **{"r": 16, "lora_alpha": 32, "size": 0.02} | shape)
         for n, shape in enumerate(shapes)

@@ -4,6 +4,7 @@ import contextlib
 import queue
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -70,7 +71,8 @@ class Ranks:
             ),
             places,
         )
-        self.sampler = self.runners[-tp]
+        self.sampler, self.encoders = self.runners[-tp], [r for r in self.runners[::tp] if r.model.features]
+        self.capabilities = replace(self.sampler.capabilities, image_tokens=self.runners[0].capabilities.image_tokens)
 
     def __getattr__(self, name):
         return getattr(self.sampler, name)
@@ -114,6 +116,15 @@ class Ranks:
             done(next(filter(None, errors), None), [result for (result,) in results])
 
         threading.Thread(target=gather, daemon=True).start()
+
+    def encode(self, key, image, done):
+        """Only the first stage's answer is awaited: a later one's step waits for its own."""
+        for runner in self.encoders[::-1]:
+            runner.encode(key, image, done if runner is self.encoders[0] else lambda error: None)
+
+    def forget(self, keys):
+        for runner in self.encoders:
+            runner.forget(keys)
 
     def collect(self):
         return [runner.collect() for runner in self.runners][self.runners.index(self.sampler)]

@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 
+from tests.soak.fleet import soak_fleet
 from tests.soak.soak import soak
 
 MEMORY_GROWTH = 0.05
@@ -12,9 +13,11 @@ parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc_
 parser.add_argument("model")
 parser.add_argument("--minutes", type=float, default=20, help="of load; the first fifth is the warm-up (default: 20)")
 parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--fleet", metavar="DRAFT", help="two 4-bit servers with this draft, behind vllm-router")
 args = parser.parse_args()
 
-report = soak(args.model, args.minutes * 12, args.minutes * 48, args.seed)
+lengths = args.minutes * 12, args.minutes * 48, args.seed
+report = soak_fleet(args.model, args.fleet, *lengths) if args.fleet else soak(args.model, *lengths)
 report["memory_growth"] = report["after"]["memory_mb"] / report["before"]["memory_mb"] - 1
 if report["memory_growth"] >= MEMORY_GROWTH:
     report["faults"].append(f"memory grew by {report['memory_growth']:.1%}")

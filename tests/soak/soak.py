@@ -44,16 +44,24 @@ def make_cases(rng):
     return cases
 
 
-class Soak:
-    def __init__(self, server, seed):
-        self.server, self.callers, self.rng = server, Callers(server, "soak"), random.Random(seed)
-        self.client = Client(server.grpc)  # one for the whole run, or a closing connection would count as a held file
-        self.cases = make_cases(self.rng)
+class Troubles:
+    """Users, kills and overload on some server. A subclass has the `cases`, their `solos`, and ways to send them."""
+
+    def __init__(self, seed):
+        self.rng, self._lock = random.Random(seed), threading.Lock()
         self.outcomes, self.faults, self.outages = Counter(), [], []
-        self._lock = threading.Lock()
-        solos = [self.callers.triton(p, o | {"cache_salt": f"solo {i}"}) for i, (p, o) in enumerate(self.cases)]
-        assert all(solo.endings == ["success"] for solo in solos), solos
-        self.solos = [solo.tokens for solo in solos]
+
+    def report(self, warm_up_seconds, seconds):
+        """What happened, and what the server held after the warm-up and at the end. `faults` should be empty."""
+        self.run(warm_up_seconds)
+        before = self.holdings()
+        self.run(seconds)
+        with suppress(AssertionError):  # gRPC ends some idle threads, after 20 s
+            wait_until(lambda: not grown(before, self.holdings()), 30)
+        after = self.holdings()
+        self.faults += [f"{name} did not come back: {a}, then {b}" for name, (a, b) in grown(before, after).items()]
+        found = {"before": before, "after": after, "kills": len(self.outages)}
+        return found | {"outcomes": self.outcomes, "engine": self.stats(), "faults": self.faults}
 
     def run(self, seconds):
         """The same troubles come in every round of about two minutes, and its second half is free of kills."""
@@ -64,13 +72,42 @@ class Soak:
                 for _ in range(rounds):
                     end = time.monotonic() + seconds / rounds
                     time.sleep(seconds / rounds * self.rng.uniform(0.05, 0.2))
-                    self._kill_a_worker()
+                    self._kill()
                     self._overload()
                     time.sleep(max(end - time.monotonic(), seconds / rounds / 5))
             finally:
                 stop.set()
             for user in users:
                 user.result()
+
+    def _user(self, rng, stop):
+        while not stop.is_set():
+            index, began = rng.randrange(CASES), time.monotonic()
+            answer, expected = self._request(rng, index)
+            self._judge(answer, index, expected, began)
+            stop.wait(0.02 if answer.endings == ["success"] else 0.2)
+
+    def _judge(self, answer, index, expected, began):
+        solo, ending = self.solos[index], " and ".join(answer.endings) or "no end"
+        if any(start <= time.monotonic() and began <= end for start, end in self.outages):
+            expected = {*expected, "unavailable"}
+        with self._lock:
+            self.outcomes[ending] += 1
+            if ending not in expected:
+                self.faults.append(f"case {index}: {ending}: {answer.detail}")
+            elif answer.tokens != (solo if ending == "success" else solo[: len(answer.tokens)]):
+                self.faults.append(f"case {index}: tokens {answer.tokens}, but alone {solo}")
+
+
+class Soak(Troubles):
+    def __init__(self, server, seed):
+        super().__init__(seed)
+        self.server, self.callers = server, Callers(server, "soak")
+        self.client = Client(server.grpc)  # one for the whole run, or a closing connection would count as a held file
+        self.cases = make_cases(self.rng)
+        solos = [self.callers.triton(p, o | {"cache_salt": f"solo {i}"}) for i, (p, o) in enumerate(self.cases)]
+        assert all(solo.endings == ["success"] for solo in solos), solos
+        self.solos = [solo.tokens for solo in solos]
 
     def warm_grpc_pools(self):
         """gRPC adds a thread to its pools whenever all of theirs are busy at once, and keeps it.
@@ -101,39 +138,21 @@ class Soak:
         wait_until(lambda: not any(map(self.stats().get, ("waiting", "running", "blocks_used"))), what="an idle engine")
         return holdings([psutil.Process(self.server.process.pid), *self.server.descendants()])
 
-    def _user(self, rng, stop):
-        while not stop.is_set():
-            (habit,), index, began = rng.choices(list(HABITS), HABITS.values()), rng.randrange(CASES), time.monotonic()
-            prompt, options = self.cases[index]
-            options = options | {"cache_salt": rng.choice("aaab"), "priority": rng.choice([0, 0, 0, 1, -1])}
-            send, expected = rng.choice([self.callers.triton, self.callers.gateway]), {"success", "overloaded"}
-            if habit == "bad":
-                answer, expected = send(*rng.choice(SPOILS)(prompt, options)), {"invalid_argument"}
-            elif habit == "hurried":
-                answer, expected = (
-                    self.callers.triton(prompt, options | {"timeout": 0.05}),
-                    {*expected, "deadline_exceeded"},
-                )
-            elif habit == "unstreamed":
-                answer = self.callers.gateway(prompt, options, stream=False)
-            else:
-                answer = send(prompt, options, leave=habit == "leave", stall=rng.uniform(1, 4) * (habit == "stall"))
-                expected.add("left")
-            self._judge(answer, index, expected, began)
-            stop.wait(0.02 if answer.endings == ["success"] else 0.2)
+    def _request(self, rng, index):
+        """The answer, and the endings that it may have."""
+        (habit,), (prompt, options) = rng.choices(list(HABITS), HABITS.values()), self.cases[index]
+        options = options | {"cache_salt": rng.choice("aaab"), "priority": rng.choice([0, 0, 0, 1, -1])}
+        send, expected = rng.choice([self.callers.triton, self.callers.gateway]), {"success", "overloaded"}
+        if habit == "bad":
+            return send(*rng.choice(SPOILS)(prompt, options)), {"invalid_argument"}
+        if habit == "hurried":
+            return self.callers.triton(prompt, options | {"timeout": 0.05}), {*expected, "deadline_exceeded"}
+        if habit == "unstreamed":
+            return self.callers.gateway(prompt, options, stream=False), expected
+        stall = rng.uniform(1, 4) * (habit == "stall")
+        return send(prompt, options, leave=habit == "leave", stall=stall), {*expected, "left"}
 
-    def _judge(self, answer, index, expected, began):
-        solo, ending = self.solos[index], " and ".join(answer.endings) or "no end"
-        if any(start <= time.monotonic() and began <= end for start, end in self.outages):
-            expected = {*expected, "unavailable"}
-        with self._lock:
-            self.outcomes[ending] += 1
-            if ending not in expected:
-                self.faults.append(f"case {index}: {ending}: {answer.detail}")
-            elif answer.tokens != (solo if ending == "success" else solo[: len(answer.tokens)]):
-                self.faults.append(f"case {index}: tokens {answer.tokens}, but alone {solo}")
-
-    def _kill_a_worker(self):
+    def _kill(self):
         restarts, outage = self.stats()["restarts"], [time.monotonic(), math.inf]
         self.outages.append(outage)
         self.rng.choice([p for p in self.server.descendants() if "halimede.workers.rank" in p.cmdline()]).kill()
@@ -150,19 +169,8 @@ class Soak:
 
 
 def soak(model, warm_up_seconds, seconds, seed=0):
-    """What happened, and what the server held after the warm-up and at the end. `faults` should be empty."""
     with halimede_serve(model, *FLAGS) as server:
         run = Soak(server, seed)
-        run.warm_grpc_pools()
-        run.run(warm_up_seconds)
-        before = run.holdings()
-        run.run(seconds)
-        with suppress(AssertionError):  # gRPC ends some idle threads, after 20 s
-            wait_until(lambda: not grown(before, run.holdings()), 30)
-        after = run.holdings()
-        run.faults += [f"{name} did not come back: {a}, then {b}" for name, (a, b) in grown(before, after).items()]
-        report = {"before": before, "after": after, "kills": len(run.outages)}
-        report |= {"outcomes": run.outcomes, "engine": run.stats(), "faults": run.faults}
-        run.client.close()
-        run.callers.channel.close()
-        return report
+        with run.client, run.callers.channel:
+            run.warm_grpc_pools()
+            return run.report(warm_up_seconds, seconds)

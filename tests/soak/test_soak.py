@@ -5,6 +5,7 @@ import psutil
 import pytest
 
 from tests.servers import halimede_serve
+from tests.soak.fleet import soak_fleet
 from tests.soak.holdings import grown, holdings
 from tests.soak.soak import FLAGS, Soak, soak
 
@@ -38,6 +39,14 @@ def test_a_minute_of_trouble_loses_no_request_and_changes_no_token(tiny_model):
     assert all(report["outcomes"][ending] for ending in ("success", "left", "invalid_argument", "overloaded"))
     assert report["engine"]["restarts"] == report["kills"] == 2
     assert report["engine"]["preemptions"] and report["engine"]["cached_tokens"]
+
+
+@pytest.mark.long
+def test_a_fleet_in_trouble_loses_no_request_and_changes_no_text(tiny_model):
+    report = soak_fleet(tiny_model, tiny_model, warm_up_seconds=20, seconds=30)
+    assert report["faults"] == [] and report["kills"] == 2
+    assert all(report["outcomes"][ending] for ending in ("success", "left", "invalid_argument"))
+    assert all(report["engine"][name] for name in ("preemptions", "cached_tokens", "drafted_tokens"))
 
 
 @pytest.mark.parametrize("leaks", [["own"], ["file"], ["event_engine"], ["grpc_global_tim", "own"]])

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import MAX_LORA_RANK, EngineConfig
+from halimede.config.host import available_memory
 from halimede.config.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_adapter
 from halimede.config.text import read_json
 from halimede.protocol.errors import LoadError, first_problem
@@ -21,6 +22,7 @@ from halimede.protocol.request import Adapter
 MAX_ADAPTER_BYTES = 32 << 30
 MAX_ADAPTER_NAME = 1024
 _USUAL_SLOTS = 8
+_COPIES = 4  # the file, its tensors, and those in float32
 _LACKING = {  # by the key that asks for it
     "use_dora": "DoRA",
     "modules_to_save": "saved modules",
@@ -128,6 +130,8 @@ def read_weights(folder: Path) -> tuple[Path, bytes]:
     try:
         if file.stat().st_size > MAX_ADAPTER_BYTES:
             raise LoadError(f"{file}: is larger than the limit of {MAX_ADAPTER_BYTES >> 30} GiB")
+        if file.stat().st_size > available_memory() // _COPIES:
+            raise LoadError(f"{file}: reading it takes {_COPIES} times its size, and there is less free memory")
         return file, file.read_bytes()
     except OSError as error:
         raise LoadError(f"{file}: {error.strerror}") from None

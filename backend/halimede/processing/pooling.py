@@ -46,10 +46,8 @@ class PoolingInputs:
         self._most = min(context, config.max_input_len or context)
         if keep == 0 or (keep or 0) > self._most:
             raise InvalidRequest("truncate_prompt_tokens", f"must be -1, or from 1 to {self._most} (got {keep})")
-        self._cuts, self._most = (
-            keep is not None or config.truncation != "refuse",
-            keep if keep and keep > 0 else self._most,
-        )
+        self._cuts = keep is not None or config.truncation != "refuse"
+        self._most = keep if keep and keep > 0 else self._most
         self._side = request.truncation_side or ("left" if config.truncation == "cut_start" else "right")
         if (size := request.dimensions) is not None and size != pooling.dimensions:
             if request.task != "embed" or pooling.sizes is None:
@@ -78,14 +76,12 @@ class PoolingInputs:
         ]
 
     def _singles(self, sources: Sequence[str | list[int]], field: str) -> list[tuple[list[int], int]]:
-        texts, found = (
-            iter(self._encode([self._pooling.prefix + each for each in sources if isinstance(each, str)], field)),
-            [],
-        )
+        texts = iter(self._encode([self._pooling.prefix + each for each in sources if isinstance(each, str)], field))
+        found = []
         for index, source in enumerate(sources):
             with numbered(index, len(sources)):
                 if isinstance(source, str):
-                    found.append(self._joined(field, next(texts)))
+                    found.append(self._joined(field, [text := next(texts)], [len(text)]))
                 else:
                     self._check_length(field, len(source))
                     found.append((source[-self._most :] if self._side == "left" else source[: self._most], 0))
@@ -97,14 +93,15 @@ class PoolingInputs:
         template, prefix = self._inputs.processor.chat_template, self._pooling.prefix
         if template and ('"query"' in template.source or "'query'" in template.source):
             return self._through_template(queries, documents)
-        firsts, seconds = (
-            self._encode([prefix + query for query in queries], "queries"),
-            self._encode(documents, "prompts"),
-        )
-        found = []
-        for index, pair in enumerate(zip(firsts, seconds, strict=True)):
+        distinct = list(dict.fromkeys(queries))  # each is tokenized and cut once, however many documents it has
+        firsts = dict(zip(distinct, self._encode([prefix + query for query in distinct], "queries"), strict=True))
+        lengths, found = {query: len(first) for query, first in firsts.items()}, []
+        for first in firsts.values():
+            self._cut(first, self._most)
+        for index, (query, second) in enumerate(zip(queries, self._encode(documents, "prompts"), strict=True)):
             with numbered(index, len(documents)):
-                found.append(self._joined("prompts", *pair))
+                pair = Encoding.merge([firsts[query]]), second  # a copy
+                found.append(self._joined("prompts", pair, (lengths[query], len(second))))
         return found
 
     def _through_template(self, queries: list[str], documents: list[str]) -> list[tuple[list[int], int]]:
@@ -143,23 +140,25 @@ class PoolingInputs:
         except TypeError:
             raise InvalidRequest(field, "has a lone surrogate, so it is not valid Unicode") from None
 
-    def _joined(self, field: str, *parts: Encoding) -> tuple[list[int], int]:
+    def _joined(self, field: str, parts: Sequence[Encoding], lengths: Sequence[int]) -> tuple[list[int], int]:
         """One text or two with their special tokens, and where the second starts. The longer is cut first."""
         backend, asked = self._inputs.processor.need_tokenizer(field).backend, self._request.add_special_tokens
         special = self._request.messages is None if asked is None else asked
         added = backend.num_special_tokens_to_add(len(parts) > 1) * special
-        self._check_length(field, added + sum(map(len, parts)))
+        self._check_length(field, added + sum(lengths))
         if (room := self._most - added) < len(parts):
             raise InvalidRequest("truncate_prompt_tokens", f"leaves no room beside the {added} special tokens")
-        for index, part in enumerate(sorted(parts, key=len)):
-            while len(part) > (length := room // (len(parts) - index)):
-                part.truncate(
-                    max(length, len(part) // 2), direction=self._side
-                )  # it keeps what it cuts, in such pieces
+        for index, part in enumerate(parts if lengths[0] <= lengths[-1] else parts[::-1]):
+            self._cut(part, room // (len(parts) - index))
             room -= len(part)
         whole = backend.post_process(parts[0], parts[1] if len(parts) > 1 else None, special)
         types = whole.type_ids if len(parts) > 1 else []
         return whole.ids, types.index(1) if 1 in types else 0
+
+    def _cut(self, text: Encoding, length: int) -> None:
+        """By halves: an Encoding keeps what it last lost, in pieces of its new length, and a pair multiplies those."""
+        while len(text) > length:
+            text.truncate(max(length, len(text) // 2), direction=self._side)
 
     def _check_length(self, field: str, tokens: int) -> None:
         if tokens > self._most and not self._cuts:
@@ -193,10 +192,8 @@ class PoolingOutputs:
         request, pooling, count = self._request, self._pooling, len(self._choices)
         if len(self._vectors) < count:
             return None
-        vectors, size = (
-            np.stack([self._vectors[index] for index in range(count)]),
-            request.dimensions or pooling.dimensions,
-        )
+        vectors = np.stack([self._vectors[index] for index in range(count)])
+        size = request.dimensions or pooling.dimensions
         if size and size > vectors.shape[1]:
             raise InvalidRequest("dimensions", f"{size} is more than the model's {vectors.shape[1]}")
         vectors, first = vectors[:, :size].astype(np.float64), 0
