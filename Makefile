@@ -10,7 +10,7 @@ QUICK := $(addprefix tests/,config engine protocol processing llm fuzz models/te
 	runner/test_queued.py serving/gateway/test_faults.py measure/test_datasets.py packaging/test_names.py)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: gpu-check gpu-wheels install serve lint check test test-all bench soak
+.PHONY: gpu-check gpu-wheels install serve docs lint check test test-all bench soak
 
 install: $(INSTALLED)
 
@@ -20,6 +20,9 @@ $(INSTALLED): pyproject.toml build/constraints.txt build/install.sh backend/hali
 
 serve: $(INSTALLED)
 	$(BIN)/halimede serve $(MODEL) $(ARGS)
+
+docs: $(INSTALLED)
+	$(BIN)/python build/reference.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,5 +1,9 @@
 import json
+import os
+import re
 import shlex
+import subprocess
+import sys
 
 import pytest
 
@@ -93,11 +97,6 @@ def test_every_command_has_help(command, capsys):
     assert end.value.code == 0 and f"halimede {command}" in capsys.readouterr().out
 
 
-def test_every_setting_is_in_the_manual():
-    page = (ROOT / "docs/configuration.md").read_text()
-    assert [name for name in EngineConfig.model_fields if f"`{name}`" not in page] == []
-
-
 @pytest.mark.skipif(not CARDS.exists(), reason="needs the sample cards")
 def test_every_card_line_parses_to_what_it_states(monkeypatch):
     cards = [json.loads(line) for line in CARDS.read_text(encoding="utf-8").splitlines()]
@@ -122,3 +121,10 @@ def test_every_card_line_parses_to_what_it_states(monkeypatch):
             trust_remote_code="--trust-remote-code" in stated,
             allow_long_max_model_len="VLLM_ALLOW_LONG_MAX_MODEL_LEN" in launch.get("env", {}),
         )
+
+
+def test_a_command_logs_in_the_same_format_as_its_backend(tmp_path):
+    command = [sys.executable, "-m", "halimede.cli", "repository", "m", tmp_path, "--async-scheduling"]
+    plain = {name: value for name, value in os.environ.items() if not name.startswith("LOGURU")}
+    log = subprocess.run(command, capture_output=True, text=True, env=plain, check=True).stderr
+    assert re.match(r"[\d-]+ [\d:]+ INFO These flags have no effect", log), log

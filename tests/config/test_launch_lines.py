@@ -101,10 +101,7 @@ def test_what_would_change_the_answer_is_refused_by_name(line, words):
         settings(f"m {line}")
 
 
-def test_every_missing_feature_is_in_the_manual():
-    page = " ".join((ROOT / "docs/configuration.md").read_text().lower().split())
-    features = {each.missing.partition(";")[0].lower() for each in vllm.ARGUMENTS.values() if each.missing}
-    assert [feature for feature in features if feature not in page] == []
+def test_no_flag_is_both_ours_and_in_vllms_table():
     assert not vllm.ARGUMENTS.keys() & EngineConfig.model_fields.keys()
 
 

@@ -82,7 +82,7 @@ def send(port, route, body, stream=True, leave=False):
 
 
 class Fleet(Troubles):
-    """Only the second server's engine is killed, so that the first has the whole run in which to leak."""
+    """Only the second server's engine is killed, so that the first's has the whole run in which to leak."""
 
     def __init__(self, stack, model, draft, seed):
         super().__init__(seed)
@@ -97,7 +97,7 @@ class Fleet(Troubles):
             stack.enter_context(halimede_serve(model, *flags, *CROWDED, f"--draft-model={draft}")) for _ in range(2)
         ]
         urls = [server.url for server in self.servers]
-        self.router = stack.enter_context(vllm_router("--disable-circuit-breaker", "--worker-urls", *urls))
+        self.router = stack.enter_context(vllm_router("--worker-urls", *urls))
 
     def stats(self, index=0):
         with Client(self.servers[index].grpc) as client:
@@ -106,8 +106,13 @@ class Fleet(Troubles):
     def holdings(self):
         busy = ("waiting", "running", "blocks_used")
         wait_until(lambda: not any(self.stats(at)[name] for at in (0, 1) for name in busy), what="idle engines")
-        time.sleep(8)  # the gateways close the router's idle connections after 5 s
-        return holdings([p for each in self.servers for p in (psutil.Process(each.process.pid), *each.descendants())])
+        time.sleep(8)  # the gateways close idle connections after 5 s
+        held = holdings([*(psutil.Process(each.process.pid) for each in self.servers), *self.servers[0].descendants()])
+        for server in self.servers:  # but not the one on which the router keeps asking for the load
+            links = (gateway := psutil.Process(server.process.pid)).net_connections()
+            polled = any(link.status == "ESTABLISHED" and link.laddr.port == server.port for link in links)
+            held.subtract({"files": polled, f"{gateway.name()}: file socket": polled})
+        return held
 
     def _request(self, rng, index):
         (habit,), (route, body) = rng.choices(list(HABITS), HABITS.values()), self.cases[index]

@@ -6,9 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from halimede.cli.words import plain_words
 from halimede.config.extras import MissingExtra, naming_extras
-from halimede.config.flags import Parser
 from halimede.protocol.errors import LoadError, RequestError
 
 COMMANDS = {
@@ -37,6 +35,9 @@ class _Version(argparse.Action):
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     """The arguments, with the chosen command's `run`. Only that command's file is imported."""
+    from halimede.cli.words import plain_words  # these bring in loguru, which reads `main`'s variables only then
+    from halimede.config.flags import Parser
+
     parser = Parser(prog="halimede", description="An LLM serving engine for the Triton server.")
     parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

@@ -63,7 +63,7 @@ class EngineConfig(BaseModel):
         default="auto", description="the weights' type; auto keeps the checkpoint's"
     )
     quantization: Literal["int4", "int8", "fp8", _Stored] | None = Field(
-        default=None, description="the first three quantize at load; the others must match the checkpoint"
+        default=None, description="int4, int8 and fp8 quantize at load; others must match the checkpoint"
     )
 
     device: str = Field(default="auto", description="the kind of device to run on")
@@ -94,7 +94,7 @@ class EngineConfig(BaseModel):
     generation_config: str = Field(
         default="auto", description="the folder of the generation_config.json with sampling defaults; vllm: none"
     )
-    override_generation_config: dict[str, Any] | None = Field(default=None, description="JSON that overrides those")
+    override_generation_config: dict[str, Any] | None = Field(default=None, description="JSON of sampling defaults")
     default_chat_template_kwargs: dict[str, Any] | None = Field(
         default=None, description="JSON of the chat template's variables, for requests that do not set them"
     )
@@ -133,8 +133,8 @@ class EngineConfig(BaseModel):
     )
     video_timeout: float = Field(default=300, gt=0, description="seconds to decode all of a prompt's videos")
 
-    max_num_seqs: int = Field(default=256, ge=1, description="requests that run at once (more on a large GPU)")
-    max_num_batched_tokens: int = Field(default=512, ge=1, description="the token budget of a step (more on a GPU)")
+    max_num_seqs: int = Field(default=256, ge=1, description="requests that run at once; more on a large GPU")
+    max_num_batched_tokens: int = Field(default=512, ge=1, description="the token budget of a step; more on a GPU")
     max_num_prefills: int | None = Field(default=None, ge=1, description="requests that read their prompt in a step")
     max_queue_size: int = Field(default=4096, ge=1, description="waiting requests; more are refused as overloaded")
 
@@ -143,8 +143,10 @@ class EngineConfig(BaseModel):
     )
     draft_model: str | None = Field(default=None, min_length=1, description="a small model with the same vocabulary")
     self_draft: bool = Field(default=False, description="draft with an int4 copy of the model, made at load")
-    num_draft_tokens: int | None = Field(default=None, ge=0, description="the most tokens in a draft (default: 7)")
-    speculative_tokens: int = Field(default=0, ge=0, le=16, description="the same; alone, it drafts from n-grams")
+    num_draft_tokens: int | None = Field(
+        default=None, ge=0, description="the most tokens in a draft (default: 7); alone, it drafts from n-grams"
+    )
+    speculative_tokens: int = Field(default=0, ge=0, le=16, description="as --num-draft-tokens, with 0 for unset")
 
     enable_lora: bool = Field(default=False, description="let requests choose LoRA adapters")
     lora_modules: tuple[str, ...] = Field(default=(), description="adapters, each as NAME=PATH; implies --enable-lora")
@@ -171,7 +173,9 @@ class EngineConfig(BaseModel):
     tensor_parallel_size: int = Field(default=1, ge=1, description="ranks that share each layer")
     pipeline_parallel_size: int = Field(default=1, ge=1, description="stages that the layers are cut into")
     data_parallel_size: int = Field(default=1, ge=1, description="replicas of the engine")
-    device_ids: tuple[tuple[int, ...], ...] | None = Field(default=None, description="a device group per replica")
+    device_ids: tuple[tuple[int, ...], ...] | None = Field(
+        default=None, description="a device group per replica, as in 0,1;2,3"
+    )
     nnodes: int | None = Field(default=None, ge=1, description="machines (default: one per stage, given a node rank)")
     node_rank: int | None = Field(default=None, ge=0, description="this machine's number; node 0 serves")
     master_addr: str = Field(default="127.0.0.1", description="the address at which the other nodes reach node 0")

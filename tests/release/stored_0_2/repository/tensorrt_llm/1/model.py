@@ -1,0 +1,1 @@
+from halimede.serving.triton.thin import ThinModel as TritonPythonModel

@@ -1,0 +1,1 @@
+from halimede.serving.triton.model import TritonPythonModel
