@@ -8,6 +8,7 @@ The rates are output tokens a second, in process. The exit status is 0 only if e
 import argparse
 import json
 import tempfile
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -42,10 +43,15 @@ def main() -> int:
     ):
         base = open_checkpoint(EngineConfig(model=args.model)).path
         adapters = [write_adapter(Path(folder, str(index)), base) for index in range(ADAPTERS)]
-        sides, targets = {}, []
+        sides: dict[str, Callable[[], int]] = {}
+        targets = []
+        choices: list[tuple[LLM, Sequence[LoRARequest | None]]] = [
+            (enabled, adapters),
+            (enabled, [None]),
+            (plain, [None]),
+        ]
         for streams, least in ((32, 0.8), (1, 0)):
             names = [f"{name}, {streams} streams" for name in ("adapters", "enabled", "base")]
-            choices = (enabled, adapters), (enabled, [None]), (plain, [None])
             sides |= {name: partial(_run, streams, *choice) for name, choice in zip(names, choices, strict=True)}
             targets += [(names[0], names[2], least), (names[1], names[2], 0.97)]
         return 0 if compare(sides, targets, args.runs) else 1
@@ -65,10 +71,10 @@ def write_adapter(folder: Path, base: Path, size: float = 0.02) -> LoRARequest:
     return LoRARequest(folder.name, 1, folder)
 
 
-def _run(streams: int, llm: LLM, adapters: list[LoRARequest] | list[None]) -> int:
+def _run(streams: int, llm: LLM, adapters: Sequence[LoRARequest | None]) -> int:
     requests = random_requests(streams, INPUT_LEN, OUTPUT_LEN, llm.engine.checkpoint.vocab_size)
     prompts, params = [{"prompt_token_ids": each.prompt} for each in requests], SamplingParams(**requests[0].sampling)
-    outputs = llm.generate(prompts, params, lora_request=(adapters * streams)[:streams])
+    outputs = llm.generate(prompts, params, lora_request=(list(adapters) * streams)[:streams])
     return sum(len(each.outputs[0].token_ids) for each in outputs)
 
 
