@@ -92,7 +92,9 @@ def test_doctor_reports_a_card_whose_kernels_fail(monkeypatch, capsys):
     card = {"is_available": True, "device_count": 1, "mem_get_info": (1 << 30, 2 << 30), "get_device_name": "Card"}
     for attribute, value in card.items():
         monkeypatch.setattr(torch.cuda, attribute, lambda *_, value=value: value)
-    monkeypatch.setattr("halimede.runner.selftest.find_fault", lambda kernels, *_: "wrong sums" * (kernels == "gpu"))
+    monkeypatch.setattr(
+        "halimede.runner.selftest.fault.find_fault", lambda kernels, *_: "wrong sums" * (kernels == "gpu")
+    )
     assert main(["doctor"]) == 1
     out = capsys.readouterr().out
     assert "Card, 1.0 of 2.0 GiB free" in out and "PROBLEM: wrong sums" in out and "reference kernels match" in out

@@ -74,7 +74,7 @@ def test_the_parts_of_one_matrix_keep_their_own_formats():
 
 
 def test_a_screened_head_finds_the_very_largest_logit_from_few_strips(monkeypatch):
-    monkeypatch.setattr(backend, "_SCREEN_FROM_BYTES", 0)
+    monkeypatch.setattr("halimede.kernels.cpu.weights._SCREEN_FROM_BYTES", 0)
     monkeypatch.setattr(screen, "Timer", lambda: Mock(start=lambda rows: True))
     weight = randn(8000, 64).bfloat16()
     weight[4000:] = weight[:4000]  # each output has a rival in another strip, which differs by one rounding or none

@@ -81,7 +81,7 @@ def _accelerator(kind: str, count: int) -> Iterator[Finding]:
     import torch.distributed as dist
 
     from halimede.kernels.interface import Precision
-    from halimede.runner.selftest import find_fault
+    from halimede.runner.selftest.fault import find_fault
 
     module, device = torch.get_device_module(kind), torch.device(kind, 0)
     try:

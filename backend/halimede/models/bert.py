@@ -99,10 +99,8 @@ class Bert(Llama):
     def begin_step(self, plan: StepPlan) -> None:
         batch, counts = self.kernels.batch, plan.chunks[COUNT]
         self._seconds |= {slot: about.second * (self.config.type_vocab_size > 1) for slot, about in plan.new}
-        places, seconds = (
-            places_within(counts),
-            np.repeat([self._seconds[slot] for slot in plan.chunks[SLOT].tolist()], counts),
-        )
+        places = places_within(counts)
+        seconds = np.repeat([self._seconds[slot] for slot in plan.chunks[SLOT].tolist()], counts)
         ahead, types = counts.repeat(counts) - 1 - places, (places >= seconds) & (seconds > 0)
         given = upload([ahead, types, places], batch.ahead.device, np.int32)
         batch.ahead[: len(places)], self._types[: len(places)] = given[:2]

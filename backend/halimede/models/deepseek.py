@@ -91,10 +91,8 @@ class DeepseekV3(Llama):
         nope, rope, value, rank = s.qk_nope_head_dim, s.qk_rope_head_dim, s.v_head_dim, s.kv_lora_rank
 
         def queries(first: int, count: int) -> Linear:
-            name, starts = (
-                prefix + ("q_b_proj" if s.q_lora_rank else "q_proj"),
-                (h * (nope + rope) + first for h in heads),
-            )
+            name = prefix + ("q_b_proj" if s.q_lora_rank else "q_proj")
+            starts = (h * (nope + rope) + first for h in heads)
             parts = [(name, s.num_attention_heads * (nope + rope), range(at, at + count)) for at in starts]
             return self.read_column_parallel(parts, False, s.q_lora_rank or 0)
 

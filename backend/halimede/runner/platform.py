@@ -19,7 +19,7 @@ from halimede.protocol.cache import CacheGroup
 from halimede.protocol.errors import DeviceLost, LoadError
 from halimede.protocol.step import Footprint
 from halimede.runner.batch import BatchWriter, StagedWriter
-from halimede.runner.selftest import find_fault
+from halimede.runner.selftest.fault import find_fault
 from halimede.runner.state import DeviceState, RunnerState
 
 Kind = Literal["cpu", "gpu", "reference"]

@@ -107,10 +107,8 @@ class SamplingSettings:
         row[s.TOP_K] = cuts.top_k if 0 < cuts.top_k < self._vocab_size else 0
         row[s.BIASES], row[s.BANNED] = len(p.logit_bias or ()), len(sampling.banned)
         row[s.MASK], row[s.GREEN] = -1, 0 if p.watermark else -1
-        floats[s.INVERSE], floats[s.REPETITION] = (
-            p.temperature and _bounded(1 / p.temperature),
-            _bounded(p.repetition_penalty),
-        )
+        floats[s.INVERSE] = p.temperature and _bounded(1 / p.temperature)
+        floats[s.REPETITION] = _bounded(p.repetition_penalty)
         floats[s.TOP_P] = max(cuts.top_p, 1e-9)  # the likeliest token always stays
         floats[s.MIN_P], floats[s.TYPICAL_P] = cuts.min_p, cuts.typical_p
         floats[s.FREQUENCY], floats[s.PRESENCE] = p.frequency_penalty, p.presence_penalty

@@ -11,7 +11,8 @@ import torch
 
 from halimede.kernels import gpu
 from halimede.kernels.interface import Precision
-from halimede.runner.selftest import SELF_TESTS, Harness
+from halimede.runner.selftest.cases import SELF_TESTS
+from halimede.runner.selftest.harness import Harness
 from tests.elsewhere import compiled
 
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}

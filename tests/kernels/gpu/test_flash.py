@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import torch
 
 from halimede.kernels.interface import Precision
-from halimede.runner.selftest import SELF_TESTS
+from halimede.runner.selftest.cases import SELF_TESTS
 from tests.elsewhere import interpreted
 
 

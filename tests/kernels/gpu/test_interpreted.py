@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from halimede.kernels.interface import Experts, Precision
-from halimede.runner.selftest import SELF_TESTS, Harness, find_fault
+from halimede.runner.selftest.cases import SELF_TESTS
+from halimede.runner.selftest.fault import find_fault
+from halimede.runner.selftest.harness import Harness
 from tests.elsewhere import interpreted
 
 CPU = torch.device("cpu")

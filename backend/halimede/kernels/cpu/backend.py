@@ -3,7 +3,6 @@
 import ctypes
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import lru_cache, partial
 from typing import cast
 
@@ -13,14 +12,13 @@ from torch import Tensor
 from halimede.kernels.cpu import attention, collective, delta, dense, experts, latent, lora, quantized, rowwise, screen
 from halimede.kernels.cpu.compiler import Argument
 from halimede.kernels.cpu.matrices import Packed
-from halimede.kernels.cpu.packing import Panels, WeightMemory, pack
 from halimede.kernels.cpu.pool import Kernel, Pool, Program
 from halimede.kernels.cpu.quantized_layout import TILE_ROWS
 from halimede.kernels.cpu.sampler import Sampler
 from halimede.kernels.cpu.simd import LANES
 from halimede.kernels.cpu.tiles import SINGLE_ROWS
 from halimede.kernels.cpu.weight_cache import WeightCache
-from halimede.kernels.formats import Part, segments
+from halimede.kernels.cpu.weights import WeightPacker
 from halimede.kernels.interface import (
     Attention,
     Batch,
@@ -43,7 +41,6 @@ _ROWS = 16  # of a task that treats each row alone
 _ALL = 1 << 30  # a block size that makes one task; also the window of a layer that has none
 _BLOCK_BYTES = 4 << 20  # of activations that a product keeps in the caches while weights stream by
 _QUANTIZED_BLOCK_BYTES = 700 << 10  # the same for tiles that go several times as fast, and need the level 2 cache
-_SCREEN_BITS, _SCREEN_FROM_BYTES = 6, 4 << 20
 _JOB_ROWS = 48  # query rows that share one pass over K and V
 
 
@@ -70,8 +67,8 @@ class CpuKernels(Kernels):
 
     def __init__(self, batch: Batch, precision: Precision, threads: int | Pool) -> None:
         super().__init__(batch, precision)
-        self._memory, self.pool = WeightMemory(), threads if isinstance(threads, Pool) else Pool(threads)
-        self._weight_cache: WeightCache | None = None
+        self.pool = threads if isinstance(threads, Pool) else Pool(threads)
+        self._packer = WeightPacker(precision.weights, self.formats)
         self._sampler = Sampler(self.pool, len(batch.logits_indices))
         counts = _integers(6)
         self._counts = counts.numpy()
@@ -99,46 +96,24 @@ class CpuKernels(Kernels):
         return attention.PAGE * ((0 if layer.latent else layer.head_dim) + _padded(layer.head_dim) + scales)
 
     def keep_weights(self, source: str) -> None:
-        self._weight_cache = WeightCache(source, self._memory, self.pool.threads)
+        self._packer.cache = WeightCache(source, self._packer.memory, self.pool.threads)
 
     def loaded(self) -> None:
-        if self._weight_cache:
-            self._weight_cache.commit()
+        if self._packer.cache:
+            self._packer.cache.commit()
 
     def prepare(self, dense: Linear) -> Matrix:
         return self._adaptable(self.prepare_experts([dense]), [dense.weight])
 
     def prepare_experts(self, experts: Sequence[Linear]) -> Packed:
-        return Packed.of(experts, self._packed(lambda: self._pack(experts, self._segments(experts))))
+        return self._counted(self._packer.matrices(experts))
 
     def prepare_head(self, dense: Linear) -> Matrix:
-        def make() -> list[Panels]:
-            loaded = self._segments([dense], whole=True)
-            (head,) = self._pack([dense], loaded)
-            bits = 8 * head.tensors["panels"].nbytes / (head.outputs * head.inputs)
-            if bits < 1.5 * _SCREEN_BITS or head.tensors["panels"].nbytes < _SCREEN_FROM_BYTES:
-                return [head]
-            copy, norms = screen.make_screen(loaded[0][0], _SCREEN_BITS)
-            screening = pack([copy], False, self._memory)
-            screening.tensors["norms"], screening.name = norms, ""
-            return [head, screening]
+        return self._adaptable(self._counted(self._packer.head(dense)), [dense.weight])
 
-        head, *screening = self._packed(make)
-        packed = replace(Packed.of([dense], [head]), screen=Packed.of([dense], screening) if screening else None)
-        return self._adaptable(packed, [dense.weight])
-
-    def _segments(self, experts: Sequence[Linear], whole: bool = False) -> list[list[Part]]:
-        whole |= experts[0].gated or len(experts) > 1
-        return segments([expert.weight for expert in experts], whole, self.precision.weights)
-
-    def _pack(self, experts: Sequence[Linear], loaded: list[list[Part]]) -> list[Panels]:
-        return [pack(parts, experts[0].gated, self._memory) for parts in zip(*loaded, strict=True)]
-
-    def _packed(self, make: Callable[[], list[Panels]]) -> list[Panels]:
-        made = self._weight_cache.get(make) if self._weight_cache else make()
-        self.weight_bytes = self._memory.bytes
-        self.formats.update({p.name: len(p.tensors["panels"]) * LANES * p.inputs for p in made if p.name})
-        return made
+    def _counted(self, packed: Packed) -> Packed:
+        self.weight_bytes = self._packer.memory.bytes
+        return packed
 
     def embed(self, table: Matrix, ids: Tensor, first: int = 0, scale: float = 1.0) -> Buffer:
         table, term = self._terms(table)
@@ -394,8 +369,8 @@ class CpuKernels(Kernels):
 
     def close(self) -> None:
         self.pool.close()
-        if self._weight_cache:
-            self._weight_cache.close()
+        if self._packer.cache:
+            self._packer.cache.close()
 
     def _cut(self) -> None:
         program, self._program = self._program.seal(), Program()

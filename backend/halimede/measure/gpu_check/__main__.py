@@ -21,7 +21,8 @@ from halimede.measure.gpu_check.engines import Check, Verdict
 from halimede.measure.gpu_check.stages import CheckLog, run_checks, run_stage
 from halimede.protocol.errors import LoadError
 from halimede.runner.platform import has_bfloat16
-from halimede.runner.selftest import SELF_TESTS, SelfTest
+from halimede.runner.selftest.cases import SELF_TESTS
+from halimede.runner.selftest.harness import SelfTest
 
 _SECONDS = 8 * 60 - 15  # the rest is for starting and stopping
 _SPEED_SECONDS = 4 * 60  # of those, kept on a device for the stages that need it alone

@@ -102,11 +102,9 @@ class Toy:
     def against_reference(self, **settings: Any) -> Verdict:
         """The reference scores the engine's own tokens, so a near tie that falls the other way spoils nothing."""
         with self._engine(**settings) as engine:
-            runs, config, stats = (
-                self._run(engine, [{"temperature": 0, "logit_bias": self._bias}]),
-                engine.config,
-                engine.stats(),
-            )
+            runs = self._run(engine, [{"temperature": 0, "logit_bias": self._bias}])
+            config = engine.config
+            stats = engine.stats()
         scoring = SamplingParams(max_tokens=0, prompt_logprobs=1)
         texts = [prompt + [one.token for one in run] for prompt, run in zip(self._prompts, runs, strict=True)]
         with self._engine(device="cpu", kernels="reference", quantization=config.quantization) as reference:

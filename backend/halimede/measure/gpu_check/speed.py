@@ -137,10 +137,8 @@ class Race:
         return True, f"{self._length} tokens in and {self._length} out for each stream: {times}"
 
     def _judge(self, streams: int) -> Verdict:
-        figures, cost = (
-            [self._saved(name) for name in ("halimede", "transformers", "limits")],
-            ModelCost.of(self._shape, {}),
-        )
+        figures = [self._saved(name) for name in ("halimede", "transformers", "limits")]
+        cost = ModelCost.of(self._shape, {})
         if not (all(figures) and cost):
             return False, "a side was not timed"
         ours, theirs = (seconds[self._streams.index(streams)] for seconds in figures[:2])

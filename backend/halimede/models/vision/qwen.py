@@ -39,10 +39,8 @@ class QwenVL(VisionDecoder, Llama):
 class QwenEncoder(Encoder):
     def __init__(self, s: QwenVision, weights: Weights, kernels: Kernels, biased: bool) -> None:
         super().__init__(weights, kernels, s.patch_size, s.spatial_merge_size)
-        self.prefix, self._frames = (
-            self.root("patch_embed.proj.weight", "model.visual.", "visual."),
-            s.temporal_patch_size,
-        )
+        self.prefix = self.root("patch_embed.proj.weight", "model.visual.", "visual.")
+        self._frames = s.temporal_patch_size
         shape = (s.hidden_size, 3, self._frames, s.patch_size, s.patch_size)
         self._embed = self.linear(self.prefix + "patch_embed.proj", shape=shape, biased=biased)
         pairs = s.hidden_size // s.num_heads // 4

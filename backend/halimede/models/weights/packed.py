@@ -51,10 +51,8 @@ def gptq(layer: StoredLayer) -> tuple[Reader, int]:
         spans = around(columns, span) if shuffled is None else range(groups)
         codes = _cut(unpack(layer.read(weight, around(columns, pack), rows).T, bits), columns, pack)
         zeros = _cut(unpack(layer.read(zero, spans, around(rows, pack)), bits), rows, pack).T
-        zeros, scales = (
-            (zeros + layer.quantization.zeros_less_one) & ((1 << bits) - 1),
-            layer.read(scale, spans, rows).T,
-        )
+        zeros = (zeros + layer.quantization.zeros_less_one) & ((1 << bits) - 1)
+        scales = layer.read(scale, spans, rows).T
         if shuffled is None:
             return assemble(bits, codes, columns, span, scales, zeros)
         return regroup(bits, codes, scales, zeros, shuffled[columns.start : columns.stop])

@@ -99,10 +99,8 @@ class Sources:
         return _open_file(path)
 
     def _fetch(self, address: str, kind: str, deadline: float) -> IO[bytes]:
-        url, headers = (
-            httpx.URL(address),
-            {"Accept": f"{kind}/*", "Accept-Encoding": "identity", "User-Agent": "halimede"},
-        )
+        url = httpx.URL(address)
+        headers = {"Accept": f"{kind}/*", "Accept-Encoding": "identity", "User-Agent": "halimede"}
         if "%" in url.host:
             raise httpx.InvalidURL("its host has characters that no name has")
         for hop in range(MAX_REDIRECTS + 1):

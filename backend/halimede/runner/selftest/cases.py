@@ -1,8 +1,8 @@
-"""Tries a device's kernels on small random inputs, against the torch kernels in float32 on the CPU."""
+"""A self-test for each kernel and each of its variants."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -11,23 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halimede.kernels.formats import LazyWeight, Origin, Part, stack
-from halimede.kernels.interface import Attention, Batch, DeltaRule, DeltaShape, Experts, Linear, Norm, Precision, Rope
-from halimede.kernels.paged import PagedKernels
-from halimede.kernels.reference import ReferenceKernels
-from halimede.kernels.samples import FORMS, random_quantized
+from halimede.kernels.formats import LazyWeight, Origin, stack
+from halimede.kernels.interface import Attention, DeltaRule, DeltaShape, Experts, Linear, Rope
+from halimede.kernels.samples import FORMS
 from halimede.protocol.cache import CacheGroup
-from halimede.protocol.errors import LoadError
 from halimede.protocol.params import SamplingParams
 from halimede.protocol.step import MASKED, Chunk, SamplingMetadata, StepPlan
-from halimede.runner.batch import StagedWriter
 from halimede.runner.sampling import SamplingSettings
+from halimede.runner.selftest.harness import LONGEST, Harness, SelfTest
 from halimede.runner.state import DeviceState
 
-MakeKernels = Callable[[Batch, Precision], PagedKernels]
-
 _MIXED = ((0, 37), (150, 1), (15, 2), (0, 1), (70, 19))  # each sequence's (cached, new) tokens
-_LONGEST = 2304
 _CONTROLS: list[dict[str, Any]] = [
     {"temperature": 0, "watermark": True},
     {"temperature": 1.5, "top_k": 20},
@@ -35,43 +29,6 @@ _CONTROLS: list[dict[str, Any]] = [
     {"min_p": 0.02, "repetition_penalty": 1.5, "frequency_penalty": 0.5, "watermark": True},
     {"typical_p": 0.7},
 ]
-
-
-class Harness:
-    """One side of a self-test. Both sides draw the same inputs, rounded as the side under test must round them."""
-
-    def __init__(
-        self,
-        make: MakeKernels,
-        device: torch.device,
-        precision: Precision,
-        block_size: int,
-        axes: int = 1,
-        more: tuple[CacheGroup, ...] = (),
-    ) -> None:
-        self.writer = StagedWriter(64, 8, (CacheGroup.full(block_size, _LONGEST), *more), 4, axes, device=device)
-        self.kernels = make(self.writer.batch, precision)
-        self._generator = torch.Generator().manual_seed(0)
-
-    def random(self, *shape: int, scale: float = 1.0) -> Tensor:
-        return (torch.randn(shape, generator=self._generator) * scale).to(self.kernels.precision.weights)
-
-    def rows(self, count: int, width: int) -> Tensor:
-        return self.kernels.constant(self.random(count, width), self.kernels.dtype)
-
-    def dense(
-        self, outputs: int, inputs: int, biased: bool = False, forms: Sequence[str] = (), **options: Any
-    ) -> Linear:
-        """With several quantized `forms`, each has an equal share of the outputs."""
-        parts: list[Part] = [random_quantized(form, outputs // len(forms), inputs, self._generator) for form in forms]
-        parts = parts or [self.random(outputs, inputs, scale=inputs**-0.5)]
-        return Linear(
-            LazyWeight("", (outputs, inputs), lambda: parts), self.random(outputs) if biased else None, **options
-        )
-
-    def norm(self, width: int, biased: bool = False) -> Norm:
-        weight, bias = (self.kernels.constant(1 + self.random(width, scale=0.3)) for _ in range(2))
-        return Norm(weight, 1e-2, bias if biased else None)
 
 
 def _norm(harness: Harness, width: int, biased: bool, adding: bool) -> Iterator[Tensor]:
@@ -161,10 +118,8 @@ def _delta_rule(harness: Harness, shape: DeltaShape) -> Iterator[Tensor]:
     """Prompts that cross and fill pages, then drafts, of which one sequence keeps two and the other none."""
     k, state = harness.kernels, harness.kernels.batch.groups[-1]
     conv = k.constant(harness.random(shape.key_heads, shape.taps, shape.channels, scale=0.5))
-    rates, biases = (
-        k.constant(harness.random(shape.value_heads).abs() / 4),
-        k.constant(harness.random(shape.value_heads)),
-    )
+    rates = k.constant(harness.random(shape.value_heads).abs() / 4)
+    biases = k.constant(harness.random(shape.value_heads))
     layer = DeltaRule(shape, conv, rates, biases, harness.norm(shape.value_dim), k.place_state(shape))
     size = state.width * state.pages
     k.cache = torch.full((2 * size, k.block_bytes), 255, dtype=torch.uint8, device=k.device)
@@ -203,10 +158,8 @@ def _attention(
     k.reserve(Attention(*heads, 1.0))  # so that the layer under test does not start its block
     layer = k.reserve(replace(Attention(*heads, 1.5 * dim**-0.5, window, *norms), latent=latent, ahead=extras))
     if extras:
-        layer.sinks, layer.gains = (
-            k.constant(harness.random(layer.heads) + 2),
-            k.constant(harness.random(_LONGEST) / 8 + 1),
-        )
+        layer.sinks = k.constant(harness.random(layer.heads) + 2)
+        layer.gains = k.constant(harness.random(LONGEST) / 8 + 1)
     needs = [(cached + new) // size + 1 for cached, new in shapes]
     free = random.Random(0).sample(range(sum(needs) + 1), sum(needs))
     tables = [[free.pop() for _ in range(count)] for count in needs]
@@ -219,10 +172,10 @@ def _attention(
         if scales is not None:
             scales[at] = old.abs().amax(dim=-1, keepdim=True) / 127
         values[at] = (old if scales is None else (old / scales[at]).round()).to(values.dtype)
-        k.cache[table[: max(cached + 1 - (window or _LONGEST), 0) // size]] = 255
+        k.cache[table[: max(cached + 1 - (window or LONGEST), 0) // size]] = 255
     k.cache = k.cache.to(k.device)
 
-    turns = harness.random(_LONGEST, int(dim * rotated) // 2, scale=2).float()
+    turns = harness.random(LONGEST, int(dim * rotated) // 2, scale=2).float()
     axes = k.constant(torch.zeros(2 * turns.shape[1]), torch.int32)
     rope = Rope(k.constant(torch.cat([turns.cos(), turns.sin()], dim=1)), axes)
     width = (layer.heads + values.shape[1] * layer.kv_heads) * dim
@@ -250,44 +203,6 @@ def _sampling(harness: Harness) -> Iterator[Tensor]:
     tokens, scored = k.sample(2 * harness.rows(len(params), vocab), rows.sampling).wait()
     yield torch.eye(vocab)[tokens]
     yield torch.tensor([[each.logprob, each.top[1][1]] for each in scored.values()])
-
-
-def tolerance(dtype: torch.dtype) -> float:
-    """The relative error that rounding to this type explains in one row.
-
-    A rounding is off by eps / sqrt(12) on average. Attention has the most: Q, K, V, the odds and the output, and its
-    softmax doubles or trebles those of Q and K. That adds up to 1.3 eps, and the worst row may have half as much again.
-    float32's error is that of a sum over the longest context instead. With int8, both sides round alike but for ties.
-    """
-    if dtype == torch.int8:
-        return 1 / 127
-    return 2 * torch.finfo(dtype).eps * (_LONGEST**0.5 if dtype == torch.float32 else 1)
-
-
-@dataclass(frozen=True)
-class SelfTest:
-    name: str
-    run: Callable[[Harness], Iterator[Tensor]]
-    basic: bool = False  # it is tried at every start
-    cache: torch.dtype | None = None
-    block_size: int = 16
-    axes: int = 1
-    invariant: bool = False
-    more: tuple[CacheGroup, ...] = ()
-
-    def error(self, make: MakeKernels, device: torch.device, precision: Precision) -> float:
-        """The worst row's relative error, as a share of what rounding explains: a pass is at most 1, and not NaN."""
-        precision = replace(
-            precision, cache=self.cache or precision.cache, batch_invariant=self.invariant or precision.batch_invariant
-        )
-        sides = (make, device), (ReferenceKernels, torch.device("cpu"))
-        found, wanted = (
-            [rows.float().cpu() for rows in self.run(Harness(*side, precision, self.block_size, self.axes, self.more))]
-            for side in sides
-        )
-        errors = torch.cat([(a - b).norm(dim=1) / b.norm(dim=1) for a, b in zip(found, wanted, strict=True)])
-        summing = torch.float32 if device.type == "cpu" else torch.float16  # cards may multiply float32 as TF32
-        return float(errors.max()) / max(tolerance(dtype) for dtype in (precision.weights, precision.cache, summing))
 
 
 _GATED: dict[str, Any] = {"activation": "silu", "gated": True}
@@ -348,25 +263,3 @@ SELF_TESTS = [
     SelfTest("gated delta rule", partial(_delta_rule, shape=DeltaShape(2, 4, 20, 12, 4)), more=(_STATE,)),
     SelfTest("attention, split long context", partial(_attention, heads=(4, 1, 128), shapes=((2100, 3), (5, 1)))),
 ]
-
-
-def find_fault(
-    kernels: str, device: torch.device, precision: Precision, attn: str = "default", block_size: int = 16
-) -> str | None:
-    """Why the gpu or the reference kernels cannot be used on this device, if they cannot."""
-    name = "loading"
-    try:
-        make: MakeKernels = ReferenceKernels
-        if kernels == "gpu":
-            from halimede.kernels.gpu.backend import GpuKernels
-
-            make = partial(GpuKernels, attn=attn)
-        for test in SELF_TESTS:
-            name = test.name
-            if test.basic and not (ratio := replace(test, block_size=block_size).error(make, device, precision)) <= 1:
-                return f"the {kernels} kernels are wrong on {device} ({name}): {ratio:.3g} times the error allowed"
-    except LoadError:
-        raise
-    except Exception as error:  # whatever a missing package, a vendor's compiler or its driver raises
-        return f"the {kernels} kernels failed on {device} ({name}): {type(error).__name__}: {str(error)[-500:]}"
-    return None
