@@ -54,6 +54,7 @@ def test_each_contender_does_all_of_its_work(arena, contender, workload):
     assert 0 < arena.measure(contender, workload, 0) < math.inf
 
 
+@pytest.mark.long
 def test_the_stand_in_takes_the_kernels_place_inside_triton_on_loopback(arena):
     before = set(psutil.Process().children())
     contender = plan.Contender("", "gateway", stand_in=0.3)

@@ -50,10 +50,12 @@ def test_the_tokenizer_may_be_a_hub_name(tiny_model, smollm2):
         assert llm.tokenize("Hello world") == [19556, 905]
 
 
-@pytest.mark.parametrize("with_weights", [True, False])
-def test_an_adapter_is_refused_by_name(tiny_model, tmp_path, with_weights):
+@pytest.mark.parametrize(
+    ("with_weights", "cause"), [(True, "has no adapter_model"), (False, "base model cannot be had")]
+)
+def test_a_folder_with_half_an_adapter_is_refused(tiny_model, tmp_path, with_weights, cause):
     if with_weights:
         shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
     (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    with pytest.raises(LoadError, match=r"adapter_config\.json: LoRA adapters are not supported"):
+    with pytest.raises(LoadError, match=cause):
         LLM(tmp_path)

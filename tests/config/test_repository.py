@@ -122,7 +122,7 @@ def test_a_model_json_written_for_vllm(tmp_path, encoding):
     ("text", "named"),
     [
         ("{}", "model: is required"),
-        ('{"model": "m", "enable_lora": true}', "enable_lora: Halimede lacks LoRA adapters"),
+        ('{"model": "m", "enable_prompt_embeds": true}', "enable_prompt_embeds: Halimede lacks embeddings"),
         ('{"model": "m", "max_num_seqs": 0}', "max_num_seqs"),
         ('{"model": "m",}', "not valid JSON"),
     ],

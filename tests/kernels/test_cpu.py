@@ -222,7 +222,12 @@ def logits_in_each_format(model):
 
 
 @pytest.mark.parametrize(
-    "target", [name for name in TARGETS if name != TARGET.name and (name != "avx2" or HOST != "neon")]
+    "target",
+    [
+        pytest.param(name, marks=[pytest.mark.long] * (name == "neon"))
+        for name in TARGETS
+        if name != TARGET.name and (name != "avx2" or HOST != "neon")
+    ],
 )
 def test_another_hosts_tiles_give_the_same_bits(tiny_model, tmp_path, target):
     code = (

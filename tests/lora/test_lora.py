@@ -64,6 +64,7 @@ def test_over_quantized_weights_an_adapter_moves_the_logprobs_as_pefts_does(tiny
     assert logprob_errors(model, adapted).mean() < 2 * rounding < logprob_errors(base, adapted).mean()
 
 
+@pytest.mark.long
 def test_drafts_and_rank_processes_change_no_token(tiny_model, tmp_path):
     make_adapter(tmp_path, tiny_model)
     found, params = [], SamplingParams(temperature=0, max_tokens=30, ignore_eos=True)

@@ -58,6 +58,7 @@ def bits_verdict(folder, batch_invariant):
     return engines.Toy(folder, "cpu", small=True).same_bits("float32", batch_invariant)
 
 
+@pytest.mark.long
 def test_only_the_fixed_order_gives_the_same_bits_under_any_load(tmp_path):
     passed, detail = interpreted(bits_verdict, tmp_path, True)
     assert passed, detail

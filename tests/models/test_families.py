@@ -150,6 +150,7 @@ def test_gpt2_cannot_pass_its_learned_positions(case):
         open_ranks(case("gpt2")[0], max_model_len=1025, allow_long_max_model_len=True)
 
 
+@pytest.mark.long
 def test_real_gpt2_gives_transformers_greedy_tokens():
     name, prompts = "openai-community/gpt2", ["The moons of Neptune", "def add(a, b):", "In 1905, a clerk in Bern"]
     with LLM(name, kv_cache_dtype="float32", max_num_batched_tokens=8) as llm:

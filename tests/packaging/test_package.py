@@ -18,7 +18,7 @@ from tests.servers import ROOT
 
 PACKAGE = ROOT / "backend/halimede"
 _BROUGHT_BY_OTHERS = {"grpc", "llvmlite", "pydantic_core", "starlette", "triton"}  # the last by torch for a GPU
-_NEVER_REQUIRED = {"halimede", "openvino", "openvino_genai", "triton_python_backend_utils"}
+_NEVER_REQUIRED = {"halimede", "openvino", "openvino_genai", "sentence_transformers", "triton_python_backend_utils"}
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +61,7 @@ def test_every_import_is_a_requirement(wheel):
     assert {"torch", "yaml"} <= modules
     for module in modules:
         extra = next((extra for extra in MODULES if module in MODULES[extra]), "")
+        extra += "-cpu" * (extra == "mooncake")  # the build that is installed here
         assert requirements(wheel, extra) & {canonicalize_name(name) for name in homes[module]}, module
 
 

@@ -5,8 +5,8 @@ import json
 import pytest
 import sentencepiece
 
+from halimede.benchmarks.texts import PASSAGES, QUESTIONS
 from halimede.processing.tokenizer import load_tokenizer
-from tests.servers import ROOT
 
 LLAMA = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity", "split_digits": True}
 LLAMA |= {"remove_extra_whitespaces": False, "allow_whitespace_only_pieces": True}
@@ -14,12 +14,14 @@ TEXTS = [
     "Hello, the server 你好 🙂",
     "a  b\n\tc   1234 ",
     "x<hole>y",
-    *(ROOT / "docs/limits.md").read_text().split("\n\n"),
+    "| a body | 32 MiB; past it, HTTP 413 | `--max-model-len` × 2 |\n| [a link](page.md#top) | 4,096 |",
+    *QUESTIONS,
+    *PASSAGES,
 ]
 
 
 def train(folder, **options):
-    corpus = (ROOT / "README.md").read_text().splitlines()
+    corpus = [*PASSAGES[:3], *QUESTIONS, "1 2 3 4 | ` # 1234 --"]
     with (folder / "tokenizer.model").open("wb") as file:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(corpus),

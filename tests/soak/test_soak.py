@@ -24,6 +24,7 @@ for name in map(str.strip, sys.stdin):
 """
 
 
+@pytest.mark.long
 def test_ten_seconds_of_trouble_lose_no_request_and_change_no_token(tiny_model):
     with halimede_serve(tiny_model, *FLAGS) as server:
         run = Soak(server, seed=1)

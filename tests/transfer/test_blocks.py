@@ -1,6 +1,6 @@
 """Real Mooncake between two engines: every cache kind and layout gives what one server gives."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -84,6 +84,24 @@ def test_prompt_logprobs_are_computed_by_the_decoder(pair):
     found = split(reading, decoding, prompt(70, 2), params)
     assert found.prompt_logprobs == alone.generate(prompt(70, 2), params)[0].prompt_logprobs
     wait_until_free(reading, decoding)
+
+
+def test_a_claim_that_comes_while_its_prompt_is_being_queued_waits(pair, monkeypatch):
+    (reading, decoding, _), text, name = pair, prompt(60, 77), {"transfer_id": "xfer-slow"}
+    address = "{remote_host}:{remote_port}".format(**(words := prefill(reading, prompt(3))))
+    decoding.generate(prompt(3), ONE, kv_transfer_params=words)
+    put, answers = reading.engine._queue.put, []
+
+    def slow_put(seq):
+        pulling = name | {"do_remote_prefill": True, "remote_bootstrap_addr": address}
+        answers.append(thread.submit(decoding.generate, text, ONE, kv_transfer_params=pulling))
+        wait(answers, 0.5)
+        put(seq)
+
+    monkeypatch.setattr(reading.engine._queue, "put", slow_put)
+    with ThreadPoolExecutor(1) as thread:
+        reading.generate(text, ONE, kv_transfer_params=name | {"do_remote_decode": True})
+    assert answers[0].result()[0].num_cached_tokens == 48
 
 
 def test_both_requests_at_once_as_infinilms_proxy_sends_them(pair):

@@ -55,7 +55,8 @@ def unsharded(smollm2):
     return served_results(smollm2)
 
 
-@pytest.mark.parametrize(("tp", "pp"), [(2, 2), *(pytest.param(*n, marks=long) for n in [(1, 2), (2, 1), (3, 1)])])
+@pytest.mark.parametrize(("tp", "pp"), [(2, 2), (1, 2), (2, 1), (3, 1)])
+@pytest.mark.long
 def test_smollm2_gives_the_same_results_in_every_layout(smollm2, unsharded, tp, pp):
     sharded = served_results(smollm2, "-tp", tp, "-pp", pp)
     assert [tokens for tokens, _ in sharded] == [tokens for tokens, _ in unsharded]

@@ -105,9 +105,11 @@ class Engine:
         """Queue a request and return its id. If this raises RequestError, `outbox` stays empty."""
         request = replace(request, ticket=self.ticket()) if request.ticket is None else request
         seq = make_sequence(next(self._ids), request, outbox, self.config, self.checkpoint, self._capacity)
-        if self.connector:
-            self.connector.expect(seq, partial(self._queue.open.__contains__, seq.id))
-        self._queue.put(seq)
+        try:
+            self._queue.put(seq)
+        finally:  # only now does "not open" mean that it has ended, or was refused
+            if self.connector:
+                self.connector.expect(seq, partial(self._queue.open.__contains__, seq.id))
         if request.timeout is not None:
             self._expire_at(time.monotonic() + min(request.timeout, threading.TIMEOUT_MAX), seq.id)
         return seq.id

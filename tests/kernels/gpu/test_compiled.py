@@ -80,7 +80,7 @@ def build(target, dtype, names, every_variant=False):
 def check(built, target):
     for name, size, shared, matrix_units in built:
         assert size > 1000 and shared <= SHARED_MEMORY[target], name
-        assert matrix_units == (name in ("_attend", "_matmul")), name
+        assert matrix_units == (name in ("_attend", "_matmul", "_shrink", "_expand")), name
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

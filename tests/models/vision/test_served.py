@@ -16,6 +16,8 @@ from tests.pictures import SMOLVLM, conversation, drawing, file_of, load_image_o
 from tests.servers import ROOT, halimede_serve
 from tests.serving.triton.streams import Failed, ask
 
+pytestmark = pytest.mark.long
+
 SETTINGS = {"size": {"longest_edge": 512}}  # one tile an image, where the default makes 13 of these
 TOKENS = 12
 RED, BLUE = drawing("ellipse", "red"), drawing("rectangle", "blue")

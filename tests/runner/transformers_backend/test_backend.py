@@ -199,7 +199,8 @@ def test_a_checkpoints_code_does_not_run_unless_trusted(foreign, tmp_path):
         ({"model_type": "nobody"}, {}, "does not know it"),
         ({"model_type": "vit"}, {}, "not a decoder-only"),
         ({"is_encoder_decoder": True}, {}, "has an encoder"),
-        ({"architectures": ["GPTNeoXForSequenceClassification"]}, {}, "does not predict the next token"),
+        ({"architectures": ["GPTNeoXForSequenceClassification"]}, {}, "pooling needs a native decoder"),
+        ({"architectures": ["GPTNeoXForTokenClassification"]}, {}, "does not predict the next token"),
         ({"quantization_config": {"quant_method": "gptq"}}, {}, "gptq"),
         ({"num_hidden_layers": 3}, {}, "no tensor gpt_neox.layers.2."),
         ({"num_hidden_layers": 1}, {}, "no place for gpt_neox.layers.1."),
@@ -214,7 +215,8 @@ def test_a_model_that_cannot_run_is_refused_by_name(foreign, tmp_path, changes, 
 
 
 def test_an_encoder_is_refused(tmp_path):
-    assert "later tokens" in refusal(make_checkpoint(tmp_path, "bert", num_hidden_layers=1))
+    assert "--convert embed" in refusal(make_checkpoint(tmp_path / "native", "bert", num_hidden_layers=1))
+    assert "later tokens" in refusal(make_checkpoint(tmp_path / "other", "electra", num_hidden_layers=1))
 
 
 def test_limits_of_devices_and_positions(foreign):

@@ -188,7 +188,7 @@ def test_a_body_that_is_no_json_object_is_400(gateway, body):
 
 
 def test_unknown_routes_and_methods_have_the_error_shape(gateway):
-    for path, expected in (("/v1/embeddings", 404), ("/v1/completions", 405)):
+    for path, expected in (("/v1/audio/speech", 404), ("/v1/completions", 405)):
         status, text = fetch(gateway.url + path)
         assert (status, set(json.loads(text)["error"])) == (expected, {"message", "type", "param", "code"})
 

@@ -47,7 +47,11 @@ def sharded(tiny_model):
 
 @pytest.mark.parametrize(
     ("victim", "blow"),
-    [("worker", signal.SIGKILL), ("stub", signal.SIGKILL), ("stub", signal.SIGSTOP)],
+    [
+        ("worker", signal.SIGKILL),
+        ("stub", signal.SIGKILL),
+        pytest.param("stub", signal.SIGSTOP, marks=pytest.mark.long),
+    ],
     ids=["worker killed", "stub killed", "stub suspended"],
 )
 def test_open_requests_fail_and_service_returns(sharded, victim, blow):

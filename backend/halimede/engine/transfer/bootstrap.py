@@ -33,7 +33,7 @@ class Mismatch(TransferFailed):
     """No pages of that server will ever do."""
 
 
-class Offer(BaseModel):
+class LeaseOffer(BaseModel):
     """The answer to a claim."""
 
     state: Literal["held", "pending", "dropped", "unknown"]
@@ -160,13 +160,13 @@ class BootstrapClient:
     async def close(self) -> None:
         await self._session.close()
 
-    async def claim(self, source: tuple[str, int], key: bytes, ordered: bool, wanted: Callable[[], bool]) -> Offer:
+    async def claim(self, source: tuple[str, int], key: bytes, ordered: bool, wanted: Callable[[], bool]) -> LeaseOffer:
         """Wait for the prefiller's lease. Unless the two requests are `ordered`, the prefiller's may not have come."""
         steps, since = None, time.monotonic()
         while wanted():
             data = await self._post(source, "/claim" if ordered else "/claim?early", key)
             try:
-                offer = Offer.model_validate(msgpack.unpackb(data))
+                offer = LeaseOffer.model_validate(msgpack.unpackb(data))
             except (ValueError, TypeError):
                 raise TransferFailed("its answer is not that of a Halimede prefiller") from None
             if not offer.facts:

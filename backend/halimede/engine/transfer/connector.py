@@ -69,7 +69,7 @@ class Connector:
     def expect(self, seq: Sequence, is_open: Callable[[], bool]) -> None:
         """A decoder may ask for a prompt's pages before they are computed."""
         if seq.transfer and not seq.transfer.source:
-            with suppress(RuntimeError):  # the engine has closed, and refuses the sequence next
+            with suppress(RuntimeError):  # the engine has closed, and has refused the sequence
                 self._loop.call_soon_threadsafe(self._server.remember, seq.transfer.key, is_open)
 
     def gate(self, scheduler: Scheduler, executor: Executor, totals: EngineStats) -> TransferGate:

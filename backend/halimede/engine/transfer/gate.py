@@ -23,7 +23,14 @@ from halimede.engine.gate import Gate, wait_for
 from halimede.engine.scheduler import Scheduler
 from halimede.engine.sequence import Sequence
 from halimede.engine.swap import Key
-from halimede.engine.transfer.bootstrap import BootstrapClient, BootstrapServer, Lease, Mismatch, Offer, TransferFailed
+from halimede.engine.transfer.bootstrap import (
+    BootstrapClient,
+    BootstrapServer,
+    Lease,
+    LeaseOffer,
+    Mismatch,
+    TransferFailed,
+)
 from halimede.protocol.errors import ErrorKind, LoadError, RequestError
 from halimede.protocol.request import EngineOutput, EngineStats, Transfer
 from halimede.protocol.step import Executor
@@ -54,7 +61,7 @@ class TransferGate(Gate):
         self._settings, self._loop, self._server, self._client = settings, loop, server, client
         self._scheduler, self._pool, self._executor, self._totals = scheduler, scheduler.pool, executor, totals
         self._posted: deque[Callable[[], None]] = deque()
-        self._claimed: deque[tuple[_Pull, Offer]] = deque()  # waiting for room
+        self._claimed: deque[tuple[_Pull, LeaseOffer]] = deque()  # waiting for room
         self._arriving: set[Key] = set()
         self._settled: list[Sequence] = []
         self._tasks: set[Future[None]] = set()
@@ -133,7 +140,7 @@ class TransferGate(Gate):
         else:
             self._post(self._settle, pull, None, sum(sizes))
 
-    def _make_room(self, pull: _Pull, offer: Offer) -> bool:
+    def _make_room(self, pull: _Pull, offer: LeaseOffer) -> bool:
         """Set pages aside for what the pool lacks, and have them filled. False if that has to wait."""
         seq, pool = pull.seq, self._pool
         if seq.ended:
