@@ -13,6 +13,7 @@ from halimede.measure.endpoints import triton
 from halimede.measure.load import run_request
 from halimede.measure.model_client import InferRequest, ModelClient
 from halimede.measure.submit import make_parser, submit
+from halimede.measure.sweep import plot_sweep
 from halimede.measure.trace import LoadRequest
 from halimede.protocol import schema
 from halimede.protocol.errors import RequestError
@@ -192,6 +193,16 @@ def test_bench_sweeps_cold_prompts(server, tiny_model, tmp_path, capsys, monkeyp
         assert row["peak_memory_mb"] > 100
         assert ("limit_share" in row) == (way != "http")
     assert "first token ms" in capsys.readouterr().out
+    assert (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("streams", [[1], [2], [1, 8]])
+@pytest.mark.parametrize("absent", [None, 0.0])
+def test_a_sweep_is_plotted_when_a_measure_has_no_value(tmp_path, streams, absent):
+    """A remote server's memory is unknown, and tokens that come in one event have no time between them."""
+    known = {"input_len": 4, "output_len": 2, "tokens_per_second": 100.0, "first_token_ms": 20.0}
+    rows = [known | {"concurrency": each, "per_token_ms": absent, "peak_memory_mb": absent} for each in streams]
+    plot_sweep(rows, tmp_path / "b.png")
     assert (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -160,6 +160,7 @@ def plot_sweep(rows: Sequence[Row], path: Path) -> None:
             points = sorted((row["concurrency"], row[key] or np.nan) for row in group)
             axes.plot(*zip(*points, strict=True), marker="o", label=f"{input_len} in, {output_len} out")
         axes.axhline(0, linewidth=0)  # so that the margin above a flat line is a share of its height
+        axes.set_xlim(streams[0] / 1.2, streams[-1] * 1.2)  # a panel may have no point to take them from
         axes.set_xscale("log", base=2)
         axes.set(title=title, xlabel="streams", xticks=streams, xticklabels=streams, ylim=(0, None))
         axes.legend()

@@ -26,6 +26,7 @@ from halimede.serving.gateway.access import CLIENT_LEFT, Access, Follow, HttpMet
 from halimede.serving.gateway.http import (
     CatchFailures,
     RequireKey,
+    UnderPrefix,
     WhileConnected,
     aside,
     dialect_at,
@@ -59,7 +60,7 @@ def create_app(
     async def on_error(request: Request, error: Exception) -> Response:
         return failure(dialect_at(request.scope), error)
 
-    app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False, root_path=settings.root_path)
+    app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
     routes = _Routes(client, metrics_url)
     app.state.check_health = routes.check_health
     for path, dialect in BY_PATH.items():
@@ -78,6 +79,8 @@ def create_app(
     app.add_middleware(Follow, routes.http_metrics, {*BY_PATH, *gets}, settings.unlogged, settings.backend_logs_ids)
     if settings.cors:
         app.add_middleware(CORSMiddleware, expose_headers=["x-request-id"], **settings.cors)
+    if settings.root_path:
+        app.add_middleware(UnderPrefix, settings.root_path)
     return app
 
 

@@ -102,6 +102,16 @@ class RequireKey:
         await self._app(scope, receive, send)
 
 
+class UnderPrefix:
+    """Serves each route with or without `--root-path` before it. uvicorn's own option takes it only without."""
+
+    def __init__(self, app: ASGIApp, prefix: str) -> None:
+        self._app, self._prefix = app, prefix
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app({**scope, "root_path": self._prefix}, receive, send)
+
+
 class CatchFailures:
     """Answers an unexpected exception and logs its place. uvicorn would log its text, which may quote a prompt."""
 
