@@ -54,7 +54,7 @@ def text_of(event):
 
 def send(port, route, body, stream=True, leave=False):
     """The answer's `tokens` are its characters."""
-    answer = Answer()
+    answer, announced = Answer(), None
     with closing(HTTPConnection("127.0.0.1", port, timeout=PATIENCE)) as link:
         try:
             link.request("POST", route, json.dumps(body | {"stream": stream}), {"Content-Type": "application/json"})
@@ -63,7 +63,11 @@ def send(port, route, body, stream=True, leave=False):
                 return answer
             lines = (line[6:] for line in response if line.startswith(b"data: {")) if stream else [response.read()]
             for event in map(json.loads, lines):
+                if route == "/v1/responses" and event.get("type") == "error" and not announced:
+                    announced = event["error"]  # as at OpenAI, it gives the cause and response.failed ends the stream
+                    continue
                 if error := event.get("error") or event.get("response", {}).get("error"):
+                    error = announced if announced and event.get("type") == "response.failed" else error
                     down = "unavailable" in json.dumps(error) or error.get("type") == "overloaded_error"
                     answer.fail("unavailable" if down else "error", json.dumps(error))
                     continue

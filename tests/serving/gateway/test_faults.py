@@ -121,6 +121,18 @@ def test_a_failure_mid_stream_makes_the_sdk_raise(gateway):
         gateway.chat()
 
 
+def test_a_failed_response_stream_gives_the_error_and_then_ends_once(gateway):
+    gateway.model.script, gateway.model.pause_at = [*gateway.encode("ok"), FAIL], 1
+    response = post(gateway, '{"input": "hi", "stream": true}', "/v1/responses").getresponse()
+    gateway.model.resume.set()
+    events = [json.loads(line[6:]) for line in response if line.startswith(b"data: ")]
+    *before, error, failed = events
+    assert (error["type"], failed["type"], failed["response"]["status"]) == ("error", "response.failed", "failed")
+    assert "overflowed" in error["message"] and failed["response"]["error"]["message"] == error["message"]
+    assert {event["response"]["status"] for event in before if "response" in event} == {"in_progress"}
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_work_stops_when_the_client_leaves(gateway, stream):
     gateway.model.script, gateway.model.pause_at = [500] * 900, 3
