@@ -45,6 +45,8 @@ class Dots:
                         continue
                     pairs = self._pair_sums(b, weight, x)
                     partial[row, panel] = b.add(partial[row, panel], pairs) if (row, panel) in partial else pairs
+                    if self._isa == "avx2":
+                        partial[row, panel] = _pinned(b, partial[row, panel])
                     if count % self._run == 0 or count == len(words):
                         widened = self._x86(b, "pmadd.wd", SUMS, partial.pop((row, panel)), constant(SHORTS, 1))
                         sums[row][panel] = b.add(sums[row][panel], widened)
@@ -94,6 +96,13 @@ class Dots:
 
 Words = Callable[[int], ir.Value]
 """Emits the word with this index."""
+
+
+def _pinned(b: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """A running sum that LLVM cannot see through. It would turn the chain into a tree, and run out of 16 registers."""
+    halves = [simd.shuffle(b, value, value, range(start, start + LANES)) for start in (0, LANES)]
+    low, high = (b.asm(ir.FunctionType(h.type, [h.type]), "", "=x,0", [h], side_effect=True) for h in halves)
+    return simd.shuffle(b, low, high, range(2 * LANES))
 
 
 def _split(b: ir.IRBuilder, name: str, result: ir.VectorType, count: int, *values: ir.Value) -> ir.Value:

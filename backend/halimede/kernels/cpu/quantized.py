@@ -20,9 +20,11 @@ from halimede.kernels.cpu.simd import (
     store,
     total,
 )
+from halimede.kernels.cpu.target import TARGET
 from halimede.kernels.formats import GROUP
 
 _ROUNDER = 1.5 * 2**23  # a float32 this large has no fraction
+_NEAR_LEAD, _LONG_PANEL = TARGET.near_lead, 24 << 10
 
 
 def to_records(
@@ -74,13 +76,15 @@ def linear(
     start, stop, strip, stored = locate(start, stop, strip, jobs, expert_strips)
     weights, depth = panels + 2 * stored * panel_bytes, blocks * groups
     first, tiles = start // TILE_ROWS, (stop + TILE_ROWS - 1) // TILE_ROWS - start // TILE_ROWS
-    for index in range(tiles):  # between them, they prefetch the next strip at an even pace
+    near = _NEAR_LEAD and stop - start <= 2 and tiles == 1 and panel_bytes > _LONG_PANEL
+    lead = _NEAR_LEAD if near else 2 * panel_bytes
+    for index in range(tiles):  # between them, they prefetch a strip's worth at an even pace
         begin, end = max(start, (first + index) * TILE_ROWS), min(stop, (first + index + 1) * TILE_ROWS)
         share = (panel_bytes << FRACTION) // tiles
         tile(
             end - begin, sums + (begin - start) * 2 * LANES,
             x + ((first + index) * depth * TILE_ROWS + begin % TILE_ROWS) * record,
-            weights, panel_bytes, blocks, groups, (2 * panel_bytes << FRACTION) + index * share, share // depth,
+            weights, panel_bytes, blocks, groups, (lead << FRACTION) + index * share, share // depth,
         )  # fmt: skip
     bias, one = bias + 2 * stored * LANES, splat(1)
     finish(

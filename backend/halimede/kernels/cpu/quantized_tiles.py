@@ -43,7 +43,7 @@ def tile(b: ir.IRBuilder, height: ir.Value, sums: ir.Value, x: ir.Value, strip: 
 
 def emit_strip(b: ir.IRBuilder, layout: PanelLayout, height: int, width: int, *values: ir.Value) -> None:
     sums, x, strip, panel_bytes, blocks, groups, lead, pace = values
-    width = 2 if height == 1 else width  # two streams keep more reads in flight
+    width = 2 if height <= 2 else width  # two streams keep more reads in flight
     with simd.loop(b, I64(2 // width)) as first:
         panels = [b.gep(strip, [b.mul(b.add(first, I64(panel)), panel_bytes)]) for panel in range(width)]
         columns = b.gep(sums, [b.mul(first, I64(LANES))])
@@ -65,10 +65,16 @@ def _prefetch(b: ir.IRBuilder, layout: PanelLayout, panels: list[ir.Value], *val
     lead, pace, turn = values
     lines = -(-(layout.group + layout.header) // 64)
     start, step = b.add(lead, b.mul(turn, pace)), b.udiv(pace, I64(lines))
-    for line in range(lines):
+
+    def fetch(line: int) -> None:
         place = b.lshr(b.add(start, b.mul(step, I64(line))), I64(FRACTION))
         for panel in panels:
             simd.emit_prefetch(b, b.gep(panel, [place]))
+
+    fetch(0)
+    with b.if_then(b.icmp_signed(">", pace, I64(64 << FRACTION))):  # among many tiles, one line is enough for each
+        for line in range(1, lines):
+            fetch(line)
 
 
 def _add_group(b: ir.IRBuilder, layout: PanelLayout, homes: list[list[ir.Value]], *addresses: list[ir.Value]) -> None:

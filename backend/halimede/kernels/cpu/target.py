@@ -20,10 +20,12 @@ class CpuTarget:
     compact_rows: int  # and in one that also decodes compact weights
     quantized_rows: int  # and in one of quantized weights
     quantized_panels: int  # which is this many times 16 columns wide
+    unrolled: int = 1  # rows of depth in one turn of a tall float tile, where a loop's own instructions would slow it
+    near_lead: int = 0  # bytes that one or two rows prefetch ahead in long quantized panels; 0 for a whole strip
 
 
 TARGETS = {
-    "avx2": CpuTarget("avx2", 6, 2, 4, 4, 1),
+    "avx2": CpuTarget("avx2", 6, 2, 4, 4, 1, unrolled=4, near_lead=1024),
     "avx512": CpuTarget("avx512", 8, 8, 8, 12, 2),
     "neon": CpuTarget("neon", 6, 3, 4, 4, 1),
 }

@@ -7,6 +7,7 @@ Panels of int32 words are those of compact.py.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from llvmlite import ir
 from numba import types
@@ -19,6 +20,7 @@ from halimede.kernels.cpu.target import TARGET
 
 SINGLE_ROWS, DOUBLE_ROWS, COMPACT_ROWS = TARGET.single_rows, TARGET.double_rows, TARGET.compact_rows
 _FRACTION = 8  # prefetch positions are kept in 1/256 bytes
+_UNROLLED, _TALL = TARGET.unrolled, 4
 
 Cells = list[list[ir.Value]]  # an accumulator for each row and panel
 Addresses = list[ir.Value]  # one for each row on the left, or for each panel on the right
@@ -101,20 +103,37 @@ def _emit_tile(b: ir.IRBuilder, height: int, width: int, *values: ir.Value) -> N
         rows = [b.gep(left, [b.add(start, b.mul(left_stride, I64(row)))]) for row in range(height)]
         turns = b.udiv(simd.call(b, "llvm.smin.i64", I64, run, b.sub(depth, start)), I64(unit))
         first, step = (b.mul(each, unit_bytes) for each in (b.mul(lead, turns), pace))
-        with simd.loop(b, turns) as turn:
-
-            def fetch(part: ir.Value, parts: int, turn: ir.Value = turn) -> None:
-                position = b.add(b.add(first, b.mul(turn, step)), b.mul(part, b.udiv(step, I64(parts))))
-                for address in coming:
-                    simd.emit_prefetch(
-                        b, b.gep(b.bitcast(address, I8.as_pointer()), [b.lshr(position, I64(_FRACTION))])
-                    )
-
-            here = [b.gep(row, [b.mul(turn, I64(unit))]) for row in rows]
-            there = [b.gep(column, [b.mul(turn, I64(unit_size))]) for column in columns]
-            add(b, sums, here, there, right.kind, fetch)
+        done = I64(0)
+        if height >= _TALL and unit == 1 and _UNROLLED > 1:  # it prefetches once a turn, so that must keep the pace
+            slow = b.icmp_signed("<=", step, I64((64 << _FRACTION) // _UNROLLED))
+            bunches = b.select(slow, b.udiv(turns, I64(_UNROLLED)), I64(0))
+            done = b.mul(bunches, I64(_UNROLLED))
+            with b.if_then(b.icmp_signed(">", bunches, I64(0))), simd.loop(b, bunches) as bunch:
+                turn = b.mul(bunch, I64(_UNROLLED))
+                _prefetch(b, coming, first, step, turn, I64(0), 1)
+                for offset in range(_UNROLLED):
+                    here = _moved(b, _moved(b, rows, turn, 1), I64(offset), 1)
+                    there = _moved(b, _moved(b, columns, turn, LANES), I64(offset), LANES)
+                    _multiply_add(b, sums, here, [simd.read_vector(b, address, right.kind) for address in there])
+                    simd.fence(b)
+        with b.if_then(b.icmp_signed(">", turns, done)), simd.loop(b, b.sub(turns, done)) as rest:
+            turn = b.add(done, rest)
+            fetch = partial(_prefetch, b, coming, first, step, turn)
+            add(b, sums, _moved(b, rows, turn, unit), _moved(b, columns, turn, unit_size), right.kind, fetch)
     for cell, home in homes:
         simd.write(b, home, b.load(cell))
+
+
+def _moved(b: ir.IRBuilder, addresses: Addresses, turns: ir.Value, size: int) -> Addresses:
+    return [b.gep(address, [b.mul(turns, I64(size))]) for address in addresses]
+
+
+def _prefetch(
+    b: ir.IRBuilder, coming: Addresses, first: ir.Value, step: ir.Value, turn: ir.Value, part: ir.Value, parts: int
+) -> None:
+    position = b.add(b.add(first, b.mul(turn, step)), b.mul(part, b.udiv(step, I64(parts))))
+    for address in coming:
+        simd.emit_prefetch(b, b.gep(b.bitcast(address, I8.as_pointer()), [b.lshr(position, I64(_FRACTION))]))
 
 
 def _add_row(b: ir.IRBuilder, sums: Cells, left: Addresses, right: Addresses, kind: str, fetch: Fetch) -> None:
