@@ -115,7 +115,8 @@ def test_each_flow_gives_one_servers_bits_on_real_weights(smollm2_folder):
                 assert found["choices"][0]["logprobs"] == wanted["choices"][0]["logprobs"]
                 computed = 500 - (metric(second.url, "vllm:prefix_cache_hits_total") - before)
                 assert wanted["usage"]["prompt_tokens"] == 500 and computed == 4
-        print({name: second.settled_metric(f"halimede_kv_transfer_{name}_total") for name in ("bytes", "seconds")})
+            token_bytes = 30 * 2 * 3 * 64 * 2  # layers, K and V, heads, their size, float16
+        assert second.settled_metric("halimede_kv_transfer_bytes_total") == 3 * len(SAMPLINGS) * 496 * token_bytes
 
 
 @pytest.mark.long
