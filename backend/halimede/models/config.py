@@ -74,6 +74,7 @@ class ModelConfig(BaseModel):
 
     @property
     def delta_shape(self) -> DeltaShape:
+        """Only a family with `recurrent` layers has one."""
         raise NotImplementedError
 
     @property

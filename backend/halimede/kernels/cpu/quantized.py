@@ -5,8 +5,9 @@ import numpy as np
 from halimede.kernels.cpu.compiler import native
 from halimede.kernels.cpu.dense import finish, locate
 from halimede.kernels.cpu.quantized_layout import SCALE, STARTS, TILE_ROWS, TOTAL
-from halimede.kernels.cpu.quantized_tiles import FRACTION, tile, widen_group
+from halimede.kernels.cpu.quantized_tiles import tile, widen_group
 from halimede.kernels.cpu.simd import (
+    FRACTION,
     LANES,
     Ptr,
     Vec,

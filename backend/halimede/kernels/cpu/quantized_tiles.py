@@ -13,11 +13,10 @@ from numba.core import cgutils
 from halimede.kernels.cpu import simd
 from halimede.kernels.cpu.dots import BYTES, SUMS
 from halimede.kernels.cpu.quantized_layout import FP4_ZERO, SCALE, STARTS, TILE_ROWS, TOTAL, WORD, PanelLayout
-from halimede.kernels.cpu.simd import F32, I8, I16, I32, I64, LANES, VECTOR, Pointer, constant, primitive
+from halimede.kernels.cpu.simd import F32, FRACTION, I8, I16, I32, I64, LANES, VECTOR, Pointer, constant, primitive
 from halimede.kernels.cpu.target import TARGET
 from halimede.kernels.formats import FP4_DOUBLED, GROUP
 
-FRACTION = 8  # prefetch positions are kept in 1/256 bytes
 _HEIGHTS = [height for height in (1, 2, 3, 4, 5, 6, 8, 10, 12) if height <= TILE_ROWS]  # others take the next one up
 
 _UNROLLED = 4  # sums; with more, a whole group's code is too long for the processor's cache of decoded instructions
@@ -65,16 +64,10 @@ def _prefetch(b: ir.IRBuilder, layout: PanelLayout, panels: list[ir.Value], *val
     lead, pace, turn = values
     lines = -(-(layout.group + layout.header) // 64)
     start, step = b.add(lead, b.mul(turn, pace)), b.udiv(pace, I64(lines))
-
-    def fetch(line: int) -> None:
-        place = b.lshr(b.add(start, b.mul(step, I64(line))), I64(FRACTION))
-        for panel in panels:
-            simd.emit_prefetch(b, b.gep(panel, [place]))
-
-    fetch(0)
+    simd.prefetch_at(b, panels, start)
     with b.if_then(b.icmp_signed(">", pace, I64(64 << FRACTION))):  # among many tiles, one line is enough for each
         for line in range(1, lines):
-            fetch(line)
+            simd.prefetch_at(b, panels, b.add(start, b.mul(step, I64(line))))
 
 
 def _add_group(b: ir.IRBuilder, layout: PanelLayout, homes: list[list[ir.Value]], *addresses: list[ir.Value]) -> None:

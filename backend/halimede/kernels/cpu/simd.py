@@ -15,6 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 LANES = 16
+FRACTION = 8  # a position to prefetch is kept in 1/256 bytes
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 VECTOR = ir.VectorType(F32, LANES)
 STORED = {
@@ -217,10 +218,16 @@ def address(b: ir.IRBuilder, p: ir.Value) -> ir.Value:
 
 @primitive(types.none, Pointer)
 def prefetch(b: ir.IRBuilder, p: ir.Value) -> None:
-    emit_prefetch(b, p)
+    _emit_prefetch(b, p)
 
 
-def emit_prefetch(b: ir.IRBuilder, address: ir.Value) -> None:
+def prefetch_at(b: ir.IRBuilder, starts: list[ir.Value], position: ir.Value) -> None:
+    offset = b.lshr(position, I64(FRACTION))
+    for start in starts:
+        _emit_prefetch(b, b.gep(b.bitcast(start, I8.as_pointer()), [offset]))
+
+
+def _emit_prefetch(b: ir.IRBuilder, address: ir.Value) -> None:
     call(b, "llvm.prefetch.p0", ir.VoidType(), b.bitcast(address, I8.as_pointer()), I32(0), I32(2), I32(1))
 
 

@@ -15,11 +15,10 @@ from numba.core import cgutils
 
 from halimede.kernels.cpu import compact, simd
 from halimede.kernels.cpu.compiler import native
-from halimede.kernels.cpu.simd import I8, I64, LANES, VECTOR, Pointer, Ptr, is_int32, primitive
+from halimede.kernels.cpu.simd import FRACTION, I64, LANES, VECTOR, Pointer, Ptr, is_int32, primitive
 from halimede.kernels.cpu.target import TARGET
 
 SINGLE_ROWS, DOUBLE_ROWS, COMPACT_ROWS = TARGET.single_rows, TARGET.double_rows, TARGET.compact_rows
-_FRACTION = 8  # prefetch positions are kept in 1/256 bytes
 _UNROLLED, _TALL = TARGET.unrolled, 4
 
 Cells = list[list[ir.Value]]  # an accumulator for each row and panel
@@ -49,7 +48,7 @@ def extend(
     most = COMPACT_ROWS if is_int32(right) else SINGLE_ROWS
     tiles = (rows + most - 1) // most
     double = (rows + tiles - 1) // tiles <= DOUBLE_ROWS
-    pace = int(share * (1 << _FRACTION)) // tiles
+    pace = int(share * (1 << FRACTION)) // tiles
     size, larger = divmod(rows, tiles)
     panel = 0
     while panel < panels:
@@ -105,7 +104,7 @@ def _emit_tile(b: ir.IRBuilder, height: int, width: int, *values: ir.Value) -> N
         first, step = (b.mul(each, unit_bytes) for each in (b.mul(lead, turns), pace))
         done = I64(0)
         if height >= _TALL and unit == 1 and _UNROLLED > 1:  # it prefetches once a turn, so that must keep the pace
-            slow = b.icmp_signed("<=", step, I64((64 << _FRACTION) // _UNROLLED))
+            slow = b.icmp_signed("<=", step, I64((64 << FRACTION) // _UNROLLED))
             bunches = b.select(slow, b.udiv(turns, I64(_UNROLLED)), I64(0))
             done = b.mul(bunches, I64(_UNROLLED))
             with b.if_then(b.icmp_signed(">", bunches, I64(0))), simd.loop(b, bunches) as bunch:
@@ -131,9 +130,7 @@ def _moved(b: ir.IRBuilder, addresses: Addresses, turns: ir.Value, size: int) ->
 def _prefetch(
     b: ir.IRBuilder, coming: Addresses, first: ir.Value, step: ir.Value, turn: ir.Value, part: ir.Value, parts: int
 ) -> None:
-    position = b.add(b.add(first, b.mul(turn, step)), b.mul(part, b.udiv(step, I64(parts))))
-    for address in coming:
-        simd.emit_prefetch(b, b.gep(b.bitcast(address, I8.as_pointer()), [b.lshr(position, I64(_FRACTION))]))
+    simd.prefetch_at(b, coming, b.add(b.add(first, b.mul(turn, step)), b.mul(part, b.udiv(step, I64(parts)))))
 
 
 def _add_row(b: ir.IRBuilder, sums: Cells, left: Addresses, right: Addresses, kind: str, fetch: Fetch) -> None:
