@@ -55,7 +55,7 @@ def main() -> int:
 
 def slice_bytes(checkpoint: Checkpoint, parallel: ParallelState) -> int:
     """The size of a rank's matrices, as compact bfloat16. A tied table counts once in each stage that holds it."""
-    model = Llama(checkpoint, cast(Any, None), cast(Any, None), parallel)  # it is never loaded
+    model = Llama(checkpoint, cast(Any, ()), cast(Any, None), parallel)  # with no tensors, since it is never loaded
     config = model.config
     attention = 2 * (len(model.heads) + len(model.kv_heads)) * config.head_dim
     mlp = 3 * len(column_share(parallel, config.intermediate_size))
