@@ -20,7 +20,10 @@ def smollm2_folder(smollm2):
 
 @pytest.fixture(scope="module", autouse=True)
 def own_network(request):
-    """It holds for this thread, and for the threads and processes that it starts."""
+    """It holds for this thread, and for the threads and processes that it starts.
+
+    So these tests cannot use gRPC themselves: it connects from threads that earlier tests started outside.
+    """
     pytest.importorskip("mooncake.engine", reason="Mooncake needs Debian's libibverbs1", exc_type=ImportError)
     if any("smollm2_folder" in item.fixturenames for item in request.session.items if item.module is request.module):
         request.getfixturevalue("smollm2_folder")

@@ -115,8 +115,9 @@ def test_each_flow_gives_one_servers_bits_on_real_weights(smollm2_folder):
                 assert found["choices"][0]["logprobs"] == wanted["choices"][0]["logprobs"]
                 computed = 500 - (metric(second.url, "vllm:prefix_cache_hits_total") - before)
                 assert wanted["usage"]["prompt_tokens"] == 500 and computed == 4
-            token_bytes = 30 * 2 * 3 * 64 * 2  # layers, K and V, heads, their size, float16
-        assert second.settled_metric("halimede_kv_transfer_bytes_total") == 3 * len(SAMPLINGS) * 496 * token_bytes
+        wait_until(lambda: metric(second.url, "halimede_kv_transfers_total") == 3 * len(SAMPLINGS), 5)
+        token_bytes = 30 * 2 * 3 * 64 * 2  # layers, K and V, heads, their size, float16
+        assert metric(second.url, "halimede_kv_transfer_bytes_total") == 3 * len(SAMPLINGS) * 496 * token_bytes
 
 
 @pytest.mark.long
