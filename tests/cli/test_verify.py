@@ -41,6 +41,7 @@ def test_a_server_passes_against_transformers_and_its_recording(model, server):
     assert status == 0 and again["checks"] == result["checks"]
 
 
+@pytest.mark.long
 def test_a_card_launches_two_ranks_that_pass_against_one(model, server, tmp_path):
     (tmp_path / "card.yaml").write_text(
         "api: completion\nlang: zh\nmax_tokens: 4\ntemperature: 0.7\n"

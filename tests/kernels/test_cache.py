@@ -32,7 +32,10 @@ def flip_machine_code(data):
     return data[:at] + bytes(byte ^ 0xFF for byte in data[at : at + 64]) + data[at + 64 :]
 
 
-@pytest.mark.parametrize(("pattern", "damage"), [("*.nbi", lambda data: data[:5]), ("*.nbc", flip_machine_code)])
+@pytest.mark.parametrize(
+    ("pattern", "damage"),
+    [pytest.param("*.nbi", lambda data: data[:5], marks=pytest.mark.long), ("*.nbc", flip_machine_code)],
+)
 def test_a_damaged_kernel_is_compiled_again_and_then_cached(tmp_path, pattern, damage):
     assert run(tmp_path) == (240, 0)
     (file,) = tmp_path.rglob(pattern)

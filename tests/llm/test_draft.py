@@ -107,7 +107,7 @@ def test_the_drafts_cache_is_inside_the_budget(tiny_model):
     ("layout", "ranks"),
     [
         ({"tensor_parallel_size": 2}, 2),
-        ({"tensor_parallel_size": 2}, 1),
+        pytest.param({"tensor_parallel_size": 2}, 1, marks=pytest.mark.long),
         ({"pipeline_parallel_size": 2}, 1),
         pytest.param({"pipeline_parallel_size": 2, "tensor_parallel_size": 2}, 2, marks=pytest.mark.long),
         pytest.param({"data_parallel_size": 2}, 1, marks=pytest.mark.long),

@@ -18,7 +18,9 @@ def verdict(label, folder):
     return dict(engines.checks("cpu", torch.device("cpu"), 1, ["float16"], folder))[label]()
 
 
-@pytest.mark.parametrize("case", ["float32", "int8 weights and cache", "--attn torch"])
+@pytest.mark.parametrize(
+    "case", ["float32", pytest.param("int8 weights and cache", marks=pytest.mark.long), "--attn torch"]
+)
 def test_the_engine_generates_the_reference_s_tokens(case, tmp_path):
     passed, detail = interpreted(verdict, f"engine, {case}", tmp_path)
     assert passed, detail

@@ -22,7 +22,12 @@ CONTROLS = [  # the last two repeat themselves, so that drafts are taken and ref
     {"temperature": 4, "logit_bias": {5: 60, 6: 55}, "frequency_penalty": 0.3},
 ]
 LAYOUTS = [(kind, {}) for kind in [*NEWER, "mistral"]]
-LAYOUTS += [(kind, {size: 2}) for kind in NEWER for size in ("tp", "pp")]
+IN_CI = "qwen3_5_text", "qwen3_next", "deepseek_v3", "gemma3_text", "gpt_oss"  # between them, every kind of cache
+LAYOUTS += [
+    pytest.param(kind, {size: 2}, marks=[pytest.mark.long] * (kind not in IN_CI))
+    for kind in NEWER
+    for size in ("tp", "pp")
+]
 LAYOUTS += [(kind, {"kernels": "reference"}) for kind in ("qwen3_next", "gemma3_text")]
 
 

@@ -23,7 +23,9 @@ def error_of(name, precision):
     return BY_NAME[name].error(GpuKernels, CPU, precision)
 
 
-@pytest.mark.parametrize("name", BY_NAME)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.long] * (name == "attention, unsplit")) for name in BY_NAME]
+)
 def test_kernel_matches_the_reference(name):
     assert interpreted(error_of, name, HALF) <= 1
 
