@@ -53,7 +53,10 @@ def random_request(rng):
     )
 
 
-@pytest.mark.parametrize("kind", EXECUTORS)
+PAIRS = ("pipeline with host space", "overlapped with host space", "pipeline with a draft")
+
+
+@pytest.mark.parametrize("kind", [pytest.param(kind, marks=[pytest.mark.long] * (kind in PAIRS)) for kind in EXECUTORS])
 def test_any_load_gives_each_request_its_solo_result_and_leaks_nothing(kind):
     preemptions = accepted = swapped = pending = passes = 0
     for seed in range(30):

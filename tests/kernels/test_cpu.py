@@ -224,7 +224,7 @@ def logits_in_each_format(model):
 @pytest.mark.parametrize(
     "target",
     [
-        pytest.param(name, marks=[pytest.mark.long] * (name == "neon"))
+        pytest.param(name, marks=[pytest.mark.long] * (name != "avx2"))  # other hosts' tiles are slow to compile
         for name in TARGETS
         if name != TARGET.name and (name != "avx2" or HOST != "neon")
     ],

@@ -202,6 +202,7 @@ def test_random_numbers_are_those_of_the_first_release():
     ]
 
 
+@pytest.mark.long
 def test_transformers_detector_finds_the_watermark_and_only_that(smollm2):
     detector = hf.WatermarkDetector(hf.AutoConfig.from_pretrained(smollm2), "cpu", hf.WatermarkingConfig())
     marks = [True, True, False, False]

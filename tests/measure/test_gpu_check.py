@@ -48,6 +48,7 @@ def crowded_verdict(folder, **settings):
     return toy.against_reference(**{"speculative_tokens": 3, "swap_space": 0.1, "num_blocks": 2} | settings)
 
 
+@pytest.mark.long
 def test_the_check_of_drafts_and_preemption_fails_if_either_never_happened(tmp_path):
     passed, detail = interpreted(verdict, "engine, speculation, swapping", tmp_path)
     assert passed, detail

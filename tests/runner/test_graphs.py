@@ -115,6 +115,7 @@ def test_replays_follow_the_batch_and_are_cut_at_calls():
     assert replays == 2 * (4 * 2 + 2 * 3)  # in each stage, a send or receive cuts every step, and attention two
 
 
+@pytest.mark.long
 def test_recurrent_layers_run_between_the_pieces_unless_all_chunks_are_single_tokens(tmp_path):
     shape = {
         "linear_num_key_heads": 1,

@@ -64,6 +64,7 @@ def notices():
     logger.remove(sink)
 
 
+@pytest.mark.long
 def test_three_architectures_match_transformers_through_triton(foreign, tmp_path):
     kinds = ("gpt_neox", "ferry", "mamba")
     for kind in kinds:

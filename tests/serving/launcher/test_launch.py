@@ -90,7 +90,9 @@ def test_nothing_outlives_a_killed_launcher(sharded):
     assert len(started) == 4
 
 
-@pytest.mark.parametrize("mode", [[], ["--no-triton"]], ids=["triton", "in process"])
+@pytest.mark.parametrize(
+    "mode", [[], pytest.param(["--no-triton"], marks=pytest.mark.long)], ids=["triton", "in process"]
+)
 def test_sigterm_drains_and_then_ends_everything(tiny_model, tmp_path, mode):
     flags = ["--served-model-name", "tiny", "--shutdown-timeout", 2, *LONG_CONTEXT, *mode]
     with halimede_serve(tiny_model, *flags, env={"TMPDIR": str(tmp_path)}) as server, ExitStack() as opened:

@@ -102,6 +102,7 @@ def test_the_mindie_example(repository, server, control, tiny_model):
     wait_until(lambda: not server.descendants())
 
 
+@pytest.mark.long
 def test_unloading_a_sharded_model_drains_and_returns_everything(repository, server, control, tiny_model):
     write_repository(repository, model=tiny_model, tensor_parallel_size=2, shutdown_timeout=1, **LONG_CONTEXT)
     process, sizes, outputs = psutil.Process(server.process.pid), [], []
