@@ -6,6 +6,7 @@ with tritonserver(write_repository(tmp_path, model=str(tiny_model))) as server:
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -135,7 +136,13 @@ class Server:
 
     def close(self):
         """Kills, which is quick. Tests of an orderly end send SIGTERM to `process` first."""
-        started = self.descendants()
+        started = set()
+        self.process.send_signal(signal.SIGSTOP)
+        while running := set(self.descendants()) - started:  # or a child forked after the listing would outlive us
+            started |= running
+            for process in running:
+                with suppress(psutil.NoSuchProcess):
+                    process.suspend()
         self.process.kill()
         self.process.wait()
         for process in started:
