@@ -22,6 +22,7 @@ SECTIONS = {  # of the engine's settings, by the first of each
     "block_size": "The KV cache",
     "tensor_parallel_size": "Ranks and machines",
     "rank_timeout": "Timeouts and pacing",
+    "enable_log_requests": "Logs of prompts and outputs",
 }
 HEAD = """# Flags
 

@@ -1,4 +1,6 @@
 import json
+import os
+from contextlib import suppress
 
 import pytest
 
@@ -17,7 +19,8 @@ def request(name, **changes):
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     """The exit status, the results, and the number of requests that reached the model."""
-    write_folder(tmp_path)
+    write_folder(tmp_path, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
+    (tmp_path / "model.safetensors").write_text("the weights")
 
     def run(lines, *flags, encoding="utf-8", newline="\n"):
         engine, model = scripted_engine(tmp_path)
@@ -78,3 +81,47 @@ def test_other_results_are_replaced_only_when_asked(run, capsys):
 
 def test_a_file_that_is_no_batch_is_refused_whole(run, capsys):
     assert run(["[", "  1", "]"])[:2] == (1, []) and "in.jsonl: line 1" in capsys.readouterr().err
+
+
+def test_a_run_goes_on_under_any_setting_that_changes_no_answer(run, tmp_path):
+    _, before, _ = run([request("a")], "--top-k", "5")
+    (tmp_path / "model.safetensors").write_text("the weights")  # saved again, as it was
+    flags = ["--max-num-seqs", "4", "--threads", "1", "--dtype", "auto", "--top-k", "5", "--no-enable-prefix-caching"]
+    status, results, asked = run([request("a"), request("b")], *flags)
+    assert (status, results[:1], asked) == (0, before, 1)
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "tokenizer_config.json", "config.json"])
+def test_the_answers_of_a_checkpoint_that_was_replaced_are_not_kept(run, tmp_path, capsys, file):
+    _, before, _ = run([request("a")])
+    text = (tmp_path / file).read_text()
+    (tmp_path / file).write_text(text.replace("weights", "Weights").replace("assistant", "ai").replace("1024", "999"))
+    assert run([request("a")])[:2] == (1, before) and "another model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["my only copy", '{"notes": "my only copy"}', '{"id": 1, "error": "of another program"}\n', "\n\nlast"],
+)
+def test_a_file_that_is_no_result_is_left_alone(run, capsys, text):
+    run.output.write_text(text)
+    with suppress(ValueError):  # the fixture reads it as results
+        run([request("a")])
+    assert run.output.read_text() == text and "is no result of run-batch" in capsys.readouterr().err
+
+
+def test_a_last_answer_without_its_newline_is_kept(run):
+    _, before, _ = run([request("a")])
+    run.output.write_text(run.output.read_text().rstrip())
+    assert run([request("a"), request("b")])[1][:1] == before
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_the_output_keeps_its_link_and_its_mode(run, tmp_path, link):
+    run.output.rename(real := tmp_path / "real.jsonl").chmod(0o600)
+    link(real, run.output)
+    (beside := tmp_path / ".out.jsonl.part").write_text("a user's")
+    run([request("b")])
+    run([request("a"), request("b")])
+    assert run.output.samefile(real) and run.output.is_symlink() == (link is os.symlink) and beside.exists()
+    assert real.stat().st_mode & 0o777 == 0o600 and len(real.read_text().splitlines()) == 2

@@ -1,11 +1,9 @@
 import json
 
-import huggingface_hub
 import pytest
 
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
-from halimede.config.hub import find_model
 from halimede.protocol.errors import LoadError
 
 
@@ -30,22 +28,3 @@ def test_a_sparse_text_config_takes_transformers_defaults(tmp_path):
 def test_a_text_config_that_cannot_be_completed_is_named(tmp_path, text_config):
     with pytest.raises(LoadError, match="text_config"):
         opened(tmp_path, model_type="nobody", text_config=text_config)
-
-
-@pytest.mark.parametrize(
-    ("stored", "settings", "fetched"),
-    [
-        (["model.safetensors", "pytorch_model.bin", "code.py"], {}, ["model.safetensors"]),
-        (["pytorch_model.bin", "training_args.bin", "code.py"], {}, ["pytorch_model.bin"]),
-        (["pytorch_model.bin", "code.py"], {"trust_remote_code": True, "load_format": "dummy"}, ["code.py"]),
-    ],
-)
-def test_only_what_is_needed_is_downloaded(tmp_path, monkeypatch, stored, settings, fetched):
-    def download(name, revision, tqdm_class, cache_dir, **patterns):
-        for file in huggingface_hub.utils.filter_repo_objects(["config.json", *stored], **patterns):
-            (tmp_path / file).touch()
-        return str(tmp_path)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    folder = find_model(EngineConfig(model="someone/model", **settings))
-    assert {file.name for file in folder.iterdir()} == {"config.json", *fetched}

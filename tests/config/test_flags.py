@@ -115,7 +115,7 @@ def test_every_card_line_parses_to_what_it_states(monkeypatch):
             served_model_name=stated["--served-model-name"],
             max_model_len=int(stated["--max-model-len"]),
             dtype=stated.get("--dtype", "auto"),
-            gpu_memory_utilization=float(stated.get("--gpu-memory-utilization", 0.9)),
+            gpu_memory_utilization=float(stated.get("--gpu-memory-utilization", 0)) or None,
             tensor_parallel_size=launch["gpu_num"],
             enforce_eager="--enforce-eager" in stated,
             trust_remote_code="--trust-remote-code" in stated,

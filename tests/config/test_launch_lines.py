@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from contextlib import suppress
 
 import pytest
 from loguru import logger
@@ -217,3 +218,64 @@ def test_language_model_only_loads_no_encoder(tmp_path):
         assert llm.chat(conversation("hi"), SamplingParams(max_tokens=2))[0].outputs[0].token_ids
         with pytest.raises(InvalidRequest, match="image"):
             llm.chat(conversation(noise(8, 8)))
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        *("--enable-sleep-mode", "--cpu-offload-gb 4", "--kv-offloading-size 8", "--video-pruning-rate 0.5"),
+        *("--logging-config log.json", "--kv-cache-metrics", "--headless", "--sse-keep-alive-interval 5"),
+        *("--lora-target-modules q_proj", "--structured-outputs-config.disable_additional_properties true"),
+    ],
+)
+def test_a_flag_that_asks_for_a_missing_feature_is_never_idle(flag):
+    with pytest.raises(LoadError, match="Halimede lacks"):
+        settings(f"m {flag}")
+
+
+def test_such_flags_may_ask_for_nothing():
+    assert settings("m --no-enable-sleep-mode --cpu-offload-gb 0 --headless --node-rank 1") == {"node_rank": 1}
+
+
+@pytest.mark.parametrize(
+    "line", ["api-key:", 'api-key: ""', "api_key: []", "ssl-certfile:", "revision:", "enable-log-requests:"]
+)
+def test_a_blank_guard_in_a_file_is_an_error(tmp_path, line):
+    (tmp_path / "flags.yaml").write_text(f"port: 1\n{line}\n")
+    with pytest.raises(LoadError, match="is empty"):
+        cli.parse(["serve", "m", "--config", str(tmp_path / "flags.yaml")])
+
+
+@pytest.mark.parametrize(
+    ("flags", "variable"),
+    [([], "HALIMEDE_API_KEY"), ([], "VLLM_API_KEY"), (["--ssl-certfile="], "X"), (["--host="], "X")],
+)
+def test_so_is_an_empty_flag_or_variable(monkeypatch, capsys, flags, variable):
+    monkeypatch.setenv(variable, "")
+    monkeypatch.setattr("halimede.serving.launcher.launch.serve_in_process", lambda *_: None)
+    with suppress(SystemExit):
+        cli.main(["serve", "m", "--no-triton", *flags])
+    assert "is empty" in capsys.readouterr().err
+
+
+def test_max_logprobs_moves_the_limit(tiny_model):
+    with LLM(tiny_model, max_logprobs=50, num_blocks=64) as llm:
+        few, many = (llm.generate([5, 6], SamplingParams(max_tokens=1, temperature=0, logprobs=n))[0] for n in (3, 50))
+        (few,), (many,) = few.outputs[0].logprobs, many.outputs[0].logprobs
+        values = [each.logprob for each in many.values()]
+        assert len(many) == 50 and list(many.items())[:3] == list(few.items()) and values == sorted(values)[::-1]
+        with pytest.raises(InvalidRequest, match="max_logprobs, is 50"):
+            llm.generate([5, 6], SamplingParams(logprobs=51))
+
+
+@pytest.mark.parametrize(
+    ("available", "settings", "tokens"),
+    [(40_960, {}, 10_240), (2048, {}, 1024), (40_960, {"gpu_memory_utilization": 0.5}, 20_480)],
+)
+def test_a_cpus_cache_takes_a_quarter_of_the_memory_or_one_context(
+    tiny_model, said, monkeypatch, available, settings, tokens
+):
+    token_bytes = 5 * 2 * 2 * 16 * 2
+    monkeypatch.setattr("halimede.runner.cache.available_memory", lambda: available * token_bytes)
+    LLM(tiny_model, **settings).close()
+    assert any(f"KV cache of {tokens:,} tokens ({tokens * token_bytes:,} bytes)" in line for line in said)

@@ -1,19 +1,15 @@
 """Files in the code pages of their users' machines. The texts are model-written."""
 
-import csv
-from pathlib import Path
-
 import pytest
-from loguru import logger
 
 from halimede import LoadError, cli
+from halimede.cli.launch_line import launch_config
 from halimede.config.engine import EngineConfig
 from halimede.config.repository import read_model
 from halimede.measure.datasets import read_records
 from halimede.measure.evaluation.benchmarks import BENCHMARKS
 from halimede.measure.evaluation.questions import Source
 
-CEVAL = Path(__file__).parents[3] / "shared/data/ceval"
 SAVED = {
     "gbk": ["你好", "沐曦", "你好，世界！", "蒙古部落", "等待令牌", "繁體中文的問題：臺灣最高的山是什麼？"],
     "cp949": ["안녕하세요", "오늘 날씨가 좋습니다", "사과 세 개와 배 두 개가 있습니다. 모두 몇 개입니까?"],
@@ -32,28 +28,45 @@ def question_in(folder, data, *encoding):
 
 
 @pytest.mark.parametrize(("encoding", "text"), [(name, text) for name, texts in SAVED.items() for text in texts])
-def test_the_encoding_is_found_and_named(tmp_path, encoding, text):
-    lines = []
-    sink = logger.add(lines.append)
-    try:
-        assert question_in(tmp_path, (f'{{"question": "{text}"}}', encoding)) == text
-    finally:
-        logger.remove(sink)
-    named = [encoding.replace("gbk", "gb18030") in line for line in lines]
-    assert named == ([] if encoding.startswith("utf") else [True])
+def test_only_unicode_is_read_without_being_named(tmp_path, encoding, text):
+    saved = f'{{"question": "{text}"}}', encoding
+    assert question_in(tmp_path, saved, encoding) == text
+    if encoding.startswith("utf"):
+        assert question_in(tmp_path, saved) == text
+    else:
+        with pytest.raises(LoadError, match=r"a\.jsonl: line 1: the byte 0x.. is not utf-8.*--encoding"):
+            question_in(tmp_path, saved)
 
 
-@pytest.mark.skipif(not CEVAL.exists(), reason="needs the shared data")
-def test_every_real_chinese_cell_opens_alone_as_gbk(tmp_path):
-    rows = [row for path in CEVAL.glob("*/*.csv") for row in csv.reader(path.read_text().splitlines())]
-    cells = {cell.strip() for row in rows for cell in row if len(cell) > 1 and not {*'"\\\t'} & {*cell}}
-    cells = [cell for cell in cells if not cell.isascii() and cell.encode("gbk", "ignore").decode("gbk") == cell]
-    assert len(cells) > 100 and [cell for cell in cells if question_in(tmp_path, cell.encode("gbk")) != cell] == []
+@pytest.mark.parametrize(("encoding", "bad"), [("utf-8", b"\x92"), ("utf-8-sig", b"\x92"), ("utf-16", b"\0\xdc")])
+def test_one_bad_byte_is_named_with_its_line_and_spoils_no_other_text(tmp_path, encoding, bad):
+    (tmp_path / "a.jsonl").write_bytes(('{"question": "Résumé 上"}\n' * 2).encode(encoding) + bad + b"  ")
+    with pytest.raises(LoadError, match="line 3: the byte"):
+        read_records(tmp_path / "a.jsonl", ["question"])
+
+
+def test_files_of_settings_take_an_encoding_too(tmp_path, capsys):
+    (tmp_path / "flags.yaml").write_text("served-model-name: 沐曦\n", "gbk")
+    (tmp_path / "chat.jinja").write_text("沐曦{{ messages }}", "gbk")
+    words = ["serve", "m", "--config", str(tmp_path / "flags.yaml"), "--chat-template", str(tmp_path / "chat.jinja")]
+    with pytest.raises(LoadError, match=r"flags\.yaml: line 1.*--encoding"):
+        cli.parse(words)
+    config = launch_config(cli.parse([*words, "--encoding", "gbk"]))
+    assert (config.served_model_name, config.chat_template) == ("沐曦", "沐曦{{ messages }}")
+
+    (tmp_path / "card.yaml").write_text("version: 1\nlabel: 沐曦\nsut: {command: [-tp, 1]}\n", "gbk")
+    assert cli.main(["cards", str(tmp_path / "card.yaml"), "--encoding", "gbk"]) == 0
+    assert "沐曦" in capsys.readouterr().out
+
+    (tmp_path / "model.json").write_text('{"model": "沐曦"}', "gbk")
+    with pytest.raises(LoadError, match=r"`encoding` in config\.pbtxt"):
+        read_model(tmp_path, {})
+    assert read_model(tmp_path, {"encoding": "gbk"}) == (EngineConfig(model="沐曦"), [])
 
 
 def test_a_given_encoding_settles_it(tmp_path):
     assert question_in(tmp_path, "질문".encode("cp949"), "cp949") == "질문"
-    with pytest.raises(LoadError, match=r"a\.jsonl: line 1: is not utf-8"):
+    with pytest.raises(LoadError, match=r"a\.jsonl: line 1: the byte 0xc1 is not utf-8"):
         question_in(tmp_path, "질문".encode("cp949"), "utf-8")
 
 

@@ -22,7 +22,7 @@ def bench_of(groups, num_blocks=400, can=None, **settings):
 @pytest.mark.parametrize("groups", KINDS.values(), ids=KINDS)
 def test_every_request_gets_its_own_tokens_under_any_load(groups):
     seen = dict.fromkeys(["preemptions", "cached_tokens", "accepted_tokens", "swapped_in"], 0)
-    for seed in range(40):
+    for seed in range(80):
         rng = random.Random(seed)
         can = {"host_blocks": rng.choice([0, 4, 60]), "depth": rng.choice([1, 3]), "draft_length": rng.choice([0, 512])}
         bench = bench_of(

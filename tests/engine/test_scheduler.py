@@ -282,6 +282,8 @@ def test_end_tokens_and_min_tokens():
 
 
 class CountUp:
+    cost = 0
+
     def __init__(self, fail_in=None):
         self.next, self.fail_in = 10, fail_in
 

@@ -68,7 +68,7 @@ LIMITS = {  # name: the limit, the field in the refusal, the route, and the fiel
         COMPLETE,
         lambda size: {"logit_bias": {"0" * zeros + "5": 1 for zeros in range(size)}},
     ),
-    "logprobs": (params.MAX_LOGPROBS, "logprobs", COMPLETE, lambda size: {"logprobs": size}),
+    "logprobs": (20, "logprobs", COMPLETE, lambda size: {"logprobs": size}),
     "schema": (MAX_SCHEMA_CHARACTERS, "guided_json", COMPLETE, lambda size: {"guided_json": padded(size)}),
     "depth": (MAX_SCHEMA_DEPTH, "guided_json", COMPLETE, lambda size: {"guided_json": nested(size)}),
     "guided": (params.MAX_GUIDED_CHOICES, "guided_choice", COMPLETE, lambda size: {"guided_choice": ["a"] * size}),

@@ -1,5 +1,6 @@
 """Packed weights are kept for the next start, and never served stale or damaged."""
 
+import os
 import shutil
 
 import pytest
@@ -66,3 +67,15 @@ def test_a_load_that_fails_leaves_nothing(tiny_model, tmp_path, kept):
 def test_a_cache_that_cannot_be_written_does_not_stop_the_start(tiny_model, tmp_path, kept):
     (tmp_path / "weights").write_text("")
     assert logits(tiny_model).isfinite().all()
+
+
+def test_only_its_own_files_are_evicted(tiny_model, tmp_path, kept, monkeypatch):
+    logits(tiny_model)
+    (old,) = kept()
+    theirs = [old.with_name(name) for name in ("model.safetensors", "0" * 32, "download.part")]
+    for file in theirs:
+        file.write_bytes(bytes(100_000))
+        os.utime(file, (0, 0))
+    monkeypatch.setenv(weight_cache.LIMIT_VARIABLE, str(1.1 * old.stat().st_size / 2**30))
+    logits(tiny_model, quantization="int8")
+    assert not old.exists() and all(file.exists() for file in theirs) and len(kept()) == 4

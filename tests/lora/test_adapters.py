@@ -252,3 +252,12 @@ def test_tritons_own_files_and_parameter(tiny_model, folders, wanted, tmp_path):
             text("z")
         with pytest.raises(Failed, match="allow_runtime_lora_updating"):
             ask(server, halimede_request={"version": 1, "op": "adapter", "lora_name": "a"})
+
+
+def test_a_training_loop_always_samples_the_policy_that_it_saved_last(llm, folders, wanted, tmp_path):
+    for number, name in ((1, "a"), (2, "b"), (2, "c")):  # with a new id, and without
+        shutil.copytree(folders[name], tmp_path, dirs_exist_ok=True)
+        assert text_of(llm, lora_request=LoRARequest("policy", number, tmp_path)) == wanted[name]
+    steps = [LoRARequest("policy", number, folders[name]) for number, name in enumerate("ab", 3)]
+    outputs = llm.generate([TEXT] * 2, GREEDY, lora_request=steps)
+    assert [output.outputs[0].text for output in outputs] == [wanted["a"], wanted["b"]]

@@ -1,6 +1,7 @@
 """The client scripts and `halimede bench` against the real Triton server."""
 
 import json
+import re
 import runpy
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from halimede.protocol.errors import RequestError
 from halimede.protocol.params import SamplingParams
 from halimede.serving.client import Client
 from tests.servers import ROOT, free_ports
+from tests.serving.gateway.test_faults import scripted_gateway
 
 SAMPLE = ROOT / "client/sample_questions.jsonl"
 
@@ -213,3 +215,16 @@ def test_bench_takes_its_prompts_from_a_trace(server, tmp_path, monkeypatch, way
     flags = ["--dataset", str(tmp_path / "t.jsonl"), "--concurrency", "2", "--output-len", "2"]
     assert main(["bench", "--url", getattr(server, way), *flags, "--output", str(tmp_path / "b.json")]) == 0
     assert [row["input_len"] for row in json.loads((tmp_path / "b.json").read_text())["rows"]] == [4]
+
+
+@pytest.mark.parametrize(("script", "noted"), [([], True), ([500] * 5, False)])
+def test_a_run_of_replies_that_end_at_once_says_so(tmp_path, capsys, script, noted):
+    (tmp_path / "questions.jsonl").write_text('{"question": "Why?"}\n' * 4)
+    with scripted_gateway(tmp_path) as gateway:
+        gateway.model.script = script
+        flags = ["--url", gateway.url, "--trace_dataset", tmp_path / "questions.jsonl", "--output", tmp_path / "trace"]
+        assert submit(make_parser().parse_args(list(map(str, flags)))) == 0
+    assert (
+        bool(re.search("4 of 4 replies ended at their first token.*--chat.*--ignore_eos", capsys.readouterr().out))
+        == noted
+    )

@@ -197,3 +197,16 @@ def test_what_would_be_misread_stops_the_start(tmp_path, spoil, settings, cause)
     spoil(tmp_path)
     with pytest.raises(LoadError, match=cause):
         LLM(tmp_path, num_blocks=32, **settings)
+
+
+def test_ids_without_the_models_special_tokens_are_taken_only_when_meant(tmp_path):
+    make_pooling_model(tmp_path, modes=["mean_tokens"])
+    with LLM(tmp_path, kernels="reference") as llm:
+        for foreign in ([500, 501], [1, 500], [500, 2]):
+            with pytest.raises(InvalidRequest, match="check_embedding_ctx_length=False"):
+                llm.embed([foreign])
+            assert llm.embed([foreign], add_special_tokens=False)[0].prompt_token_ids == foreign
+        ids = llm.tokenize(TEXTS[1])
+        for side in ("left", "right"):
+            cut = llm.embed([ids, TEXTS[1]], truncate_prompt_tokens=9, truncation_side=side)
+            assert cut[0].prompt_token_ids == cut[1].prompt_token_ids

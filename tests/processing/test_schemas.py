@@ -35,6 +35,15 @@ class Dog(pydantic.BaseModel, extra="forbid"):
     friend: "Dog | None" = None
 
 
+class Circle(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["circle"] = "circle"
+    inside: "Annotated[Circle | Square, Field(discriminator='kind')] | None" = None
+
+
+class Square(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["square", "box"] = "square"
+
+
 def bounded(kind, **limits):
     return Annotated[kind, Field(**limits)]
 
@@ -48,6 +57,8 @@ TYPES = [
     *(dict[str, int], dict[int, bool], dict[Colour, int], dict[Literal["a"], int], dict[pathlib.Path, int]),
     *(dict[bounded(str, pattern="^k[0-9]$"), int], dict[bounded(str, max_length=2), int], int | str | None),
     bounded(Cat | Dog, discriminator="kind"),
+    bounded(Circle | Square, discriminator="kind"),  # the tags have defaults
+    bounded(bounded(Circle | Square, discriminator="kind") | Cat, discriminator="kind"),
     bounded(int, ge=-(2**63), le=2**63 - 1),
     bounded(int, ge=0, le=2**64 - 1),
     bounded(int, gt=2**60 + 1, lt=2**60 + 2000),

@@ -194,6 +194,10 @@ def shape(value):
     return "number" if type(value) in (int, float) else type(value).__name__
 
 
+# Defaults that a later release changed on purpose. CHANGELOG.md has the upgrade step for each.
+CHANGED = {"/settings/shutdown_timeout": (20, None), "/settings/gpu_memory_utilization": (0.9, None)}
+
+
 def lost(old, new, path=""):
     """Where `new` breaks with `old`. Further keys are no break."""
     if isinstance(old, dict) and isinstance(new, dict):
@@ -202,6 +206,7 @@ def lost(old, new, path=""):
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         return [each for at, pair in enumerate(zip(old, new, strict=True)) for each in lost(*pair, f"{path}/{at}")]
     same = abs(old - new) < 1e-4 if isinstance(old, float) and isinstance(new, float) else old == new
+    same = same or any(path.endswith(end) and (old, new) == change for end, change in CHANGED.items())
     return [] if same else [f"{path} was {old!r:.80}, and is {new!r:.80}"]
 
 

@@ -1,7 +1,7 @@
 """Holds main to version 0.2, which wrote all of `stored_0_2/`. As for the first release, leave those files alone."""
 
 import json
-import shutil
+import time
 
 import pytest
 
@@ -30,6 +30,18 @@ def test_a_stored_repository_has_the_same_tensors_and_adapter(folder):
     assert not lost(RELEASE["repository"], second.repository(folder))
 
 
-def test_a_stored_batch_is_resumed_and_not_run_again(folder):
-    halimede(*second.BATCH, results := shutil.copy(STORED / "results.jsonl", folder), cwd=folder)
-    assert (folder / results).read_text() == (STORED / "results.jsonl").read_text()
+def test_a_stored_batch_is_resumed_once_the_model_is_known_to_be_the_same(folder):
+    """That version noted no checkpoint, and this model's files are younger than the stored answers."""
+    results, stored = folder / "results.jsonl", (STORED / "results.jsonl").read_text()
+    results.write_text(stored)
+    with pytest.raises(AssertionError, match=r"from version 0\.2.*--same-model"):
+        halimede(*second.BATCH, results, cwd=folder)
+    halimede(*second.BATCH, results, "--same-model", cwd=folder)
+    assert results.read_text() == stored
+
+
+def test_its_answers_count_by_themselves_if_they_are_younger_than_the_model(folder):
+    results = folder / "recent.jsonl"
+    results.write_text(recent := (STORED / "results.jsonl").read_text().replace("1798519647", str(int(time.time()))))
+    halimede(*second.BATCH, results, cwd=folder)
+    assert results.read_text() == recent

@@ -34,7 +34,7 @@ queued = mock.patch.object(Platform, "queued", True)
 class Alternating:
     """A grammar: a token's id is odd if that of the one before is even."""
 
-    last = 0
+    last = cost = 0
 
     def mask(self):
         return bytes([0b0101_0101 << (1 - self.last % 2)]) * 126

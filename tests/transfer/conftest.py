@@ -7,7 +7,9 @@ import socket
 import struct
 
 import pytest
-from huggingface_hub import snapshot_download
+
+from halimede.config.engine import EngineConfig
+from halimede.config.hub import find_model
 
 CLONE_NEWNET, SIOCSIFFLAGS, UP_AND_RUNNING = 0x40000000, 0x8914, 0x41
 
@@ -15,7 +17,7 @@ CLONE_NEWNET, SIOCSIFFLAGS, UP_AND_RUNNING = 0x40000000, 0x8914, 0x41
 @pytest.fixture(scope="session")
 def smollm2_folder(smollm2):
     """Of a wider scope than the namespace, so that it is fetched before."""
-    return snapshot_download(smollm2, allow_patterns=["*.json", "model.safetensors"], ignore_patterns=["*/*"])
+    return str(find_model(EngineConfig(model=smollm2)))
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -19,8 +19,9 @@ from halimede.benchmarks.rounds import run_rounds, select
 from halimede.cli.guards import interrupt_on_termination, refuse
 from halimede.config.engine import EngineConfig
 from halimede.config.flags import add_engine_flags, engine_config, model_name
+from halimede.config.text import add_encoding_flag
 from halimede.measure import sweep
-from halimede.measure.commands import add_encoding_flag, number, output_file
+from halimede.measure.commands import number, output_file
 from halimede.measure.datasets import GSM8K_NAME, find_dataset, read_prompts
 from halimede.measure.machine import describe_machine
 

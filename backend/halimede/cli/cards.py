@@ -7,14 +7,16 @@ from prettytable import PrettyTable
 
 from halimede.cli.terminal import show
 from halimede.config.cards import Card, Launch, find_card, profiles, read_card
+from halimede.config.text import add_encoding_flag
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("card", nargs="?", metavar="CARD", help="a profile's name or a YAML file, to show in full")
+    add_encoding_flag(parser.add_argument, "that file")
 
 
 def run(args: argparse.Namespace) -> int:
-    cards = [find_card(args.card)] if args.card else [read_card(path) for path in profiles()]
+    cards = [find_card(args.card, args.encoding)] if args.card else [read_card(path) for path in profiles()]
     table = PrettyTable(["name", "label", "device", "api", "lang", "max_tokens", "sampling"], align="l")
     table.add_rows([_row(card) for card in cards])
     show(f"{table}\n")

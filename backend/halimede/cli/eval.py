@@ -11,7 +11,8 @@ from halimede.cli.guards import interrupt_on_termination, refuse
 from halimede.cli.terminal import show
 from halimede.config.engine import EngineConfig
 from halimede.config.flags import add_engine_flags, engine_config
-from halimede.measure.commands import add_encoding_flag, number, output_file
+from halimede.config.text import add_encoding_flag
+from halimede.measure.commands import number, output_file
 from halimede.measure.endpoints import connect
 from halimede.measure.endpoints.local import LocalEndpoint
 from halimede.measure.evaluation.benchmarks import BENCHMARKS

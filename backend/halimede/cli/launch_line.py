@@ -4,12 +4,14 @@ import argparse
 import json
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from loguru import logger
 
 from halimede.config import vllm
 from halimede.config.engine import EngineConfig
 from halimede.config.flags import add_engine_flags, engine_config
+from halimede.config.text import add_encoding_flag, read_text, reading
 from halimede.processing.replies.formats import check_parser_names
 
 TRITON_FLAGS = ("grpc_port", "http_port", "metrics_port", "triton_host", "triton_arg", "otlp_traces_endpoint")
@@ -17,6 +19,7 @@ TLS_FLAGS = ("ssl_keyfile", "ssl_certfile", "ssl_ca_certs", "ssl_cert_reqs", "ss
 _GATEWAY_FLAGS = (
     *("host", "port", "api_key", "root_path", "disable_uvicorn_access_log", "disable_access_log_for_endpoints"),
     *("allowed_origins", "allowed_methods", "allowed_headers", "allow_credentials", "disable_log_requests", *TLS_FLAGS),
+    *("share_prefix_cache", "uvicorn_log_level"),
 )
 
 
@@ -30,6 +33,7 @@ def add_launch_flags(parser: argparse.ArgumentParser, serves: bool) -> None:
         else:
             parser.add_argument(*flags, nargs="+" if argument.takes == "list" else None, help=argparse.SUPPRESS)
     parser.add_argument("--config", metavar="FILE", help="take flags from a YAML file; typed ones win")
+    add_encoding_flag(parser.add_argument, "the files of --config, --card and --chat-template")
     before = len(parser._actions)
     _add_gateway_flags(parser)
     _add_triton_flags(parser)
@@ -41,9 +45,14 @@ def add_launch_flags(parser: argparse.ArgumentParser, serves: bool) -> None:
 def _add_gateway_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the gateway").add_argument
     host = os.environ.get("HALIMEDE_HOST") or "127.0.0.1"
-    add("--host", default=host, help="its address (default: $HALIMEDE_HOST, else 127.0.0.1)")
+    add("--host", type=address, default=host, help="its address (default: $HALIMEDE_HOST, else 127.0.0.1)")
     add("--port", type=port, default=8000, help="its port (default: 8000)")
     add("--api-key", action="append", help="a key that clients may send (default: $HALIMEDE_API_KEY or $VLLM_API_KEY)")
+    add(
+        "--share-prefix-cache",
+        action=argparse.BooleanOptionalAction,
+        help="let callers with different keys reuse each other's prompts, and so learn what the others have sent",
+    )
     add("--root-path", metavar="PATH", help="the prefix under which a proxy serves it")
     add("--ssl-certfile", metavar="FILE", help="speak TLS, with this certificate")
     add("--ssl-keyfile", metavar="FILE", help="the certificate's key, if it is apart")
@@ -54,6 +63,8 @@ def _add_gateway_flags(parser: argparse.ArgumentParser) -> None:
         add(f"--allowed-{name}", type=json_list, metavar="JSON", help=f"for CORS, as in '[\"*\"]' (default: {default})")
     add("--allow-credentials", action=argparse.BooleanOptionalAction, help="for CORS")
     add("--disable-uvicorn-access-log", action=argparse.BooleanOptionalAction, help="write no access log")
+    levels = ("trace", "debug", "info", "warning", "error", "critical")
+    add("--uvicorn-log-level", choices=levels, help="above info, write no access log")
     add("--disable-access-log-for-endpoints", metavar="PATH,PATH", help="leave these routes out of it")
     add("--disable-log-requests", action="store_true", help="keep callers' request ids out of the backend's log")
     add("--enable-auto-tool-choice", action="store_true", help=argparse.SUPPRESS)
@@ -84,6 +95,9 @@ def launch_config(args: argparse.Namespace, serves: bool = True) -> EngineConfig
     idle: list[str] = [] if serves else [name for name in used if getattr(args, name) is not None]
     config = engine_config(args, given, idle)
     check_parser_names(config)
+    if args.encoding and "input_file" not in args and config.chat_template and "{" not in config.chat_template:
+        with reading(file := Path(config.chat_template).expanduser()):
+            config = config.model_copy(update={"chat_template": read_text(file, args.encoding)})
     say_idle(idle)
     return config
 
@@ -92,6 +106,12 @@ def say_idle(names: Sequence[str]) -> None:
     if names:
         flags = (f"--{flag.replace('_', '-')}{space}{rest}" for flag, space, rest in (n.partition(" ") for n in names))
         logger.info("These flags have no effect here: {}", ", ".join(flags))
+
+
+def address(text: str) -> str:
+    if not text.strip():  # which the system would take for every interface
+        raise argparse.ArgumentTypeError("is empty; give an address, such as 127.0.0.1, or 0.0.0.0 for all")
+    return text
 
 
 def port(text: str) -> int:

@@ -14,6 +14,8 @@ from halimede.protocol.errors import LoadError
 from halimede.serving.gateway.settings import GatewaySettings, api_keys, checked_tls
 from halimede.serving.triton import programs
 
+_ABOVE_INFO = ("warning", "error", "critical")  # the access log's level
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     where = parser.add_mutually_exclusive_group()
@@ -37,7 +39,7 @@ def with_card(parser: argparse.ArgumentParser, argv: list[str]) -> list[str]:
     from halimede.config.cards import find_card
 
     try:
-        card = find_card(args.card)
+        card = find_card(args.card, args.encoding)
     except LoadError as error:
         parser.exit(1, f"halimede serve: {error}\n")
     if card.idle:
@@ -58,12 +60,12 @@ def run(args: argparse.Namespace) -> int:
         refuse(args, (*TRITON_FLAGS, "tensorrt_llm"), "this command starts no Triton")
     front = _gateway_settings(args)
     if args.triton_url:
-        own = ("model", "shutdown_timeout", "disable_log_requests", "enable_auto_tool_choice")
+        own = ("model", "shutdown_timeout", "disable_log_requests", "enable_auto_tool_choice", "uvicorn_log_level")
         engine_flags = [name for name in (*EngineConfig.model_fields, *ARGUMENTS) if name not in own]
         refuse(args, engine_flags, "with --triton-url, the engine's settings are those of that server")
         given = {} if args.shutdown_timeout is None else {"shutdown_timeout": args.shutdown_timeout}
-        drain_seconds = EngineConfig(model=args.triton_url, **given).shutdown_timeout
-        launch.serve_gateway_alone(front, args.triton_url, model_name(args), drain_seconds)
+        timeout = EngineConfig(model=args.triton_url, **given).shutdown_timeout
+        launch.serve_gateway_alone(front, args.triton_url, model_name(args), timeout)
         return 0
 
     config = launch_config(args)
@@ -82,7 +84,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _gateway_settings(args: argparse.Namespace) -> GatewaySettings:
     cors = {"allow_origins": args.allowed_origins, "allow_credentials": bool(args.allow_credentials)}
-    cors |= {"allow_methods": args.allowed_methods or ["*"], "allow_headers": args.allowed_headers or ["*"]}
+    cors["allow_methods"] = ["*"] if args.allowed_methods is None else args.allowed_methods
+    cors["allow_headers"] = ["*"] if args.allowed_headers is None else args.allowed_headers
     if args.allowed_origins is None:
         refuse(args, ("allowed_methods", "allowed_headers", "allow_credentials"), "needs --allowed-origins")
     unlogged = [path.strip() for path in (args.disable_access_log_for_endpoints or "").split(",")]
@@ -90,10 +93,11 @@ def _gateway_settings(args: argparse.Namespace) -> GatewaySettings:
         args.host,
         args.port,
         api_keys(args.api_key),
+        share_prefix_cache=bool(args.share_prefix_cache),
         root_path=(args.root_path or "").rstrip("/"),
         cors=cors if args.allowed_origins else None,
-        tls=checked_tls({name: value for name in TLS_FLAGS if (value := getattr(args, name))}),
-        unlogged=None if args.disable_uvicorn_access_log else unlogged,
+        tls=checked_tls({name: value for name in TLS_FLAGS if (value := getattr(args, name)) is not None}),
+        unlogged=None if args.disable_uvicorn_access_log or args.uvicorn_log_level in _ABOVE_INFO else unlogged,
         backend_logs_ids=not args.disable_log_requests,
     )
 

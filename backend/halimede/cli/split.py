@@ -17,7 +17,7 @@ from halimede.protocol.errors import LoadError
 from halimede.serving.gateway.settings import api_keys
 
 _ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
-_OF_THE_GATEWAY = ("api_key", "root_path", "allowed_origins", *TLS_FLAGS)
+_OF_THE_GATEWAY = ("api_key", "share_prefix_cache", "root_path", "allowed_origins", *TLS_FLAGS)
 _OF_ONE_SERVER = ("grpc_port", "http_port", "metrics_port", "device_ids", "node_rank", "nnodes")
 
 
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _shares(config: EngineConfig, ranks: int, first: int) -> dict[str, Any]:
-    """Each server gets devices of its own, or half of the cores and of the memory, unless it was given its share."""
+    """Each server gets devices of its own, or half of the cores, unless it was given its share."""
     from halimede.runner.defaults import accelerator
 
     replicas = range(first, first + ranks * config.data_parallel_size, ranks)
@@ -67,7 +67,7 @@ def _shares(config: EngineConfig, ranks: int, first: int) -> dict[str, Any]:
             "device_ids": ";".join("".join(f"{at + n}," for n in range(ranks)) for at in replicas)
         }
     else:
-        shares = {"threads": max(cpu_count() // (2 * ranks * len(replicas)), 1), "gpu_memory_utilization": 0.4}
+        shares = {"threads": max(cpu_count() // (2 * ranks * len(replicas)), 1)}
     return {name: value for name, value in shares.items() if name not in config.model_fields_set}
 
 

@@ -18,7 +18,8 @@ from halimede.cli.words import plain_words
 from halimede.config.cards import APIS, LANGUAGES, Card, Launch, find_card
 from halimede.config.engine import EngineConfig
 from halimede.config.flags import Parser, model_name
-from halimede.measure.commands import add_encoding_flag, number, output_file
+from halimede.config.text import add_encoding_flag
+from halimede.measure.commands import number, output_file
 from halimede.measure.report import printable
 from halimede.measure.verify import prompts, report, sides
 from halimede.measure.verify.probe import Probe
@@ -45,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("the prompts, which a recording fixes").add_argument
     add("--prompts", type=Path, metavar="FILE", help="JSON lines or CSV with `prompt` or `question`, or .txt lines")
-    add_encoding_flag(add)
+    add_encoding_flag(add, "the file of --prompts, else of --card")
     add("--lang", choices=[*LANGUAGES, "all"], help="of the built-in prompts (default: all)")
     add("--api", choices=APIS, help="chat applies the chat template (default: chat, if the reference has one)")
     add("--max-tokens", type=number(int), metavar="N", help="a reply's limit (default: 64)")
@@ -69,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _verify(args: argparse.Namespace) -> int:
-    card = find_card(args.card) if args.card else None
+    card = find_card(args.card, None if args.prompts else args.encoding) if args.card else None
     if card and card.idle:
         logger.info("These keys of {} have no effect: {}", args.card, ", ".join(card.idle))
     only_records = args.record is not None and args.sut is None
@@ -126,8 +127,8 @@ def _record(args: argparse.Namespace, side: sides.Side, plan: Plan) -> Recording
 def _plan(args: argparse.Namespace, card: Card | None) -> Plan:
     if args.prompts:
         refuse(args, ["lang"], "chooses among the built-in prompts, which --prompts replaces")
-    else:
-        refuse(args, ["encoding"], "needs --prompts")
+    elif not args.card:
+        refuse(args, ["encoding"], "needs --prompts or --card")
     lang = args.lang or (card.lang if card else None)
     api: Any = args.api or (card.api if card else None)
     return Plan(

@@ -10,11 +10,13 @@ from typing import Any
 
 import yaml
 
-from halimede.config.flags import short_number
-from halimede.config.text import read_text, reading
+from halimede.config.flags import Parser, short_number
+from halimede.config.text import ENCODING_FLAG, add_encoding_flag, read_text, reading
 from halimede.protocol.errors import LoadError, did_you_mean
 
 _SEVERAL = {"--served-model-name": "--served-model-aliases", "--api-key": "--api-key"}  # and the flag of the others
+# A blank one, as a template leaves it when a secret is missing, must not pass for one that was left out.
+_GUARDS = re.compile(r"--(api-key|ssl-.*|revision|allowed-(methods|headers)|enable-log-(requests|outputs))")
 
 
 def plain_words(words: Sequence[str], parser: argparse.ArgumentParser) -> list[str]:
@@ -47,11 +49,19 @@ def _with_config(words: list[str], parser: argparse.ArgumentParser) -> list[str]
     name, after = (name, after) if name else (words[after], after + 1)
     typed, path = words[: places[0]] + words[after:], Path(name).expanduser()
     with reading(path):
-        values = _read_yaml(read_text(path))
+        values = _read_yaml(_config_text(path, typed, parser))
         first = list(itertools.takewhile(lambda word: not word.startswith("-"), typed))
         if len(first) == len(_positions(parser)):  # so the model is among them
             values.pop("--model", None)
         return [*first, *(word for pair in values.items() for word in _flag(*pair, parser)), *typed[len(first) :]]
+
+
+def _config_text(path: Path, typed: list[str], parser: argparse.ArgumentParser) -> str:
+    """Where a command has a file of requests, --encoding is for that."""
+    if "--input-file" in parser._option_string_actions:
+        return read_text(path)
+    add_encoding_flag((own := Parser(prog=parser.prog, add_help=False, allow_abbrev=False)).add_argument)
+    return read_text(path, own.parse_known_args(typed)[0].encoding, ENCODING_FLAG)
 
 
 def _read_yaml(text: str) -> dict[str, Any]:
@@ -80,7 +90,9 @@ def _flag(flag: str, value: Any, parser: argparse.ArgumentParser) -> list[str]:
         raise ValueError(f"{flag[2:]!r:.80} is not a flag{did_you_mean(flag, known)}")
     if action.nargs == 0 and isinstance(value, str) and value.lower() in ("true", "false"):
         value = value.lower() == "true"
-    if value is None or value == []:
+    if value in (None, "", []) and _GUARDS.fullmatch(flag) and not (value == [] and flag.startswith("--allowed-")):
+        raise ValueError(f"{flag[2:]} is empty; give it a value, or remove the line")
+    if value is None or (value == [] and not _GUARDS.fullmatch(flag)):
         return []
     if action.nargs == 0 and isinstance(value, bool):
         opposite = "--" + flag[5:] if flag.startswith("--no-") else "--no-" + flag[2:]

@@ -1,7 +1,12 @@
 """Where Halimede keeps what it can make again, and how it knows that a file has not changed."""
 
+import hashlib
 import os
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+
+_WORTH_KEEPING = 64 << 20  # a smaller file is read again in no time
 
 
 def cache_home() -> Path:
@@ -13,3 +18,21 @@ def fingerprint(file: Path) -> str:
     """It changes with every write. Unlike the time of modification, that of the inode's change cannot be set back."""
     status = file.stat()
     return f"{file.resolve()} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def content_digest(file: Path, on_read: Callable[[int], None]) -> str:
+    """A SHA-256 of the whole file. It is kept, so a file that has not changed is read only once."""
+    note = cache_home() / "digests" / hashlib.sha256(os.fsencode(fingerprint(file))).hexdigest()
+    with suppress(OSError):
+        if len(kept := note.read_bytes()) == 32:
+            return kept.hex()
+    digest = hashlib.sha256()
+    with file.open("rb") as stream:
+        while piece := stream.read(1 << 20):
+            digest.update(piece)
+            on_read(len(piece))
+    if file.stat().st_size >= _WORTH_KEEPING:
+        with suppress(OSError):
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_bytes(digest.digest())
+    return digest.hexdigest()

@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 
 from halimede.config.devices import VENDORS
-from halimede.config.text import read_text, reading
+from halimede.config.text import ENCODING_FLAG, read_text, reading
 from halimede.protocol.errors import InvalidRequest, LoadError
 from halimede.protocol.params import SamplingParams
 
@@ -86,10 +86,10 @@ def profiles() -> list[Path]:
     return sorted(folder.glob("*.yaml"), key=lambda path: path.stem.lower())
 
 
-def find_card(name: str) -> Card:
+def find_card(name: str, encoding: str | None = None) -> Card:
     """By a file's path, or by a profile's name or label in any letter case and punctuation."""
     if os.path.isfile(path := Path(os.path.expanduser(name))):
-        return read_card(path)
+        return read_card(path, encoding)
     cards = [read_card(profile) for profile in profiles()]
     for card in cards:
         if _plain(name) in (_plain(card.name), _plain(card.label)):
@@ -97,10 +97,12 @@ def find_card(name: str) -> Card:
     raise LoadError(f"--card: {name!r} is neither a file nor one of {', '.join(card.name for card in cards)}")
 
 
-def read_card(path: Path) -> Card:
+def read_card(path: Path, encoding: str | None = None) -> Card:
     with reading(path):
         try:
-            root = yaml.compose(read_text(path), yaml.BaseLoader)  # nodes know their line, and stay text
+            root = yaml.compose(
+                read_text(path, encoding, ENCODING_FLAG), yaml.BaseLoader
+            )  # nodes know their line, and stay text
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             raise ValueError(f"line {line}: not valid YAML: {error.problem}") from None

@@ -54,10 +54,11 @@ class Checkpoint:
         return LoadError(f"{self.path} ({names}) cannot run: {reason}")
 
 
-def open_checkpoint(settings: EngineConfig) -> Checkpoint:
-    path = find_model(settings)
+def open_checkpoint(settings: EngineConfig, weights: bool = True) -> Checkpoint:
+    """Without `weights`, none are downloaded, so the result serves to check the model and not to load it."""
+    path = find_model(settings, weights)
     adapter = path if (path / ADAPTER_CONFIG).exists() else None
-    path = _base_of(path, settings) if adapter and not (path / "config.json").exists() else path
+    path = _base_of(path, settings, weights) if adapter and not (path / "config.json").exists() else path
     config = _overridden(_completed(read_json(path / "config.json"), path), settings.hf_overrides or {})
     has_generation = (path / "generation_config.json").exists()
     generation = read_json(path / "generation_config.json") if has_generation else {}
@@ -89,13 +90,13 @@ def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in merged.items() if value is not None}
 
 
-def _base_of(adapter: Path, settings: EngineConfig) -> Path:
+def _base_of(adapter: Path, settings: EngineConfig, weights: bool) -> Path:
     about = read_json(adapter / ADAPTER_CONFIG)
     name, revision = about.get("base_model_name_or_path"), about.get("revision")
     try:
         if not (name and isinstance(name, str) and isinstance(revision, str | None)):
             raise LoadError("it is not named")
-        return find_model(settings.model_copy(update={"model": name, "revision": revision}))
+        return find_model(settings.model_copy(update={"model": name, "revision": revision}), weights)
     except LoadError as error:
         advice = "serve the base, and give the adapter with --lora-modules"
         raise LoadError(f"{adapter / ADAPTER_CONFIG}: its base model cannot be had ({error}); {advice}") from None

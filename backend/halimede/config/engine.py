@@ -2,17 +2,19 @@
 
 import contextlib
 import json
+import math
 import re
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
 
 from halimede.protocol.errors import InvalidRequest, LoadError, did_you_mean, first_problem
-from halimede.protocol.params import SamplingParams
+from halimede.protocol.params import MAX_LOGPROBS, SamplingParams
 
 MAX_TAKEN_FRAMES = 4096  # of one video
 MAX_LORA_RANK = 1024
 _MAX_VIDEOS = 8
+DEVICE_SHARE, HOST_SHARE = 0.9, 0.25  # of memory, unless gpu_memory_utilization is given
 
 AT_LOAD = ("int4", "int8", "fp8")
 _Stored = Literal[  # vLLM's names. It has several for one format, since they also choose its kernel
@@ -39,7 +41,7 @@ class EngineConfig(BaseModel):
         min_length=1, description="a checkpoint folder, a GGUF file or a hub name; NAME:Q4_K_M picks a GGUF"
     )
     tokenizer: str | None = Field(default=None, description="a folder or hub name, in place of the model's tokenizer")
-    revision: str | None = Field(default=None, description="the hub branch, tag or commit")
+    revision: str | None = Field(default=None, min_length=1, description="the hub branch, tag or commit")
     served_model_name: str | None = Field(default=None, description="the name that clients use")
     served_model_aliases: tuple[str, ...] = Field(default=(), description="more names; also after --served-model-name")
     download_dir: str | None = Field(default=None, description="a folder in place of the hub's cache")
@@ -85,6 +87,12 @@ class EngineConfig(BaseModel):
     )
     max_new_tokens: int | None = Field(default=None, ge=1, description="the output limit of requests that set none")
     max_output_len: int | None = Field(default=None, ge=1, description="a cap on every request's output")
+    max_logprobs: int = Field(
+        default=20, ge=-1, le=MAX_LOGPROBS, description=f"alternatives that a token may list; -1 is {MAX_LOGPROBS}"
+    )
+    max_tokenize_tokens: int = Field(
+        default=1 << 20, ge=1, description="the limit on a text that is only tokenized, unless the context is longer"
+    )
 
     chat_template: str | None = Field(default=None, description="a Jinja file, or its text, in place of the model's")
     temperature: float | None = Field(default=None, ge=0, description="the default of text requests")
@@ -107,7 +115,9 @@ class EngineConfig(BaseModel):
     )
 
     allowed_media_domains: tuple[str, ...] = Field(default=(), description="hosts that media may be fetched from")
-    allowed_local_media_path: str | None = Field(default=None, description="a folder that media may be read from")
+    allowed_local_media_path: str | None = Field(
+        default=None, min_length=1, description="a folder that media may be read from"
+    )
     limit_mm_per_prompt: int = Field(default=16, ge=0, description='images in a prompt; also {"image": N, "video": M}')
     max_image_pixels: int = Field(default=64_000_000, ge=1, le=89_000_000, description="the limit on width x height")
     max_image_bytes: int = Field(default=32 << 20, ge=1, description="the limit on an image's file")
@@ -137,6 +147,9 @@ class EngineConfig(BaseModel):
     max_num_batched_tokens: int = Field(default=512, ge=1, description="the token budget of a step; more on a GPU")
     max_num_prefills: int | None = Field(default=None, ge=1, description="requests that read their prompt in a step")
     max_queue_size: int = Field(default=4096, ge=1, description="waiting requests; more are refused as overloaded")
+    scheduling_policy: Literal["fcfs", "priority"] = Field(
+        default="fcfs", description="priority: let the gateway's callers set a request's priority"
+    )
 
     speculative_config: dict[str, Any] | None = Field(
         default=None, description="vLLM's JSON for a draft model or n-grams; the output stays the same"
@@ -160,8 +173,12 @@ class EngineConfig(BaseModel):
     block_size: int = Field(default=16, ge=16, le=256, multiple_of=16, description="tokens per KV block")
     num_blocks: int | None = Field(default=None, ge=1, description="KV blocks (default: sized from memory)")
     kv_cache_memory_bytes: int | None = Field(default=None, ge=1, description="KV cache size of each rank")
-    gpu_memory_utilization: float = Field(
-        default=0.9, gt=0, le=1, description="the share of device memory, or of available RAM, to use"
+    gpu_memory_utilization: float | None = Field(
+        default=None,
+        gt=0,
+        le=1,
+        description=f"the share of device memory (default: {DEVICE_SHARE}), or of available RAM for the KV cache "
+        f"(default: {HOST_SHARE}, or one full context if that is more)",
     )
     kv_cache_dtype: Literal["auto", "float32", "float16", "bfloat16", "int8"] = Field(
         default="auto", description="auto is float16 on CPU, and else the weights' type"
@@ -178,7 +195,9 @@ class EngineConfig(BaseModel):
     )
     nnodes: int | None = Field(default=None, ge=1, description="machines (default: one per stage, given a node rank)")
     node_rank: int | None = Field(default=None, ge=0, description="this machine's number; node 0 serves")
-    master_addr: str = Field(default="127.0.0.1", description="the address at which the other nodes reach node 0")
+    master_addr: str = Field(
+        default="127.0.0.1", min_length=1, description="the address at which the other nodes reach node 0"
+    )
     master_port: int = Field(default=29500, ge=1, le=65535, description="the port at which the nodes meet")
 
     kv_transfer_config: dict[str, Any] | None = Field(
@@ -193,9 +212,16 @@ class EngineConfig(BaseModel):
     response_rate: int | None = Field(
         default=None, ge=1, description="responses a second, past which Triton merges tokens (default: 60 a core)"
     )
-    shutdown_timeout: float = Field(
-        default=20, ge=0, le=86400, description="seconds that open requests get after SIGTERM or an unload"
+    shutdown_timeout: float | None = Field(
+        default=None,
+        ge=0,
+        le=86400,
+        description="seconds that open requests get after SIGTERM (default: all they need)",
     )
+
+    enable_log_requests: bool = Field(default=False, description="log each request, with its prompt")
+    enable_log_outputs: bool = Field(default=False, description="log each request's output when it ends")
+    max_log_len: int | None = Field(default=None, ge=0, description="characters or ids of each text in those lines")
 
     def __init__(self, /, **values: Any) -> None:
         if values.get("attn") == "flash-attn":
@@ -284,6 +310,14 @@ class EngineConfig(BaseModel):
         if self.language_model_only or self.max_videos is None:
             return _MAX_VIDEOS if self.image_limit else 0
         return self.max_videos
+
+    @property
+    def logprobs_limit(self) -> int:
+        return MAX_LOGPROBS if self.max_logprobs == -1 else self.max_logprobs
+
+    @property
+    def drain_seconds(self) -> float:
+        return math.inf if self.shutdown_timeout is None else self.shutdown_timeout
 
     @property
     def output_cap(self) -> int | None:

@@ -1,52 +1,59 @@
-"""Finds the folder of a model or a tokenizer, and fetches from the hub just the files that will be read.
+"""Finds the folder of a model, a tokenizer or an adapter, and fetches from the hub just the files that will be read."""
 
-The hub's client refuses an offline cache that lacks any file that it is asked for, so it is asked for no others.
-"""
-
-import glob
 import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import Any
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
 
 from halimede.config import gguf
 from halimede.config.engine import EngineConfig
+from halimede.config.snapshot import Snapshot, Unavailable, open_snapshot
+from halimede.config.text import read_json, read_text
 from halimede.protocol.errors import LoadError
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
-OLDER_TOKENIZER_FILES = ("*.model", "vocab.json", "vocab.txt")
-_TOKENIZER_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.*")
-_MODEL_FILES = ("config.json", "generation_config.json", ADAPTER_CONFIG, "*processor_config.json")
-_OWN_CODE_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")  # what a checkpoint's code may open
+MODELOPT_CONFIG = "hf_quant_config.json"
+OLDER_TOKENIZER_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json", "vocab.txt")
+WEIGHT_FILES = {"model.safetensors": "*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}
+"""Each kind's usual name, and the pattern of its others. With `.index.json`, the name is that of its index."""
+
+_TOKENIZER_FILES = (
+    *("tokenizer_config.json", "tokenizer.json", "special_tokens_map.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja"),
+)
+_MODEL_FILES = ("generation_config.json", "modules.json", ADAPTER_CONFIG, MODELOPT_CONFIG)
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+_OWN_CODE_FILES = ("*.py", "*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")  # what a checkpoint's code may open
+_RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(\w+)\s+import\b", re.MULTILINE)
 
 
-def find_model(settings: EngineConfig) -> Path:
-    """The model's folder, or that of a GGUF file's header. A hub model is downloaded, or taken from the hub's cache."""
-    if file := _find_gguf(settings):
-        return gguf.unpack(file)
+def find_model(settings: EngineConfig, weights: bool = True) -> Path:
+    """The model's folder, or that of a GGUF file's header. A hub model is downloaded, or taken from the hub's cache.
+
+    Without `weights`, only what describes the model is downloaded.
+    """
+    if folder := _find_gguf(settings, weights):
+        return folder
     if folder := _local(settings.model, "model"):
         return folder
-    with _Snapshot.of(settings.model, settings.revision, "model", settings.download_dir) as snapshot:
-        folder = snapshot.fetch(*_MODEL_FILES, *(() if settings.tokenizer else _TOKENIZER_FILES))
+    with open_snapshot(settings.model, settings.revision, settings.download_dir, "model") as snapshot:
+        snapshot.fetch("config.json", ADAPTER_CONFIG)
+        if snapshot.has("config.json"):
+            _fetch_description(snapshot, settings)
+        elif not snapshot.has(ADAPTER_CONFIG):
+            snapshot.check_known("config.json")
+            raise Unavailable(f"it has no config.json; for GGUF, name the type, as in {settings.model}:Q4_K_M")
         if not settings.tokenizer:
-            snapshot.complete_tokenizer()
+            _fetch_tokenizer(snapshot)
         if settings.trust_remote_code:
-            snapshot.fetch_code()
-        snapshot.fetch_if_possible("modules.json")
-        if (folder / "modules.json").exists():
-            snapshot.fetch_modules()
-        if (folder / ADAPTER_CONFIG).exists():
-            snapshot.fetch_adapter()
-        if settings.load_format != "dummy" and (folder / "config.json").exists():
-            found = snapshot.fetch_weights("model.safetensors", "*.safetensors")
-            if not found and settings.load_format == "auto":
-                snapshot.fetch_weights("pytorch_model.bin", "pytorch_model*.bin")
-        if not (folder / "config.json").exists() and not (folder / ADAPTER_CONFIG).exists():
-            raise FileNotFoundError(f"it has no config.json; for GGUF, name the type, as in {settings.model}:Q4_K_M")
-        return folder
+            _fetch_code(snapshot)
+        if snapshot.has(ADAPTER_CONFIG):
+            _fetch_adapter(snapshot)
+        if weights and settings.load_format != "dummy" and snapshot.has("config.json"):
+            _fetch_weights(snapshot, pickles=settings.load_format == "auto")
+        return snapshot.folder
 
 
 def find_tokenizer(
@@ -56,62 +63,27 @@ def find_tokenizer(
         return gguf.unpack(Path(name))
     if folder := _local(name, setting):
         return folder
-    with _Snapshot.of(name, None, setting, cache) as snapshot:
-        folder = snapshot.fetch(*_TOKENIZER_FILES)
-        snapshot.complete_tokenizer()
+    with open_snapshot(name, None, cache, setting) as snapshot:
+        _fetch_tokenizer(snapshot)
+        snapshot.fetch("config.json")
         if trust_remote_code:
-            snapshot.fetch_code()
-        return folder
+            _fetch_code(snapshot)
+        return snapshot.folder
 
 
 def find_adapter(name: str, cache: str | None = None) -> Path:
     if folder := _local(name, "the adapter"):
         return folder
-    with _Snapshot.of(name, None, "the adapter", cache) as snapshot:
-        return snapshot.fetch_adapter()
-
-
-def download(repository: str, patterns: list[str], **options: Any) -> Path:
-    """`snapshot_download`, with a progress bar only where there is something to wait for."""
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import tqdm
-
-    class Patient(tqdm):
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs | {"delay": 2})
-
-        def refresh(self, *args: Any, **kwargs: Any) -> None:
-            if not self.disable and self.format_dict["elapsed"] >= self.delay:
-                super().refresh(*args, **kwargs)
-
-    return Path(snapshot_download(repository, allow_patterns=patterns, tqdm_class=Patient, **options))
+    with open_snapshot(name, None, cache, "the adapter") as snapshot:
+        snapshot.require(ADAPTER_CONFIG)
+        _fetch_adapter(snapshot)
+        return snapshot.folder
 
 
 def split_type(name: str) -> tuple[str, str | None]:
     """`folder:Q4_K_M` and `owner/repo:Q4_K_M` as their two parts."""
     found = None if os.path.exists(os.path.expanduser(name)) else re.fullmatch(r"(.+):([\w.-]+)", name)
     return (found[1], found[2]) if found else (name, None)
-
-
-def _find_gguf(settings: EngineConfig) -> Path | None:
-    name, tag = split_type(settings.model)
-    path = Path(os.path.expanduser(name))
-    if os.path.isdir(path):
-        others = any(any(path.glob(pattern)) for pattern in ("*.safetensors*", "pytorch_model*.bin"))
-        wanted = tag or ((settings.load_format == "gguf" or not others) and any(path.glob("*.gguf")))
-        return gguf.choose_file(path, tag) if wanted else None
-    in_repository = re.fullmatch(r"(\w[^/]*/[^/]+)/(.+\.gguf)", name)
-    if os.path.isfile(path) or (name.lower().endswith(".gguf") and not in_repository and not tag):
-        return path
-    if tag and not _local(name, "model"):
-        spellings = "".join(f"[{letter.lower()}{letter.upper()}]" if letter.isalpha() else letter for letter in tag)
-        with _Snapshot.of(name, settings.revision, "model", settings.download_dir) as snapshot:
-            folder = snapshot.fetch(*(f"*[-._/]{spellings}{end}.gguf" for end in ("", "-?????-of-?????")))
-        return gguf.choose_file(folder, tag)
-    if in_repository and not os.path.exists(name.partition("/")[0]):
-        with _Snapshot.of(in_repository[1], settings.revision, "model", settings.download_dir) as snapshot:
-            return snapshot.fetch(re.sub(r"-\d{5}-of-", "-?????-of-", glob.escape(in_repository[2]))) / in_repository[2]
-    return path if in_repository else None
 
 
 def _local(name: str, setting: str) -> Path | None:
@@ -123,59 +95,132 @@ def _local(name: str, setting: str) -> Path | None:
     return None
 
 
-class _Snapshot:
-    """One commit of a hub repository."""
+def _find_gguf(settings: EngineConfig, weights: bool) -> Path | None:
+    name, tag = split_type(settings.model)
+    path = Path(os.path.expanduser(name))
+    if os.path.isdir(path):
+        others = any(any(path.glob(pattern)) for pattern in ("*.safetensors*", "pytorch_model*.bin"))
+        if not (tag or ((settings.load_format == "gguf" or not others) and any(path.glob("*.gguf")))):
+            return None
+        names = [str(file.relative_to(path)) for depth in ("*", "*/*") for file in sorted(path.glob(f"{depth}.gguf"))]
+        return gguf.unpack(path / gguf.choose_file(str(path), names, tag))
+    in_repository = re.fullmatch(r"(\w[^/]*/[^/]+)/(.+\.gguf)", name)
+    if os.path.isfile(path) or (name.lower().endswith(".gguf") and not in_repository and not tag):
+        return gguf.unpack(path)
+    if tag and not _local(name, "model"):
+        with open_snapshot(name, settings.revision, settings.download_dir, "model") as snapshot:
+            try:
+                names = snapshot.matching("*.gguf")
+            except Unavailable as error:
+                raise Unavailable(f"{error}; name the file itself, as in {name}/NAME-{tag}.gguf") from error
+            return _fetch_gguf(snapshot, gguf.choose_file(name, names, tag), weights)
+    if in_repository and not os.path.exists(name.partition("/")[0]):
+        with open_snapshot(in_repository[1], settings.revision, settings.download_dir, "model") as snapshot:
+            return _fetch_gguf(snapshot, in_repository[2], weights)
+    return gguf.unpack(path) if in_repository else None
 
-    def __init__(self, name: str, revision: str | None, cache: str | None) -> None:
-        self._name, self._revision, self._cache, self._folder = name, revision, cache, Path()
 
-    @classmethod
-    @contextmanager
-    def of(cls, name: str, revision: str | None, setting: str, cache: str | None) -> Iterator["_Snapshot"]:
-        try:
-            yield cls(name, revision, cache and os.path.expanduser(cache))
-        except Exception as error:  # the hub's client raises many unrelated types
-            raise LoadError(f"{setting}: {name} is not a folder, and the hub did not supply it: {error}") from error
+def _fetch_gguf(snapshot: Snapshot, file: str, weights: bool) -> Path:
+    parts = gguf.part_names(file)
+    if not weights and not all(map(snapshot.is_cached, parts)):
+        return gguf.preview(parts, snapshot.stream)
+    snapshot.require(*parts)
+    return gguf.unpack(snapshot.folder / file)
 
-    def fetch(self, *patterns: str) -> Path:
-        # config.json is nearly always there, and keeps the client from warning that nothing matched.
-        unwanted = [] if any("/" in pattern for pattern in patterns) else ["*/*", "consolidated*"]
-        wanted = ["config.json", *patterns]
-        self._folder = download(
-            self._name, wanted, revision=self._revision, ignore_patterns=unwanted, cache_dir=self._cache
-        )
-        self._revision = self._folder.name
-        return self._folder
 
-    def fetch_if_possible(self, *patterns: str) -> None:
-        with suppress(OSError):
-            self.fetch(*patterns)
+def _fetch_description(snapshot: Snapshot, settings: EngineConfig) -> None:
+    """The small files beside config.json. If one decides the defaults or the pooling, its absence must be sure."""
+    config = read_json(snapshot.folder / "config.json")
+    sees = "vision_config" in config
+    snapshot.fetch(*_MODEL_FILES, *(_PROCESSOR_FILES if sees else ()))
+    heads = str(config.get("architectures"))
+    pools = settings.runner == "pooling" or settings.convert in ("embed", "classify")
+    if snapshot.has("modules.json"):
+        _fetch_modules(snapshot)
+    elif not pools and re.search("CausalLM|LMHeadModel|ConditionalGeneration", heads):
+        snapshot.check_known("generation_config.json")
+    elif "SequenceClassification" not in heads:
+        snapshot.check_known("modules.json")
 
-    def complete_tokenizer(self) -> None:
-        # transformers 5 and vLLM leave the first out of their caches.
-        self.fetch_if_possible("special_tokens_map.json", "additional_chat_templates/tool_use.jinja")
-        if not (self._folder / "tokenizer.json").exists():
-            self.fetch(*OLDER_TOKENIZER_FILES, "merges.txt", "added_tokens.json")
 
-    def fetch_adapter(self) -> Path:
-        folder = self.fetch(ADAPTER_CONFIG, ADAPTER_WEIGHTS[0])
-        return folder if (folder / ADAPTER_WEIGHTS[0]).exists() else self.fetch(ADAPTER_WEIGHTS[1])
+def _fetch_modules(snapshot: Snapshot) -> None:
+    """sentence-transformers' files. config/pooling.py reports whatever is wrong in the list."""
+    settings = ["sentence_bert_config.json", "config_sentence_transformers.json"]
+    folders = []
+    with suppress(ValueError, TypeError, KeyError, AttributeError):
+        modules = json.loads(read_text(snapshot.folder / "modules.json"))
+        folders = [module["path"] for module in modules if module["path"] and not module["type"].endswith("Normalize")]
+    settings += [f"{folder}/config.json" for folder in folders]
+    snapshot.fetch(*settings)
+    snapshot.check_known(*settings)
+    for folder in folders:
+        if "Dense" in folder:
+            _fetch_first(snapshot, *(f"{folder}/{name}" for name in WEIGHT_FILES))
 
-    def fetch_modules(self) -> None:
-        """sentence-transformers' files. Each later module has a folder whose name starts with its number."""
-        self.fetch("*sentence_*.json", "[0-9]*_*/config.json", "[0-9]*_*/model.safetensors")
-        for dense in self._folder.glob("[0-9]*_Dense*"):
-            if not (dense / "model.safetensors").exists():
-                self.fetch(f"{dense.name}/pytorch_model.bin")
 
-    def fetch_code(self) -> None:
-        self.fetch_if_possible("*.py", *_OWN_CODE_FILES)  # if one that it needs is missing, the code says so
+def _fetch_tokenizer(snapshot: Snapshot) -> None:
+    snapshot.fetch(*_TOKENIZER_FILES)
+    if not snapshot.has("tokenizer.json"):
+        snapshot.fetch(*OLDER_TOKENIZER_FILES, "merges.txt", "added_tokens.json")
+    if any(map(snapshot.has, ("tokenizer.json", *OLDER_TOKENIZER_FILES))):
+        snapshot.check_known("tokenizer_config.json")
+    else:
+        snapshot.check_known("tokenizer.json")
 
-    def fetch_weights(self, single: str, pattern: str) -> bool:
-        """The files that the index names, else the single file, else all of that kind."""
-        index = self.fetch(single, f"{single}.index.json") / f"{single}.index.json"
-        if index.exists():
-            self.fetch(*map(glob.escape, set(json.loads(index.read_bytes())["weight_map"].values())))
-        elif not (self._folder / single).exists():
-            self.fetch(pattern)
-        return any(file.name not in ADAPTER_WEIGHTS for file in self._folder.glob(pattern))
+
+def _fetch_adapter(snapshot: Snapshot) -> None:
+    _fetch_first(snapshot, *ADAPTER_WEIGHTS)
+
+
+def _fetch_first(snapshot: Snapshot, *files: str) -> None:
+    for file in files:
+        snapshot.fetch(file)
+        if snapshot.has(file):
+            return
+    snapshot.check_known(*files)
+
+
+def _fetch_code(snapshot: Snapshot) -> None:
+    """The modules that the settings name, and those that they import. Other files only where they can be listed."""
+    waiting, seen = list(_named_modules(snapshot)), set()
+    while waiting:
+        file = f"{waiting.pop()}.py"
+        if file not in seen:
+            seen.add(file)
+            snapshot.fetch(file)
+            waiting += _RELATIVE_IMPORT.findall(read_text(snapshot.folder / file)) if snapshot.has(file) else []
+    with suppress(Unavailable):  # if one that it needs is missing, the code says so
+        snapshot.fetch(*(file for file in snapshot.matching(*_OWN_CODE_FILES) if "/" not in file))
+
+
+def _named_modules(snapshot: Snapshot) -> Iterator[str]:
+    for file in filter(snapshot.has, ("config.json", "tokenizer_config.json")):
+        classes = read_json(snapshot.folder / file).get("auto_map")
+        yield from re.findall(r'"(\w+)\.\w+"', json.dumps(classes))  # one from another repository has `--` in it
+
+
+def _fetch_weights(snapshot: Snapshot, pickles: bool) -> None:
+    """The single file, else those that the index names. The repository is listed only if it has neither."""
+    kinds = list(WEIGHT_FILES)[: 1 + pickles]
+    for single in kinds:
+        index = f"{single}.index.json"
+        snapshot.fetch(single)
+        if snapshot.has(single):
+            return
+        snapshot.fetch(index)
+        if snapshot.has(index):
+            return snapshot.require(*sorted(set(read_index(snapshot.folder / index).values())))
+    snapshot.check_known(*kinds)
+    for single in kinds:
+        others = [PurePosixPath(file) for file in snapshot.matching(WEIGHT_FILES[single])]
+        others = [file for file in others if len(file.parts) == 1 and not file.name.startswith("consolidated")]
+        if names := [file.name for file in others if file.name not in ADAPTER_WEIGHTS]:
+            return snapshot.require(*names)
+
+
+def read_index(file: Path) -> dict[str, str]:
+    """The name of each tensor's file."""
+    names = read_json(file).get("weight_map")
+    if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
+        raise LoadError(f"{file}: weight_map must map tensor names to file names")
+    return names

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from halimede.config.engine import EngineConfig
-from halimede.config.text import read_json
+from halimede.config.text import ENCODING_PARAMETER, read_json
 from halimede.protocol.errors import LoadError
 
 _FIELDS = {
@@ -28,10 +28,12 @@ _FIELDS = {
 _TRUNCATION = (("refuse", 0), ("cut_end", -1), ("cut_start", 1))
 
 
-def read_mindie(path: Path, overrides: Mapping[str, Any]) -> tuple[EngineConfig, list[str]]:
+def read_mindie(
+    path: Path, overrides: Mapping[str, Any], encoding: str | None = None
+) -> tuple[EngineConfig, list[str]]:
     """The settings in a MindIE file under `overrides` (by field name), and the file's keys that have no effect."""
     try:
-        keys = _Keys(read_json(path))
+        keys = _Keys(read_json(path, encoding, ENCODING_PARAMETER))
         _refuse_what_is_not_given(keys)
         values = {field: keys.take(key) for key, field in _FIELDS.items() if key in keys} | _converted(keys)
         if "model" not in values:

@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from halimede.config.engine import EngineConfig
+from halimede.config.gguf_settings import POOLING_KEY
 from halimede.config.text import read_json, read_text, reading
 from halimede.protocol.errors import LoadError, first_problem
 
@@ -86,7 +87,8 @@ def read_pooling(folder: Path, config: dict[str, Any], settings: EngineConfig) -
     labelled = any(name.endswith("ForSequenceClassification") for name in names)
     bare = any(name in _BARE or (encoder and name.endswith("Model") and "Head" not in name) for name in names)
     asked = settings.runner == "pooling" or settings.convert in ("embed", "classify")
-    if settings.runner == "generate" or not (asked or labelled or bare or (folder / "modules.json").exists()):
+    described = (folder / "modules.json").exists() or POOLING_KEY in config
+    if settings.runner == "generate" or not (asked or labelled or bare or described):
         if settings.pooler_config or settings.convert in ("embed", "classify"):
             raise LoadError("pooler_config and convert: are for pooling, and this would generate; give runner pooling")
         return None
@@ -107,6 +109,8 @@ def read_pooling(folder: Path, config: dict[str, Any], settings: EngineConfig) -
         found = _classifier(found, own, about, scoring)
     elif modules:
         found = replace(_from_modules(found, modules), dimensions=about.truncate_dim)
+    if POOLING_KEY in config:
+        found = _overridden(found, {"pooling_type": config[POOLING_KEY]})
     return _overridden(found, settings.pooler_config or {})
 
 

@@ -6,10 +6,13 @@ from typing import Any
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import AT_LOAD, EngineConfig
 from halimede.config.gguf import INDEX
+from halimede.config.hub import MODELOPT_CONFIG
+from halimede.config.text import read_json
 from halimede.protocol.errors import LoadError
 
 _METHODS = ("awq", "gptq", "compressed-tensors", "fp8", "mxfp4")
 _COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mxfp4-pack-quantized")
+_KNOWN = f"{', '.join(_METHODS)} and GGUF are; or use --quantization int4 on the 16-bit model"
 _ALSO_NAMES = {"moe_wna16": ("awq", "gptq"), "auto-round": ("awq", "gptq")}
 
 
@@ -32,6 +35,10 @@ def stored_quantization(checkpoint: Checkpoint) -> Quantization | None:
                 return _read(settings if isinstance(settings, dict) else {"quant_method": settings})
             except (ValueError, TypeError, AttributeError) as error:
                 raise checkpoint.refusal(f"in its config.json, {key}: {error}") from None
+    if (file := checkpoint.path / MODELOPT_CONFIG).exists():
+        settings = read_json(file).get("quantization")
+        if not isinstance(settings, dict) or settings.get("quant_algo"):
+            raise checkpoint.refusal(f"its {file.name} marks it as quantized by ModelOpt, which is not read: {_KNOWN}")
     return None
 
 
@@ -56,8 +63,7 @@ def _read(settings: dict[str, Any]) -> Quantization:
     if method == "auto-round":  # its own name for one of the other two
         method = str(settings.get("packing_format")).removeprefix("auto_round:auto_")
     if method not in _METHODS:
-        known = f"{', '.join(_METHODS)} and GGUF are; or use --quantization int4 on the 16-bit model"
-        raise ValueError(f"the method {method!s:.80} is not read: {known}")
+        raise ValueError(f"the method {method!s:.80} is not read: {_KNOWN}")
     if method == "compressed-tensors":
         return _compressed(settings)
     if method in ("awq", "gptq"):

@@ -100,19 +100,21 @@ def read_speculation(config: EngineConfig) -> Speculation:
     return found
 
 
-def open_draft(config: EngineConfig, target: Checkpoint, speculation: Speculation) -> Checkpoint | None:
+def open_draft(
+    config: EngineConfig, target: Checkpoint, speculation: Speculation, weights: bool = True
+) -> Checkpoint | None:
     """The draft's checkpoint. One that turns out to need a method that we lack gives None, and a note."""
     if (draft := speculation.draft) is None:
         return None
     if config.self_draft and (stored_quantization(target) or config.quantization == draft.quantization):
         raise LoadError("self_draft: the model is quantized already, so a copy would be no faster; give draft_model")
     try:
-        about = read_json(find_model(draft) / "config.json")
+        about = read_json(find_model(draft, weights=False) / "config.json")
         names = f"{about.get('model_type')} {about.get('architectures')} {about.get('speculators_model_type')}"
         if head := _HEADS.search(names):
             speculation.notes.append(_lacking(head[0].lower()))
             return None
-        checkpoint = open_checkpoint(draft.model_copy(update={"max_model_len": None}))
+        checkpoint = open_checkpoint(draft.model_copy(update={"max_model_len": None}), weights)
         length = target.max_model_len if config.self_draft else min(checkpoint.max_model_len, target.max_model_len)
         check_quantization(draft, checkpoint)
     except LoadError as error:

@@ -1,25 +1,17 @@
 """Decodes the text files that people save, and gives their errors one shape: file, line, cause."""
 
+import argparse
 import json
-import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import CharsetMatch, from_bytes
-from loguru import logger
-
 from halimede.protocol.errors import LoadError
 
-# Of two that fit a file equally well, the earlier is taken.
-_UNICODE = ["utf_8", "utf_16", "utf_32"]
-_UNMARKED = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
-_ENCODINGS = [*_UNICODE, "cp1252", "gb18030", "cp949", "big5", "cp932", "cp1251", *_UNMARKED]
-_KOREAN = "[\uac00-\ud7a3]( [\uac00-\ud7a3]|[요다까])"  # a space between words, or a sentence's ending
-_HANJA = "[\u4e00-\u9fff\uf900-\ufaff]"
-_MOST_NONSENSE = 0.5  # by charset-normalizer's measure
+ENCODING_FLAG = "--encoding"
+ENCODING_PARAMETER = "the parameter `encoding` in config.pbtxt"
 
 
 @contextmanager
@@ -33,32 +25,30 @@ def reading(path: Path) -> Iterator[None]:
         raise LoadError(f"{path}: {error}") from None
 
 
-def read_text(path: Path, encoding: str | None = None) -> str:
-    """The file, without its byte-order mark and with plain line ends. Raises OSError and ValueError."""
+def read_text(path: Path, encoding: str | None = None, option: str | None = None) -> str:
+    """The file, without its byte-order mark and with plain line ends. Raises OSError and ValueError.
+
+    Without an `encoding` it must be Unicode. `option` is how a user gives one, if there is a way.
+    """
     data = path.read_bytes()
     if data.startswith((b"PK\x03\x04", b"PAR1", b"\x1f\x8b")):
         raise ValueError("is a workbook, Parquet or compressed file; save it as text, such as JSON lines or CSV")
-    if encoding is None:
-        readings = from_bytes(data, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
-        unusual, nonsense, place = min(map(_doubt, readings), default=(2, math.inf, 0))
-        if unusual == 2 and nonsense > _MOST_NONSENSE:
-            raise ValueError("its encoding cannot be told; save it as UTF-8")
-        if not (encoding := _ENCODINGS[place]).startswith("utf"):
-            logger.warning("{} is not Unicode, and is read as {}. If that is wrong, save it as UTF-8", path, encoding)
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding or json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line}: is not {encoding}") from None
+        line = error.object[: error.start].decode(encoding or error.encoding, "replace").count("\n") + 1
+        problem = f"line {line}: the byte 0x{error.object[error.start]:02x} is not {encoding or error.encoding}"
+        advice = f", or name its encoding with {option}, such as cp1252 or gbk" if option else ""
+        raise ValueError(problem if encoding else f"{problem}; save the file as UTF-8{advice}") from None
     return re.sub(r"\r+\n?", "\n", text.removeprefix("\ufeff"))
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """The JSON object in a file, in any encoding that `read_text` knows."""
+def read_json(path: Path, encoding: str | None = None, option: str | None = None) -> dict[str, Any]:
+    """The JSON object in a file. The arguments are those of `read_text`."""
+    with reading(path):
+        text = read_text(path, encoding, option)
     try:
-        value = json.loads(read_text(path))
-    except OSError as error:
-        raise LoadError(f"{path}: {error.strerror}") from None
+        value = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise LoadError(f"{path}: not valid JSON: {error}") from None
     if not isinstance(value, dict):
@@ -66,14 +56,14 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def _doubt(reading: CharsetMatch) -> tuple[int, float, int]:
-    """Orders the library's readings. Alone it takes most short GBK files for Korean or Big5, and MindIE's users have
-    many. So Unicode comes first, and then a reading that is everyday Chinese or Korean."""
-    place = min(_ENCODINGS.index(name) for name in reading.could_be_from_charset if name in _ENCODINGS)
-    encoding, text = _ENCODINGS[place], str(reading)
-    if (encoding in _UNICODE and "\0" not in text) or (encoding == "utf_8" and not text.isascii()):
-        return 0, reading.chaos, place
-    wide = re.sub("[\0-\x7f]+", "", text)
-    chinese = encoding == "gb18030" and len(wide.encode("gb2312", "ignore")) > 1.6 * len(wide)
-    korean = encoding == "cp949" and re.search(_KOREAN, text) and not re.search(_HANJA, wide)
-    return 1 if chinese or korean else 2, reading.chaos, place
+def text_encoding(name: str) -> str:
+    """An argument type."""
+    try:
+        b"a".decode(name, "ignore")
+    except (LookupError, ValueError):
+        raise argparse.ArgumentTypeError(f"{name!r:.80} is not a text encoding, such as gbk or cp949") from None
+    return name
+
+
+def add_encoding_flag(add: Callable[..., object], files: str = "the data files") -> None:
+    add(ENCODING_FLAG, type=text_encoding, metavar="NAME", help=f"of {files}, such as gbk (default: Unicode)")

@@ -40,12 +40,13 @@ def _loaded(value: Any) -> Any:
 
 
 def _structured_outputs(value: Any) -> Settings:
-    given = _loaded(value)
-    return (
-        {"reasoning_parser": given["reasoning_parser"]}
-        if isinstance(given, dict) and given.get("reasoning_parser")
-        else {}
-    )
+    if not isinstance(given := _loaded(value), dict):
+        raise LoadError("structured_outputs_config: must be a JSON object")
+    idle = ("backend", "disable_fallback", "disable_any_whitespace")  # the last is how Halimede writes JSON anyway
+    unknown = [key for key, each in given.items() if each and key not in (*idle, "reasoning_parser")]
+    if unknown:
+        raise LoadError(f"structured_outputs_config: Halimede lacks {unknown[0]!r:.80}")
+    return {"reasoning_parser": given["reasoning_parser"]} if given.get("reasoning_parser") else {}
 
 
 def _task(value: Any) -> Settings:
@@ -76,17 +77,14 @@ _KERNELS = """additional_config async_scheduling! async_scheduling_depth attenti
 _SCHEDULING = """cache_aware_admission_threshold cache_aware_admission_window disable_chunked_mm_input!
     enable_chunked_prefill! enable_prefill_hold! long_prefill_token_threshold long_prefill_token_threshold_adaptive!
     max_async_kv_loads_per_step max_long_partial_prefills max_num_active_seqs max_num_inflight_kv_loads
-    max_num_partial_prefills max_num_queued_tokens max_num_scheduled_tokens num_lookahead_slots num_scheduler_steps
-    pp_microbatch_min_tokens preemption_mode prefill_hold_max_wait prefill_hold_ttft_weight prefill_schedule_interval
-    scheduler_reserve_full_isl! scheduling_policy stream_interval watermark"""
-_MEMORY = """cpu_offload_gb cpu_offload_params+ disable_hybrid_kv_cache_manager! enable_cumem_allocator!
-    enable_extensible_kv_cache! enable_mamba_cache_stochastic_rounding! enable_mamba_shared_prefix_checkpoint!
-    enable_nccl_comm_suspend! enable_sleep_mode! kv_cache_dtype_skip_layers+ kv_offloading_backend kv_offloading_size
+    max_num_partial_prefills max_num_scheduled_tokens num_lookahead_slots num_scheduler_steps pp_microbatch_min_tokens
+    preemption_mode prefill_hold_max_wait prefill_hold_ttft_weight prefill_schedule_interval scheduler_reserve_full_isl!
+    stream_interval watermark"""
+_MEMORY = """disable_hybrid_kv_cache_manager! enable_cumem_allocator! enable_extensible_kv_cache!
+    enable_mamba_cache_stochastic_rounding! enable_mamba_shared_prefix_checkpoint! enable_nccl_comm_suspend!
     kv_sharing_fast_prefill! mamba_block_size mamba_cache_dtype mamba_cache_mode mamba_cache_philox_rounds
-    mamba_ssm_cache_dtype offload_backend offload_group_size offload_num_in_group offload_params+ offload_prefetch_step
-    prefix_cache_retention_interval prefix_caching_hash_algo prefix_match_unit replayssm_buffer_len sleep_mode_backend
-    sleep_mode_offload_cudagraph! sleep_preserve_parameter_names+ swa_bounded_replay! use_replayssm!
-    use_v2_block_manager!"""
+    mamba_ssm_cache_dtype prefix_cache_retention_interval prefix_caching_hash_algo prefix_match_unit
+    replayssm_buffer_len swa_bounded_replay! use_replayssm! use_v2_block_manager!"""
 _PARALLELISM = """all2all_backend all2all_timeout_seconds cp_kv_cache_interleave_size cpu_distributed_timeout_seconds
     data_parallel_backend data_parallel_coordinator_startup_timeout_seconds data_parallel_rpc_port
     data_parallel_supervisor_port dbo_decode_token_threshold dbo_prefill_token_threshold dbo_schedule dcp_comm_backend
@@ -95,7 +93,7 @@ _PARALLELISM = """all2all_backend all2all_timeout_seconds cp_kv_cache_interleave
     dp_supervisor_probe_failure_threshold dp_supervisor_probe_interval_s dp_supervisor_probe_timeout_s dp_sync_interval
     enable_batch_sharded_sampling! enable_dbo! enable_ep_weight_filter! enable_eplb! enable_expert_parallel!
     enable_fault_tolerance! enable_hc_sp! enable_shm_tensor_arena! eplb_config expert_placement_strategy
-    fault_tolerance_config headless! headless_client_handshake_address max_parallel_loading_workers
+    fault_tolerance_config headless_client_handshake_address max_parallel_loading_workers
     num_redundant_experts numa_bind! numa_bind_cpus+ numa_bind_nodes+ ray_workers_use_nsight! ubatch_size
     watchdog_config"""
 _LOADING = """allow_deprecated_quantization! checkpoint_prepare_on_startup! config_format fail_on_environ_validation!
@@ -106,19 +104,14 @@ _MEDIA = """disable_mm_preprocessor_cache! encoder_cache_size interleave_mm_stri
     mm_encoder_attn_backend mm_encoder_attn_dtype mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_every_wrap!
     mm_encoder_fp8_scale_save_margin mm_encoder_fp8_scale_save_path mm_encoder_tp_mode mm_hasher_algorithm
     mm_ipc_gpu_memory_gb mm_processor_cache_gb mm_processor_cache_type mm_processor_device mm_shm_cache_buffer_name
-    mm_shm_cache_max_object_size_mb mm_tensor_ipc skip_mm_profiling! video_pruning_method video_pruning_rate"""
-_LOGGING = """aggregate_engine_logging! collect_detailed_traces+ cudagraph_metrics! custom_histogram_buckets
-    disable_log_requests! disable_log_stats! enable_layerwise_nvtx_tracing! enable_log_deltas! enable_log_outputs!
-    enable_log_requests! enable_logging_iteration_details! enable_mfu_metrics! jit_monitor_mode jit_monitor_verbose!
-    kv_cache_metrics! kv_cache_metrics_sample log_error_stack! log_level logging_config max_log_len profiler_config
-    show_hidden_metrics_for_version uvicorn_log_level"""
-_FRONT_END = """anthropic_disabled_thinking_effort chat_template_content_format cohere_format
-    cohere_is_reasoning_model! disable_fastapi_docs! enable_auto_tool_choice! enable_offline_docs!
-    enable_prompt_token_ids! enable_prompt_tokens_details! enable_reasoning! enable_request_id_headers!
-    enable_server_load_tracking! endpoint_plugin_stop_timeout fingerprint_mode fingerprint_value h11_max_header_count
-    h11_max_incomplete_event_size max_logprobs max_tokenize_tokens sse_keep_alive_interval"""
+    mm_shm_cache_max_object_size_mb mm_tensor_ipc skip_mm_profiling!"""
+_LOGGING = """aggregate_engine_logging! disable_log_requests! disable_log_stats! jit_monitor_mode jit_monitor_verbose!
+    log_error_stack! uvicorn_log_level"""
+_FRONT_END = """chat_template_content_format disable_fastapi_docs! enable_auto_tool_choice! enable_prompt_token_ids!
+    enable_prompt_tokens_details! enable_reasoning! enable_request_id_headers! enable_server_load_tracking!
+    endpoint_plugin_stop_timeout h11_max_header_count h11_max_incomplete_event_size"""
 _LORA_TUNING = """enable_lora_embedding_modules! enable_mixed_moe_lora_format! enable_moe_shared_loras!
-    enable_tower_connector_lora! fully_sharded_loras! lora_dtype lora_split_k_reduction lora_target_modules+
+    enable_tower_connector_lora! fully_sharded_loras! lora_dtype lora_split_k_reduction
     max_expert_lora_rank max_lora_cls_labels specialize_active_lora!"""
 
 ARGUMENTS: dict[str, Argument] = {
@@ -135,6 +128,34 @@ ARGUMENTS: dict[str, Argument] = {
     "spec_tokens": _inside("speculative_config", "num_speculative_tokens", _loaded),
     "speculative_model": _inside("speculative_config", "model"),
     "num_speculative_tokens": _inside("speculative_config", "num_speculative_tokens", _loaded),
+    **_each("headless!", "a server without its APIs, except on a node whose --node-rank is above 0"),
+    **_each(
+        "enable_sleep_mode! sleep_mode_backend sleep_mode_offload_cudagraph! sleep_preserve_parameter_names+",
+        "sleep mode",
+    ),
+    **_each(
+        """cpu_offload_gb cpu_offload_params+ offload_backend offload_group_size offload_num_in_group offload_params+
+        offload_prefetch_step""",
+        "weights that stay in host memory",
+        *("0", "0.0", "auto"),
+    ),
+    **_each("kv_offloading_backend kv_offloading_size", "a prefix cache outside the device", "0", "0.0", "native"),
+    **_each("kv_cache_dtype_skip_layers+", "a cache type for each layer"),
+    **_each("max_num_queued_tokens", "a limit on the queue's tokens; use --max-queue-size"),
+    **_each("video_pruning_method video_pruning_rate", "pruning of a video's tokens", "0", "0.0"),
+    **_each("lora_target_modules+", "a way to apply only a part of an adapter"),
+    **_each("log_level logging_config enable_log_deltas!", "these settings of the log; set LOGURU_LEVEL", "info"),
+    **_each(
+        """collect_detailed_traces+ cudagraph_metrics! custom_histogram_buckets enable_layerwise_nvtx_tracing!
+        enable_logging_iteration_details! enable_mfu_metrics! kv_cache_metrics! kv_cache_metrics_sample profiler_config
+        show_hidden_metrics_for_version""",
+        "these metrics, traces and profiles",
+    ),
+    **_each("sse_keep_alive_interval", "keep-alive events in streams", "0", "0.0"),
+    **_each("fingerprint_mode fingerprint_value", "system_fingerprint in replies", "none"),
+    **_each(
+        "cohere_format cohere_is_reasoning_model! enable_offline_docs!", "Cohere's chat API, and pages of API docs"
+    ),
     **_each("default_mm_loras", "adapters that are chosen by a prompt's media"),
     "task": Argument("value", becomes=_task),
     "override_pooler_config": Argument("value", becomes=lambda value: {"pooler_config": value}),
@@ -163,7 +184,8 @@ ARGUMENTS: dict[str, Argument] = {
     ),
     **_each("logprobs_mode", "logprobs after sampling controls", "raw_logprobs"),
     **_each(
-        """enable_force_include_usage! exclude_tools_when_tool_choice_none! masked_token_ids+ reasoning_config
+        """anthropic_disabled_thinking_effort
+        enable_force_include_usage! exclude_tools_when_tool_choice_none! masked_token_ids+ reasoning_config
         reasoning_effort_map response_role return_tokens_as_token_ids! tool_strict_level watermark_config""",
         "server-wide defaults for request fields",
         "assistant",
@@ -206,7 +228,13 @@ def translate(given: Mapping[str, Any]) -> tuple[Settings, list[str]]:
     for name, value in given.items():
         if (argument := ARGUMENTS.get(name)) is None or value is None:
             continue
-        if argument.missing and value not in (False, [], {}) and str(value).lower() not in argument.idle:
+        follows = name == "headless" and str(given.get("node_rank") or 0) != "0"  # such a node has no APIs anyway
+        if (
+            argument.missing
+            and not follows
+            and value not in (False, [], {})
+            and str(value).lower() not in argument.idle
+        ):
             raise LoadError(f"{name}: Halimede lacks {argument.missing}")
         changes = argument.becomes(value) if argument.becomes else {}
         idle += [] if changes else [name]

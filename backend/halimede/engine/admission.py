@@ -22,7 +22,7 @@ def make_sequence(
 ) -> Sequence:
     """The sequence for a valid request. `capacity` is the number of tokens that the whole KV cache holds."""
     params = request.params.model_copy(deep=bool(request.params.logit_bias or request.params.stop_token_ids))
-    _check_options(request, checkpoint.vocab_size)
+    _check_options(request, checkpoint.vocab_size, config.logprobs_limit)
     room = checkpoint.max_model_len - (params.max_tokens != 0)
     tokens, media = _fit_prompt(
         request, min(room, config.max_input_len or room), config.truncation, checkpoint.max_model_len
@@ -89,8 +89,13 @@ def _unseeded(config: EngineConfig, seq_id: int) -> int:
     return secrets.randbits(64) if config.seed is None else random.Random(f"{config.seed} {seq_id}").getrandbits(64)
 
 
-def _check_options(request: EngineRequest, vocab_size: int) -> None:
+def _check_options(request: EngineRequest, vocab_size: int, logprobs_limit: int) -> None:
     params = request.params
+    for name, count in (("logprobs", params.logprobs), ("prompt_logprobs", params.prompt_logprobs)):
+        if count is not None and count > logprobs_limit:
+            raise InvalidRequest(
+                name, f"asks for {count} alternatives, and the limit, max_logprobs, is {logprobs_limit}"
+            )
     _check_ids("stop_token_ids", params.stop_token_ids, vocab_size)
     _check_ids("logit_bias", list(params.logit_bias or ()), vocab_size)
     if params.max_tokens is not None and params.min_tokens > params.max_tokens:

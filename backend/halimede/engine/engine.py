@@ -73,7 +73,7 @@ class Engine:
             raise
         self._capacity = min(token_capacity(can.cache_groups(config.block_size), can.num_blocks) for can, _ in loads)
         self._timer.start()
-        logger.info("{}", _summary(config, loads[0][1], self._capacity))
+        logger.info("{}", _summary(config, loads[0][1], self._capacity, loads[0][0].num_blocks))
         if self._capacity < checkpoint.max_model_len - 1:
             logger.warning(
                 "The KV cache holds {} tokens, less than max_model_len ({}): longer requests will be refused",
@@ -157,6 +157,11 @@ class Engine:
                 stats.blocks_cached += scheduler.pool.cached
         return stats
 
+    @property
+    def held_for_others(self) -> int:
+        """Prompts whose blocks another server has yet to collect."""
+        return sum(replica.totals.kv_leases for replica in self._replicas if replica.scheduler)
+
     def gaps(self) -> Counts:
         """Of the time between two outputs of a request."""
         return Histogram.counts(*(replica.gaps for replica in self._replicas))
@@ -225,11 +230,11 @@ class Engine:
                 self._queue.end(seq, EngineOutput(error=seq.abort))
 
 
-def _summary(config: EngineConfig, loaded: Footprint, capacity: int) -> str:
+def _summary(config: EngineConfig, loaded: Footprint, capacity: int, blocks: int) -> str:
     ranks, replicas = config.tensor_parallel_size * config.pipeline_parallel_size, config.data_parallel_size
     where = f"{loaded.device} ({loaded.kernels} kernels{f', {ranks} ranks' * (ranks > 1)})"
     weights = f"{loaded.weight_bytes / 2**20:,.0f} MiB of {loaded.dtype} weights"
     each = f", in each of {replicas} replicas" * (replicas > 1)
-    return (
-        f"Loaded {config.model} on {where}: {weights}, and a {loaded.cache_dtype} KV cache of {capacity:,} tokens{each}"
-    )
+    size = f"{blocks * loaded.block_bytes:,} bytes" + " on each rank" * (ranks > 1)
+    cache = f"a {loaded.cache_dtype} KV cache of {capacity:,} tokens ({size})"
+    return f"Loaded {config.model} on {where}: {weights}, and {cache}{each}"

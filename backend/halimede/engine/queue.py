@@ -154,4 +154,4 @@ class RequestQueue:
 
     def drain(self, seconds: float) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: not self.open, seconds)
+            self._changed.wait_for(lambda: not self.open, min(seconds, threading.TIMEOUT_MAX))

@@ -14,6 +14,7 @@ from halimede.config.speculation import read_speculation
 from halimede.engine.blocks import BlockPool
 from halimede.engine.chunks import Step, step_media, take_result
 from halimede.engine.gate import Gate
+from halimede.engine.grammar_pacing import GrammarPacing
 from halimede.engine.images import EncoderCache
 from halimede.engine.queue import RequestQueue
 from halimede.engine.sequence import Sequence
@@ -40,6 +41,7 @@ from halimede.protocol.step import (
 )
 
 LOAD_IN_TOKENS = 64  # between replicas, one more running sequence weighs as much as this many cached tokens
+PROMPTS_AT_ONCE = 8  # while a long prompt is being read, a short one can pass it and the rest of so many
 
 _ABORT, _MEDIA, _SLOT = map(attrgetter, ("abort", "media", "slot"))
 
@@ -92,6 +94,7 @@ class Scheduler:
             )
         off = not can.speculation or ((speculation.draft or speculation.mtp) and not can.draft_length)
         self._drafter = Drafter(proposers, 0 if off else speculation.tokens, can.free_rows, clock)
+        self._grammars = GrammarPacing(self.slots, clock)
         self._full = False  # the last sequence that it looked at did not fit
 
     def schedule(self) -> Step | None:
@@ -117,10 +120,9 @@ class Scheduler:
         reading = self._reading(order)
         prefills = s.seqs[order[reading]].tolist()
         chunks, drafts = self._decode(budget, order[~reading] if prefills else order, not prefills)
-        for seq in prefills:
+        for seq in self._let_short_prompts_pass(budget, prefills):
             self._admit(budget, seq.priority)
-            if seq.tables:
-                self._prefill(budget, seq)
+            self._prefill(budget, seq)
         self._admit(budget, math.inf)
         if budget.chunks:
             chunks = np.hstack([chunks, table(budget.chunks, COLUMNS)])
@@ -239,7 +241,7 @@ class Scheduler:
         known = s.length[slots]
         if self._can.pending_tokens and not speculate:  # it may be given the token that a step in flight is drawing
             known += known < s.limit[slots] - 1
-        slots = slots[s.scheduled[slots] < known][: min(share, budget.tokens)]
+        slots = self._grammars.select(slots[s.scheduled[slots] < known])[: min(share, budget.tokens)]
         if len(full := slots[s.scheduled[slots] >= s.room[slots]]):
             for seq in s.seqs[full].tolist():
                 if seq.tables:
@@ -262,8 +264,30 @@ class Scheduler:
         can = self._can
         return can.stages if can.pending_tokens else min(max(decodes // (2 * can.free_rows), can.stages), can.depth)
 
+    def _let_short_prompts_pass(self, budget: _Budget, prefills: list[Sequence]) -> list[Sequence]:
+        """While a long prompt is read, half of each step is for far shorter ones behind it. Gives the others."""
+        if not (prefills and self._can.chunking and self._unread(prefills[0]) > budget.tokens):
+            return prefills
+        first = prefills[0]
+        self._admit(budget, first.priority)
+        if not self._has_room(budget, first):
+            return prefills
+        prefills = prefills + self._admit(budget, first.priority + 1, early=PROMPTS_AT_ONCE - len(prefills))
+        short = [
+            seq for seq in prefills if seq.priority == first.priority and 2 * self._unread(seq) <= self._unread(first)
+        ]
+        kept = (budget.tokens + 1) // 2
+        budget.tokens, budget.prefills = budget.tokens - kept, budget.prefills - 1
+        for seq in sorted(short, key=self._unread):
+            self._prefill(budget, seq)
+        budget.tokens, budget.prefills = budget.tokens + kept, budget.prefills + 1
+        return [seq for seq in prefills if seq not in short]
+
+    def _unread(self, seq: Sequence) -> int:
+        return len(seq.tokens) - int(self.slots.scheduled[seq.slot]) if seq.tables else 0
+
     def _prefill(self, budget: _Budget, seq: Sequence) -> None:
-        if not self._has_room(budget, seq):
+        if not (seq.tables and self._has_room(budget, seq)):  # a decode may have preempted it
             return
         start, length = int(self.slots.scheduled[seq.slot]), len(seq.tokens)
         count = min(length - start, budget.tokens) if self._can.chunking else length - start
@@ -283,11 +307,17 @@ class Scheduler:
         # Without chunking, a prompt beyond the whole budget runs as the only prompt of its step.
         return self._can.chunking or not budget.chunks or len(seq.tokens) <= budget.tokens
 
-    def _admit(self, budget: _Budget, below: float) -> None:
-        """Start waiting sequences whose priority is below the given one, for as long as they fit."""
+    def _admit(self, budget: _Budget, below: float, early: int | None = None) -> list[Sequence]:
+        """Start waiting sequences whose priority is below the given one, for as long as they fit, and give them.
+
+        With `early`, only so many are looked at, and they get no chunk yet.
+        """
+        started: list[Sequence] = []
         twins: list[Sequence] = []
         computing = None
         while (seq := self._first_waiting()) and seq.priority < below and self._has_room(budget, seq):
+            if early is not None and len(started) + len(twins) >= early:
+                break
             cached = self._place(seq, len(twins))
             self._full = cached is None
             if cached is None:
@@ -310,9 +340,12 @@ class Scheduler:
             else:
                 self._start(seq, cached)
                 computing.add(self.pool.next_hash(seq, cached))
-                self._prefill(budget, seq)
+                started.append(seq)
+                if early is None:
+                    self._prefill(budget, seq)
         if twins:
             self.waiting = sorted(self.waiting + twins)
+        return started
 
     def _first_waiting(self) -> Sequence | None:
         seq = self._queue.first(self)

@@ -32,7 +32,7 @@ class Slots:
             self._sent_room,  # 0 until the runner has heard of the sequence
             self.tenancy,  # changes when a sequence leaves, which tells a late result from its successor's
         ) = np.zeros((9, count), np.int32)
-        self._output_at = np.zeros(count)  # 0 before the first
+        self.output_at = np.zeros(count)  # 0 before the first
         self.constrained = np.zeros(count, bool)
         self.bare = np.zeros(count, bool)  # its next output may be a bare id
         self.open = 0  # in the runner, once it has had every plan so far
@@ -47,14 +47,14 @@ class Slots:
         self.seqs[slot], self.scheduled[slot], self.computed[slot] = seq, computed, computed
         self.length[slot], self.prompt_length[slot], self.limit[slot] = len(seq.tokens), seq.prompt_length, seq.limit
         self.room[slot], self.constrained[slot] = room, seq.constraint is not None
-        self._output_at[slot] = 0
+        self.output_at[slot] = 0
         for token in seq.ends:
             self._ends[token & _END_MASK] += 1
 
     def gaps(self, slots: np.ndarray) -> np.ndarray:
         """These have an output now. Gives the seconds since each one's last, where it had one."""
-        before, now = self._output_at[slots], time.monotonic()
-        self._output_at[slots] = now
+        before, now = self.output_at[slots], time.monotonic()
+        self.output_at[slots] = now
         return now - before[before > 0]
 
     def release(self, seq: Sequence) -> None:

@@ -3,7 +3,10 @@
 import os
 import threading
 from dataclasses import dataclass
+from pathlib import Path
 
+from halimede.config.caches import fingerprint
+from halimede.config.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from halimede.config.lora import lora_limits, named_adapters, open_adapter
 from halimede.engine.engine import Engine
 from halimede.protocol.errors import InvalidRequest, LoadError, did_you_mean
@@ -15,7 +18,7 @@ MAX_ADAPTERS = 16384
 
 @dataclass(frozen=True)
 class LoRARequest:
-    """An adapter for `LLM`'s methods, as in vLLM. Its folder or hub name is read when it is first used."""
+    """An adapter for `LLM`'s methods, as in vLLM. It is read again whenever its id or its files have changed."""
 
     lora_name: str
     lora_int_id: int
@@ -33,13 +36,15 @@ class AdapterRegistry:
     def __init__(self, engine: Engine) -> None:
         """Raises LoadError for an adapter of the settings that cannot be served."""
         config, checkpoint = engine.config, engine.checkpoint
-        self._engine, self._limits, self._lock = engine, lora_limits(config, checkpoint), threading.Lock()
+        self._engine, self._limits, self._lock = engine, lora_limits(config, checkpoint), threading.RLock()
         self._enabled = config.enable_lora or bool(config.lora_modules)
         self._reserved = {config.served_model_name or config.model, *config.served_model_aliases}
         self._named: dict[str, Adapter] = {}
         self._sources: dict[str, str] = {}  # as they were given
+        self._requested: dict[str, tuple[str, list[str], Adapter]] = {}  # each LoRARequest's path and files, by key
         self._own = self._open(config.model, str(checkpoint.adapter)) if checkpoint.adapter else None
-        for name, path in named_adapters(config).items():
+        self._configured = named_adapters(config)
+        for name, path in self._configured.items():
             try:
                 self.add(name, path)
             except InvalidRequest as error:
@@ -51,6 +56,8 @@ class AdapterRegistry:
             return self._own
         if adapter := self._named.get(name):
             return adapter
+        if requested := self._requested.get(name):
+            return requested[2]
         self._need_enabled("lora_name")
         raise InvalidRequest("lora_name", f"there is no adapter {name!r:.80}{did_you_mean(name, self._named.copy())}")
 
@@ -70,16 +77,24 @@ class AdapterRegistry:
             self._sources[name], self._named[name] = path, adapter
 
     def ensure(self, request: LoRARequest) -> str:
-        """The name under which it is served."""
+        """The key that `find` gives it for. Its name alone then stands for the adapter that was last read under it."""
         if not isinstance(request, LoRARequest):
             raise InvalidRequest("lora_request", "must be a halimede.LoRARequest")
         self._need_enabled("lora_request")
         name, path = request.lora_name, os.fspath(request.lora_path)
-        if name in self._named and self._sources[name] != path and not request.load_inplace:
-            raise InvalidRequest("lora_request", f"{name!r:.80} is the adapter at {self._sources[name]}")
-        if name not in self._named or request.load_inplace:
-            self.add(name, path, replace=True)
-        return name
+        key, files = f"{name}\n{request.lora_int_id}", _fingerprints(path)  # no name has a line break
+        with self._lock:
+            known = self._requested.get(key)
+            taken = known[0] if known else self._configured.get(name, path)
+            if taken != path and not request.load_inplace:
+                raise InvalidRequest("lora_request", f"{name!r:.80} is the adapter at {taken}")
+            if known is None or known[1] != files or request.load_inplace:
+                self.add(name, path, replace=True)
+                self._requested.pop(key, None)
+                self._requested[key] = path, files, self._named[name]
+            if len(self._requested) > MAX_ADAPTERS:
+                del self._requested[next(iter(self._requested))]
+        return key
 
     def remove(self, name: str) -> Adapter:
         with self._lock:
@@ -108,3 +123,9 @@ class AdapterRegistry:
         except LoadError as error:
             raise LoadError(f"the adapter {name!r:.80} is refused: {error}") from None
         return adapter
+
+
+def _fingerprints(path: str) -> list[str]:
+    """Of an adapter's files, if it is a folder."""
+    files = (Path(os.path.expanduser(path), name) for name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS))
+    return [fingerprint(file) for file in files if os.path.isfile(file)]

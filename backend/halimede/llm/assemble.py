@@ -9,16 +9,19 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
+from loguru import logger
+
 from halimede.config.checkpoint import Checkpoint, open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.extras import MissingExtra
 from halimede.config.layout import Layout, plan_layout
-from halimede.config.lora import lora_limits, named_adapters
-from halimede.config.speculation import read_speculation
+from halimede.config.lora import named_adapters
+from halimede.config.speculation import open_draft, read_speculation
 from halimede.config.transfer import read_transfer
 from halimede.engine.engine import Engine
 from halimede.engine.replica import Fuse
 from halimede.llm.draft import check_draft
+from halimede.processing.input_processor import sampling_defaults
 from halimede.processing.replies.formats import check_parser_names
 from halimede.protocol.errors import LoadError
 from halimede.protocol.step import Executor
@@ -39,6 +42,17 @@ def start_engine(config: EngineConfig, in_process: bool = False) -> Engine:
     A single rank on the CPU runs in this process. Several are each a process of their own, and so is one on an
     accelerator, unless `in_process`: a fault that spoils the device's context then ends with that process.
     """
+    logger.info("Loading {}", config.model)
+    layout = check_settings(config)
+    checkpoint = open_checkpoint(config)
+    open_draft(config, checkpoint, read_speculation(config))  # downloads it, so that no rank has to
+    with _loading if layout.nnodes == 1 else nullcontext():  # other nodes may keep it waiting for any time
+        _engines.add(engine := _start(config, checkpoint, layout, in_process))
+    return engine
+
+
+def check_settings(config: EngineConfig) -> Layout:
+    """Raises LoadError for all that is wrong in the settings or the model's small files. It downloads no weights."""
     check_parser_names(config)
     named_adapters(config)
     if read_transfer(config) and not find_spec("mooncake"):
@@ -46,28 +60,28 @@ def start_engine(config: EngineConfig, in_process: bool = False) -> Engine:
     layout = plan_layout(config)
     if layout.node:
         raise LoadError(f"node_rank: only node 0 takes requests; start node {layout.node} with `halimede serve`")
-    checkpoint = open_checkpoint(config)
+    checkpoint = open_checkpoint(config, weights=False)
     if checkpoint.pooling and (config.kv_transfer_config or read_speculation(config).tokens):
         feature = "kv_transfer_config" if config.kv_transfer_config else "speculation"
         raise LoadError(f"{feature}: is for a model that generates, and this one pools")
+    sampling_defaults(config, checkpoint)
     check_draft(config, checkpoint)
-    with _loading if layout.nnodes == 1 else nullcontext():  # other nodes may keep it waiting for any time
-        _engines.add(engine := _start(config, checkpoint, layout, in_process))
-    return engine
+
+    from halimede.runner.select import check_loadable, needs_ranks  # it brings in torch
+
+    check_loadable(config, checkpoint)
+    needs_ranks(config, checkpoint, layout)
+    return layout
 
 
 def _start(config: EngineConfig, checkpoint: Checkpoint, layout: Layout, in_process: bool) -> Engine:
-    from halimede.models.registry import check_supported, is_native
+    from halimede.models.registry import is_native
     from halimede.runner.defaults import accelerator, with_device_defaults
     from halimede.runner.platform import check_context, choose_device
     from halimede.runner.runner import ModelRunner  # these bring in torch
     from halimede.runner.select import needs_ranks
 
     if not is_native(config, checkpoint):  # transformers' code is given no images
-        check_supported(checkpoint)
-        features = {"kv_transfer_config": config.kv_transfer_config, "LoRA": lora_limits(config, checkpoint)}
-        for name in filter((features | {"pooling": checkpoint.pooling}).get, [*features, "pooling"]):
-            raise LoadError(f"{name}: needs a native family, and this model would run on transformers' code")
         checkpoint = replace(checkpoint, text_only=True)
     config, accelerated = with_device_defaults(config, checkpoint, layout), accelerator(config) is not None
 

@@ -19,7 +19,7 @@ _PADDING = re.compile(r"(\[PAD\d+\])?")  # llama.cpp's converter gives the unuse
 def check_draft(config: EngineConfig, target: Checkpoint) -> None:
     """Raises LoadError, and warns of the settings that have no effect."""
     speculation = read_speculation(config)
-    draft = open_draft(config, target, speculation)
+    draft = open_draft(config, target, speculation, weights=False)
     if draft:
         from halimede.runner.draft import draft_ranks  # it brings in torch
 

@@ -1,6 +1,7 @@
 """Puts the input and output processors around an engine. `LLM`, Triton and the gateway all open requests here."""
 
 import contextlib
+import secrets
 import threading
 import time
 from collections.abc import Callable
@@ -16,22 +17,19 @@ from halimede.engine.engine import Engine
 from halimede.llm.adapters import AdapterRegistry
 from halimede.llm.metrics import Totals
 from halimede.llm.reply_size import bound_reply
+from halimede.llm.request_log import RequestLog
 from halimede.llm.stream import RequestStream
 from halimede.processing.input_processor import InputProcessor
 from halimede.processing.output_processor import OutputProcessor
 from halimede.processing.pooling import PoolingInputs, PoolingOutputs, check_task, tasks_of
 from halimede.protocol import schema
-from halimede.protocol.errors import ErrorKind, InvalidRequest, RequestError, timed_out
+from halimede.protocol.errors import ErrorKind, InvalidRequest, RequestError, shutting_down, timed_out
 from halimede.protocol.request import Transfer
 from halimede.version import __version__
 
-_THREADS = {
-    "text": 2,
-    "media": 4,
-    "video": 4,
-    "grammar": 4,
-    "adapter": 1,
-}  # apart, so that none waits for a slower kind
+# Requests are prepared on threads of their own kind, so that none waits for a slower kind.
+_THREADS = {"text": 2, "long text": 2, "media": 4, "video": 4, "grammar": 4, "adapter": 1}
+_LONG_CHARACTERS = 50_000
 
 
 class Frontend:
@@ -41,18 +39,22 @@ class Frontend:
         self.adapters = AdapterRegistry(engine)
         self._pools = {name: ThreadPoolExecutor(count, f"halimede-{name}") for name, count in _THREADS.items()}
         self._room = threading.Semaphore(max(engine.config.max_queue_size, 64))  # requests not yet tokenized
+        self.draining = False  # new requests are refused, and those that are open go on
         self._by_id: WeakValueDictionary[str, RequestStream] = WeakValueDictionary()
 
-    def open(self, request: schema.AnyRequest, wake: Callable[[], None]) -> RequestStream:
+    def open(self, request: schema.AnyRequest, wake: Callable[[], None], request_id: str = "") -> RequestStream:
         """Begin a server's request, and return at once. Any thread may call `wake`, even before this returns."""
         queued = request if isinstance(request, schema.QueuedRequest) else None
         stream = RequestStream(self.engine, wake, self.totals, queued.timeout if queued else None)
+        stream.log = self._log(request_id) if queued else None
         if queued and queued.call_id:
             self._by_id[queued.call_id] = stream
         if stream.deadline:
             self._watch_deadline(stream.deadline, ref(stream))
         if isinstance(request, schema.DescribeRequest | schema.CancelRequest):  # these must not wait behind prompts
             self._prepare(request, stream)
+        elif self.draining:
+            stream.fail(shutting_down())
         elif not self._room.acquire(blocking=False):
             stream.fail(RequestError(ErrorKind.OVERLOADED, "too many requests are waiting to be tokenized"))
         else:
@@ -60,7 +62,7 @@ class Frontend:
                 work = self._pools[_pool_for(request)].submit(self._prepare, request, stream)
                 work.add_done_callback(lambda _: self._room.release())
             except RuntimeError:
-                stream.fail(RequestError(ErrorKind.UNAVAILABLE, "the server is shutting down"))
+                stream.fail(shutting_down())
         return stream
 
     def open_here(
@@ -68,7 +70,10 @@ class Frontend:
     ) -> RequestStream:
         """The same for a caller in this process. It tokenizes on the caller's thread, and bounds no reply."""
         stream = RequestStream(self.engine, wake, self.totals, request.timeout)
+        stream.log = self._log("")
         try:
+            if stream.log:
+                stream.log.received(request)
             if isinstance(request, schema.PoolRequest):
                 self._pool(request, stream)
             else:
@@ -81,6 +86,11 @@ class Frontend:
         """Hand the requests already opened to the engine, and refuse new ones. The engine stays open."""
         for pool in self._pools.values():
             pool.shutdown()
+
+    def _log(self, request_id: str) -> RequestLog | None:
+        config = self.engine.config
+        wanted = config.enable_log_requests or config.enable_log_outputs
+        return RequestLog(config, request_id or secrets.token_hex(16)) if wanted else None
 
     def _watch_deadline(self, deadline: float, weak: "ref[RequestStream]") -> None:
         """Until the engine has the request, and keeps its time."""
@@ -96,6 +106,8 @@ class Frontend:
 
     def _prepare(self, request: schema.AnyRequest, stream: RequestStream) -> None:
         try:
+            if stream.log and isinstance(request, schema.QueuedRequest):
+                stream.log.received(request)
             if stream.error is not None:
                 return
             if isinstance(request, schema.RenderRequest):
@@ -192,7 +204,7 @@ class Frontend:
             "exact_name": config.served_model_name is not None,
             "model": config.model,
             "halimede_version": __version__,
-            "ready": self.engine.ready,
+            "ready": self.engine.ready and not self.draining,
             "max_model_len": checkpoint.max_model_len,
             "vocab_size": checkpoint.vocab_size,
             "eos_token_ids": sorted(self.inputs.end_tokens),
@@ -212,11 +224,15 @@ class Frontend:
 
 
 def _pool_for(request: schema.AnyRequest) -> str:
+    if isinstance(request, schema.DetokenizeRequest) and len(request.token_ids) > _LONG_CHARACTERS:
+        return "long text"
     if not isinstance(request, schema.PromptRequest):
         return "adapter" if isinstance(request, schema.AdapterRequest) else "text"
     if request.has_media:
         return "video" if request.has_video else "media"
-    return "grammar" if request.may_compile else "text"
+    if request.may_compile:
+        return "grammar"
+    return "long text" if request.characters > _LONG_CHARACTERS else "text"
 
 
 def _resident_bytes() -> int:

@@ -9,6 +9,7 @@ from operator import attrgetter
 
 from halimede.engine.engine import Engine
 from halimede.llm.metrics import RequestMetrics, Totals
+from halimede.llm.request_log import RequestLog
 from halimede.processing.output_processor import OutputProcessor
 from halimede.processing.pooling import PoolingOutputs
 from halimede.protocol import schema
@@ -32,6 +33,7 @@ class RequestStream:
         self.deadline = None if timeout is None else time.monotonic() + timeout
         self.metrics, self._totals = RequestMetrics(), totals
         self.error: RequestError | None = None
+        self.log: RequestLog | None = None
         self._engine, self._wake, self._ticket = engine, wake, engine.ticket()
         self._ids: list[int] = []  # the engine's, for each choice
         self._outboxes: list[Outbox] = []
@@ -95,6 +97,8 @@ class RequestStream:
             raise self.error
         if response:
             self._values = 0
+            if self.log:
+                self.log.add(response)
             if usage := response.get("usage"):
                 self.metrics.num_prompt_tokens = usage["prompt_tokens"]
                 self.metrics.num_generation_tokens = usage["completion_tokens"]
@@ -105,8 +109,12 @@ class RequestStream:
         return response
 
     def _count(self) -> None:
-        """Once, and only for a request that reached the engine."""
-        if self._uncounted.acquire(blocking=False) and self._outputs and self._ids:
+        """Once. The totals are only of requests that reached the engine."""
+        if not self._uncounted.acquire(blocking=False):
+            return
+        if self.log:
+            self.log.ended(self.error)
+        if self._outputs and self._ids:
             cut = "abort" if self.error and self.error.kind is ErrorKind.CANCELLED else "error"
             reasons = [reason or cut for reason in self._outputs.finish_reasons()]
             self._totals.add(reasons, None if self.error else self.metrics)

@@ -37,17 +37,6 @@ def output_file(text: str) -> Path:
     return path
 
 
-def add_encoding_flag(add: Callable[..., object]) -> None:
-    def encoding(name: str) -> str:
-        try:
-            b"a".decode(name, "ignore")
-        except LookupError:
-            raise argparse.ArgumentTypeError(f"{name!r} is not a text encoding, such as gbk or cp949") from None
-        return name
-
-    add("--encoding", type=encoding, metavar="NAME", help="of the data files, such as gbk (default: detect it)")
-
-
 def add_server_flags(parser: argparse.ArgumentParser, url_help: str = "") -> None:
     parser.add_argument("--url", help=f"Triton's gRPC host:port{url_help} (default: localhost:8001, then 8111)")
     parser.add_argument("--name", help="the model's name on the server (default: ask the server)")

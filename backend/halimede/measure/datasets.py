@@ -1,9 +1,10 @@
-"""Reads datasets as people save them: JSON lines, a JSON array or a table, in any usual encoding."""
+"""Reads datasets as people save them: JSON lines, a JSON array or a table."""
 
 import csv
 import io
 import json
 import re
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import httpx
 from loguru import logger
 
-from halimede.config.text import read_text, reading
+from halimede.config.text import ENCODING_FLAG, read_text, reading
 from halimede.protocol.errors import LoadError
 
 GSM8K_NAME = "GSM8K.jsonl"
@@ -29,13 +30,13 @@ Row = tuple[int, Sequence[tuple[str, Any]]]  # the line where a record starts, a
 def find_dataset(path: Path) -> Path:
     """The file, after downloading it if it is a missing GSM8K.jsonl."""
     if path.name == GSM8K_NAME and not path.exists():
-        partial = path.with_suffix(".part")
         try:
-            partial.write_bytes(httpx.get(GSM8K_URL, timeout=20, follow_redirects=True).raise_for_status().content)
-            read_records(partial, ["question", "answer"])
-            partial.replace(path)
+            with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+                partial = Path(folder, path.name)
+                partial.write_bytes(httpx.get(GSM8K_URL, timeout=20, follow_redirects=True).raise_for_status().content)
+                read_records(partial, ["question", "answer"])
+                partial.replace(path)
         except (OSError, httpx.HTTPError, LoadError) as error:
-            partial.unlink(missing_ok=True)
             raise LoadError(
                 f"{path} is missing and could not be downloaded from {GSM8K_URL} ({error}). "
                 f"Copy it here, or use the bundled {SAMPLE}"
@@ -46,7 +47,7 @@ def find_dataset(path: Path) -> Path:
 def read_records(path: Path, fields: Sequence[str], encoding: str | None = None) -> list[dict[str, str]]:
     """The given (lower-case) fields of every record. A LoadError names the file, the line and the cause."""
     with reading(path):
-        rows = parse_rows(path, read_text(path, encoding), fields)
+        rows = parse_rows(path, read_text(path, encoding, ENCODING_FLAG), fields)
         records = [{name: text.strip() for name, text in pick(row, fields).items()} for row in rows]
     if not records:
         raise LoadError(f"{path}: holds no records")
@@ -56,7 +57,7 @@ def read_records(path: Path, fields: Sequence[str], encoding: str | None = None)
 def read_prompts(path: Path, encoding: str | None = None) -> list[str]:
     """Each record's `question` or `prompt`, or the first thing that the user says in its conversation."""
     with reading(path):
-        text = read_text(path, encoding)
+        text = read_text(path, encoding, ENCODING_FLAG)
         head = "\n".join(text.split("\n", _TITLE_LINES)[:_TITLE_LINES])
         column = next((name for name in _PROMPT_FIELDS if _names_column(head, name)), _PROMPT_FIELDS[0])
         found = [_prompt(row) for row in parse_rows(path, text, [column])]

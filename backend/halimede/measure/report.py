@@ -58,6 +58,16 @@ def summary_table(run: Run, source: str, language: str | None = None) -> PrettyT
     return table
 
 
+def empty_replies(run: Run) -> str | None:
+    """A sentence if the model ended many replies at its first token, so that the run measured little decoding."""
+    empty = sum(trace.tokens <= 1 for trace in run.returned)
+    if empty <= len(run.returned) / 4:
+        return None
+    return (
+        f"Note: {empty} of {len(run.returned)} replies ended at their first token, so this run says little of decoding."
+    )
+
+
 def problems(run: Run) -> list[str]:
     """A line for each of the commonest failures, and one if the run was interrupted."""
     errors = Counter(trace.error for trace in run.traces if trace.error is not None)

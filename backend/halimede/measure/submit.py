@@ -12,8 +12,9 @@ from typing import Any
 from tqdm import tqdm
 
 from halimede.config.flags import Parser
+from halimede.config.text import add_encoding_flag
 from halimede.measure import report
-from halimede.measure.commands import add_encoding_flag, add_server_flags, number, output_file
+from halimede.measure.commands import add_server_flags, number, output_file
 from halimede.measure.datasets import find_dataset, read_prompts
 from halimede.measure.endpoints.openai import OpenAIEndpoint, is_http
 from halimede.measure.endpoints.triton import TritonEndpoint
@@ -108,6 +109,9 @@ def submit(args: argparse.Namespace) -> int:
     report.write_trace(run, args.output)
     print(report.request_table(run))
     print(report.summary_table(run, str(args.trace_dataset or "random"), args.dataset_language))
+    if questions and args.max_output_len != 1 and not args.ignore_eos and (note := report.empty_replies(run)):
+        bare = "" if args.chat else "A chat model ends a bare prompt at once: give --chat to use its template. "
+        print(f"{note} {bare}--ignore_eos runs every reply to its limit.")
     if args.plot:
         report.plot_run(run, args.plot)
     for line in report.problems(run):

@@ -38,6 +38,7 @@ class Bert(Llama):
         self.root = root = next(roots, "")
         self.embedding_name, self.layer_prefix = root + "embeddings.word_embeddings.weight", root + "encoder.layer"
         self.final_norm_name = self._norm_before(s.num_hidden_layers)
+        self.input_modules = (root + "embeddings.",)
         self._seconds: dict[int, int] = {}  # by slot
         self._positions, self._types = k.constant(torch.zeros(2, len(k.batch.token_ids)), torch.int32)
         self._shared: Attention | None = None

@@ -8,14 +8,15 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from halimede.config.checkpoint import Checkpoint
+from halimede.config.progress import Progress
 from halimede.kernels.interface import Kernels, Linear, Matrix, Norm, Rope, Rows
 from halimede.models.config import ModelConfig
 from halimede.models.layers import Block, Dense
 from halimede.models.sharding import head_shares, stage_layers
 from halimede.models.vision.features import FeatureCache
 from halimede.models.weights.base import Weights
+from halimede.models.weights.idle import is_derived, is_idle
 from halimede.parallel.state import ParallelState
-from halimede.protocol.errors import LoadError
 from halimede.protocol.step import StepPlan
 
 Reduce = Callable[[Rows], Rows]
@@ -41,7 +42,7 @@ class Decoder(ABC):
     head_name = "lm_head.weight"
     layer_prefix = "model.layers"
     final_norm_name = "model.norm"
-    derived: tuple[str, ...] = ("rotary_emb.inv_freq",)  # old checkpoints store these; the config implies them
+    input_modules: tuple[str, ...] = ()  # the starts of the names that the first stage reads, beside the embedding's
     ships_code: ClassVar[bool] = False  # its checkpoints carry code that does the same, so trusting it changes nothing
     causal: ClassVar[bool] = True  # else a prompt's tokens all see each other, so it runs in one step
     whole_images: ClassVar[bool] = False  # an image's tokens see each other, as `Batch.ahead` says
@@ -84,12 +85,14 @@ class Decoder(ABC):
     def load(self) -> None:
         """Weights are prepared in the order of their use, which is then their order in memory."""
         self.ropes = self.load_ropes()
-        self.blocks = [self._load_whole_block(index) for index in self.layers]
+        progress, self.blocks = Progress("Preparing the weights", len(self.layers), "layers"), []
+        for index in self.layers:
+            prefix = f"{self.layer_prefix}.{index}."
+            self.blocks.append(self.load_block(prefix, index))
+            self.refuse_unread(prefix)
+            progress.advance()
         tied = self.config.tie_word_embeddings and not self.checkpoint.pooling
         if self.parallel.last:
-            beyond, mtp = f"{self.layer_prefix}.{self.config.num_hidden_layers}.", self.mtp_names
-            if not (mtp and mtp.block == beyond):
-                self.refuse_unread(beyond)
             self.final_norm = self.load_final_norm()
             self.head = None if self.checkpoint.pooling else self.kernels.prepare_head(self._table(self.head_name))
         if self.parallel.first:
@@ -175,13 +178,26 @@ class Decoder(ABC):
         table = self.weights.matrix(self._stored_as(name), shape, self.vocabulary)
         return Linear(replace(table, origins=(table.origins[0]._replace(name=name),)), scale=self.logit_scale)
 
-    def _load_whole_block(self, index: int) -> Block:
-        prefix = f"{self.layer_prefix}.{index}."
-        block = self.load_block(prefix, index)
-        self.refuse_unread(prefix)
-        return block
+    def refuse_unread(self, *prefixes: str) -> None:
+        self.weights.refuse_unread(lambda name: name.startswith(prefixes) and not is_derived(name))
 
-    def refuse_unread(self, prefix: str) -> None:
-        for name in self.weights.unread(prefix):
-            if not name.endswith(self.derived):
-                raise LoadError(f"{self.weights.source}: config.json describes a model with no place for {name}")
+    def check_all_read(self) -> None:
+        """After loading. Each stage answers for its layers, the first for the inputs, and the last for the rest."""
+        tied, embedding = self.config.tie_word_embeddings, _module(self._stored_as(self.embedding_name))
+        if self.parallel.first:
+            self.refuse_unread(embedding, *self.input_modules)
+        elsewhere = [embedding, *self.input_modules]
+        elsewhere += [f"{self.layer_prefix}.{index}." for index in range(self.config.num_hidden_layers)]
+        elsewhere += [self.mtp_names.block] if self.mtp_names else []
+
+        def matters(name: str) -> bool:
+            copy_of_embedding = tied and name.startswith(_module(self.head_name)) and not name.endswith("bias")
+            return not (name.startswith(tuple(elsewhere)) or copy_of_embedding or is_idle(name, self.checkpoint))
+
+        if self.parallel.last:
+            self.weights.refuse_unread(matters)
+
+
+def _module(name: str) -> str:
+    """The start of the names of a matrix's tensors: its weight, scales and bias."""
+    return name.removesuffix("weight")

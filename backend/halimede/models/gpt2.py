@@ -39,13 +39,13 @@ class Gpt2Config(ModelConfig):
 class Gpt2(Decoder):
     config_class = Gpt2Config
     config: Gpt2Config
-    derived = (".attn.bias", ".attn.masked_bias")  # the causal mask
 
     def load(self) -> None:
         s, root = self.config, "" if "wpe.weight" in self.weights else "transformer."
         if self.checkpoint.max_model_len > s.max_position_embeddings:
             raise LoadError(f"max_model_len: this GPT-2 has embeddings for {s.max_position_embeddings} positions only")
         self.embedding_name, self.layer_prefix, self.final_norm_name = root + "wte.weight", root + "h", root + "ln_f"
+        self.input_modules = (root + "wpe.",)
         if self.parallel.first:
             table = self.weights.matrix(root + "wpe.weight", (s.max_position_embeddings, s.hidden_size))
             self.positions = self.kernels.prepare(Linear(table))

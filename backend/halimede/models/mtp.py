@@ -12,6 +12,7 @@ from halimede.models.decoder import Decoder, MtpNames, Reduce
 from halimede.models.layers import Block
 from halimede.models.llama import Llama
 from halimede.models.weights.base import Weights
+from halimede.models.weights.idle import is_derived
 from halimede.parallel.state import ParallelState
 
 
@@ -23,7 +24,6 @@ def layer_after_the_last(model: Decoder) -> MtpNames | None:
 
 
 class MtpHead(Decoder):
-    derived = (*Decoder.derived, "embed_tokens.weight", "shared_head.head.weight")  # copies of the model's own
     can_defer = False  # its hidden state feeds its next guess
 
     def __init__(
@@ -44,8 +44,15 @@ class MtpHead(Decoder):
         self._projection, self.ropes = k.prepare(projection), self.load_ropes()
         self.blocks = [self.load_block(names.block, self.config.num_hidden_layers)]
         self.final_norm = self.load_norm(names.final_norm)
-        self.refuse_unread(names.block)
         self.weights.release()
+
+    def check_all_read(self) -> None:
+        assert self._family.mtp_names
+        block = self._family.mtp_names.block
+        copies = block + "embed_tokens.", block + "shared_head.head."  # of the model's own
+        self.weights.refuse_unread(
+            lambda name: name.startswith(block) and not name.startswith(copies) and not is_derived(name)
+        )
 
     def load_rope(self) -> Rope:
         return self._family.make_rope(self._family.rope_settings)

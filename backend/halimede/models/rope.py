@@ -18,11 +18,16 @@ Settings = dict[str, Any]
 Scaled = tuple[torch.Tensor, float]  # the frequencies, and a factor on the cosines and sines
 
 
-def rope_table(settings: Settings, dims: int, trained_length: int, length: int) -> torch.Tensor:
-    """[length, dims]: the cosines, then the sines. float32 throughout, to round as transformers does."""
+def check_rope_type(settings: Settings) -> str:
     kind = settings["rope_type"]
     if not isinstance(kind, str) or kind not in _SCALINGS:
         raise LoadError(f"config.json: rope_type {kind!r} is not supported; the choices are {', '.join(_SCALINGS)}")
+    return kind
+
+
+def rope_table(settings: Settings, dims: int, trained_length: int, length: int) -> torch.Tensor:
+    """[length, dims]: the cosines, then the sines. float32 throughout, to round as transformers does."""
+    kind = check_rope_type(settings)
     known = {"trained": trained_length, "length": length, "exponents": torch.arange(0, dims, 2).float() / dims}
     try:
         frequencies, factor = _SCALINGS[kind]({"original_max_position_embeddings": trained_length} | settings | known)

@@ -1,8 +1,9 @@
 """Builds the tokenizer that a GGUF header describes."""
 
+import re
 from typing import Any
 
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from halimede.processing import sentencepiece
 from halimede.processing.sentencepiece import NORMAL, VocabularyEntry
@@ -31,6 +32,7 @@ _WHOLE_WORDS = (
     "chatglm-bpe",
 )  # one in the vocabulary is not merged
 _STARTED = ("llama-bpe", "llama3", "llama-v3", "tekken")  # they add a start token unless the header says otherwise
+_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 
 
 def build(keys: dict[str, Any]) -> Tokenizer:
@@ -39,7 +41,7 @@ def build(keys: dict[str, Any]) -> Tokenizer:
     scores, kinds = keys.get("scores") or [0.0] * len(tokens), keys.get("token_type") or [NORMAL] * len(tokens)
     pieces = [VocabularyEntry(*each) for each in zip(tokens, scores, kinds, strict=True)]
     if model == "llama":
-        tokenizer = sentencepiece.from_pieces(pieces, "first" if keys.get("add_space_prefix", True) else "never")
+        tokenizer = _sentencepiece(pieces, keys.get("add_space_prefix", True), keys["model_name"])
     elif model == "gpt2" and pre in _PATTERNS:
         tokenizer = _byte_level(tokens, keys["merges"], pre)
         sentencepiece.add_whole_pieces(tokenizer, pieces)
@@ -49,6 +51,18 @@ def build(keys: dict[str, Any]) -> Tokenizer:
         )
     added = {"bos": keys.get("add_bos_token", model == "llama" or pre in _STARTED), "eos": keys.get("add_eos_token")}
     sentencepiece.surround(tokenizer, *(tokens[keys[f"{name}_token_id"]] if on else None for name, on in added.items()))
+    return tokenizer
+
+
+def _sentencepiece(pieces: list[VocabularyEntry], spaced: bool, model_name: str) -> Tokenizer:
+    """As in llama.cpp, each run of text between special tokens gets a space in front, even one that starts with one."""
+    tokenizer = sentencepiece.from_pieces(pieces, "always" if spaced else "never")
+    tokenizer.pre_tokenizer = None
+    steps: list[Any] = [normalizers.Prepend(sentencepiece.SPACE)] if spaced else []
+    tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", sentencepiece.SPACE)])
+    if re.search("phi-?3", model_name, re.IGNORECASE):  # its special tokens take the white space after them
+        added = [token for token in tokenizer.get_added_tokens_decoder().values() if token.content not in _UNSTRIPPED]
+        tokenizer.add_tokens([AddedToken(t.content, rstrip=True, normalized=False, special=t.special) for t in added])
     return tokenizer
 
 

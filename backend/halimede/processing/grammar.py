@@ -2,6 +2,7 @@
 
 import re
 import threading
+import time
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
@@ -23,30 +24,60 @@ _PARSER_LIMITS = LLParserLimits(
 )
 
 
+_COMPILATION_IN_TOKENS = 30  # a grammar's compilation takes about as long as this many of its tokens
+
+
+class _Cost:
+    """The mean time that a token has taken under one grammar, over all the outputs that follow it."""
+
+    def __init__(self, guess: float) -> None:
+        self.seconds, self._tokens = guess, 16
+
+    def add(self, seconds: float) -> None:
+        self._tokens = min(self._tokens + 1, 1024)
+        self.seconds += (seconds - self.seconds) / self._tokens
+
+
 class GrammarConstraint:
     """The `Constraint` that follows one output through a grammar."""
 
-    def __init__(self, matcher: LLMatcher, mask_bytes: int, field: str) -> None:
-        self._matcher = matcher
-        self._mask_bytes = mask_bytes
-        self._field = field
+    def __init__(self, matcher: LLMatcher, mask_bytes: int, field: str, cost: _Cost, mask: bytes | None = None) -> None:
+        self._matcher, self._mask_bytes, self._field, self._cost = matcher, mask_bytes, field, cost
+        self._mask, self._mask_seconds = mask, 0.0  # for the next token
+
+    @property
+    def cost(self) -> float:
+        return self._cost.seconds
 
     def mask(self) -> bytes:
-        mask = self._matcher.compute_bitmask()
-        self._check()
-        return mask[: self._mask_bytes]
+        if self._mask is None:
+            began = time.thread_time()
+            mask = self._matcher.compute_bitmask()
+            self._mask_seconds = time.thread_time() - began
+            self._check()
+            self._mask = mask[: self._mask_bytes]
+        return self._mask
 
     def advance(self, token: int) -> None:
+        began = time.thread_time()
         self._matcher.consume_token(token)
+        self._cost.add(self._mask_seconds + time.thread_time() - began)
+        self._mask, self._mask_seconds = None, 0.0
         self._check()
 
-    def fork(self) -> "GrammarConstraint":
-        return GrammarConstraint(self._matcher.deep_copy(), self._mask_bytes, self._field)
+    def fork(self, field: str | None = None) -> "GrammarConstraint":
+        return GrammarConstraint(
+            self._matcher.deep_copy(), self._mask_bytes, field or self._field, self._cost, self._mask
+        )
 
     def _check(self) -> None:
         if self._matcher.is_error():
             lines = self._matcher.get_error().partition("<state>")[0].splitlines()
             cause = " ".join(line.strip() for line in lines if "|" not in line[:8])  # less the quoted grammar
+            if "symbols.len()" in cause:
+                cause = "its grammar has more than 65,525 symbols"
+            if "oneOf" in cause:  # llguidance advises an option of its own, which would let invalid output through
+                cause = "the branches of a oneOf may overlap; give each a required tag of its own, or use anyOf"
             raise InvalidRequest(self._field, f"cannot be enforced: {cause:.300}")
 
 
@@ -55,7 +86,7 @@ class _Entry:
 
     def __init__(self, lark: str) -> None:
         self.lock = threading.Lock()
-        self.matcher: LLMatcher | None = None
+        self.start: GrammarConstraint | None = None
 
 
 class Grammars:
@@ -87,14 +118,16 @@ class Grammars:
     def constraint(self, lark: str, field: str) -> GrammarConstraint:
         entry = self._entry(lark)
         with entry.lock:
-            entry.matcher = entry.matcher or self._compile(lark, field)
-            return GrammarConstraint(entry.matcher.deep_copy(), (self._vocab_size + 7) // 8, field)
+            entry.start = entry.start or self._compile(lark, field)
+            return entry.start.fork(field)
 
-    def _compile(self, lark: str, field: str) -> LLMatcher:
-        grammar = LLMatcher.grammar_from_lark(lark)
-        matcher = LLMatcher(self._need_trie(field), grammar, log_level=0, limits=_PARSER_LIMITS)
-        GrammarConstraint(matcher, 0, field).mask()  # a grammar that nothing matches fails here, before any work
-        return matcher
+    def _compile(self, lark: str, field: str) -> GrammarConstraint:
+        trie, began = self._need_trie(field), time.thread_time()
+        matcher = LLMatcher(trie, LLMatcher.grammar_from_lark(lark), log_level=0, limits=_PARSER_LIMITS)
+        cost = _Cost((time.thread_time() - began) / _COMPILATION_IN_TOKENS)
+        start = GrammarConstraint(matcher, (self._vocab_size + 7) // 8, field, cost)
+        start.mask()  # a grammar that nothing matches fails here, before any work
+        return start
 
     def _need_trie(self, field: str) -> LLTokenizer:
         if not self._end_tokens:

@@ -3,11 +3,13 @@
 from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import SAMPLING_DEFAULTS, EngineConfig
+from halimede.config.gguf_settings import UNAPPLIED_KEY
 from halimede.config.text import read_json
+from halimede.processing.excerpts import Side, excerpt
 from halimede.processing.processor import Prompt, load_processor
 from halimede.processing.replies.planner import ReplyPlanner
 from halimede.processing.tools import read_tools
@@ -23,6 +25,13 @@ _FLAG_DEFAULTS = ("temperature", "top_p", "top_k", "repetition_penalty")
 _CHECKPOINT_DEFAULTS = (*_FLAG_DEFAULTS, "min_p", "typical_p")
 
 
+class Room(NamedTuple):
+    """How many of a text's tokens can be of use."""
+
+    tokens: int
+    side: Side | None  # that loses the others; with None, the text is refused
+
+
 class InputProcessor:
     """Thread-safe. Its methods tokenize and compile, so keep them off the engine's thread and off event loops."""
 
@@ -36,10 +45,12 @@ class InputProcessor:
         self.end_tokens = checkpoint.eos_token_ids | {
             t for t in [own_end] if t is not None and t < checkpoint.vocab_size
         }
+        self._most_tokens = max(config.max_tokenize_tokens, checkpoint.max_model_len)  # of any one text
         self._planner = ReplyPlanner(self.processor, self.end_tokens)
 
-    def prompts(self, request: schema.PromptRequest, must_fit: bool = False) -> list[tuple[str | None, Prompt]]:
-        """Each prompt's text, where it had one, and its ids. With `must_fit`, a hopeless text is not tokenized."""
+    def prompts(self, request: schema.PromptRequest, room: Room | None = None) -> list[tuple[str | None, Prompt]]:
+        """Each prompt's text, where it had one, and its ids. Of a text far beyond `room`, only a part is tokenized."""
+        limit = self._most_tokens
         sources: list[str | list[int]] = request.prompts or []
         images: list[Any] = [*request.images, *map(Video, request.videos)]
         field = "prompt" if request.messages is None else "messages"
@@ -57,8 +68,10 @@ class InputProcessor:
         for index, source in enumerate(sources):
             with numbered(index, len(sources)):
                 if isinstance(source, str):
-                    self._check_text(source, field, must_fit)
-                    prompt = self.processor.process(source, images, add_special)
+                    needed = self._needed_part(source, field, room or Room(limit, None), bool(images))
+                    prompt = self.processor.process(needed, images, add_special)
+                    if room is None and len(prompt.token_ids) > limit:
+                        raise self._too_long(field, limit)
                     prompts.append((self.processor.as_written(source), prompt))
                 else:
                     prompts.append((None, Prompt(source)))
@@ -77,9 +90,8 @@ class InputProcessor:
         values = {name: getattr(params, name) for name in params.model_fields_set - TEXT_FIELDS}
         if not params.ignore_eos and (unlisted := self.end_tokens - self.checkpoint.eos_token_ids):
             values["stop_token_ids"] = [*params.stop_token_ids, *unlisted]
-        truncates = params.truncate_prompt_tokens is not None or self.config.truncation != "refuse"
         results: list[EngineRequest] = []
-        prompts = self.prompts(request, must_fit=not truncates)
+        prompts = self.prompts(request, self._room(params))
         replies = self._planner.plan(request, params, prompts)
         for index, ((text, prompt), reply) in enumerate(zip(prompts, replies, strict=True)):
             with numbered(index, len(prompts)):
@@ -116,14 +128,28 @@ class InputProcessor:
                 raise InvalidRequest("token_ids", f"{token} is outside the vocabulary of {size}")
         return tokenizer.decode(token_ids, skip_special_tokens)
 
-    def _check_text(self, text: str, field: str, must_fit: bool) -> None:
-        tokenizer, context = self.processor.need_tokenizer(field), self.checkpoint.max_model_len
-        if must_fit and len(text) > context and len(text) > context * tokenizer.longest_token:
-            raise context_overflow(field, context, f"its {len(text)} characters cannot fit in max_model_len")
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise InvalidRequest(field, "has a lone surrogate, so it is not valid Unicode") from None
+    def _room(self, params: SamplingParams) -> Room:
+        context, keep = self.checkpoint.max_model_len, params.truncate_prompt_tokens
+        if (keep is not None and keep <= context) or self.config.truncation == "cut_start":
+            return Room(context, "left")
+        if self.config.truncation == "cut_end":  # which takes the start of whatever the request keeps
+            if keep is None:
+                return Room(context, "right")
+            return Room(keep, "left") if keep <= self._most_tokens else Room(self._most_tokens, None)
+        return Room(context, None)
+
+    def _needed_part(self, text: str, field: str, room: Room, has_media: bool) -> str:
+        tokenizer = self.processor.need_tokenizer(field)
+        check_unicode(text, field)
+        part = excerpt(tokenizer, text, room.tokens, room.side or "right")
+        if part is not None and (room.side is None or has_media):
+            raise self._too_long(field, room.tokens)
+        return text if part is None else part
+
+    def _too_long(self, field: str, limit: int) -> InvalidRequest:
+        context = self.checkpoint.max_model_len
+        setting = "max_model_len" if limit <= context else "max_tokenize_tokens"
+        return context_overflow(field, context, f"has more than the {limit} tokens of {setting}")
 
     def _with_defaults(self, given: SamplingParams) -> SamplingParams:
         limit = self.config.max_new_tokens
@@ -141,12 +167,24 @@ class InputProcessor:
         return prompt.token_ids[-keep:]
 
 
+def check_unicode(text: str, field: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InvalidRequest(field, "has a lone surrogate, so it is not valid Unicode") from None
+
+
 def sampling_defaults(config: EngineConfig, checkpoint: Checkpoint) -> dict[str, Any]:
     """What unset sampling values fall back to: the server's flags, its overrides, then generation_config.json."""
     path = checkpoint.path if config.generation_config == "auto" else Path(config.generation_config).expanduser()
     path /= "generation_config.json"
     known = {"auto": checkpoint.generation, "vllm": {}}
     file = known[config.generation_config] if config.generation_config in known else read_json(path)
+    if unapplied := file.get(UNAPPLIED_KEY):
+        raise LoadError(
+            f"{config.model}: its header asks for general.sampling.{unapplied[0]}, which Halimede lacks; "
+            "give --generation-config vllm to serve it without the header's sampling settings"
+        )
     defaults = {name: file[name] for name in _CHECKPOINT_DEFAULTS if file.get(name) is not None}
     overrides = config.override_generation_config or {}
     defaults |= {name: overrides[name] for name in SAMPLING_DEFAULTS if overrides.get(name) is not None}

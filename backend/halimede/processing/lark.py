@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from halimede.processing import schemas
+from halimede.processing import schemas, wide_objects
+from halimede.processing.wide_objects import quoted
 from halimede.protocol.errors import InvalidRequest
 from halimede.protocol.params import StructuredOutputs
 from halimede.protocol.schema import read_object
@@ -33,13 +34,17 @@ class Lark:
     def __init__(self, specials: "Specials", field: str) -> None:
         self._specials, self._field = specials, field
         self._rules: dict[tuple[str, str], str] = {}
+        self._terminals: dict[str, str] = {}
 
     def source(self, start: str) -> str:
         rules = (f"{name}{kind}: {body}" for (body, kind), name in self._rules.items())
-        return "\n".join([f"start: {start}", *rules])
+        return "\n".join([f"start: {start}", *rules, *(f"{name}: {body}" for body, name in self._terminals.items())])
 
     def rule(self, body: str, kind: str = "") -> str:
         return self._rules.setdefault((body, kind), f"r{len(self._rules)}")
+
+    def terminal(self, body: str) -> str:
+        return self._terminals.setdefault(body, f"T{len(self._terminals)}")
 
     def shape(self, shape: StructuredOutputs) -> str:
         if shape.regex is not None:
@@ -48,7 +53,7 @@ class Lark:
             return self.rule(grammar["grammars"][0]["lark_grammar"].removeprefix("start:"))
         if shape.choice is not None:
             _check_size(shape.choice, self._field)
-            return self.rule(" | ".join(map(_quoted, shape.choice)))
+            return self.rule(" | ".join(map(quoted, shape.choice)))
         if shape.grammar is not None:
             _check_size([shape.grammar], self._field)
             return self.rule(f"%lark {{\n{_as_lark(shape.grammar, self._field)}\n}}")
@@ -61,6 +66,10 @@ class Lark:
         """The schema has been through `check_schemas`."""
         rewritten = schemas.enforceable(schema) if isinstance(schema, dict) else schema
         whole = rewritten if isinstance(rewritten, dict) else {"allOf": [rewritten]}
+        return wide_objects.write(whole, self, self._json_by_llguidance)
+
+    def _json_by_llguidance(self, schema: Any) -> str:
+        whole = schema if isinstance(schema, dict) else {"allOf": [schema]}
         return self.rule("%json " + _compact(whole | {"x-guidance": _JSON_STYLE}))
 
     def pieces(self, text: str) -> list[str]:
@@ -72,14 +81,14 @@ class Lark:
         ids, parts = self._specials.ids, []
         for place, piece in enumerate(self.pieces(text)):
             if piece and not (place % 2 and ids[piece] in self._specials.ends):
-                parts.append(f"<[{ids[piece]}]>" if place % 2 else _quoted(piece))
+                parts.append(f"<[{ids[piece]}]>" if place % 2 else quoted(piece))
         return " ".join(parts) or '""'
 
     def opening(self, marker: str) -> str:
         """A marker that starts the reply. Once it is written, the reply is no longer taken for free text."""
         if len(self.pieces(marker)) > 1:
             return rf"/\n/? {self.literal(marker)}"
-        return self.rule(rf"/\n?/ {_quoted(marker)}", "[lazy]")
+        return self.rule(rf"/\n?/ {quoted(marker)}", "[lazy]")
 
     def text(self, without: str = "", not_from: str = "") -> str:
         """Any text, less that which holds the marker `without`, or whose first character is `not_from`."""
@@ -93,13 +102,13 @@ class Lark:
         lead, *rest = self.pieces(marker)
         earlier = f"({self._words(marker)}? {self._special(marker)})*"
         if not rest:
-            return f"{earlier} {self.rule(f'/{_ANY}/ {_quoted(marker)}', '[lazy]')}"
+            return f"{earlier} {self.rule(f'/{_ANY}/ {quoted(marker)}', '[lazy]')}"
         last = f"/{_ANY}{_escaped(lead)}/" if lead else self._words(marker) + "?"
         return f"{earlier} {last} {self.literal(''.join(rest))}"
 
     def _words(self, without: str) -> str:
         body = "/(?s:.+)/" + (f" & ~/{_ANY}{_escaped(without)}{_ANY}/" if without else "")
-        return self._rules.setdefault((body, ""), f"T{len(self._rules)}")
+        return self.terminal(body)
 
     def _special(self, without: str) -> str:
         barred = self._specials.ends | {self._specials.ids[piece] for piece in self.pieces(without)[1::2]}
@@ -147,10 +156,6 @@ def check_schemas(given: Iterable[dict[str, Any]], field: str) -> None:
 
 def _compact(schema: Any) -> str:
     return json.dumps(schema, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def _escaped(text: str) -> str:

@@ -1,13 +1,14 @@
 """A pooling request's way in and out: texts and pairs become tokens, and vectors become embeddings, odds or scores."""
 
 import base64
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from tokenizers import Encoding
 
 from halimede.config.pooling import Pooling, squash_for
-from halimede.processing.input_processor import MAX_PROMPT_CHARACTERS, InputProcessor
+from halimede.processing.excerpts import WINDOW, Side, excerpt
+from halimede.processing.input_processor import MAX_PROMPT_CHARACTERS, InputProcessor, check_unicode
 from halimede.protocol import schema
 from halimede.protocol.errors import InvalidRequest, context_overflow, numbered
 from halimede.protocol.params import SamplingParams
@@ -48,7 +49,7 @@ class PoolingInputs:
             raise InvalidRequest("truncate_prompt_tokens", f"must be -1, or from 1 to {self._most} (got {keep})")
         self._cuts = keep is not None or config.truncation != "refuse"
         self._most = keep if keep and keep > 0 else self._most
-        self._side = request.truncation_side or ("left" if config.truncation == "cut_start" else "right")
+        self._side: Side = request.truncation_side or ("left" if config.truncation == "cut_start" else "right")
         if (size := request.dimensions) is not None and size != pooling.dimensions:
             if request.task != "embed" or pooling.sizes is None:
                 hint = """give --hf-overrides '{"is_matryoshka": true}' if it is"""
@@ -76,16 +77,37 @@ class PoolingInputs:
         ]
 
     def _singles(self, sources: Sequence[str | list[int]], field: str) -> list[tuple[list[int], int]]:
-        texts = iter(self._encode([self._pooling.prefix + each for each in sources if isinstance(each, str)], field))
+        texts = self._encode([self._pooling.prefix + each for each in sources if isinstance(each, str)], field)
         found = []
         for index, source in enumerate(sources):
             with numbered(index, len(sources)):
                 if isinstance(source, str):
                     found.append(self._joined(field, [text := next(texts)], [len(text)]))
                 else:
-                    self._check_length(field, len(source))
-                    found.append((source[-self._most :] if self._side == "left" else source[: self._most], 0))
+                    found.append((self._own_ids(source, field), 0))
         return found
+
+    def _own_ids(self, ids: list[int], field: str) -> list[int]:
+        """Ids without the model's special tokens are most likely another tokenizer's, and would embed as nonsense."""
+        tokenizer = self._inputs.tokenizer
+        before, after = tokenizer.frame if tokenizer else ([], [])
+        framed = ids[: len(before)] == before and ids[len(ids) - len(after) :] == after
+        if ids and not framed and self._request.add_special_tokens is not False:
+            raise InvalidRequest(
+                field,
+                f"these ids lack the special tokens that this model's tokenizer always adds ({before} before a text "
+                f"and {after} after it), so they may be another tokenizer's. Send text; with LangChain's "
+                "OpenAIEmbeddings, set check_embedding_ctx_length=False. If the ids are meant, set "
+                "add_special_tokens to false",
+            )
+        self._check_length(field, len(ids))
+        if len(ids) <= self._most:
+            return ids
+        before, after = (before, after) if framed else ([], [])
+        if (room := self._most - len(before) - len(after)) < 1:
+            raise InvalidRequest("truncate_prompt_tokens", "leaves no room beside the special tokens")
+        text = ids[len(before) : len(ids) - len(after)]
+        return before + (text[-room:] if self._side == "left" else text[:room]) + after
 
     def _pairs(self, queries: list[str], documents: list[str]) -> list[tuple[list[int], int]]:
         if sum(map(len, queries)) > MAX_PAIR_CHARACTERS:
@@ -94,12 +116,15 @@ class PoolingInputs:
         if template and ('"query"' in template.source or "'query'" in template.source):
             return self._through_template(queries, documents)
         distinct = list(dict.fromkeys(queries))  # each is tokenized and cut once, however many documents it has
-        firsts = dict(zip(distinct, self._encode([prefix + query for query in distinct], "queries"), strict=True))
-        lengths, found = {query: len(first) for query, first in firsts.items()}, []
-        for first in firsts.values():
+        firsts, lengths, found = {}, {}, []
+        for query, first in zip(distinct, self._encode([prefix + query for query in distinct], "queries"), strict=True):
+            firsts[query], lengths[query] = first, len(first)
+            self._check_length("queries", len(first))
             self._cut(first, self._most)
-        for index, (query, second) in enumerate(zip(queries, self._encode(documents, "prompts"), strict=True)):
+        seconds = self._encode(documents, "prompts")
+        for index, query in enumerate(queries):
             with numbered(index, len(documents)):
+                second = next(seconds)
                 pair = Encoding.merge([firsts[query]]), second  # a copy
                 found.append(self._joined("prompts", pair, (lengths[query], len(second))))
         return found
@@ -112,10 +137,14 @@ class PoolingInputs:
         call = self._request.model_copy(update={"add_generation_prompt": True})
         for index, (query, document) in enumerate(zip(queries, documents, strict=True)):
             with numbered(index, len(documents)):
+                check_unicode(query + document, "prompts")
+                if excerpt(tokenizer, query, self._most):
+                    raise context_overflow("queries", self._most, "has more tokens than that with no document")
+                document = self._needed_part(document, "prompts")
                 while True:
                     pair = [{"role": "query", "content": query}, {"role": "document", "content": document}]
                     text = processor.chat_template.render(opening * bool(self._pooling.prefix) + pair, call)
-                    ids = self._encode([text], "prompts")[0].ids
+                    ids = tokenizer.encode(text.lower() if self._pooling.lower else text, add_special_tokens=False)
                     self._check_length("prompts", len(ids))
                     if (over := len(ids) - self._most) <= 0:
                         break
@@ -129,16 +158,30 @@ class PoolingInputs:
                 found.append((ids, 0))
         return found
 
-    def _encode(self, texts: list[str], field: str) -> list[Encoding]:
-        if not texts:
-            return []
-        texts = [text.lower() for text in texts] if self._pooling.lower else texts
-        try:
-            return self._inputs.processor.need_tokenizer(field).backend.encode_batch_fast(
-                texts, add_special_tokens=False
+    def _encode(self, texts: list[str], field: str) -> Iterator[Encoding]:
+        """Only as they are taken, so the first that is too long ends the work. Short ones are tokenized together."""
+        group: list[str] = []
+        size = 0
+        for text in texts:
+            if group and size + len(text) > WINDOW:
+                yield from self._encode_together(group, field)
+                group, size = [], 0
+            group.append(text)
+            size += len(text)
+        yield from self._encode_together(group, field) if group else ()
+
+    def _encode_together(self, texts: list[str], field: str) -> list[Encoding]:
+        check_unicode("".join(texts), field)
+        parts = [self._needed_part(text.lower() if self._pooling.lower else text, field) for text in texts]
+        return self._inputs.processor.need_tokenizer(field).backend.encode_batch_fast(parts, add_special_tokens=False)
+
+    def _needed_part(self, text: str, field: str) -> str:
+        part = excerpt(self._inputs.processor.need_tokenizer(field), text, self._most, self._side)
+        if part is not None and not self._cuts:
+            raise context_overflow(
+                field, self._most, "has more tokens than that; truncate_prompt_tokens -1 would cut it"
             )
-        except TypeError:
-            raise InvalidRequest(field, "has a lone surrogate, so it is not valid Unicode") from None
+        return text if part is None else part
 
     def _joined(self, field: str, parts: Sequence[Encoding], lengths: Sequence[int]) -> tuple[list[int], int]:
         """One text or two with their special tokens, and where the second starts. The longer is cut first."""

@@ -28,6 +28,7 @@ _LIMITS = {  # every other keyword that rules a value out. The rest only annotat
 _IDLE: Schema = {"uniqueItems": False, "dependencies": {}, "dependentRequired": {}, "dependentSchemas": {}}
 _IDLE |= {"unevaluatedProperties": True, "unevaluatedItems": True, "minProperties": 0}
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
+_MOST_MEMBERS = 256  # of a union inside a tagged one
 _WIDEST = {"integer": 2**63 - 1024, "number": 10**15}  # llguidance's bounds are floats, which it turns into int64
 
 # llguidance's dates allow 29 February in any year.
@@ -42,7 +43,78 @@ class Unenforceable(Exception):
 
 
 def enforceable(root: Schema) -> Any:
+    if "oneOf" in repr(root):
+        root = _rewritten(root, dict)  # a copy
+        for node in nodes(root):
+            _require_tag(node, root)
     return _rewritten(root, lambda node: _enforceable(node, root))
+
+
+def keywords(node: Schema) -> set[str]:
+    """Those that rule any value out."""
+    return node.keys() & (_LIMITS | _SHAPE)
+
+
+def nodes(root: Any) -> list[Schema]:
+    """The schema, and every one that it holds."""
+    found = [root] if isinstance(root, dict) else []
+    for node in found:
+        for key, value in node.items():
+            if key in _MAPS and isinstance(value, dict):
+                found += [each for each in value.values() if isinstance(each, dict)]
+            elif key in _LISTS or key in _ONE:
+                found += [each for each in _listed(value) if isinstance(each, dict)]
+    return found
+
+
+def _require_tag(union: Schema, root: Schema) -> None:
+    """A oneOf whose branches differ in one property becomes an anyOf, once each branch requires that property.
+
+    pydantic leaves a tag that has a default out of `required`. An object without it would fit several branches.
+    """
+    if not isinstance(union.get("oneOf"), list) or "anyOf" in union:
+        return
+    branches = [_members(branch, root) for branch in union["oneOf"]]
+    members = [member for branch in branches for member in branch]
+    if not members or not all(branches):
+        return
+    hint = union.get("discriminator")
+    named = [hint.get("propertyName")] if isinstance(hint, dict) else []
+    for tag in [*named, *list(members[0]["properties"])[:16]]:
+        if isinstance(tag, str) and _tells_apart(tag, branches, root):
+            for member in members:
+                if tag not in member.get("required", []):
+                    member["required"] = [*member.get("required", []), tag]
+            union["anyOf"] = union.pop("oneOf")
+            union.pop("discriminator", None)
+            return
+
+
+def _members(branch: Any, root: Schema, depth: int = 2) -> list[Schema]:
+    """The objects that a branch stands for: several if it is a union itself, and none if it may be no object."""
+    node = resolved(branch, root)
+    if not isinstance(node, dict) or not depth:
+        return []
+    if node.get("type") == "object" and isinstance(node.get("properties"), dict):
+        return [node] if isinstance(node.get("required", []), list) else []
+    inner = [_members(each, root, depth - 1) for each in _listed(node.get("oneOf", node.get("anyOf")))[:_MOST_MEMBERS]]
+    return [member for each in inner for member in each] if all(inner) and len(inner) < _MOST_MEMBERS else []
+
+
+def _tells_apart(tag: str, branches: list[list[Schema]], root: Schema) -> bool:
+    seen: set[Any] = set()
+    for branch in branches:
+        own: set[Any] = set()
+        for member in branch:
+            schema = resolved(member["properties"].get(tag), root)
+            values = _choices(schema) if isinstance(schema, dict) else None
+            if not values or any(isinstance(value, dict | list) for value in values):
+                return False
+            own.update(values)
+        if own & seen:
+            return False
+        seen |= own
+    return True
 
 
 def only_shape(root: Schema) -> Schema:
@@ -115,7 +187,7 @@ def _narrow_bounds(node: Schema) -> None:
 
 def _spell_out_names(node: Schema, root: Schema) -> None:
     """propertyNames, as properties or as patternProperties."""
-    names = _resolved(node.get("propertyNames"), root)
+    names = resolved(node.get("propertyNames"), root)
     if names is not True and not isinstance(names, dict):
         return
     limits = {} if names is True else {key: names[key] for key in names.keys() & (_LIMITS | _SHAPE) - {"type"}}
@@ -185,17 +257,17 @@ def types(schema: Any, root: Schema) -> frozenset[str]:
 
 def bare_strings(schema: Any, root: Schema) -> bool | list[str]:
     """True if it takes any string, or the strings that it lists, and else at most null. False for any other schema."""
-    kinds, nodes = types(schema, root), list(_branches(schema, root))
-    limits = [key for node in nodes for key in node.keys() & _LIMITS if key != "format" or node[key] in _FORMATS]
+    kinds, branches = types(schema, root), list(_branches(schema, root))
+    limits = [key for node in branches for key in node.keys() & _LIMITS if key != "format" or node[key] in _FORMATS]
     if kinds - {"null"} != {"string"} or limits:
         return False
-    lists = [choices for node in nodes if (choices := _choices(node)) is not None]
+    lists = [choices for node in branches if (choices := _choices(node)) is not None]
     if not lists:
         return True
     listed = [each for each in lists[0] if each is not None]
     if len(lists) > 1 or not all(isinstance(each, str) and re.fullmatch(r"[^\n<]*", each) for each in listed):
         return False
-    return listed + ["null"] * ("null" in kinds and any(node.get("type") == "null" for node in nodes))
+    return listed + ["null"] * ("null" in kinds and any(node.get("type") == "null" for node in branches))
 
 
 def property_schema(root: Schema, name: str) -> Any:
@@ -207,7 +279,7 @@ def property_schema(root: Schema, name: str) -> Any:
 
 def flat_properties(root: Schema) -> tuple[Schema, set[str]]:
     """The properties of an object that is nothing more, and the names of those that are required."""
-    node = _resolved(root, root)
+    node = resolved(root, root)
     node = node if isinstance(node, dict) else root
     beyond = enforceable({key: node[key] for key in node.keys() & (_LIMITS | {"anyOf", "enum", "const", "$ref"})})
     for key in sorted(beyond.keys() - {"additionalProperties"} if isinstance(beyond, dict) else ["not"]):
@@ -240,7 +312,7 @@ def _branches(schema: Any, root: Schema) -> Iterator[Schema]:
             waiting += [_target(node, root), *(each for key in _LISTS[:3] for each in _listed(node.get(key, [])))]
 
 
-def _resolved(node: Any, root: Schema) -> Any:
+def resolved(node: Any, root: Schema) -> Any:
     """What a schema that is only a reference points to."""
     only = isinstance(node, dict) and node.keys() & (_LIMITS | _SHAPE) - {"type", "$defs", "definitions"} == {"$ref"}
     return _target(node, root) if only else node

@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # kinds of piece
 _UNIGRAM, _BPE = 1, 2
-_SPACE = "\u2581"
+SPACE = "\u2581"
 
 
 class VocabularyEntry(NamedTuple):
@@ -30,8 +30,8 @@ def from_pieces(pieces: Sequence[VocabularyEntry], prefix: str, unigram: bool = 
         merges = [(left, right) for left, right in cuts if left in ids and right in ids]
         name = None if unknown is None else pieces[unknown].text
         tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=name, fuse_unk=True, byte_fallback=has_bytes))
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prefix, split=False)
-    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prefix, split=False)
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence(steps if prefix == "never" else [*steps, decoders.Strip(" ", 1, 0)])
     add_whole_pieces(tokenizer, pieces)
     return tokenizer

@@ -63,9 +63,12 @@ class Tokenizer:
         return self.backend.id_to_token(token) or ""
 
     @cached_property
-    def longest_token(self) -> int:
-        """No token stands for more characters than this."""
-        return max(map(len, self.backend.get_vocab()))
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that it puts before every text, and after it."""
+        probe = self.backend.encode("a")
+        ids, added = probe.ids, probe.special_tokens_mask
+        first = added.index(0) if 0 in added else len(ids)
+        return ids[:first], [token for token, mark in zip(ids[first:], added[first:], strict=True) if mark]
 
     def _spell(self, token: int) -> bytes:
         """What the token adds to a text that has already begun. It may be part of a character."""
@@ -98,7 +101,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer |
             return Tokenizer(_with_added_tokens(tokenizers.Tokenizer.from_str(read_text(file)), settings), settings)
         except Exception as error:  # the library raises the bare type
             raise LoadError(f"{file}: not a readable tokenizer: {error}") from None
-    if not any(any(folder.glob(pattern)) for pattern in OLDER_TOKENIZER_FILES):
+    if not any(any(folder.glob(pattern)) for pattern in ("*.model", *OLDER_TOKENIZER_FILES)):
         return None
 
     try:

@@ -58,6 +58,10 @@ def context_overflow(field: str, context: int, problem: str) -> InvalidRequest:
     return InvalidRequest(field, f"{_OVERFLOW} {context} tokens, and the prompt is too long: {problem}")
 
 
+def shutting_down() -> RequestError:
+    return RequestError(ErrorKind.UNAVAILABLE, "the server is shutting down")
+
+
 def timed_out() -> RequestError:
     return RequestError(ErrorKind.DEADLINE, "the request did not end within its timeout")
 

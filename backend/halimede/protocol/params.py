@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from halimede.protocol.errors import InvalidRequest, first_problem
 
-MAX_LOGPROBS = 20
+MAX_LOGPROBS = 10_000  # the most that max_logprobs can allow
 MAX_LISTED_TOKENS = 1024
 MAX_BANNED_TOKENS = 2 * MAX_LISTED_TOKENS  # a request's stop tokens with the model's own
 MAX_CHOICES = 128

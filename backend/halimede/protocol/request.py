@@ -10,9 +10,15 @@ from halimede.protocol.errors import RequestError
 from halimede.protocol.media import StepMedia
 from halimede.protocol.params import SamplingParams
 
+COSTLY_GRAMMAR_SECONDS = 0.002  # for a token; such a grammar takes turns with the other sequences, and gets no drafts
+
 
 class Constraint(Protocol):
     """A grammar that follows one request's output. The engine thread calls it."""
+
+    @property
+    def cost(self) -> float:
+        """The seconds that a token's `mask` and `advance` are expected to take."""
 
     def mask(self) -> bytes:
         """The tokens allowed next: token t is bit t % 8 of byte t // 8."""

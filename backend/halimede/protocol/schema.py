@@ -114,6 +114,16 @@ class PromptRequest(StrictModel):
         """Whether a grammar may have to be built for it."""
         return False
 
+    @property
+    def characters(self) -> int:
+        """Of its texts, with one for each token id. Of tools, only their descriptions count."""
+        contents = [message.get("content") for message in self.messages or ()]
+        contents += [part.get("text") for parts in self._lists("content") for part in parts if isinstance(part, dict)]
+        contents += [
+            each.get("description") for tool in self.tools or () if isinstance(each := tool.get("function"), dict)
+        ]
+        return sum(map(len, self.prompts or ())) + sum(len(text) for text in contents if isinstance(text, str))
+
     def _part_types(self) -> list[Any]:
         return [part.get("type") for content in self._lists("content") for part in content if isinstance(part, dict)]
 
@@ -202,6 +212,10 @@ class PoolRequest(QueuedRequest):
     truncation_side: Literal["left", "right"] | None = None  # that loses tokens; unset is right
     add_generation_prompt: bool = False
     return_prompt: bool = False
+
+    @property
+    def characters(self) -> int:
+        return super().characters + sum(map(len, self.queries))
 
     @model_validator(mode="after")
     def _pairs(self) -> "PoolRequest":

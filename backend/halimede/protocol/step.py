@@ -162,6 +162,7 @@ class Footprint:
     dtype: str = ""
     cache_dtype: str = ""
     weight_bytes: int = 0
+    block_bytes: int = 0  # of one KV block, on one rank
     lazy_block_bytes: int = 0  # of this machine's RAM, that a KV block will take once it is first used
 
 

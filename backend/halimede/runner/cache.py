@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from loguru import logger
 
-from halimede.config.engine import EngineConfig
+from halimede.config.engine import DEVICE_SHARE, HOST_SHARE, EngineConfig
 from halimede.config.host import available_memory
 from halimede.config.layout import plan_layout
 from halimede.kernels.interface import Kernels
@@ -48,14 +48,16 @@ def _host_room(config: EngineConfig, promised: int, least: int) -> tuple[int, in
     A cache takes RAM only as it is used, so the `promised` bytes of this process's other engines still look free.
     """
     available = available_memory()
-    share = config.gpu_memory_utilization / len(plan_layout(config).devices)
+    given, ranks = config.gpu_memory_utilization, len(plan_layout(config).devices)
+    share = (given or HOST_SHARE) / ranks
     allowed = int((available - promised) * share)
     if allowed < least <= available * share:
         logger.warning(
             "This process's other models have claimed the memory, so this one's KV cache holds just one sequence of "
             "max_model_len. Give each a gpu_memory_utilization or a kv_cache_memory_bytes"
         )
-    return available, max(allowed, min(least, int(available * share)))
+    most = int(available * (given or DEVICE_SHARE) / ranks)
+    return available, max(allowed, min(least, most))
 
 
 def count_blocks(

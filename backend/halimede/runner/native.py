@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from halimede.config.checkpoint import Checkpoint
-from halimede.config.engine import EngineConfig
+from halimede.config.engine import DEVICE_SHARE, EngineConfig
 from halimede.config.lora import lora_limits
 from halimede.kernels.interface import Kernels, Rows, Runs
 from halimede.models.cache import cache_groups
@@ -84,13 +84,16 @@ class NativeModel(Model):
                 k.loaded()
             if checkpoint.pooling and parallel.last:
                 self.pooled_layers = load_pooled_layers(self.decoder, checkpoint.pooling)
+            self.decoder.check_all_read()
             self.features, self.weight_bytes = self.decoder.features, k.weight_bytes
             self.block_bytes, self.rooms = {k.device: k.block_bytes}, {}
             if replica:  # every rank's weights are in memory before any measures what is left
                 replica.minimum(0)
             with short_of_memory("the largest step", "lower max_num_batched_tokens, max_num_seqs or max_model_len"):
                 if memory:
-                    self.rooms[k.device] = memory.room(config.gpu_memory_utilization, self._rehearse, platform.graphed)
+                    self.rooms[k.device] = memory.room(
+                        config.gpu_memory_utilization or DEVICE_SHARE, self._rehearse, platform.graphed
+                    )
                     self.device_bytes = memory.free_at_start - self.rooms[k.device][0]
         except BaseException:
             self.close()

@@ -61,7 +61,7 @@ class Platform:
             from halimede.kernels.cpu.target import TARGET  # a GPU host need not have LLVM
 
             kernels = TARGET.name
-        return Footprint(str(self.device), kernels, weights, cache, weight_bytes, lazy)
+        return Footprint(str(self.device), kernels, weights, cache, weight_bytes, block_bytes, lazy)
 
     def writer(
         self, tokens: int, sequences: int, groups: tuple[CacheGroup, ...], logit_rows: int, axes: int = 1

@@ -120,7 +120,9 @@ def _read_dense(folder: Path, inputs: int) -> Dense:
         raise LoadError(f"{folder}: a Dense module has no residual here, and one of {', '.join(_ACTIVATIONS)}")
     outputs = (weights.shape("linear.weight") or (0,))[0]
     bias = weights.read("linear.bias", (outputs,)) if about.get("bias", True) else None
-    return Dense(weights.read("linear.weight", (outputs, inputs)), bias, _ACTIVATIONS[name])
+    weight = weights.read("linear.weight", (outputs, inputs))
+    weights.refuse_unread(lambda _: True)
+    return Dense(weight, bias, _ACTIVATIONS[name])
 
 
 def _token_id(decoder: Decoder, token: int | str) -> int:

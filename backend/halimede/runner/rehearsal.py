@@ -5,13 +5,13 @@ the largest step of each kind meet them all.
 """
 
 from halimede.parallel.state import Communicator, ParallelState
-from halimede.protocol.params import MAX_LOGPROBS, SamplingParams
+from halimede.protocol.params import SamplingParams
 from halimede.protocol.step import Chunk, SamplingMetadata, StepPlan
 from halimede.runner.model import Model
 from halimede.runner.pooling import stepper_class
 
 _COSTLY = SamplingParams(
-    **{"top_k": 50, "top_p": 0.9, "typical_p": 0.9, "logprobs": MAX_LOGPROBS, "prompt_logprobs": MAX_LOGPROBS},
+    **{"top_k": 50, "top_p": 0.9, "typical_p": 0.9, "logprobs": 20, "prompt_logprobs": 20},
     **{"repetition_penalty": 1.1, "frequency_penalty": 0.1, "logit_bias": {0: 1}},
 )
 

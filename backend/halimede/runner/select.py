@@ -1,15 +1,39 @@
 """Chooses what runs a checkpoint: a native family on our kernels, or transformers' code."""
 
-from halimede.config.checkpoint import Checkpoint
+from halimede.config.checkpoint import Checkpoint, rope_settings
 from halimede.config.engine import EngineConfig
 from halimede.config.layout import Layout
+from halimede.config.lora import lora_limits
 from halimede.config.quantization import check_quantization
 from halimede.models.registry import check_layout, check_supported, is_native
+from halimede.models.rope import check_rope_type
 from halimede.models.weights.files import weight_files
 from halimede.parallel.state import Communicator, ParallelState
 from halimede.protocol.errors import LoadError
 from halimede.runner.model import Model
 from halimede.runner.native import NativeModel
+
+
+def check_loadable(config: EngineConfig, checkpoint: Checkpoint) -> None:
+    """Refuses what the small files show to be wrong, so that no weights need be downloaded to find that out."""
+    check_supported(checkpoint)
+    check_quantization(config, checkpoint)
+    if is_native(config, checkpoint):
+        check_layout(checkpoint, config.tensor_parallel_size, config.pipeline_parallel_size)
+        check_rope_type(rope_settings(checkpoint.text_config))
+        return
+    features = {
+        "kv_transfer_config": config.kv_transfer_config,
+        "LoRA": lora_limits(config, checkpoint),
+        "pooling": checkpoint.pooling,
+    }
+    wanted = [name for name, value in features.items() if value]
+    if wanted:
+        raise LoadError(f"{wanted[0]}: needs a native family, and this model would run on transformers' code")
+
+    from halimede.runner.transformers_backend.loading import read_settings  # transformers takes seconds to import
+
+    read_settings(config, checkpoint)
 
 
 def needs_ranks(config: EngineConfig, checkpoint: Checkpoint, layout: Layout, isolate: bool = False) -> bool:

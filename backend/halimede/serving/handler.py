@@ -80,7 +80,7 @@ def _over_all_devices(config: EngineConfig) -> dict[str, int]:
     devices = find_devices(config.device)[1]
     if devices == 1:
         return {}
-    model = open_checkpoint(config).text_config
+    model = open_checkpoint(config, weights=False).text_config
     return {"pipeline_parallel_size": min(devices, model.get("num_hidden_layers") or model.get("n_layer") or devices)}
 
 

@@ -27,6 +27,7 @@ _OWN_SETTINGS = {
     *("kv_transfer_config", "lora_modules", "allow_runtime_lora_updating"),
     *("allowed_media_domains", "allowed_local_media_path", "limit_mm_per_prompt", "mm_processor_kwargs"),
     *("max_image_pixels", "max_image_bytes", "media_timeout"),  # only node 0 reads images
+    *("scheduling_policy", "max_tokenize_tokens", "enable_log_requests", "enable_log_outputs", "max_log_len"),
     *("gpu_memory_utilization", "kv_cache_memory_bytes", "swap_space"),  # the ranks agree on the smallest cache
 }
 _SAMPLE_BYTES = 4096

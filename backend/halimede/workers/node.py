@@ -15,7 +15,7 @@ from halimede.config.engine import EngineConfig
 from halimede.config.layout import Layout, plan_layout
 from halimede.protocol.errors import LoadError
 from halimede.runner.defaults import with_device_defaults
-from halimede.runner.select import needs_ranks
+from halimede.runner.select import check_loadable, needs_ranks
 from halimede.workers.connection import Connection, keep_alive
 from halimede.workers.identity import identity
 from halimede.workers.process import RankProcesses
@@ -27,8 +27,10 @@ POLL_SECONDS = 0.5
 
 def serve_node(config: EngineConfig) -> int:
     """Run until SIGTERM or SIGINT. Raises LoadError if node 0 refuses this node."""
-    layout, checkpoint = plan_layout(config), open_checkpoint(config)
-    needs_ranks(config, checkpoint, layout)  # refuses a layout that cannot work
+    layout, described = plan_layout(config), open_checkpoint(config, weights=False)
+    check_loadable(config, described)
+    needs_ranks(config, described, layout)  # refuses a layout that cannot work
+    checkpoint = open_checkpoint(config)
     node = Node(with_device_defaults(config, checkpoint, layout), checkpoint, layout)
     replicas = {replica for replica, _ in layout.devices}
     signal.signal(signal.SIGTERM, signal.default_int_handler)

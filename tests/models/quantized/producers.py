@@ -145,8 +145,11 @@ def mxfp4_experts(source, folder):
     return stored, rewritten(source, folder / "twin", lambda tensors: tensors.update(floats))
 
 
-def write_gguf(source, folder, kind, most_tensors=0):
-    """A Llama or a Qwen, through the gguf library's own names, quantizers and writer."""
+def write_gguf(source, folder, kind, most_tensors=0, more=lambda writer: None, last=None):
+    """A Llama or a Qwen, through the gguf library's own names, quantizers and writer.
+
+    `more` adds keys to the header, and the tensor named `last` is written last.
+    """
     import gguf
 
     config = json.loads((source / "config.json").read_text())
@@ -172,11 +175,12 @@ def write_gguf(source, folder, kind, most_tensors=0):
     writer.add_token_merges([" ".join(pair) for pair in vocabulary["merges"]])
     writer.add_eos_token_id(2)
     writer.add_chat_template(json.loads((source / "tokenizer_config.json").read_text())["chat_template"])
+    more(writer)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], layers)
 
     def round_trip(tensors):
-        for name, values in tensors.items():
+        for name, values in sorted(tensors.items(), key=lambda each: names.get_name(each[0], [".weight"]) == last):
             stored = gguf.GGMLQuantizationType[kind if values.dim() == 2 else "F32"]
             data = gguf.quants.quantize(values.float().numpy(), stored)
             tensors[name] = torch.from_numpy(gguf.quants.dequantize(data, stored).copy())

@@ -30,9 +30,7 @@ GREEDY = {"model": "llm", "temperature": 0}
 
 
 def start(model):
-    return halimede_serve(
-        model, "--served-model-name=llm", "--threads=1", "--kv-cache-memory-bytes=400M", "--shutdown-timeout=90"
-    )
+    return halimede_serve(model, "--served-model-name=llm", "--threads=1", "--kv-cache-memory-bytes=400M")
 
 
 @pytest.fixture(scope="module")

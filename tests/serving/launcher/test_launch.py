@@ -1,6 +1,7 @@
 """`halimede serve`, with real signals and real deaths."""
 
 import json
+import re
 import signal
 import socket
 import time
@@ -14,6 +15,7 @@ import pytest
 from halimede import cli
 from halimede.config.engine import EngineConfig
 from halimede.protocol.errors import LoadError
+from halimede.serving.client import Client
 from halimede.serving.launcher.ports import claim
 from halimede.serving.launcher.repository import triton_model_name
 from tests.servers import alive, fetch, free_ports, halimede_serve, wait_until
@@ -106,6 +108,35 @@ def test_sigterm_drains_and_then_ends_everything(tiny_model, tmp_path, mode):
         assert time.monotonic() - signalled >= 2
         assert server.process.wait(60) == 0
         assert not any(map(alive, started)) and not list(tmp_path.glob("halimede-*"))
+
+
+@pytest.mark.parametrize(
+    "mode", [[], pytest.param(["--no-triton"], marks=pytest.mark.long)], ids=["triton", "in process"]
+)
+def test_by_default_only_a_second_signal_ends_the_open_requests(tiny_model, tmp_path, mode):
+    flags, cold = ["--served-model-name", "tiny", *LONG_CONTEXT, *mode], {"HALIMEDE_CACHE": str(tmp_path)}
+    with halimede_serve(tiny_model, *flags, env=cold if mode else {}) as server, endless_stream(server) as stream:
+        stages = ["Loading ", "Compiling the kernels", "Loaded ", "Ready"] if mode else ["Starting Triton", "Loading "]
+        places = [server.log().index(stage) for stage in stages]
+        assert places == sorted(places)
+        if not mode:
+            with Client(server.grpc) as client:
+                assert client.describe()["settings"]["shutdown_timeout"] is None
+        server.process.terminate()
+        wait_until(lambda: fetch(f"{server.url}/health")[0] == 503)
+        assert fetch(f"{server.url}/v1/completions", {"prompt": "hi"})[0] == 503
+        until = time.monotonic() + 2
+        while time.monotonic() < until:
+            next(stream)
+        assert fetch(f"{server.url}/live")[0] == 200
+        assert re.search(r"vllm:num_requests_running{.*} 1", fetch(f"{server.url}/metrics")[1])
+        if not mode:
+            with pytest.raises(Failed, match="shutting down"):
+                greedy(server)
+        server.process.terminate()
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        assert server.process.wait(60) == 0
 
 
 def test_a_card_line_with_an_opened_gateway_and_a_stub_killed_during_the_load(tiny_model):

@@ -18,6 +18,17 @@ from tests.serving.triton.streams import ENDLESS, LONG_CONTEXT, Failed, Stream, 
 
 SAMPLES = ROOT.parent / "shared/samples"
 CYCLES = int(os.environ.get("HALIMEDE_TEST_RELOADS", 2))
+HELD_IN_AUTO_COMPLETE = """
+import pathlib, time
+from halimede.serving.triton import model
+
+class TritonPythonModel(model.TritonPythonModel):
+    @staticmethod
+    def auto_complete_config(config):
+        model.TritonPythonModel.auto_complete_config(config)
+        pathlib.Path({mark!r}).touch()
+        time.sleep(60)
+"""
 AS_UNDER_NUMPY_2 = """
 import triton_python_backend_utils as pb
 from halimede.serving.triton import model
@@ -147,3 +158,16 @@ def test_a_plug_in_on_the_python_path_is_found(tiny_model, tmp_path):
     repository = write_repository(tmp_path / "models", model=tiny_model)
     with tritonserver(repository, env={"PYTHONPATH": str(tmp_path)}) as server:
         assert "torch_npu, which failed to load: this one has no driver" in server.log()
+
+
+def test_the_stub_that_completes_a_configuration_leaves_no_shared_memory(tiny_model, tmp_path):
+    """Triton removes that stub's region by itself, unless it is killed first."""
+    entry = write_repository(tmp_path, model=tiny_model) / "tiny/1/model.py"
+    entry.write_text(HELD_IN_AUTO_COMPLETE.format(mark=str(tmp_path / "completed")))
+    with tritonserver(tmp_path, wait=False) as server:
+        wait_until((tmp_path / "completed").exists)
+        assert "/dev/shm/" in Path(f"/proc/{server.stub().pid}/maps").read_text()
+        left = shared_memory([server.stub()])
+    for path in left:
+        Path(path).unlink(missing_ok=True)
+    assert not left

@@ -8,6 +8,7 @@ import numpy as np
 from halimede.engine.sequence import Sequence
 from halimede.engine.speculation.costs import CostCurve, Prices
 from halimede.engine.speculation.draft import Draft, Proposer
+from halimede.protocol.request import COSTLY_GRAMMAR_SECONDS
 
 _GOOD_CHANCE = 0.85  # where not even such tokens would pay, no proposer is asked
 _MEMORY = 0.95  # a step, of the average gain
@@ -29,7 +30,7 @@ class Drafter:
 
     def draft(self, seqs: list[Sequence], spare: int, extend: Callable[[Sequence, int], bool]) -> dict[Sequence, Draft]:
         """At most `spare` tokens in all, for a step in which each of `seqs` runs one token."""
-        drafts = [Draft(seq, min(self._max_tokens, seq.limit - len(seq.tokens) - 1)) for seq in seqs if seq.speculates]
+        drafts = [Draft(seq, min(self._max_tokens, seq.limit - len(seq.tokens) - 1)) for seq in seqs if _may_draft(seq)]
         if not (drafts and spare):
             return {}
         plain = float(self._steps.seconds(len(seqs)))
@@ -65,3 +66,7 @@ class Drafter:
     def forget(self, seq: Sequence) -> None:
         for proposer in self.proposers:
             proposer.forget(seq)
+
+
+def _may_draft(seq: Sequence) -> bool:
+    return seq.speculates and not (seq.constraint and seq.constraint.cost > COSTLY_GRAMMAR_SECONDS)

@@ -16,25 +16,17 @@ from loguru import logger
 from numba import types
 
 from halimede.config.caches import cache_home
+from halimede.config.progress import Progress
 from halimede.kernels.cpu.simd import Pointer
 from halimede.kernels.cpu.target import TARGET
 from halimede.kernels.formats import FP4_DOUBLED, GROUP, Format
 from halimede.kernels.sampling import HUGE, NONE_ALLOWED, NOT_FINITE, WATERMARK_BIAS
-from halimede.protocol.params import MAX_LOGPROBS
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 _UNWRAPPED: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-_CONSTANTS = (
-    GROUP,
-    FP4_DOUBLED,
-    HUGE,
-    NONE_ALLOWED,
-    NOT_FINITE,
-    WATERMARK_BIAS,
-    MAX_LOGPROBS,
-)  # compiled in from elsewhere
+_CONSTANTS = (GROUP, FP4_DOUBLED, HUGE, NONE_ALLOWED, NOT_FINITE, WATERMARK_BIAS)  # compiled in from elsewhere
 _lock = threading.Lock()
 
 
@@ -86,6 +78,8 @@ def _through_cache(function: Callable[..., None], kinds: tuple[types.Type, ...],
     if not seal.exists():
         shutil.rmtree(entry, ignore_errors=True)
     shared, settings.CACHE_DIR = settings.CACHE_DIR, str(entry)
+    if not seal.exists():
+        _compilations().advance()
     try:
         code = numba.cfunc(types.none(*kinds), cache=True, **_OPTIONS)(function)
     finally:
@@ -93,6 +87,12 @@ def _through_cache(function: Callable[..., None], kinds: tuple[types.Type, ...],
     if not code.cache_hits:
         seal.write_bytes(_digest(entry))
     return code
+
+
+@cache
+def _compilations() -> Progress:
+    logger.info("Compiling the kernels for this processor and model. Later starts take them from the cache")
+    return Progress("Compiling", None, "kernels so far")
 
 
 def _digest(entry: Path) -> bytes:

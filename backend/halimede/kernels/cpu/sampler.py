@@ -55,13 +55,11 @@ from halimede.kernels.sampling import (
     SamplingRows,
     SamplingState,
 )
-from halimede.protocol.params import MAX_LOGPROBS
 from halimede.protocol.request import PositionLogprobs
 
 # The tables that a call reads. Each is an address, followed by the width of a row in bytes.
 _LOGITS, _MASKS, _TOKENS, _BIAS_IDS, _BIASES, _BANNED, _TABLES = range(0, 14, 2)
-# A row's results: the token, then the alternatives; and their logprobs. The rank comes last.
-_RESULTS = MAX_LOGPROBS + 2
+_USUAL_ALTERNATIVES = 20
 
 _ONE = 2.0**40  # weights, at most 1, are summed as integers in these units
 _BUCKETS = 2048
@@ -69,17 +67,27 @@ _BUCKETS = 2048
 
 class Sampler:
     def __init__(self, pool: Pool, rows: int) -> None:
-        count, tokens = torch.zeros(1, dtype=torch.int32), torch.zeros(rows, _RESULTS, dtype=torch.int32)
+        self._pool, self._rows = pool, rows
+        self._make_room(_USUAL_ALTERNATIVES)
+
+    def _make_room(self, alternatives: int) -> None:
+        """A row's results are the token, then the alternatives; and their logprobs. The rank comes last."""
+        rows, width = self._rows, alternatives + 2
+        count, tokens = torch.zeros(1, dtype=torch.int32), torch.zeros(rows, width, dtype=torch.int32)
         tables, given = torch.zeros(_TABLES, dtype=torch.int64), torch.zeros(rows, WIDTH, dtype=torch.int32)
-        logprobs = torch.zeros(rows, _RESULTS)
-        self._pool, self._program = pool, Program()
-        self._program.add(_sample, count, 1, 1, tables, given, given.view(torch.float32), tokens, logprobs)
+        logprobs = torch.zeros(rows, width)
+        self._alternatives, self._program = alternatives, Program()
+        self._program.add(_sample, count, 1, 1, tables, given, given.view(torch.float32), tokens, logprobs, width)
         self._program.seal()
         self._count, self._tables, self._given = count.numpy(), tables.numpy(), given.numpy()
         self._tokens, self._logprobs = tokens.numpy(), logprobs.numpy()
         self._state: SamplingState | None = None
 
     def __call__(self, logits: torch.Tensor, rows: SamplingRows) -> SamplerOutput:
+        tops = rows.table[:, TOP]
+        scoring = (tops >= 0).nonzero()[0].tolist()
+        if scoring and tops.max() > self._alternatives:
+            self._make_room(int(tops.max()))
         if rows.state is not self._state:
             self._state = rows.state
             self._tables[_TOKENS:] = [each for table in rows.state for each in (table.data_ptr(), 4 * table.stride(0))]
@@ -88,21 +96,29 @@ class Sampler:
         self._tables[:_TOKENS] = logits.data_ptr(), 4 * vocab, rows.masks.ctypes.data, rows.masks.shape[1]
         self._given[:count] = rows.table
         self._pool.run(self._program)
-        tokens, tops = self._tokens[:count, 0].copy(), rows.table[:, TOP]
-        scored = {row: self._scored(row, tops[row]) for row in (tops >= 0).nonzero()[0].tolist()}
+        tokens = self._tokens[:count, 0].copy()
+        scored = {row: self._scored(row, tops[row]) for row in scoring}
         return SamplerOutput(torch.from_numpy(tokens), lambda: (tokens, scored))
 
     def _scored(self, row: int, top: int) -> PositionLogprobs:
-        tokens, logprobs = self._tokens[row].tolist(), self._logprobs[row].tolist()
-        return PositionLogprobs(
-            tokens[0], logprobs[0], tokens[-1], list(zip(tokens, logprobs, strict=True))[1 : top + 1]
-        )
+        tokens, logprobs = self._tokens[row, : top + 1].tolist(), self._logprobs[row, : top + 1].tolist()
+        alternatives = list(zip(tokens[1:], logprobs[1:], strict=True))
+        return PositionLogprobs(tokens[0], logprobs[0], int(self._tokens[row, -1]), alternatives)
 
 
 def _sample(
-    row: int, _: int, __: int, scratch: Ptr, tables: Ptr, integers: Ptr, floats: Ptr, tokens: Ptr, logprobs: Ptr
+    row: int,
+    _: int,
+    __: int,
+    scratch: Ptr,
+    tables: Ptr,
+    integers: Ptr,
+    floats: Ptr,
+    tokens: Ptr,
+    logprobs: Ptr,
+    width: int,
 ) -> None:
-    given, knobs, results = integers + row * WIDTH, floats + row * WIDTH, tokens + row * _RESULTS
+    given, knobs, results = integers + row * WIDTH, floats + row * WIDTH, tokens + row * width
     logits, vocab = as_floats(_row(tables, _LOGITS, row)), tables[_LOGITS + 1] // 4
     size = (vocab + LANES - 1) // LANES * LANES
     scores, weights, broken = scratch, scratch + size, splat(0)
@@ -127,7 +143,7 @@ def _sample(
         )
     results[0] = token
     if given[TOP] >= 0 and token >= 0:
-        _score(results, logprobs + row * _RESULTS, logits, vocab, given[TOP], most + math.log(whole))
+        results[width - 1] = _score(results, logprobs + row * width, logits, vocab, given[TOP], most + math.log(whole))
 
 
 @native
@@ -301,7 +317,8 @@ def _digit(keys: Ptr, token: int, shift: int) -> int:
 
 
 @native
-def _score(tokens: Ptr, logprobs: Ptr, logits: Ptr, vocab: int, top: int, normalizer: float | np.floating) -> None:
+def _score(tokens: Ptr, logprobs: Ptr, logits: Ptr, vocab: int, top: int, normalizer: float | np.floating) -> int:
+    """Gives the token's rank."""
     own, rank = logits[tokens[0]], 1
     logprobs[0] = own
     for place in range(1, top + 1):
@@ -317,6 +334,6 @@ def _score(tokens: Ptr, logprobs: Ptr, logits: Ptr, vocab: int, top: int, normal
                     tokens[place + 1], logprobs[place + 1] = tokens[place], logprobs[place]
                 tokens[place], logprobs[place] = token, logits[token]
                 place -= 1
-    tokens[_RESULTS - 1] = rank
     for place in range(top + 1):
         logprobs[place] = logprobs[place] - normalizer
+    return rank

@@ -7,7 +7,9 @@ of all that they were made from, so a stale file is never opened. It appears onl
 import hashlib
 import json
 import os
+import re
 import shutil
+import stat
 import tempfile
 import time
 from collections.abc import Callable
@@ -27,6 +29,8 @@ from halimede.protocol.errors import LoadError
 
 LIMIT_VARIABLE, DEFAULT_LIMIT_GIB = "HALIMEDE_WEIGHT_CACHE_GIB", 32
 SMALLEST_BYTES = 16 << 20  # a model below this packs in no time
+_NAME, _PART = "[0-9a-f]{32}", ".halimede-part"
+_MOST_INDEX_BYTES = 1 << 30
 _PIECE = 4 << 20  # is read and summed while it is in the processor's cache
 
 
@@ -88,19 +92,15 @@ class WeightCache:
         if self._path.exists():
             self._reading = file = self._path.open("rb")
             try:
-                file.seek(-40, os.SEEK_END)
-                seal, length = file.read(32), int.from_bytes(file.read(8), "little")
-                file.seek(-40 - length, os.SEEK_END)
-                if hashlib.sha256(index := file.read(length)).digest() != seal:
-                    raise ValueError("its index does not match its checksum")
-            except (OSError, ValueError, OverflowError) as error:
+                index = _read_index(file)
+            except (OSError, ValueError) as error:
                 self._discard(error)
             else:
                 self._index = json.loads(index)
                 os.utime(self._path)
                 return
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        self._writing = tempfile.NamedTemporaryFile(dir=self._path.parent, suffix=".part")  # noqa: SIM115
+        self._writing = tempfile.NamedTemporaryFile(dir=self._path.parent, prefix=f"{self._path.name}.", suffix=_PART)  # noqa: SIM115
 
     def _discard(self, error: Exception) -> None:
         logger.warning("The packed weights in {} are damaged, and are made again: {}", self._path, error)
@@ -140,12 +140,36 @@ class WeightCache:
 
     def _make_room(self, needed: int) -> None:
         """The least recently used files go. So do parts that a killed start left, once they are an hour old."""
-        files = [(file.stat(), file) for file in self._path.parent.iterdir()]
+        files = [(file.lstat(), file) for file in self._path.parent.iterdir()]
         for status, file in sorted(files, key=lambda each: -each[0].st_mtime):
-            if file.suffix != ".part":
+            if not stat.S_ISREG(status.st_mode):
+                continue
+            if re.fullmatch(rf"{_NAME}\.\w+{re.escape(_PART)}", file.name):
+                if status.st_mtime < time.time() - 3600:
+                    file.unlink(missing_ok=True)
+            elif _is_ours(file):
                 needed += status.st_size
-            if needed > self._limit if file.suffix != ".part" else status.st_mtime < time.time() - 3600:
-                file.unlink(missing_ok=True)
+                if needed > self._limit:
+                    file.unlink(missing_ok=True)
+
+
+def _is_ours(path: Path) -> bool:
+    """The folder may hold a user's files too, and those may be named by a digest."""
+    if re.fullmatch(_NAME, path.name):
+        with suppress(OSError, ValueError), path.open("rb") as file:
+            return bool(_read_index(file))
+    return False
+
+
+def _read_index(file: IO[bytes]) -> bytes:
+    """Raises OSError and ValueError."""
+    end = file.seek(-40, os.SEEK_END)
+    seal, length = file.read(32), int.from_bytes(file.read(8), "little")
+    file.seek(max(end - length, 0))
+    index = file.read(length) if length <= min(end, _MOST_INDEX_BYTES) else b""
+    if hashlib.sha256(index).digest() != seal:
+        raise ValueError("its index does not match its checksum")
+    return index
 
 
 def _limit() -> int:

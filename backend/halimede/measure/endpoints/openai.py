@@ -25,7 +25,6 @@ from halimede.measure.endpoints.base import (
 from halimede.measure.trace import LoadRequest, Trace
 from halimede.protocol.errors import ErrorKind, InvalidRequest, RequestError
 from halimede.protocol.http import request_within
-from halimede.protocol.params import MAX_LOGPROBS
 
 _EXTENSIONS = ("repetition_penalty", "cache_salt")  # vLLM's; a server that refuses one has no such default either
 _KINDS = {400: ErrorKind.INVALID, 429: ErrorKind.OVERLOADED, 503: ErrorKind.UNAVAILABLE}
@@ -110,7 +109,7 @@ class OpenAIEndpoint(Endpoint):
         """Any ending among the likeliest next tokens beats all that are not, so one pass nearly always decides."""
         body = {**GREEDY, "max_tokens": 1, "prompt": prompt}
         try:
-            reply = self._post("/completions", body | {"logprobs": 5 if "logprobs" in self._refused else MAX_LOGPROBS})
+            reply = self._post("/completions", body | {"logprobs": 5 if "logprobs" in self._refused else 20})
         except RequestError as error:
             if error.kind is not ErrorKind.INVALID or "logprobs" not in error.message:
                 raise

@@ -6,8 +6,8 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from halimede.config.hub import download
-from halimede.config.text import read_text, reading
+from halimede.config.snapshot import logged_progress
+from halimede.config.text import ENCODING_FLAG, read_text, reading
 from halimede.measure.datasets import Row, parse_rows, pick
 from halimede.measure.evaluation.answers import read_number
 from halimede.measure.evaluation.benchmarks import LETTERS, Benchmark, Question
@@ -58,7 +58,9 @@ class Source:
                 if path.suffix in (".arrow", ".parquet"):
                     rows = _binary_rows(path)
                 else:
-                    rows = parse_rows(path, read_text(path, self._encoding), fields, self._bench.name == "mmlu")
+                    rows = parse_rows(
+                        path, read_text(path, self._encoding, ENCODING_FLAG), fields, self._bench.name == "mmlu"
+                    )
                 for row in rows:
                     subject = pick(row, ["subject"])["subject"] if name == _EVERY_SUBJECT else name
                     questions = found.setdefault(subject, [])
@@ -105,10 +107,15 @@ def _usual_cache() -> Path:
 
 
 def _download(bench: Benchmark) -> Path:
+    from huggingface_hub import snapshot_download
+
     subset = {"mmlu": _EVERY_SUBJECT, "gsm8k": "main"}.get(bench.name, "*")
     patterns = [f"{subset}/{split}-*.parquet" for split in (bench.split, bench.example_split)]
     try:
-        return download(bench.repository, patterns, repo_type="dataset")
+        progress = logged_progress(f"Downloading {bench.repository}")
+        return Path(
+            snapshot_download(bench.repository, repo_type="dataset", allow_patterns=patterns, tqdm_class=progress)
+        )
     except Exception as error:  # the hub's client raises many unrelated types
         cause = " ".join(str(error).split())[:300]
         raise LoadError(

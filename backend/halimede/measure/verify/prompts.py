@@ -3,7 +3,7 @@
 import random
 from pathlib import Path
 
-from halimede.config.text import read_text, reading
+from halimede.config.text import ENCODING_FLAG, read_text, reading
 from halimede.measure.datasets import parse_rows, pick
 
 _ENGLISH = [
@@ -39,7 +39,7 @@ def built_in(lang: str | None) -> list[str]:
 def read_prompts(path: Path, encoding: str | None = None) -> list[str]:
     """The lines of a .txt file, or each record's `prompt`, else its `question`."""
     with reading(path):
-        text = read_text(path, encoding)
+        text = read_text(path, encoding, ENCODING_FLAG)
         if path.suffix.lower() == ".txt":
             prompts = [line for line in text.split("\n") if line.strip()]
         else:

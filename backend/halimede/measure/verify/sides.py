@@ -47,7 +47,9 @@ class Launched:
 
     @contextmanager
     def open(self, timeout: float) -> Opened:
-        precision = _precision(self.config.model_dump(), read_json(find_model(self.config) / "config.json"))
+        precision = _precision(
+            self.config.model_dump(), read_json(find_model(self.config, weights=False) / "config.json")
+        )
         flags = [*self.launch.flags, "--host", "127.0.0.1", "--shutdown-timeout", "0"]
         source = re.sub(
             r"(--api[-_]key[ =])('[^']*'|\S+)", r"\1***", shlex.join(["halimede", "serve", *self.launch.flags])

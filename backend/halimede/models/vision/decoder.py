@@ -1,5 +1,6 @@
 """A decoder into whose hidden state an encoder's features are added."""
 
+import re
 from abc import abstractmethod
 
 import torch
@@ -11,6 +12,7 @@ from halimede.models.layers import Block
 from halimede.models.vision.encoder import Encoder
 from halimede.models.vision.features import FeatureCache
 from halimede.models.weights.base import Weights
+from halimede.models.weights.idle import TOWER, is_derived
 from halimede.parallel.state import ParallelState
 from halimede.protocol.step import StepPlan
 
@@ -47,7 +49,9 @@ class VisionDecoder(Decoder):
                 self._add_after(block, self._buffers[level])
                 self.can_defer = block is not self.blocks[-1]  # its buffer has a row for every token
         if not self._text_only and (self.parallel.first or self.layers.start + 1 < self.levels):
-            self.features = FeatureCache(self.load_encoder())
+            encoder = self.load_encoder()
+            self.weights.refuse_unread(_shapes_features)
+            self.features = FeatureCache(encoder)
             self.image_tokens = max(_SPARE_BYTES // self._buffers[:, 0].nbytes, 1)
             self.weights.release()
 
@@ -80,3 +84,8 @@ class VisionDecoder(Decoder):
     def _add_after(block: Block, buffer: torch.Tensor) -> None:
         mlp = block.mlp
         block.mlp = lambda k, x: k.add(mlp(k, x), k.wrap(buffer))
+
+
+def _shapes_features(name: str) -> bool:
+    """SigLIP's head pools a whole image, which no language model asks for."""
+    return bool(TOWER.match(name)) and not is_derived(name) and not re.search(r"vision_(model|tower)\.head\.", name)

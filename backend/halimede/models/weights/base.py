@@ -73,8 +73,11 @@ class Weights(ABC):
     def release(self) -> None:  # noqa: B027
         """Let go of any file that was kept open between reads."""
 
-    def unread(self, prefix: str) -> list[str]:
-        return sorted(name for name in self._stored.keys() - self._read if name.startswith(prefix))
+    def refuse_unread(self, matters: Callable[[str], bool]) -> None:
+        """Raises LoadError if a tensor that matters has not been read: without it, the results would be wrong."""
+        unread = sorted(filter(matters, self._stored.keys() - self._read))
+        if unread:
+            raise LoadError(f"{self.source}: config.json describes a model with no place for {unread[0]:.200}")
 
     def expect(self, name: str, shape: tuple[int, ...] | None, *dtypes: torch.dtype) -> Stored:
         """Notes a tensor as read. Raises LoadError unless it is there, with this shape and one of these types."""

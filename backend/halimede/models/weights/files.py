@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from halimede.config.gguf import INDEX
-from halimede.config.hub import ADAPTER_WEIGHTS
+from halimede.config.hub import ADAPTER_WEIGHTS, WEIGHT_FILES, read_index
 from halimede.config.text import read_json
 from halimede.protocol.errors import LoadError
 
@@ -31,16 +31,15 @@ class TensorFiles:
     def __init__(self, folder: Path) -> None:
         self.stored: dict[str, Stored] = {}
         self._pickle: tuple[Path, dict[str, torch.Tensor]] | None = None  # the .bin file that was last read
-        for file in weight_files(folder):
-            if file.suffix == ".bin":
-                self.stored |= {
-                    name: Stored(file, tuple(t.shape), t.dtype) for name, t in self._unpickled(file).items()
-                }
-                continue
-            with _opened(file) as shard:
-                for name in shard.keys():  # noqa: SIM118 (it is no dict)
-                    shape, kind = shard.get_slice(name).get_shape(), shard.get_slice(name).get_dtype()
-                    self.stored[name] = Stored(file, tuple(shape), _DTYPES.get(kind, kind))
+        files = weight_files(folder)
+        index = next((file for kind in WEIGHT_FILES if (file := folder / f"{kind}.index.json").exists()), None)
+        places = read_index(index) if index and len(files) > 1 else {}
+        for file in files:
+            for name, stored in self._describe(file).items():
+                if name in self.stored and name not in places:
+                    raise LoadError(f"{file}: {name} is in {self.stored[name].file.name} too; remove the stale file")
+                if name not in self.stored or folder / places[name] == file:
+                    self.stored[name] = stored
 
     def read(self, name: str, *parts: range) -> torch.Tensor:
         """The tensor, cut to `parts` along its first dimensions."""
@@ -53,6 +52,16 @@ class TensorFiles:
     def release(self) -> None:
         """Let go of any file that was kept open between reads."""
         self._pickle = None
+
+    def _describe(self, file: Path) -> dict[str, Stored]:
+        if file.suffix == ".bin":
+            return {name: Stored(file, tuple(t.shape), t.dtype) for name, t in self._unpickled(file).items()}
+        with _opened(file) as shard:
+            parts = {name: shard.get_slice(name) for name in shard.keys()}  # noqa: SIM118 (it is no dict)
+            return {
+                name: Stored(file, tuple(part.get_shape()), _DTYPES.get(part.get_dtype(), part.get_dtype()))
+                for name, part in parts.items()
+            }
 
     def _unpickled(self, file: Path) -> dict[str, torch.Tensor]:
         """weights_only runs none of the file's code. Only the zip format, torch's since 1.6, can be mapped."""
@@ -85,15 +94,14 @@ def _opened(file: Path) -> Iterator[Any]:
 def weight_files(folder: Path) -> list[Path]:
     if (folder / INDEX).exists():
         return sorted({Path(tensor["file"]) for tensor in read_json(folder / INDEX)["tensors"].values()})
-    for single, pattern in (("model.safetensors", "*.safetensors"), ("pytorch_model.bin", "pytorch_model*.bin")):
+    for single, pattern in WEIGHT_FILES.items():
         index, files = folder / f"{single}.index.json", sorted(folder.glob(pattern))
         files = [file for file in files if file.name not in ADAPTER_WEIGHTS]
+        if folder / single in files:  # as in transformers, it wins over an index that an earlier save left
+            return [folder / single]
         # A download of only the .bin files may still bring the safetensors' index along.
         if index.exists() and (files or not any(folder.glob("pytorch_model*.bin"))):
-            names = read_json(index).get("weight_map")
-            if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
-                raise LoadError(f"{index}: weight_map must map tensor names to file names")
-            return [folder / name for name in sorted(set(names.values()))]
+            return [folder / name for name in sorted(set(read_index(index).values()))]
         if files:
-            return [folder / single] if folder / single in files else files
+            return files
     raise LoadError(f"{folder}: no model.safetensors, other .safetensors file or pytorch_model.bin")

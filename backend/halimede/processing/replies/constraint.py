@@ -70,6 +70,10 @@ class ThinkingBudget:
         self._anything = ((1 << vocab_size) - 1).to_bytes((vocab_size + 7) // 8, "little")
         self._seen = b""  # all of it before the reasoning, and then only its end
 
+    @property
+    def cost(self) -> float:
+        return self._grammar.cost if self._grammar else 0.0
+
     def mask(self) -> bytes:
         mask = self._grammar.mask() if self._grammar else self._anything
         if self._left <= 0 and self._thinking is Thinking.OPEN:

@@ -1,6 +1,7 @@
 """Loads a model through transformers, and spreads its layers over devices."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,13 +15,15 @@ from halimede.config.engine import EngineConfig
 from halimede.config.quantization import stored_quantization
 from halimede.models.registry import has_own_code
 from halimede.models.weights.files import TensorFiles
+from halimede.models.weights.idle import is_idle
 from halimede.protocol.errors import LoadError
 
 Module = Any
 """A transformers model with a language-model head."""
 
 
-def load_module(config: EngineConfig, checkpoint: Checkpoint, on_cpu: bool) -> Module:
+def read_settings(config: EngineConfig, checkpoint: Checkpoint) -> Any:
+    """The model's config in transformers' class. Refuses what can be refused without the weights."""
     kind, trusted = str(checkpoint.config.get("model_type")), config.trust_remote_code
     if kind not in transformers.CONFIG_MAPPING and not (trusted and has_own_code(checkpoint)):
         if has_own_code(checkpoint):
@@ -28,21 +31,35 @@ def load_module(config: EngineConfig, checkpoint: Checkpoint, on_cpu: bool) -> M
         raise checkpoint.refusal(f"transformers {transformers.__version__} does not know it, and it has no code")
     if method := stored.method if (stored := stored_quantization(checkpoint)) else config.quantization:
         raise checkpoint.refusal(f"quantization {method} is for native families only")
+    with _model_code(checkpoint):
+        settings = checkpoint.for_transformers(trusted)
+    if type(settings) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not has_own_code(checkpoint):
+        raise checkpoint.refusal("it is not a decoder-only language model")
+    return settings
+
+
+def load_module(config: EngineConfig, checkpoint: Checkpoint, on_cpu: bool) -> Module:
+    settings = read_settings(config, checkpoint)
     # Most CPUs run torch's 16-bit products several times slower than float32.
     dtype = getattr(torch, config.dtype) if config.dtype != "auto" else torch.float32 if on_cpu else "auto"
     if config.load_format != "dummy":
         TensorFiles(checkpoint.path)  # names a damaged file, which transformers does not
-    try:
-        settings = checkpoint.for_transformers(trusted)
-        if type(settings) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not has_own_code(checkpoint):
-            raise checkpoint.refusal("it is not a decoder-only language model")
-        model = (_random if config.load_format == "dummy" else _stored)(checkpoint, settings, dtype, trusted)
-    except LoadError:
-        raise
-    except Exception as error:  # this runs the model's code, which may raise anything
-        raise checkpoint.refusal(f"transformers could not load it: {type(error).__name__}: {error}") from error
+    with _model_code(checkpoint):
+        load = _random if config.load_format == "dummy" else _stored
+        model = load(checkpoint, settings, dtype, config.trust_remote_code)
     _fix_rope(model, checkpoint.max_model_len)
     return model.eval().requires_grad_(False)
+
+
+@contextmanager
+def _model_code(checkpoint: Checkpoint) -> Iterator[None]:
+    """The model's own code may raise anything."""
+    try:
+        yield
+    except LoadError:
+        raise
+    except Exception as error:
+        raise checkpoint.refusal(f"transformers could not load it: {type(error).__name__}: {error}") from error
 
 
 def _stored(checkpoint: Checkpoint, settings: Any, dtype: torch.dtype | str, trusted: bool) -> Module:
@@ -60,12 +77,9 @@ def _stored(checkpoint: Checkpoint, settings: Any, dtype: torch.dtype | str, tru
         raise checkpoint.refusal(f"the checkpoint has no tensor {missing[0]} ({len(missing)} are missing)")
     for name, found, expected in sorted(report["mismatched_keys"]):
         raise checkpoint.refusal(f"{name} has shape {list(found)}, but config.json implies {list(expected)}")
-    # Other heads and towers may be left out, but not a part of the layers. transformers has named them in its log.
-    layers, drafts = _layers(model), checkpoint.text_config.get("num_nextn_predict_layers")  # stored after the last
-    stack = next((name for name, module in model.named_modules() if module is layers), None)
-    for name in sorted(report["unexpected_keys"]):
-        if name.startswith(f"{stack}.") and name.endswith("weight") and not drafts:
-            raise checkpoint.refusal(f"config.json describes a model with no place for {name}")
+    unread = sorted(name for name in report["unexpected_keys"] if not is_idle(name, checkpoint))
+    if unread:
+        raise checkpoint.refusal(f"config.json describes a model with no place for {unread[0]:.200}")
     return model
 
 

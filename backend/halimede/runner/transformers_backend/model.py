@@ -8,7 +8,7 @@ import torch
 from loguru import logger
 
 from halimede.config.checkpoint import Checkpoint
-from halimede.config.engine import EngineConfig
+from halimede.config.engine import DEVICE_SHARE, EngineConfig
 from halimede.config.layout import plan_layout
 from halimede.kernels.interface import Kernels
 from halimede.protocol.cache import CacheGroup
@@ -51,7 +51,7 @@ class TransformersModel(Model):
         with ExitStack() as self._resources, torch.no_grad():
             self.platform = self._open_kernels(devices[0])
             self.kernels, self.writer = self._by_device[devices[0]], self._writers[0]
-            baseline, share = self._check(), config.gpu_memory_utilization
+            baseline, share = self._check(), config.gpu_memory_utilization or DEVICE_SHARE
             self.rooms = {device: each.room(share, self._largest_step, graphs=False) for device, each in memory.items()}
             try:
                 self._use_paged(trace(self._forward, baseline))

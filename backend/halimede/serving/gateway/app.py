@@ -18,7 +18,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from halimede.protocol import schema
-from halimede.protocol.errors import ErrorKind, InvalidRequest, RequestError
+from halimede.protocol.errors import ErrorKind, InvalidRequest, RequestError, shutting_down
 from halimede.protocol.large_json import HEAVY_VALUES
 from halimede.serving.dialects.http import HttpDialect
 from halimede.serving.dialects.routes import BY_PATH
@@ -32,6 +32,7 @@ from halimede.serving.gateway.http import (
     dialect_at,
     failure,
     read_body,
+    salt_for,
 )
 from halimede.serving.gateway.models import ANSWER_SECONDS, EngineClient, Models, Served, UnknownModel
 from halimede.serving.gateway.settings import GatewaySettings
@@ -61,8 +62,7 @@ def create_app(
         return failure(dialect_at(request.scope), error)
 
     app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
-    routes = _Routes(client, metrics_url)
-    app.state.check_health = routes.check_health
+    routes = app.state.routes = Routes(client, metrics_url, settings.share_prefix_cache)
     for path, dialect in BY_PATH.items():
         app.add_route(path, partial(routes.post, dialect), ["POST"])
     gets = {"/models": routes.models, "/v1/models": routes.models, "/v1/models/{name:path}": routes.model}
@@ -84,23 +84,35 @@ def create_app(
     return app
 
 
-class _Routes:
-    def __init__(self, client: EngineClient, metrics_url: str | None) -> None:
+class Routes:
+    def __init__(self, client: EngineClient, metrics_url: str | None, share_prefix_cache: bool) -> None:
+        self.draining = False  # new requests are refused, and /health says so
+        self._share_prefix_cache = share_prefix_cache
         self.http_metrics = HttpMetrics()
         self._models = Models(client)
         self._metrics_url = metrics_url
+        self._loading_adapter = asyncio.Lock()
         self._started = int(time.time())
-        self._open = 0
+        self.open_requests = 0
 
     async def post(self, kind: type[HttpDialect[Any]], request: Request) -> Response:
         body, heavy = await read_body(request)
+        if self.draining:
+            raise shutting_down()
         if not isinstance(name := body.get("model"), str | None):
             raise InvalidRequest("model", "must be a string")
         served = await self._models.find(name)
         request.scope["access"].model = name = served.listed_as(name)
         dialect = await aside(heavy, kind, body, name)
-        if name not in served.names and isinstance(dialect.request, schema.QueuedRequest):
-            dialect.request.lora_name, dialect.names = name, dialect.names | {"lora_name": "model"}
+        if isinstance(dialect.request, schema.QueuedRequest):
+            if name not in served.names:
+                dialect.request.lora_name, dialect.names = name, dialect.names | {"lora_name": "model"}
+            if dialect.request.priority and served.description["settings"].get("scheduling_policy") != "priority":
+                raise InvalidRequest("priority", "needs a server that was started with --scheduling-policy priority")
+            if "key_digest" in request.scope and not self._share_prefix_cache:
+                dialect.request.cache_salt = salt_for(request.scope["key_digest"], dialect.request.cache_salt)
+        if isinstance(dialect.request, schema.AdapterRequest) and dialect.request.lora_path is not None:
+            return WhileConnected(partial(self._load_adapter, served, dialect))
         return WhileConnected(partial(self._respond, served.client, dialect))
 
     async def models(self, _: Request) -> Response:
@@ -114,6 +126,8 @@ class _Routes:
 
     async def check_health(self) -> None:
         """Raises RequestError unless some model serves."""
+        if self.draining:
+            raise shutting_down()
         if not any(served.description["ready"] for served in await self._models.read()):
             raise RequestError(ErrorKind.UNAVAILABLE, "the engine is not ready")
         if self._metrics_url:
@@ -131,7 +145,7 @@ class _Routes:
 
     async def load(self, _: Request) -> Response:
         """Under vLLM's name, and under the one that vllm-router reads."""
-        return JSONResponse({"server_load": self._open, "load": self._open})
+        return JSONResponse({"server_load": self.open_requests, "load": self.open_requests})
 
     async def metrics(self, _: Request) -> Response:
         relayed = await _relay(self._metrics_url) if self._metrics_url else b""
@@ -139,13 +153,20 @@ class _Routes:
         text = exposition(models, relayed) + generate_latest(self.http_metrics.registry)
         return Response(text, media_type="text/plain; version=0.0.4")
 
+    async def _load_adapter(
+        self, served: Served, dialect: HttpDialect[Any], scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        async with self._loading_adapter:  # one at a time, so that two cannot take the same name
+            await self._models.check_free(dialect.request.lora_name, served)
+            await self._respond(served.client, dialect, scope, receive, send)
+
     async def _respond(
         self, client: EngineClient, dialect: HttpDialect[Any], scope: Scope, receive: Receive, send: Send
     ) -> None:
         """The status waits for the first response, so a refused request gets its own and no events."""
         access: Access = scope["access"]
         begun = False
-        self._open += 1
+        self.open_requests += 1
         try:
             async with aclosing(client.call(dialect.request, access.caller)) as responses:
                 async for response in responses:
@@ -169,7 +190,7 @@ class _Routes:
             access.status = refusal.status_code
             await send({"type": "http.response.body", "body": dialect.last_events(json.loads(bytes(refusal.body)))})
         finally:
-            self._open -= 1
+            self.open_requests -= 1
 
     def _card(self, served: Served, name: str) -> dict[str, Any]:
         card = {"id": name, "object": "model", "created": self._started, "owned_by": "halimede"}

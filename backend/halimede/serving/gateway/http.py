@@ -95,11 +95,18 @@ class RequireKey:
             scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
             keys = [key] * (scheme.lower() == b"bearer") + [headers.get((dialect.key_header or "").encode(), b"")]
             digests = [hashlib.sha256(key.strip()).digest() for key in keys]
-            if not sum(hmac.compare_digest(digest, known) for digest in digests for known in self._digests):
+            valid = [digest for digest in digests for known in self._digests if hmac.compare_digest(digest, known)]
+            if not valid:
                 message = "the Authorization header must be `Bearer` and a valid API key"
                 message += f", or {dialect.key_header} must be one" if dialect.key_header else ""
                 return await refusal(dialect, 401, message, "invalid_api_key")(scope, receive, send)
+            scope["key_digest"] = valid[0]
         await self._app(scope, receive, send)
+
+
+def salt_for(key_digest: bytes, given: str | None) -> str:
+    """The cache_salt that keeps one key's prompts from all others. It is the same on every server."""
+    return hmac.new(key_digest, (given or "").encode(errors="surrogatepass"), "sha256").hexdigest()
 
 
 class UnderPrefix:

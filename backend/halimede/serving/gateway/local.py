@@ -30,7 +30,7 @@ class LocalClient:
             with contextlib.suppress(RuntimeError):  # the loop has closed, and the engine must not hear of it
                 loop.call_soon_threadsafe(woken.set)
 
-        stream = self._frontend.open(request, wake)
+        stream = self._frontend.open(request, wake, caller.request_id)
         try:
             while True:
                 await woken.wait()

@@ -35,17 +35,24 @@ class EngineClient(Protocol):
     async def close(self) -> None: ...
 
 
-@dataclass
+@dataclass(eq=False)
 class Served:
     client: EngineClient
     description: schema.Description
     names: list[str]  # those that are listed
     other_names: list[str]
+    triton_name: str
 
     @property
     def adapters(self) -> dict[str, str]:
         """The path of each LoRA adapter, by its name."""
         return use["paths"] if (use := self.description.get("adapters")) else {}
+
+    def claims(self, name: str | None) -> bool:
+        """Whether its operator gave it this name, or gave it to one of its adapters."""
+        about = self.description
+        given = [about["name"], *about["aliases"]] if about["exact_name"] else about["aliases"]
+        return name in self.names or name in given or name in self.adapters
 
     def listed_as(self, name: str | None) -> str:
         return name if name and (name in self.names or name in self.adapters) else self.names[0]
@@ -93,11 +100,23 @@ class Models:
             raise InvalidRequest("model", f"is required, since this server has several: {listed}")
         raise UnknownModel(f"the model {name!r:.200} does not exist; this server has {listed}")
 
+    async def check_free(self, name: str, wanting: Served) -> None:
+        """For an adapter's name. Raises InvalidRequest if requests for it already go to another model."""
+        await self.refresh()
+        for served in self._served:
+            if served.triton_name != wanting.triton_name and (served.claims(name) or name in served.other_names):
+                raise InvalidRequest("lora_name", f"{name!r:.80} is taken by the model {served.triton_name!r}")
+
     def _named(self, name: str | None) -> Served | None:
-        listed = [each for each in self._served if name in each.names]
-        return next(
-            iter(listed or [each for each in self._served if name in each.other_names or name in each.adapters]), None
-        )
+        """Triton's own name for a model counts last, unless an adapter of another model has it too."""
+        found = [each for each in self._served if each.claims(name)]
+        if not found or any(name in each.adapters for each in found):
+            found += [each for each in self._served if name in each.other_names and each not in found]
+        if len(found) > 1:
+            models = " and ".join(repr(each.triton_name) for each in found)
+            problem = f"{name!r:.200} is the name of a model or an adapter in each of Triton's models {models}"
+            raise InvalidRequest("model", f"{problem}; rename one of them")
+        return found[0] if found else None
 
     def _lone(self, name: str | None) -> Served | None:
         """Not while another model has only been unloaded: its clients must not get this one's answers."""
@@ -121,7 +140,8 @@ class Models:
                 taken = any(described["name"] in each.names for each in served)
                 plain = (described["exact_name"] or len(clients) == 1) and not taken
                 names = [described["name"], *described["aliases"]] if plain else [own]
-                served.append(Served(client, described, names, [] if self._client.fixed else [own, described["name"]]))
+                others = [] if self._client.fixed else [own, described["name"]]
+                served.append(Served(client, described, names, others, own))
         if not served:
             raise next(each for each in answers if isinstance(each, BaseException))
         self._served, self._read_at = served, time.monotonic()

@@ -14,6 +14,7 @@ class GatewaySettings:
     host: str = "127.0.0.1"
     port: int = 8000
     api_keys: Sequence[str] = ()
+    share_prefix_cache: bool = False  # among the keys
     root_path: str = ""
     cors: dict[str, Any] | None = None  # the arguments of Starlette's middleware
     tls: dict[str, Any] = field(default_factory=dict)  # those of uvicorn
@@ -23,15 +24,20 @@ class GatewaySettings:
 
 def api_keys(given: Sequence[str] | None) -> list[str]:
     """The keys from --api-key, else from the environment, which keeps them out of the list of processes."""
-    from_environment = [os.environ[name] for name in ("HALIMEDE_API_KEY", "VLLM_API_KEY") if os.environ.get(name)]
-    keys = [key.strip() for key in given or from_environment[:1]]
+    variables = [name for name in ("HALIMEDE_API_KEY", "VLLM_API_KEY") if name in os.environ]
+    named = next((name for name in variables if os.environ[name]), variables[0]) if variables and not given else None
+    keys = [key.strip() for key in ([os.environ[named]] if named else given or [])]
     if not all(keys):
-        raise LoadError("api_key: is empty")
+        raise LoadError(f"{named or 'api_key'}: is empty; give a key, or leave it out to serve without one")
     return keys
 
 
 def checked_tls(given: dict[str, Any]) -> dict[str, Any]:
     """So that a wrong file stops the start before the model loads."""
+    empty = [name for name, value in given.items() if value == ""]
+    if empty:
+        raise LoadError(f"--{empty[0].replace('_', '-')}: is empty; give a value, or leave it out")
+    given = {name: value for name, value in given.items() if value}
     if given and "ssl_certfile" not in given:
         raise LoadError(f"--{next(iter(given)).replace('_', '-')}: needs --ssl-certfile")
     if given.get("ssl_cert_reqs") and "ssl_ca_certs" not in given:

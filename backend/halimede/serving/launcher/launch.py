@@ -1,11 +1,10 @@
 """The three ways to serve. In each, the gateway runs on a thread, and the main thread takes signals and keeps watch."""
 
 import asyncio
-import signal
 import socket
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, TimeoutError
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
@@ -23,10 +22,11 @@ from halimede.serving.gateway.settings import GatewaySettings
 from halimede.serving.launcher.ports import address, claim
 from halimede.serving.launcher.repository import triton_model_name
 from halimede.serving.launcher.scratch import scratch_folder
+from halimede.serving.launcher.signals import StopSignals
 from halimede.serving.launcher.supervisor import TICK_SECONDS, Supervisor
 
-_LOOPBACK = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}
-_LAST_WORDS_SECONDS = 3  # the gateway outlasts the engine's drain, so that its clients hear why their requests failed
+_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_LAST_WORDS_SECONDS = 2  # the gateway outlasts the engine's drain, so that its clients hear why their requests failed
 
 
 class TritonPorts(NamedTuple):
@@ -42,7 +42,7 @@ def serve_through_triton(
     from halimede.serving.client import AsyncClient
 
     with ExitStack() as held:
-        gateway = _Gateway(held, front)
+        gateway = _Gateway(held, front, config.shutdown_timeout)
         wanted = {"grpc": (ports.grpc, 8001), "http": (ports.http, 8003), "metrics": (ports.metrics, 8002)}
         port = {  # those that were given come first, so that no default takes one of them
             name: claim(held, ports.host, f"--{name}-port", *wanted[name]).getsockname()[1]
@@ -50,12 +50,13 @@ def serve_through_triton(
         }
         flags = [*(f"--{n}-address={ports.host}" for n in port), *(f"--{n}-port={port[n]}" for n in port), *flags]
         folder = held.enter_context(scratch_folder())
-        supervisor = Supervisor(config, folder, flags, gateway.stopping, tensorrt_llm)
+        supervisor = Supervisor(config, folder, flags, gateway.stopping, lambda: gateway.signals.overdue, tensorrt_llm)
 
         local, name = _LOOPBACK.get(ports.host, ports.host), triton_model_name(config)
         grpc, http, metrics = (address(local, port[each]) for each in wanted)
         ready = f"Ready: OpenAI API at {gateway.url}; Triton model {name} at {grpc} (gRPC) and {http} (HTTP)"
-        with gateway.running(AsyncClient(grpc, name), config.shutdown_timeout, f"http://{metrics}/metrics"):
+        with gateway.running(AsyncClient(grpc, name), f"http://{metrics}/metrics"):
+            logger.info("Starting Triton; until the model has loaded, {}/health answers 503", gateway.url)
             supervisor.run(gateway.healthy, lambda: logger.info(ready))
 
 
@@ -64,38 +65,40 @@ def serve_in_process(front: GatewaySettings, config: EngineConfig) -> None:
     from halimede.serving.gateway.local import LocalClient
 
     with ExitStack() as held:
-        gateway = _Gateway(held, front)
+        gateway = _Gateway(held, front, config.shutdown_timeout)
         engine = start_engine(config)
         held.callback(engine.close)
-        with gateway.running(LocalClient(engine), config.shutdown_timeout):
+        with gateway.running(LocalClient(engine)):
             gateway.announce(f"Ready: OpenAI API at {gateway.url}")
             while not gateway.stopping():
                 if engine.dead:
                     raise LoadError("the engine is stuck, and without Triton only a new process can replace it")
                 time.sleep(TICK_SECONDS)
-            engine.close(config.shutdown_timeout)
+            gateway.drain(lambda: engine.held_for_others > 0)
+            engine.close()
 
 
-def serve_gateway_alone(front: GatewaySettings, url: str, model: str | None, drain_seconds: float) -> None:
+def serve_gateway_alone(front: GatewaySettings, url: str, model: str | None, timeout: float | None) -> None:
     from halimede.serving.client import AsyncClient
 
     with ExitStack() as held:
-        gateway = _Gateway(held, front)
-        with gateway.running(AsyncClient(url, model), drain_seconds):
+        gateway = _Gateway(held, front, timeout)
+        with gateway.running(AsyncClient(url, model)):
             if not gateway.healthy():
                 logger.info("Waiting for a model in the Triton at {}; until then, {} answers 503", url, gateway.url)
             gateway.announce(f"Ready: OpenAI API at {gateway.url}, in front of Triton at {url}")
             while not gateway.stopping():
                 time.sleep(TICK_SECONDS)
+            gateway.drain()
 
 
 class _Gateway:
-    def __init__(self, held: ExitStack, front: GatewaySettings) -> None:
+    def __init__(self, held: ExitStack, front: GatewaySettings, shutdown_timeout: float | None) -> None:
+        self.signals = StopSignals(shutdown_timeout)
         self._socket: socket.socket = claim(held, front.host, "--port", front.port)
         self._settings = front
         self._app: FastAPI | None = None
         self._server: uvicorn.Server | None = None
-        self._signalled = False
         self._ended = threading.Event()
         self.url = f"{'https' if front.tls else 'http'}://{address(front.host, self._socket.getsockname()[1])}"
 
@@ -104,7 +107,7 @@ class _Gateway:
         if not (self._app and self._server and self._server.started):
             return False
         with suppress(RequestError, TimeoutError, CancelledError, RuntimeError):  # the last, once the loop has closed
-            asyncio.run_coroutine_threadsafe(self._app.state.check_health(), self._app.state.loop).result(2)
+            asyncio.run_coroutine_threadsafe(self._app.state.routes.check_health(), self._app.state.loop).result(2)
             return True
         return False
 
@@ -116,17 +119,23 @@ class _Gateway:
             time.sleep(TICK_SECONDS)
 
     def stopping(self) -> bool:
-        """Whether the end has been asked for, in which case the gateway takes no more connections."""
-        if self._signalled and self._server:
-            self._server.should_exit = True
-        if self._ended.is_set() and not self._signalled:
+        """Whether the end has been asked for. The gateway then refuses new requests, and still answers probes."""
+        if self.signals.received and self._app and not self._app.state.routes.draining:
+            self._app.state.routes.draining = True
+            logger.info("Stopping once the open requests have ended; a second signal ends them")
+        if self._ended.is_set() and not self.signals.received:
             raise LoadError("the gateway stopped")
-        return self._signalled
+        return self.signals.received
+
+    def drain(self, busy: Callable[[], bool] = lambda: False) -> None:
+        """Waits for the gateway's open requests, and for as long as `busy`."""
+        while self._app and (self._app.state.routes.open_requests or busy()) and not self.signals.overdue:
+            time.sleep(TICK_SECONDS)
 
     @contextmanager
-    def running(self, backend: EngineClient, drain: float, metrics_url: str | None = None) -> Iterator[None]:
+    def running(self, backend: EngineClient, metrics_url: str | None = None) -> Iterator[None]:
         self._app = create_app(backend, self._settings, metrics_url)
-        server = self._server = make_server(self._app, drain + _LAST_WORDS_SECONDS, self._settings.tls)
+        server = self._server = make_server(self._app, self._settings.tls)
 
         def serve() -> None:
             try:
@@ -134,23 +143,15 @@ class _Gateway:
             finally:
                 self._ended.set()
 
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                signal.signal(number, self._on_signal)
+        self.signals.listen()
         self._socket.listen()
         threading.Thread(target=serve, name="halimede-gateway", daemon=True).start()
         try:
             yield
-            patience = drain + _LAST_WORDS_SECONDS + 1
-        except BaseException:
-            patience = 1
-            raise
+            server.should_exit = True
+            while not (self._ended.wait(TICK_SECONDS) or self.signals.overdue):  # replies may still be on their way
+                pass
+            self._ended.wait(_LAST_WORDS_SECONDS)
         finally:
-            self._signalled = True
-            self.stopping()
-            self._ended.wait(patience)
-
-    def _on_signal(self, number: int, _: object) -> None:
-        if self._signalled and number == signal.SIGINT:
-            raise KeyboardInterrupt  # a second Ctrl-C does not wait for the drain
-        self._signalled = True
+            server.should_exit = True
+            self._ended.wait(1)

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _PREFIX = "halimede-"
-_LOCK = "lock"  # held for as long as its launcher lives
+_LOCK = "halimede-launcher.lock"  # held for as long as its launcher lives; no folder of a user's has this name in it
 
 
 @contextmanager

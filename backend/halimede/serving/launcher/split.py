@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 from loguru import logger
 
@@ -14,26 +14,28 @@ from halimede.protocol.errors import LoadError
 from halimede.protocol.http import is_healthy
 from halimede.serving.launcher.ports import address, claim, reserve
 from halimede.serving.launcher.router import router_command, split_workers
+from halimede.serving.launcher.signals import StopSignals
 from halimede.serving.launcher.supervisor import TICK_SECONDS
 
 _PR_SET_PDEATHSIG = 1
 _LOCAL = "127.0.0.1"
+_EXIT_SECONDS = 10
 
 
-def serve_split(host: str, port: int, prefill: Sequence[str], decode: Sequence[str], drain_seconds: float) -> None:
+def serve_split(host: str, port: int, prefill: Sequence[str], decode: Sequence[str], timeout: float | None) -> None:
     """`prefill` and `decode` are the arguments of each one's `halimede serve`, but for addresses."""
     children: dict[str, subprocess.Popen[bytes]] = {}
-    signalled: list[int] = []
+    signals = StopSignals(timeout)
 
     def start(name: str, *command: str) -> None:
         children[name] = subprocess.Popen(command, start_new_session=True, preexec_fn=_end_with_parent)
 
     def goes_on() -> bool:
         for name, child in children.items():
-            if child.poll() is not None and not signalled:
+            if child.poll() is not None and not signals.received:
                 raise LoadError(f"the {name} ended with status {child.returncode}")
         time.sleep(TICK_SECONDS)
-        return not signalled
+        return not signals.received
 
     def wait_for(where: str, *ports: int) -> bool:
         while goes_on():
@@ -43,10 +45,8 @@ def serve_split(host: str, port: int, prefill: Sequence[str], decode: Sequence[s
 
     with ExitStack() as held:
         port = claim(held, host, "--port", port).getsockname()[1]
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, lambda number, _: signalled.append(number))
-        held.callback(_stop, children, drain_seconds)
+        signals.listen()
+        held.callback(_stop, children, signals)
         first, second, metrics = (reserve(held, _LOCAL).getsockname()[1] for _ in range(3))
         for name, words, own in (("prefiller", prefill, first), ("decoder", decode, second)):
             triton = [] if "--no-triton" in words else [f"--{kind}-port=0" for kind in ("grpc", "http", "metrics")]
@@ -66,14 +66,24 @@ def _end_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
-def _stop(children: dict[str, "subprocess.Popen[bytes]"], drain_seconds: float) -> None:
-    """The router goes first. It takes no more requests, and its open ones still need both servers."""
-    for names, seconds in ((["router"], drain_seconds), (["prefiller", "decoder"], drain_seconds + 10)):
-        ending, deadline = [children[name] for name in names if name in children], time.monotonic() + seconds
-        for child in ending:
-            child.terminate()
-        for child in ending:
-            with suppress(subprocess.TimeoutExpired):
-                child.wait(max(deadline - time.monotonic(), 0.1))
+def _stop(children: dict[str, "subprocess.Popen[bytes]"], signals: StopSignals) -> None:
+    """The router goes first. It takes no more requests, and its open ones still need both servers.
+
+    After a signal they get the time that it allows. If one of the three has failed instead, they get none.
+    """
+    try:
+        for names in (["router"], ["prefiller", "decoder"]):
+            ending = [children[name] for name in names if name in children]
+            for child in ending:
+                child.terminate()
+            while signals.received and not signals.overdue and any(child.poll() is None for child in ending):
+                time.sleep(TICK_SECONDS)
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while time.monotonic() < deadline and any(child.poll() is None for child in children.values()):
+            time.sleep(TICK_SECONDS)
+            for child in children.values():
+                child.terminate()  # a second signal ends a server's requests
+    finally:
+        for child in children.values():
             child.kill()
             child.wait()

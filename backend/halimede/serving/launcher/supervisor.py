@@ -26,7 +26,7 @@ from halimede.serving.launcher.repository import write_repository
 from halimede.serving.triton import link, programs
 
 SILENCE_SECONDS = 6.5  # without a report, the backend counts as hung
-EXIT_SECONDS = 5.0  # after the drain, for the last responses to reach their clients
+EXIT_SECONDS = 4.0  # after the drain, for the last responses to reach their clients
 _CONNECT_SECONDS = 120.0  # for Triton to reach our code; it hangs if the stub dies before that
 TICK_SECONDS = 0.25
 _FIRST_TRIES = 3
@@ -39,7 +39,10 @@ class _Failure(Exception):
 
 
 class Supervisor:
-    """`folder` is an empty private one. `stopping` is asked often; once it is true, the server drains and ends."""
+    """`folder` is an empty private one.
+
+    `stopping` is asked often. Once it is true, the server ends with its last request, or as soon as `overdue` is true.
+    """
 
     def __init__(
         self,
@@ -47,18 +50,18 @@ class Supervisor:
         folder: Path,
         flags: Sequence[str],
         stopping: Callable[[], bool],
+        overdue: Callable[[], bool],
         tensorrt_llm: str | None = None,
     ) -> None:
         server = programs.find_server(folder)
-        self._config = config
-        self._stopping = stopping
+        self._stopping, self._overdue = stopping, overdue
         self._socket_path = str(folder / "link")
         self._region_prefix = f"halimede_triton_{uuid.uuid4().hex[:12]}_"
         self._command = [
             str(server),
             f"--model-repository={write_repository(config, folder / 'models', tensorrt_llm)}",
             f"--backend-config=python,shm-region-prefix-name={self._region_prefix}",
-            f"--exit-timeout-secs={round(config.shutdown_timeout + EXIT_SECONDS)}",
+            f"--exit-timeout-secs={round(EXIT_SECONDS)}",
             "--pinned-memory-pool-byte-size=0",  # no tensor here travels between Triton and a GPU
             f"--allow-gpu-metrics={os.path.exists('/dev/nvidiactl')}",
             "--log-info=false",
@@ -79,7 +82,7 @@ class Supervisor:
                     served, failures = True, 0
                     while not self._stopping():
                         server.watch()
-                server.drain(self._config.shutdown_timeout)
+                server.drain(self._overdue)
             except (_Failure, LoadError) as error:
                 failures += 1
                 if not served and (isinstance(error, LoadError) or failures == _FIRST_TRIES):
@@ -106,6 +109,7 @@ class _Server:
         self._unread = b""
         self._silence = 0.0  # counted in ticks, so that time in which the launcher itself was suspended is left out
         self._open: int | None = None  # requests, once the model has loaded
+        self._drained = False
         path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])  # where the stub finds its Python
         environment = os.environ | {link.SOCKET_VARIABLE: socket_path, "PATH": path}
         self._process = subprocess.Popen(
@@ -137,20 +141,21 @@ class _Server:
         if self._open is not None and self._silence > SILENCE_SECONDS:
             raise _Failure(f"Triton's Python backend has been silent for {SILENCE_SECONDS} s")
 
-    def drain(self, seconds: float) -> None:
-        """Triton then refuses new requests, and the backend fails those that outlast `seconds`."""
+    def drain(self, overdue: Callable[[], bool]) -> None:
+        """The backend refuses new requests. Triton gets its signal only at the end, since it would refuse probes."""
         if self._open is None or self._link is None:  # still loading
             return
-        with suppress(OSError):
-            self._link.send(b".")
-        self._process.terminate()
-        self._open = None
-        deadline = time.monotonic() + seconds + link.REPORT_SECONDS
-        with suppress(_Failure, LoadError):
-            while self._open != 0 and time.monotonic() < deadline:
+        with suppress(OSError, _Failure, LoadError):
+            self._link.send(link.DRAIN)
+            while not (self._drained or overdue()):
                 self.watch()
+            self._link.send(link.ABORT)
+            deadline = time.monotonic() + 2 * link.REPORT_SECONDS
+            while not self._drained and time.monotonic() < deadline:
+                self.watch()
+        self._process.terminate()
         with suppress(subprocess.TimeoutExpired):  # an idle gRPC stream keeps Triton from ever ending by itself
-            self._process.wait(EXIT_SECONDS - link.REPORT_SECONDS)
+            self._process.wait(EXIT_SECONDS)
 
     def kill(self) -> None:
         """End the server and all that it started. Its clients see their connections drop."""
@@ -184,6 +189,7 @@ class _Server:
             if "broken" in report:
                 raise _Failure(report["broken"])
             self._open = report["open"]
+            self._drained = report["draining"] and not self._open
 
 
 def _relay_log(log: BufferedReader) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from loguru import logger
 
 from halimede.config.devices import find_devices
-from halimede.config.engine import EngineConfig
+from halimede.config.engine import HOST_SHARE, EngineConfig
 from halimede.config.host import cpu_count
 from halimede.config.layout import plan_layout
 from halimede.protocol.errors import LoadError
@@ -49,7 +49,7 @@ def for_instance(config: EngineConfig, gpus: list[int | None], own: int) -> Engi
     if kind == "cpu" and len(gpus) > 1:
         logger.warning("Triton's {} instances share the CPU. One would be faster: write `{}`", len(gpus), ONE_INSTANCE)
         settings["threads"] = config.threads or max(cpu_count() // len(gpus), 1)
-        settings["gpu_memory_utilization"] = config.gpu_memory_utilization / len(gpus)
+        settings["gpu_memory_utilization"] = (config.gpu_memory_utilization or HOST_SHARE) / len(gpus)
     return config.model_copy(update=settings)
 
 

@@ -14,10 +14,12 @@ from typing import TypedDict
 
 SOCKET_VARIABLE = "HALIMEDE_LAUNCHER_SOCKET"
 REPORT_SECONDS = 1.0
+DRAIN, ABORT = b".", b"!"  # all that the launcher ever sends: refuse new requests, and then fail the open ones
 
 
 class Report(TypedDict, total=False):
     open: int  # requests in progress; the first such report says that the model has loaded
+    draining: bool  # beside `open`: it had stopped taking requests before it counted them
     refused: str  # why the load failed, in a way that another try would not change
     broken: str  # why this process cannot serve any more
 
@@ -32,11 +34,11 @@ class LauncherLink:
             self._socket = socket.socket(socket.AF_UNIX)
             self._socket.connect(path)
 
-    def told_to_stop(self) -> bool:
-        """The launcher says so with the only byte that it ever sends."""
+    def orders(self) -> bytes:
+        """What the launcher has sent so far."""
         with suppress(OSError):
-            return bool(self._socket and self._socket.recv(1, socket.MSG_DONTWAIT | socket.MSG_PEEK))
-        return False
+            return self._socket.recv(2, socket.MSG_DONTWAIT | socket.MSG_PEEK) if self._socket else b""
+        return b""
 
     def report(self, report: Report) -> None:
         if self._socket is None:

@@ -2,9 +2,6 @@
 
 import gc
 import json
-import os
-import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,34 +13,37 @@ from halimede.config.engine import EngineConfig
 from halimede.config.repository import read_model
 from halimede.llm.assemble import start_engine
 from halimede.llm.frontend import Frontend
+from halimede.protocol.caller import MAX_ID_CHARACTERS
 from halimede.protocol.errors import LoadError, RequestError
 from halimede.serving.dialects.triton import read_request
 from halimede.serving.dialects.triton.native import NativeDialect
 from halimede.serving.triton import tensors
 from halimede.serving.triton.instances import for_instance, instance_gpus
-from halimede.serving.triton.link import LauncherLink
+from halimede.serving.triton.link import ABORT, DRAIN, LauncherLink
 from halimede.serving.triton.metrics import TritonMetrics
 from halimede.serving.triton.replies import internal_error, read_inputs, send_error
 from halimede.serving.triton.responder import Responder
+from halimede.serving.triton.stub import follow_python_path, unlink_shared_memory
 from halimede.serving.triton.watch import ModelName, Watch
 
 
 class TritonPythonModel:
     @staticmethod
     def auto_complete_config(config: Any) -> Any:
+        unlink_shared_memory()  # this runs in a stub of its own
         tensors.complete(config.as_dict())
         config.set_model_transaction_policy({"decoupled": True})
         return config
 
     def initialize(self, args: dict[str, str]) -> None:
-        link = LauncherLink()
+        link = self._link = LauncherLink()
         name, version, model = args["model_name"], args["model_version"], json.loads(args["model_config"])
         gpus, device = instance_gpus(model), int(args["model_instance_device_id"])
         labels = {"model": name, "version": version} | ({"gpu": str(device)} if len(gpus) > 1 else {})
         try:
-            _unlink_shared_memory()
+            unlink_shared_memory()
             _check_numpy()
-            _follow_python_path()
+            follow_python_path()
             self._config = for_instance(_read_settings(model, name), gpus, device)
             self._engine = start_engine(self._config)
             try:
@@ -64,18 +64,19 @@ class TritonPythonModel:
         self._responder = Responder(self._frontend, self._metrics)
         self._responder.start()
         self._watch = Watch(
-            self._engine, self._responder, link, ModelName(name, int(version), model["max_batch_size"] > 0)
+            self._frontend, self._responder, link, ModelName(name, int(version), model["max_batch_size"] > 0)
         )
 
     def execute(self, requests: list[Any]) -> None:
+        if DRAIN in self._link.orders():
+            self._frontend.draining = True
         for request in requests:
             sender = request.get_response_sender()
             try:
                 timeout, parameters = request.timeout() / 1e6 or None, request.parameters()
                 dialect = read_request(read_inputs(request), parameters, timeout, self._config)
-                self._responder.open(
-                    sender, dialect, dialect.request_id if isinstance(dialect, NativeDialect) else None
-                )
+                logged_id = dialect.request_id if isinstance(dialect, NativeDialect) else None
+                self._responder.open(sender, dialect, logged_id, request.request_id()[:MAX_ID_CHARACTERS])
             except Exception as problem:
                 error = problem if isinstance(problem, RequestError) else internal_error(problem)
                 self._metrics.failed(error)
@@ -83,12 +84,12 @@ class TritonPythonModel:
 
     def is_ready(self) -> bool:
         """Newer servers ask this; 2.51 does not."""
-        return self._engine.ready
+        return self._engine.ready and not self._frontend.draining
 
     def finalize(self) -> None:
         self._watch.close()
         self._frontend.close()
-        self._engine.close(self._config.shutdown_timeout)
+        self._engine.close(0 if ABORT in self._link.orders() else self._config.drain_seconds)
         self._responder.close()
         self._metrics.close()
 
@@ -110,17 +111,3 @@ def _check_numpy() -> None:
     sent = np.array([[1, 2, 3]], np.int64)
     if not np.array_equal(pb.Tensor("check", sent).as_numpy(), sent):
         raise LoadError(f"this Triton's Python backend corrupts tensors under numpy {np.__version__}: use numpy<2")
-
-
-def _unlink_shared_memory() -> None:
-    """The server and the stub have both opened their region by now. Without a name, it cannot outlive a kill."""
-    with suppress(OSError, IndexError):
-        name = os.fsdecode(Path("/proc/self/cmdline").read_bytes().split(b"\0")[2])  # the stub's second argument
-        if f"/dev/shm/{name}\n" in Path("/proc/self/maps").read_text():
-            Path("/dev/shm", name).unlink()
-
-
-def _follow_python_path() -> None:
-    """The stub of Python 3.11 and later ignores PYTHONPATH, and vendors' toolkits put their packages there."""
-    folders = [os.path.abspath(folder) for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
-    sys.path += [folder for folder in folders if folder not in sys.path]

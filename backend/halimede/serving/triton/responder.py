@@ -77,7 +77,8 @@ class Responder:
         self._thread = threading.Thread(target=self._run, name="halimede-sender", daemon=True)
 
     def __len__(self) -> int:
-        return len(self._open)
+        """The open requests, or more while some are about to be looked at."""
+        return len(self._woken) + len(self._open)
 
     @property
     def healthy(self) -> bool:
@@ -86,9 +87,9 @@ class Responder:
     def start(self) -> None:
         self._thread.start()
 
-    def open(self, sender: Any, dialect: TritonDialect, request_id: str | None = None) -> None:
-        stream = _Open(sender, dialect, request_id)
-        stream.source = self._frontend.open(dialect.request, partial(self._wake, stream))
+    def open(self, sender: Any, dialect: TritonDialect, logged_id: str | None = None, triton_id: str = "") -> None:
+        stream = _Open(sender, dialect, logged_id)
+        stream.source = self._frontend.open(dialect.request, partial(self._wake, stream), triton_id)
         self._wake(stream)
 
     def close(self) -> None:

@@ -15,6 +15,7 @@ from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.serving.dialects.triton.tensorrt import TensorRTDialect
 from halimede.serving.triton import tensorrt_tensors, tensors
 from halimede.serving.triton.replies import internal_error, read_inputs, send_error, send_tensors
+from halimede.serving.triton.stub import unlink_shared_memory
 
 MAX_OPEN = 4096  # each has a thread
 _POLL_SECONDS = 0.2
@@ -23,6 +24,7 @@ _POLL_SECONDS = 0.2
 class ThinModel:
     @staticmethod
     def auto_complete_config(config: Any) -> Any:
+        unlink_shared_memory()
         given = config.as_dict()
         layout = _parameter(given, "layout", *tensorrt_tensors.INPUTS)
         tensors.declare(given, tensorrt_tensors.INPUTS[layout], tensorrt_tensors.OUTPUTS[layout])
@@ -30,6 +32,7 @@ class ThinModel:
         return config
 
     def initialize(self, args: dict[str, str]) -> None:
+        unlink_shared_memory()
         config = json.loads(args["model_config"])
         self._layout, self._engine_model = _parameter(config, "layout"), _parameter(config, "engine_model")
         self._open: dict[str, Any] = {}  # the response senders, by call id

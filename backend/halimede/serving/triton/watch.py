@@ -12,12 +12,14 @@ from typing import NamedTuple
 import psutil
 import triton_python_backend_utils as pb
 
-from halimede.engine.engine import Engine
+from halimede.llm.frontend import Frontend
 from halimede.protocol import schema
 from halimede.protocol.errors import ErrorKind
-from halimede.serving.triton.link import REPORT_SECONDS, LauncherLink
+from halimede.serving.triton.link import ABORT, DRAIN, REPORT_SECONDS, LauncherLink
 from halimede.serving.triton.responder import Responder
 from halimede.serving.triton.tensors import strings
+
+_DRAINING_SECONDS = 0.1  # between reports, so that the server ends soon after its last request
 
 
 class ModelName(NamedTuple):
@@ -44,27 +46,33 @@ class ModelName(NamedTuple):
 
 
 class Watch:
-    def __init__(self, engine: Engine, responder: Responder, link: LauncherLink, itself: ModelName) -> None:
+    def __init__(self, frontend: Frontend, responder: Responder, link: LauncherLink, itself: ModelName) -> None:
+        self._frontend, self._responder, self._link, self._itself = frontend, responder, link, itself
         self._closed = threading.Event()
-        self._thread = threading.Thread(
-            target=self._run, args=(engine, responder, link, itself), name="halimede-triton-watch", daemon=True
-        )
+        self._thread = threading.Thread(target=self._run, name="halimede-triton-watch", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
         self._closed.set()
         self._thread.join()
 
-    def _run(self, engine: Engine, responder: Responder, link: LauncherLink, itself: ModelName) -> None:
+    def _run(self) -> None:
+        engine, responder = self._frontend.engine, self._responder
         unloadable = any(word.startswith("--model-control-mode") for word in psutil.Process(os.getppid()).cmdline())
+        limits_unload = unloadable and engine.config.shutdown_timeout is not None
         while True:
+            orders = self._link.orders()
+            self._frontend.draining = draining = DRAIN in orders
             if engine.dead:  # it restarts its ranks by itself, but not a thread or a device of this process
-                link.report({"broken": "The engine cannot recover"})
+                self._link.report({"broken": "The engine cannot recover"})
             elif responder.healthy:
-                link.report({"open": len(responder)})
-            if link.told_to_stop() or (unloadable and len(responder) and itself.refused()):
-                responder.deadline = min(responder.deadline, time.monotonic() + engine.config.shutdown_timeout)
+                held = 0 if ABORT in orders else engine.held_for_others
+                self._link.report({"open": len(responder) + held, "draining": draining})
+            if ABORT in orders:
+                responder.deadline = 0
+            elif limits_unload and len(responder) and self._itself.refused():
+                responder.deadline = min(responder.deadline, time.monotonic() + engine.config.drain_seconds)
             else:
                 responder.deadline = math.inf
-            if self._closed.wait(REPORT_SECONDS):
+            if self._closed.wait(_DRAINING_SECONDS if draining else REPORT_SECONDS):
                 return

@@ -1,0 +1,116 @@
+"""What a batch's answers depend on beside their requests, so that a run goes on only from its own."""
+
+import hashlib
+import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from halimede.config.caches import content_digest
+from halimede.config.checkpoint import open_checkpoint
+from halimede.config.engine import EngineConfig
+from halimede.config.gguf import INDEX
+from halimede.config.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_adapter, find_tokenizer
+from halimede.config.lora import named_adapters
+from halimede.config.progress import Progress
+from halimede.models.weights.files import weight_files
+
+# Settings that change no answer. A limit among them only makes a request fail, and those are tried again.
+_NEUTRAL = {
+    *("served_model_name", "served_model_aliases", "download_dir", "trust_remote_code", "allow_long_max_model_len"),
+    *("threads", "enforce_eager", "device_ids", "pipeline_parallel_size", "data_parallel_size", "kv_transfer_config"),
+    *("nnodes", "node_rank", "master_addr", "master_port", "rank_timeout", "step_timeout", "recovery_timeout"),
+    *("max_num_seqs", "max_num_batched_tokens", "max_num_prefills", "max_queue_size", "scheduling_policy"),
+    *("speculative_config", "draft_model", "self_draft", "num_draft_tokens", "speculative_tokens"),
+    *("enable_lora", "max_loras", "max_lora_rank", "max_cpu_loras", "allow_runtime_lora_updating"),
+    *("block_size", "num_blocks", "kv_cache_memory_bytes", "gpu_memory_utilization", "enable_prefix_caching"),
+    *("swap_space", "max_swaps_per_step", "response_rate", "shutdown_timeout", "max_logprobs", "max_tokenize_tokens"),
+    *("allowed_media_domains", "allowed_local_media_path", "limit_mm_per_prompt", "language_model_only", "max_videos"),
+    *("max_image_pixels", "max_image_bytes", "media_timeout", "max_video_bytes", "max_video_seconds"),
+    *("max_video_frames", "max_decoded_pixels", "video_timeout"),
+    *("enable_log_requests", "enable_log_outputs", "max_log_len"),
+}
+_PLACES = {"model", "revision", "tokenizer", "lora_modules", "load_format"}  # it is their files that count
+_NOT_IN_0_2 = {
+    *("scheduling_policy", "max_logprobs", "max_tokenize_tokens"),
+    *("enable_log_requests", "enable_log_outputs", "max_log_len"),
+}
+_DESCRIPTIONS = (  # the small files of a model or a tokenizer
+    *("*config.json", "*tokenizer.json", "modules.json", "config_sentence_transformers.json", "[0-9]*_*/*"),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
+    *("chat_template.*", "additional_chat_templates/*"),
+)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The digests are hexadecimal."""
+
+    models: dict[str | None, str]  # of the files' content: under None the model's, and by name with each adapter's
+    settings: str
+    changed_at: float  # when the newest of those files was written, or came to this machine
+    settings_in_0_2: str  # as that version put them into its ids
+
+    def model_for(self, name: Any) -> str:
+        return self.models[name if isinstance(name, str) and name in self.models else None]
+
+
+def find_origin(config: EngineConfig) -> Origin:
+    """It downloads the model, and reads each file whose digest is not in the cache. Raises LoadError."""
+    checkpoint = open_checkpoint(config)
+    settings = config.model_dump(exclude_defaults=True, exclude=_NEUTRAL | _PLACES)
+    files = _described_by(checkpoint.path, config.trust_remote_code)
+    if config.load_format == "dummy":
+        settings["load_format"] = "dummy"
+    else:
+        files += weight_files(checkpoint.path)
+    if config.tokenizer:
+        folder = find_tokenizer(config.tokenizer, config.trust_remote_code, cache=config.download_dir)
+        files += _described_by(folder, config.trust_remote_code)
+    if checkpoint.adapter:
+        files += _described_by(checkpoint.adapter, False) + _adapter_files(checkpoint.adapter)
+    named = {"chat_template": "", "generation_config": "generation_config.json"}  # settings that may name a file
+    for name, inside in named.items():
+        if (
+            name in settings
+            and "{" not in settings[name]
+            and (file := Path(settings[name], inside).expanduser()).is_file()
+        ):
+            files.append(file)
+            settings[name] = "a file"
+
+    groups: dict[str | None, list[Path]] = {None: files}
+    for name, source in named_adapters(config).items():
+        groups[name] = files + _adapter_files(find_adapter(source, config.download_dir))
+    digests = _digests(sorted({file for group in groups.values() for file in group}))
+    unpacked = checkpoint.path if (checkpoint.path / INDEX).exists() else None  # a cache, which may be newer
+    return Origin(
+        {name: _digest([digests[file] for file in group]) for name, group in groups.items()},
+        _digest(settings),
+        max((file.stat().st_ctime for file in digests if file.parent != unpacked), default=0),
+        config.model_dump_json(exclude_unset=True, exclude=_NOT_IN_0_2),
+    )
+
+
+def _described_by(folder: Path, with_code: bool) -> list[Path]:
+    if (folder / INDEX).exists():  # these come from a GGUF file's header, so that file stands for them
+        return weight_files(folder)
+    patterns = (*_DESCRIPTIONS, "*.py") if with_code else _DESCRIPTIONS
+    return sorted({file for pattern in patterns for file in folder.glob(pattern) if file.is_file()})
+
+
+def _adapter_files(folder: Path) -> list[Path]:
+    return [folder / name for name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS) if (folder / name).is_file()]
+
+
+def _digests(files: list[Path]) -> dict[Path, str]:
+    progress = Progress(
+        "Reading the model's files for their digests", sum(file.stat().st_size for file in files), "MiB"
+    )
+    with ThreadPoolExecutor(8) as threads:
+        return dict(zip(files, threads.map(lambda file: content_digest(file, progress.advance), files), strict=True))
+
+
+def _digest(values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
