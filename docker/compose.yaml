@@ -15,7 +15,7 @@ x-serve: &serve
   shm_size: 2gb # Triton's tensors and the ranks' exchanges; Docker's default is 64 MB
   init: true
   restart: unless-stopped
-  stop_grace_period: 30s # the drain takes up to 26 s
+  stop_grace_period: 10m # for open requests to end; an idle server stops at once
 
 services:
   cpu:

@@ -13,7 +13,7 @@ spec:
       labels: {app: halimede}
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8000"}
     spec:
-      terminationGracePeriodSeconds: 150 # the pause below, --shutdown-timeout, and 6 s to exit
+      terminationGracePeriodSeconds: 150 # the pause below, --shutdown-timeout, and 9 s to exit
       enableServiceLinks: false
       securityContext: {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001}
       containers:

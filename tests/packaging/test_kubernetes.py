@@ -33,7 +33,7 @@ def test_the_servers_line_probes_and_drain_fit_together(name):
     (container,) = pod(name)["containers"]
     args = cli.parse(["serve", *container["args"]])
     pause = int(container["lifecycle"]["preStop"]["exec"]["command"][1])
-    assert pause + launch_config(args).shutdown_timeout + 6 <= pod(name)["terminationGracePeriodSeconds"]
+    assert pause + launch_config(args).shutdown_timeout + 9 <= pod(name)["terminationGracePeriodSeconds"]
     assert container["ports"][0]["containerPort"] == args.port
     assert {probe["httpGet"]["path"] for name, probe in container.items() if name.endswith("Probe")} <= {*OPEN_ROUTES}
 

@@ -1,11 +1,19 @@
 """Real Mooncake between two engines: every cache kind and layout gives what one server gives."""
 
+import os
+import shutil
+import socket
 from concurrent.futures import ThreadPoolExecutor, wait
 
+import psutil
 import pytest
 
 from halimede import LLM, SamplingParams
+from halimede.config.checkpoint import open_checkpoint
+from halimede.config.engine import EngineConfig
+from halimede.workers.identity import cache_identity
 from tests.models.ranks import llm_on_threads
+from tests.models.test_loading import edit_tensors
 from tests.pictures import conversation, make_image_checkpoint, noise
 from tests.transfer.pairs import (
     ONE,
@@ -150,3 +158,22 @@ def test_ranks_in_other_processes_and_both_roles(pair, tiny_model):
             assert_alike(found, alone.generate(prompt(100, seed), PARAMS)[0], exact=True)
             assert found.num_cached_tokens == 96
         wait_until_free(both)
+
+
+def test_on_one_machine_mooncake_takes_no_connection_from_another_interface(tiny_model):
+    with prefiller(tiny_model):
+        listeners = [each for each in psutil.Process().net_connections("tcp") if each.status == "LISTEN"]
+        wide = [each.fd for each in listeners if each.laddr.ip in ("0.0.0.0", "::")]
+        assert wide
+        for descriptor in wide:
+            with socket.socket(fileno=os.dup(descriptor)) as listener:
+                assert listener.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16) == b"lo\0"
+
+
+def test_checkpoints_that_differ_in_one_weight_are_told_apart(tiny_model, tmp_path):
+    tuned = shutil.copytree(tiny_model, tmp_path / "tuned")
+    edit_tensors(tuned, lambda _: None)
+    config = EngineConfig(model=str(tuned))
+    before = cache_identity(config, open_checkpoint(config))
+    edit_tensors(tuned, lambda tensors: tensors["model.embed_tokens.weight"][-1].neg_())
+    assert cache_identity(config, open_checkpoint(config)) != before

@@ -24,6 +24,7 @@ from halimede.measure import sweep
 from halimede.measure.commands import number, output_file
 from halimede.measure.datasets import GSM8K_NAME, find_dataset, read_prompts
 from halimede.measure.machine import describe_machine
+from halimede.protocol.errors import LoadError
 
 _MODEL, _LARGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 _SWEEP_FLAGS = ("url", "name", "api_key", "concurrency", "input_len", "output_len", "requests_per_stream", "timeout")
@@ -79,6 +80,8 @@ def run(args: argparse.Namespace) -> int:
         ["input_len"] if args.dataset else ["encoding"],
         "--dataset has its own" if args.dataset else "needs --dataset",
     )
+    if args.dataset and args.output and args.output.resolve() == args.dataset.expanduser().resolve():
+        raise LoadError(f"--output: {args.output} is the dataset")
     prompts = read_prompts(find_dataset(args.dataset.expanduser()), args.encoding) if args.dataset else []
     if args.url:
         refuse(args, (*_ENGINE_FLAGS, "model", "model_argument"), "the server at --url has its own; see --name")

@@ -2,9 +2,14 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+
+from halimede.config.progress import Progress
+from halimede.config.text import reading
 
 _WORTH_KEEPING = 64 << 20  # a smaller file is read again in no time
 
@@ -20,8 +25,23 @@ def fingerprint(file: Path) -> str:
     return f"{file.resolve()} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
-def content_digest(file: Path, on_read: Callable[[int], None]) -> str:
-    """A SHA-256 of the whole file. It is kept, so a file that has not changed is read only once."""
+def content_digests(files: list[Path]) -> dict[Path, str]:
+    """A SHA-256 of each whole file. They are kept, so a file that has not changed is read only once."""
+    progress = Progress("Reading the model's files for their digests", None, "MiB")
+
+    def digest(file: Path) -> str:
+        with reading(file):
+            return _content_digest(file, progress.advance)
+
+    with ThreadPoolExecutor(8) as threads:
+        return dict(zip(files, threads.map(digest, files), strict=True))
+
+
+def _content_digest(file: Path, on_read: Callable[[int], None]) -> str:
+    stored = file.resolve()
+    in_hub_cache = stored.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", stored.name)
+    if in_hub_cache and stored.stat().st_mtime <= file.lstat().st_mtime:  # else it was written through its link
+        return stored.name
     note = cache_home() / "digests" / hashlib.sha256(os.fsencode(fingerprint(file))).hexdigest()
     with suppress(OSError):
         if len(kept := note.read_bytes()) == 32:

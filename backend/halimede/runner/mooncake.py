@@ -7,6 +7,7 @@ Mooncake has ended every read into it. RDMA and a GPU's memory have never been r
 
 import os
 import queue
+import socket
 import threading
 import time
 import zlib
@@ -17,6 +18,7 @@ from typing import Any
 
 import msgpack
 import numpy as np
+import psutil
 import torch
 
 from halimede.config.transfer import TransferSettings, has_rdma
@@ -48,10 +50,31 @@ def open_engine(settings: TransferSettings, host: str) -> Any:
     except ImportError as error:
         advice = "Without CUDA, use the extra [mooncake-cpu]. Both builds need libibverbs, libnuma and libcurl"
         raise LoadError(f"kv_transfer_config: Mooncake does not load: {error}. {advice}") from None
-    engine = TransferEngine()
+    engine, earlier = TransferEngine(), _open_listeners()
     if status := engine.initialize(host, "P2PHANDSHAKE", settings.protocol, ""):
         raise LoadError(f"kv_transfer_config: Mooncake did not start on {host} over {settings.protocol} ({status})")
+    if host == "localhost" or host.startswith("127."):
+        _keep_to_loopback(earlier)
     return engine
+
+
+def _open_listeners() -> set[int]:
+    """The descriptors of this process's sockets that listen on every interface."""
+    connections = psutil.Process().net_connections("tcp")
+    return {each.fd for each in connections if each.status == "LISTEN" and each.laddr.ip in ("0.0.0.0", "::")}
+
+
+def _keep_to_loopback(earlier: set[int]) -> None:
+    """Mooncake has no setting for the address that it listens on, so its sockets are tied to the device afterwards."""
+    for descriptor in _open_listeners() - earlier:
+        with socket.socket(fileno=os.dup(descriptor)) as listener:
+            try:
+                listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+            except OSError as error:
+                advice = "use Linux 5.7 or later, or give this machine's address as kv_ip on a trusted network"
+                raise LoadError(
+                    f"kv_transfer_config: Mooncake cannot be kept to loopback ({error}); {advice}"
+                ) from None
 
 
 def slot_blocks(settings: TransferSettings, block_bytes: int, tp_size: int) -> int:

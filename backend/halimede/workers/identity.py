@@ -1,17 +1,15 @@
 """What must be equal on all the nodes of a model, and on servers that share KV blocks."""
 
-import hashlib
 import json
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
 
+from halimede.config.caches import content_digests
 from halimede.config.checkpoint import Checkpoint, rope_settings
 from halimede.config.engine import AT_LOAD, EngineConfig
 from halimede.config.layout import Layout
 from halimede.config.lora import lora_limits
 from halimede.config.speculation import open_draft, read_speculation
 from halimede.config.transfer import read_transfer
-from halimede.protocol.errors import LoadError
 from halimede.version import __version__
 
 _OWN_SETTINGS = {
@@ -30,7 +28,6 @@ _OWN_SETTINGS = {
     *("scheduling_policy", "max_tokenize_tokens", "enable_log_requests", "enable_log_outputs", "max_log_len"),
     *("gpu_memory_utilization", "kv_cache_memory_bytes", "swap_space"),  # the ranks agree on the smallest cache
 }
-_SAMPLE_BYTES = 4096
 
 
 def identity(config: EngineConfig, checkpoint: Checkpoint, layout: Layout) -> dict[str, str]:
@@ -65,7 +62,10 @@ def _files(config: EngineConfig, checkpoint: Checkpoint) -> dict[str, str]:
     if config.load_format != "dummy":
         from halimede.models.weights.files import weight_files  # it brings in torch
 
-        facts |= {f"the content of {file.name}": _digest(file) for file in weight_files(checkpoint.path)}
+        facts |= {
+            f"the content of {file.name}": digest[:16]
+            for file, digest in content_digests(weight_files(checkpoint.path)).items()
+        }
     return facts
 
 
@@ -80,22 +80,3 @@ def _version(package: str) -> str:
         return version(package).partition("+")[0]
     except PackageNotFoundError:  # run from a checkout
         return "unknown"
-
-
-def _digest(file: Path) -> str:
-    """Of the size and the start of every tensor: that tells fine-tunes apart without reading them whole."""
-    try:
-        with file.open("rb") as stream:
-            size = file.stat().st_size
-            digest = hashlib.sha256(b"%d" % size)
-            starts = list(range(0, size, size // 4096 + 1))  # where the tensors' places are not known
-            if file.suffix == ".safetensors":
-                header = stream.read(min(int.from_bytes(stream.read(8), "little"), size))
-                tensors = [tensor for name, tensor in json.loads(header).items() if name != "__metadata__"]
-                starts = [0, *(8 + len(header) + tensor["data_offsets"][0] for tensor in tensors)]
-            for start in starts:
-                stream.seek(start)
-                digest.update(stream.read(_SAMPLE_BYTES))
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise LoadError(f"{file}: not a readable file of weights: {error}") from None
-    return digest.hexdigest()[:16]

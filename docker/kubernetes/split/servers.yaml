@@ -14,7 +14,7 @@ spec:
       labels: {app: halimede-split, role: prefill}
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8000"}
     spec:
-      terminationGracePeriodSeconds: 150 # the pause below, --shutdown-timeout, and 6 s to exit
+      terminationGracePeriodSeconds: 150 # the pause below, --shutdown-timeout, and 9 s to exit
       enableServiceLinks: false
       securityContext: {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001}
       containers:
@@ -77,7 +77,7 @@ spec:
       labels: {app: halimede-split, role: decode}
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8000"}
     spec:
-      terminationGracePeriodSeconds: 150 # the pause below, --shutdown-timeout, and 6 s to exit
+      terminationGracePeriodSeconds: 150 # the pause below, --shutdown-timeout, and 9 s to exit
       enableServiceLinks: false
       securityContext: {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001}
       containers:

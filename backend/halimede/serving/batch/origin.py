@@ -2,18 +2,16 @@
 
 import hashlib
 import json
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from halimede.config.caches import content_digest
+from halimede.config.caches import content_digests
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.gguf import INDEX
 from halimede.config.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_adapter, find_tokenizer
 from halimede.config.lora import named_adapters
-from halimede.config.progress import Progress
 from halimede.models.weights.files import weight_files
 
 # Settings that change no answer. A limit among them only makes a request fail, and those are tried again.
@@ -83,7 +81,7 @@ def find_origin(config: EngineConfig) -> Origin:
     groups: dict[str | None, list[Path]] = {None: files}
     for name, source in named_adapters(config).items():
         groups[name] = files + _adapter_files(find_adapter(source, config.download_dir))
-    digests = _digests(sorted({file for group in groups.values() for file in group}))
+    digests = content_digests(sorted({file for group in groups.values() for file in group}))
     unpacked = checkpoint.path if (checkpoint.path / INDEX).exists() else None  # a cache, which may be newer
     return Origin(
         {name: _digest([digests[file] for file in group]) for name, group in groups.items()},
@@ -102,14 +100,6 @@ def _described_by(folder: Path, with_code: bool) -> list[Path]:
 
 def _adapter_files(folder: Path) -> list[Path]:
     return [folder / name for name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS) if (folder / name).is_file()]
-
-
-def _digests(files: list[Path]) -> dict[Path, str]:
-    progress = Progress(
-        "Reading the model's files for their digests", sum(file.stat().st_size for file in files), "MiB"
-    )
-    with ThreadPoolExecutor(8) as threads:
-        return dict(zip(files, threads.map(lambda file: content_digest(file, progress.advance), files), strict=True))
 
 
 def _digest(values: Any) -> str:
