@@ -40,6 +40,7 @@ def poolers(tmp_path_factory):
         folders["reranker"], head="AutoModelForSequenceClassification", num_labels=1, num_hidden_layers=1
     )
     settings = {"num_blocks": 256, "max_queue_size": 8192, "enable_lora": True, "allow_runtime_lora_updating": True}
+    settings["scheduling_policy"] = "priority"
     with ExitStack() as stack:
         engines = {name: stack.enter_context(LLM(path, **settings)).engine for name, path in folders.items()}
         yield {name: stack.enter_context(TestClient(create_app(LocalClient(each)))) for name, each in engines.items()}

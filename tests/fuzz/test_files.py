@@ -6,6 +6,7 @@ from contextlib import suppress
 from unittest import mock
 
 import pytest
+from gguf import GGUFReader
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -19,7 +20,8 @@ from halimede.models.weights.adapter import AdapterWeights
 from halimede.models.weights.files import TensorFiles
 from halimede.processing.tokenizer import load_tokenizer
 from halimede.protocol.errors import LoadError
-from halimede.serving import batch
+from halimede.serving.batch.lines import read_lines
+from halimede.serving.batch.results import read_results
 from tests.adapters import make_adapter
 from tests.checkpoints import make_checkpoint
 from tests.fuzz.test_settings import CONFIG, files
@@ -83,7 +85,7 @@ def test_gguf_headers(tmp_path, monkeypatch):
         0
     ]
     whole, small_files = file.read_bytes(), gguf.small_files
-    keys = sorted(gguf._reader(file).fields) + [f"llama.{key}" for key in ("expert_count", "rope.scaling.type")]
+    keys = sorted(GGUFReader(file).fields) + [f"llama.{key}" for key in ("expert_count", "rope.scaling.type")]
 
     def read():
         shutil.rmtree(tmp_path / "cache", ignore_errors=True)
@@ -146,10 +148,10 @@ def test_sentence_transformers_files(tmp_path, convert):
 
 def test_batch_files(tmp_path):
     line = {"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": {"prompt": "hi"}}
-    read = written(tmp_path / "in.jsonl", lambda: batch.read_lines(tmp_path / "in.jsonl", "", None))
+    read = written(tmp_path / "in.jsonl", lambda: read_lines(tmp_path / "in.jsonl", None))
     assert read(json.dumps(line).encode())[1]
     refused_or_read(files([line]), read, 150)
     result = {"id": "x", "custom_id": "a", "response": {"status_code": 200, "body": {}}, "error": None}
     lines = read(json.dumps(line).encode())[1]
-    resume = written(tmp_path / "out.jsonl", lambda: batch.read_results(tmp_path / "out.jsonl", lines))
+    resume = written(tmp_path / "out.jsonl", lambda: read_results(tmp_path / "out.jsonl", lines, 0))
     refused_or_read(files([result]), resume, 100)

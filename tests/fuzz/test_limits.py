@@ -13,6 +13,7 @@ from halimede import LLM, LoadError, LoRARequest
 from halimede.config import lora
 from halimede.config.engine import MAX_LORA_RANK
 from halimede.llm.adapters import MAX_ADAPTERS
+from halimede.processing.excerpts import WINDOW
 from halimede.processing.input_processor import MAX_PROMPT_CHARACTERS
 from halimede.processing.lark import MAX_SCHEMA_CHARACTERS, MAX_SCHEMA_DEPTH, MAX_TOOL_SCHEMA_CHARACTERS
 from halimede.processing.pooling import MAX_PAIR_CHARACTERS
@@ -98,10 +99,11 @@ def test_a_limit_is_reached_and_not_passed(gateway, name):
 
 
 @pytest.mark.parametrize(("length", "words"), [(MAX_PROMPT_CHARACTERS + 1, "the limit is"), (10**6, "cannot fit")])
-def test_a_hopeless_text_is_not_tokenized(gateway, monkeypatch, length, words):
-    monkeypatch.setattr(Tokenizer, "encode", None)
+def test_of_a_hopeless_text_one_window_at_most_is_tokenized(gateway, monkeypatch, length, words):
+    seen, encode = [], Tokenizer.encode
+    monkeypatch.setattr(Tokenizer, "encode", lambda self, text, *rest: seen.append(text) or encode(self, text, *rest))
     named, message = refusal(post(gateway, COMPLETE, {"prompt": "x" * length}))
-    assert named == "prompt" and words in message
+    assert named == "prompt" and words in message and sum(map(len, seen)) <= WINDOW
 
 
 def test_the_totals_of_a_request(gateway):

@@ -51,7 +51,7 @@ OPTIONS = [*SamplingParams.model_fields, "priority", "timeout", "cache_salt", "s
 TRANSFER = {"do_remote_decode": False, "do_remote_prefill": False, "transfer_id": "t", "remote_port": 1}
 CUT = {"truncate_prompt_tokens": 8, "truncation_side": "left", "use_activation": False, "priority": 1}
 POOLED = [
-    ("embedder", "/v1/embeddings", {"input": ["a", [5, 6]], "dimensions": 8, "encoding_format": "base64", **CUT}),
+    ("embedder", "/v1/embeddings", {"input": ["a", [1, 5, 6, 2]], "dimensions": 8, "encoding_format": "base64", **CUT}),
     ("embedder", "/v1/embeddings", {"messages": MESSAGES[:1], "add_special_tokens": True}),
     ("embedder", "/score", {"text_1": ["a", "b"], "text_2": ["c", "d"]}),
     ("reranker", "/score", {"text_1": "a", "text_2": ["c", "d"], **CUT}),

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, processors
 
 from halimede import ErrorKind, InvalidRequest, LoadError, RequestError, SamplingParams
 from halimede.llm.frontend import Frontend
+from halimede.processing.excerpts import WINDOW
 from halimede.protocol.schema import GenerateRequest
 from tests.checkpoints import edit_json
 from tests.llm.scripted import END, FAIL, scripted_engine, write_folder
@@ -186,11 +187,13 @@ def test_a_cut_prompt_is_reported_as_cut(start, settings, sampling, kept):
 
 
 @pytest.mark.parametrize("size", [50_000, 5_000_000])
-def test_a_hopeless_prompt_is_not_tokenized(start, size):
+def test_of_a_hopeless_prompt_one_window_at_most_is_tokenized(start, size):
     frontend, _ = start()
-    frontend.inputs.tokenizer.encode = lambda *_: pytest.fail("it was tokenized")
+    seen, encode = [], frontend.inputs.tokenizer.encode
+    frontend.inputs.tokenizer.encode = lambda text, *rest: seen.append(text) or encode(text, *rest)
     with pytest.raises(InvalidRequest, match=f"prompt: .*{size} characters"):
         answer(frontend, prompts=["x" * size])
+    assert sum(map(len, seen)) <= WINDOW
 
 
 def test_a_folder_without_a_tokenizer_takes_only_ids(folder, start):

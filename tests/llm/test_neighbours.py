@@ -162,12 +162,13 @@ def test_two_models_share_the_memory(tiny_model, monkeypatch):
     monkeypatch.setattr("halimede.llm.assemble._engines", WeakSet(), raising=False)  # not those of other tests
     monkeypatch.setattr(cache, "available_memory", lambda: 64 << 20)
     block = 5 * 2 * 16 * 2 * 16 * 2  # layers, K and V, tokens, heads, their size, bytes
-    with LLM(tiny_model) as first, LLM(tiny_model) as second:
+    most = {"gpu_memory_utilization": 0.9}
+    with LLM(tiny_model, **most) as first, LLM(tiny_model, **most) as second:
         sizes = [llm.engine.stats().blocks_total * block / (64 << 20) for llm in (first, second)]
         assert sizes == pytest.approx([0.9, 0.09], abs=0.001)
-        with LLM(tiny_model) as third:  # nothing is left, but it still takes any one request
+        with LLM(tiny_model, **most) as third:  # nothing is left, but it still takes any one request
             assert third.engine.stats().blocks_total == 1024 // 16
-    with LLM(tiny_model) as later:
+    with LLM(tiny_model, **most) as later:
         assert later.engine.stats().blocks_total * block / (64 << 20) == pytest.approx(0.9, abs=0.001)
 
 
@@ -177,7 +178,7 @@ def test_one_line_says_what_was_loaded(tiny_model):
     LLM(tiny_model, num_blocks=100, kernels="reference").close()
     logger.remove(sink)
     summary = "on cpu (reference kernels): 1 MiB of bfloat16 weights, and a float16 KV cache of 1,600 tokens"
-    assert f"Loaded {tiny_model} {summary}\n" in lines
+    assert f"Loaded {tiny_model} {summary} (1,024,000 bytes)\n" in lines
 
 
 @pytest.mark.parametrize("long", [[5] * 200_000, "a" * 3_000_000], ids=["ids", "text"])

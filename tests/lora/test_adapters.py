@@ -94,9 +94,9 @@ def test_the_cache_knows_an_adapter_by_its_contents(llm, folders, wanted, tmp_pa
     shutil.copytree(folders["a"], tmp_path, dirs_exist_ok=True)
     assert run() == (wanted["a"], True)
     edit_json(tmp_path / "adapter_config.json", lora_alpha=30)
-    assert run() == (wanted["a"], True)
-    text, cached = run(load_inplace=True)
+    text, cached = run()
     assert text != wanted["a"] and not cached
+    assert run(load_inplace=True) == (text, True)
 
 
 def test_files_that_change_behind_a_name_fail_its_requests_alone(llm, folders, wanted, tmp_path):

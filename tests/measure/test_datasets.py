@@ -40,7 +40,8 @@ SAVED = {
 @pytest.mark.parametrize("name", SAVED)
 def test_every_way_of_saving_gives_the_same_records(tmp_path, name):
     (tmp_path / name).write_bytes(SAVED[name])
-    assert read_records(tmp_path / name, FIELDS) == RECORDS
+    encoding = "gbk" if name in ("gbk.jsonl", "excel.csv") else None
+    assert read_records(tmp_path / name, FIELDS, encoding) == RECORDS
 
 
 def test_a_nul_from_a_fixed_width_export_does_not_change_the_encoding(tmp_path):
@@ -62,7 +63,11 @@ def test_unicode_line_separators_stay_inside_their_record(tmp_path):
         ("a.jsonl", b'{"question": " "}', 'line 1: "question" must be text'),
         ("a.jsonl", b'{"question": ["a"]}', 'line 1: "question" must be text'),
         ("a.jsonl", b'{"question": "\\ud83d"}', "line 1: .*surrogate"),
-        ("a.jsonl", bytes(range(256)) * 3 + b"\x81", "its encoding cannot be told; save it as UTF-8"),
+        (
+            "a.jsonl",
+            bytes(range(256)) * 3 + b"\x81",
+            r"line \d+: the byte .* save the file as UTF-8, or name its encoding",
+        ),
         ("a.json", b'[\n{"question": "a"},\n"b"]', "line 3: expected a JSON object"),
         ("a.json", b'[{"question": "a"},', "line 1: .*cut short"),
         ("a.jsonl", b"\n\n", "holds no records"),

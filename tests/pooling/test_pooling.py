@@ -157,7 +157,7 @@ def test_a_long_text_is_refused_with_its_index_unless_it_may_be_cut(short):
         (lambda llm: llm.embed("a", truncate_prompt_tokens=33), "from 1 to 32"),
         (lambda llm: llm.embed("abc def", truncate_prompt_tokens=2), "leaves no room"),
         (lambda llm: llm.embed("\ud800"), "(?i)unicode"),
-        (lambda llm: llm.embed([[5, 5000]][0]), "outside the vocabulary"),
+        (lambda llm: llm.embed([*llm.tokenize("")[:1], 5000, *llm.tokenize("")[1:]]), "outside the vocabulary"),
         (lambda llm: llm.score(["a", "b"], ["c"] * 3), "one for each"),
     ],
     ids=range(8),

@@ -19,7 +19,7 @@ from tests.soak.holdings import grown, holdings
 
 # The cache holds about five long requests and the queue is short, so preemption and refusal are everyday events.
 FLAGS = ["-tp=2", "--served-model-name=soak", "--max-model-len=512", "--block-size=16", "--num-blocks=96"]
-FLAGS += ["--max-num-seqs=16", "--max-queue-size=48", "--max-num-batched-tokens=128"]
+FLAGS += ["--max-num-seqs=16", "--max-queue-size=48", "--max-num-batched-tokens=128", "--scheduling-policy=priority"]
 CASES, USERS, BURST, GATEWAY_BURST = 32, 12, 2000, 100
 HABITS = {"plain": 55, "unstreamed": 10, "stall": 5, "leave": 15, "hurried": 3, "bad": 12}
 SPOILS = [

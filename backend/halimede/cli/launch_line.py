@@ -34,10 +34,10 @@ def add_launch_flags(parser: argparse.ArgumentParser, serves: bool) -> None:
             parser.add_argument(*flags, nargs="+" if argument.takes == "list" else None, help=argparse.SUPPRESS)
     parser.add_argument("--config", metavar="FILE", help="take flags from a YAML file; typed ones win")
     add_encoding_flag(parser.add_argument, "the files of --config, --card and --chat-template")
-    before = len(parser._actions)
+    before = set(parser._actions)
     _add_gateway_flags(parser)
     _add_triton_flags(parser)
-    for action in () if serves else parser._actions[before:]:
+    for action in () if serves else set(parser._actions) - before:
         action.help, action.default = argparse.SUPPRESS, None
     add_engine_flags(parser)
 

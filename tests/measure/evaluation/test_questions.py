@@ -46,7 +46,6 @@ def write_arrow(path, records):
         ("csv", "\ufeff" + ROWS.replace("\n", "\r\n")),
         ("csv", "\n" + ROWS.replace(",A\n", ",A\n\n,,,,,\n")),
         ("csv", ROWS.replace(",", ";").replace("; or", ", or")),
-        ("csv", ROWS.encode("gbk")),
         ("tsv", ROWS.replace(",", "\t").replace("\t or", ", or").encode("utf-16")),
         ("jsonl", "\n\n".join(map(json.dumps, RECORDS))),
         ("json", json.dumps(LISTED, indent=2)),
@@ -55,6 +54,11 @@ def write_arrow(path, records):
 def test_files_as_people_save_them(tmp_path, suffix, data):
     write(tmp_path / f"mmlu/test/law_test.{suffix}", data)
     assert Source(MMLU, tmp_path).read("test") == {"law": QUESTIONS}
+
+
+def test_a_legacy_encoding_is_named(tmp_path):
+    write(tmp_path / "mmlu/test/law_test.csv", ROWS.encode("gbk"))
+    assert Source(MMLU, tmp_path, encoding="gbk").read("test") == {"law": QUESTIONS}
 
 
 @pytest.mark.parametrize(

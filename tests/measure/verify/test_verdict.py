@@ -141,4 +141,4 @@ def test_the_report_shows_markup_as_text_and_loads_nothing(tmp_path):
 )
 def test_users_prompts(tmp_path, name, text):
     (tmp_path / name).write_bytes(text.encode("gbk"))
-    assert prompts.read_prompts(tmp_path / name) == ["你好", "b, c"]
+    assert prompts.read_prompts(tmp_path / name, "gbk") == ["你好", "b, c"]

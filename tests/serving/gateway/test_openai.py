@@ -59,7 +59,8 @@ def model(tiny_model):
 
 @pytest.fixture(scope="module")
 def server(model):
-    with halimede_serve(model, "--served-model-name", "llm", "--api-key", "secret", "--max-model-len", "512") as server:
+    flags = ("--served-model-name=llm", "--api-key=secret", "--max-model-len=512", "--scheduling-policy=priority")
+    with halimede_serve(model, *flags) as server:
         yield server
 
 

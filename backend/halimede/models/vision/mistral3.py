@@ -60,6 +60,8 @@ class Pixtral(Encoder):
         self._frequencies = kernels.constant(frequencies.view(-1, 2).T.contiguous())  # rows and columns take turns
         layers = range(s.vision_feature_layer % (s.num_hidden_layers + 1))
         self._blocks = [self._load_block(s, f"{tower}transformer.layers.{index}.") for index in layers]
+        for index in range(len(layers), s.num_hidden_layers):  # the features are taken before these
+            weights.skip(f"{tower}transformer.layers.{index}.")
         self._norm, merged = self.rms_norm(projector + "norm", width, eps), (width, width * self.merge**2)
         self._merge = self.linear(projector + "patch_merger.merging_layer", shape=merged, biased=False)
         self._project = self.mlp(

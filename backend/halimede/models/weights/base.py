@@ -73,6 +73,10 @@ class Weights(ABC):
     def release(self) -> None:  # noqa: B027
         """Let go of any file that was kept open between reads."""
 
+    def skip(self, prefix: str) -> None:
+        """Notes that the model rightly has no use for the tensors whose names begin so."""
+        self._read.update(name for name in self._stored if name.startswith(prefix))
+
     def refuse_unread(self, matters: Callable[[str], bool]) -> None:
         """Raises LoadError if a tensor that matters has not been read: without it, the results would be wrong."""
         unread = sorted(filter(matters, self._stored.keys() - self._read))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from halimede.config.text import ENCODING_FLAG, read_text, reading
 from halimede.protocol import schema
 from halimede.protocol.errors import InvalidRequest
-from halimede.serving.batch.origin import Origin
+from halimede.serving.batch.origin import Provenance
 from halimede.serving.dialects.routes import BY_PATH
 
 Result = dict[str, Any]
@@ -40,7 +40,7 @@ class Line:
     body: Any = None
     problem: str | None = None
 
-    def identify(self, origin: Origin) -> None:
+    def identify(self, origin: Provenance) -> None:
         request = f"{self.problem}{self.text}"
         model = origin.model_for(None if self.problem else self.body.get("model"))
         self.id = ID_PREFIX + model[:16] + origin.settings[:8] + hashlib.sha256(request.encode()).hexdigest()[:24]

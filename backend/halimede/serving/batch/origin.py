@@ -42,7 +42,7 @@ _DESCRIPTIONS = (  # the small files of a model or a tokenizer
 
 
 @dataclass(frozen=True)
-class Origin:
+class Provenance:
     """The digests are hexadecimal."""
 
     models: dict[str | None, str]  # of the files' content: under None the model's, and by name with each adapter's
@@ -54,7 +54,7 @@ class Origin:
         return self.models[name if isinstance(name, str) and name in self.models else None]
 
 
-def find_origin(config: EngineConfig) -> Origin:
+def find_origin(config: EngineConfig) -> Provenance:
     """It downloads the model, and reads each file whose digest is not in the cache. Raises LoadError."""
     checkpoint = open_checkpoint(config)
     settings = config.model_dump(exclude_defaults=True, exclude=_NEUTRAL | _PLACES)
@@ -83,7 +83,7 @@ def find_origin(config: EngineConfig) -> Origin:
         groups[name] = files + _adapter_files(find_adapter(source, config.download_dir))
     digests = content_digests(sorted({file for group in groups.values() for file in group}))
     unpacked = checkpoint.path if (checkpoint.path / INDEX).exists() else None  # a cache, which may be newer
-    return Origin(
+    return Provenance(
         {name: _digest([digests[file] for file in group]) for name, group in groups.items()},
         _digest(settings),
         max((file.stat().st_ctime for file in digests if file.parent != unpacked), default=0),

@@ -62,7 +62,7 @@ def create_app(
         return failure(dialect_at(request.scope), error)
 
     app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
-    routes = app.state.routes = Routes(client, metrics_url, settings.share_prefix_cache)
+    routes = app.state.routes = GatewayRoutes(client, metrics_url, settings.share_prefix_cache)
     for path, dialect in BY_PATH.items():
         app.add_route(path, partial(routes.post, dialect), ["POST"])
     gets = {"/models": routes.models, "/v1/models": routes.models, "/v1/models/{name:path}": routes.model}
@@ -84,7 +84,7 @@ def create_app(
     return app
 
 
-class Routes:
+class GatewayRoutes:
     def __init__(self, client: EngineClient, metrics_url: str | None, share_prefix_cache: bool) -> None:
         self.draining = False  # new requests are refused, and /health says so
         self._share_prefix_cache = share_prefix_cache

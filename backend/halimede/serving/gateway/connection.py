@@ -11,7 +11,7 @@ DOWNLOAD_SECONDS = 300.0  # for which a client may read nothing of a reply that 
 MAX_HEAD_BYTES = 1 << 20  # of a request's line and headers
 
 
-class Connection(HttpToolsProtocol):
+class TimedConnection(HttpToolsProtocol):
     _due: float  # when more of the request must have come
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]

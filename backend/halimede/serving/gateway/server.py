@@ -6,7 +6,7 @@ from typing import Any
 import uvicorn
 from fastapi import FastAPI
 
-from halimede.serving.gateway.connection import Connection
+from halimede.serving.gateway.connection import TimedConnection
 
 
 def make_server(app: FastAPI, tls: dict[str, Any] | None = None) -> uvicorn.Server:
@@ -17,7 +17,7 @@ def make_server(app: FastAPI, tls: dict[str, Any] | None = None) -> uvicorn.Serv
         access_log=False,
         log_level="warning",
         server_header=False,
-        http=Connection,
+        http=TimedConnection,
         ws="none",
         timeout_keep_alive=75,  # longer than clients keep an idle connection, so that they are the ones to close it
         **tls or {},
