@@ -4,11 +4,21 @@ import os
 import pytest
 
 from tests.checkpoints import make_checkpoint
+from tests.elsewhere import Device, hide_accelerators
 from tests.models.families import PROMPTS, build_case
-from tests.servers import halimede_serve
 
 # Tests run more processes than there are cores, and a spinning OpenMP pool then slows them all many times over.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+hide_accelerators()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="auto", help="for the tests that are marked gpu; cpu is Triton's interpreter")
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    return Device.find(request.config.getoption("device"))
 
 
 @pytest.fixture(scope="session")
@@ -20,6 +30,8 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_server(tiny_model):
     """`halimede serve` with its defaults, for any test that leaves it running."""
+    from tests.servers import halimede_serve  # a machine that runs only the gpu tests has no Triton client
+
     with halimede_serve(tiny_model) as server:
         yield server
 

@@ -46,22 +46,13 @@ def test_perplexity_is_that_of_transformers(arena, tiny_model):
         (plan.OURS, Workload("quote", output_len=5)),
         (plan.GATEWAY, Workload("rate", 2, 20, 5)),
         (plan.IN_PROCESS, Workload("first_token", 1, 100, 1)),
+        (plan.IN_PROCESS, Workload("step", 2, 8, 3, requests=5)),
         (plan.TRANSFORMERS, Workload("rate", 2, 20, 5)),
     ],
 )
 def test_each_contender_does_all_of_its_work(arena, contender, workload):
     assert arena.missing(contender, workload) is None
     assert 0 < arena.measure(contender, workload, 0) < math.inf
-
-
-@pytest.mark.long
-def test_the_stand_in_takes_the_kernels_place_inside_triton_on_loopback(arena):
-    before = set(psutil.Process().children())
-    contender = plan.Contender("", "gateway", stand_in=0.3)
-    assert arena.measure(contender, Workload("first_event", 1, 8, 2, 2), 0) >= 300  # it sleeps for that long
-    sockets = [each for server in set(psutil.Process().children()) - before for each in server.net_connections("tcp")]
-    hosts = {each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == psutil.CONN_LISTEN}
-    assert hosts == {"127.0.0.1"}
 
 
 def test_a_run_that_falls_short_gives_no_figure(arena):

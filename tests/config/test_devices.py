@@ -8,7 +8,7 @@ from halimede.cli import main
 from halimede.config.devices import VENDORS, collectives, find_devices
 from halimede.config.engine import EngineConfig
 from halimede.protocol.errors import LoadError
-from halimede.runner.platform import choose_device
+from halimede.runner.loading.platform import choose_device
 
 PLUGINS = {
     "ascend": ("torch_npu", "npu", "hccl"),

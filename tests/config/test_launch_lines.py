@@ -276,6 +276,6 @@ def test_a_cpus_cache_takes_a_quarter_of_the_memory_or_one_context(
     tiny_model, said, monkeypatch, available, settings, tokens
 ):
     token_bytes = 5 * 2 * 2 * 16 * 2
-    monkeypatch.setattr("halimede.runner.cache.available_memory", lambda: available * token_bytes)
+    monkeypatch.setattr("halimede.runner.memory.plan.available_memory", lambda: available * token_bytes)
     LLM(tiny_model, **settings).close()
     assert any(f"KV cache of {tokens:,} tokens ({tokens * token_bytes:,} bytes)" in line for line in said)

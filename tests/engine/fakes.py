@@ -14,10 +14,10 @@ import numpy as np
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.engine.admission import make_sequence
+from halimede.engine.assembly import make_scheduler
 from halimede.engine.engine import Engine
 from halimede.engine.loop import StepLoop
 from halimede.engine.queue import RequestQueue
-from halimede.engine.scheduler import Scheduler
 from halimede.protocol.cache import first_columns
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.params import SamplingParams
@@ -117,7 +117,7 @@ class FakeExecutor(Slotted):
         self.before_collect = lambda: None
         self.closed, self._masked, self._drawn = False, None, deque()
 
-    def submit(self, plan):
+    def submit(self, plan, masks=None):
         can = self.capabilities
         assert len(self._results) < can.depth and not self._masked
         self.apply(plan)
@@ -130,11 +130,7 @@ class FakeExecutor(Slotted):
         self.swapped_in += len(plan.swap_in)
         assert len(set(plan.chunks[0])) == len(plan)
         self._masked, self.now = plan, self.now + self.cost(plan.chunks[COUNT].sum())
-        if not plan.masked:
-            self.constrain([])
-
-    def constrain(self, masks):
-        plan, self._masked, masks, rows = self._masked, None, deque(map(bytes, masks)), []
+        masks, rows, self._masked = deque(map(bytes, masks() if plan.masked else ())), [], None
         self._drawn.append(set())
         for index, chunk in enumerate(plan.chunks.T.tolist()):
             rows += self._run(*chunk, plan.media["by_chunk"][index] if plan.media else (), masks)
@@ -203,27 +199,27 @@ class FakeExecutor(Slotted):
         return [("the logits overflowed float16", None)] * len(rows) if POISON in history[start:] else rows
 
     def _run_bounded(self, blocks, context, start, drafts):
-        """Each lane of the other groups must hold what the first does, as far back as the group reaches."""
+        """Each row of the other groups must hold what the first does, as far back as the group reaches."""
         groups = self.capabilities.groups
         for group, first in list(zip(groups, first_columns(groups), strict=False))[1:]:
             assert not drafts or group.can_undo(start, len(context))
-            for lane in range(group.width):
+            for row in range(group.width):
                 for position in range(max(start - group.reach, 0), len(context)):
                     page = self.cache.setdefault(
-                        blocks[first + lane * group.pages + position // group.span], [None] * BLOCK
+                        blocks[first + row * group.pages + position // group.span], [None] * BLOCK
                     )
                     if group.recurrent:  # a state, and what may still be undone
                         if position < start:
-                            assert (lane, context[position]) in page[0]
+                            assert (row, context[position]) in page[0]
                         else:
                             page[0] = [
-                                (lane, each)
+                                (row, each)
                                 for each in context[start - 1 if drafts else position :][: drafts + 1 + bool(drafts)]
                             ]
                     elif position < start:
-                        assert page[position % BLOCK] == (lane, context[position])
+                        assert page[position % BLOCK] == (row, context[position])
                     else:
-                        page[position % BLOCK] = lane, context[position]
+                        page[position % BLOCK] = row, context[position]
 
 
 class Stream:
@@ -289,7 +285,7 @@ class Bench:
         self.config = EngineConfig(model="fake", **settings)
         self.queue, self.totals = RequestQueue(self.config.max_queue_size), EngineStats()
         clock = (lambda: self.executor.now) if hasattr(self.executor, "now") else time.perf_counter
-        self.scheduler = Scheduler(self.config, self.executor, self.queue, self.totals, clock)
+        self.scheduler = make_scheduler(self.config, self.executor, self.queue, self.totals, clock)
         self.queue.enlist(self.scheduler)
         self.steps, self._schedule, self.scheduler.schedule = [], self.scheduler.schedule, self._noted
         self.pool, self._loop, self._count = self.scheduler.pool, StepLoop(self.scheduler, self.executor), 0

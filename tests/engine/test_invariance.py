@@ -31,13 +31,13 @@ class Limited:
     def __init__(self, runner, **can):
         self.capabilities = replace(runner.capabilities, **can)
         self.footprint = runner.footprint
-        self.constrain, self.now, self.passes = runner.constrain, 0.0, 0
+        self.now, self.passes = 0.0, 0
         self.collect, self._runner, self.swapped_in = runner.collect, runner, 0
 
-    def submit(self, plan):
+    def submit(self, plan, masks):
         self.swapped_in += len(plan.swap_in)
         self.now += 1  # a clock by which drafts pay, whatever the machine does
-        self._runner.submit(plan)
+        self._runner.submit(plan, masks)
 
     def propose(self, plan, masks):
         self.now, self.passes = self.now + 0.05, self.passes + 1

@@ -16,11 +16,12 @@ from halimede.config.cards import profiles, read_card
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.flags import add_engine_flags, engine_config
+from halimede.config.kv_transfer import read_transfer
 from halimede.config.layout import plan_layout
 from halimede.config.lora import named_adapters
 from halimede.config.repository import read_model
 from halimede.config.speculation import read_speculation
-from halimede.config.transfer import read_transfer
+from halimede.config.vision import VISION_FAMILIES
 from halimede.models.registry import FAMILIES, check_layout
 from halimede.processing.input_processor import sampling_defaults
 from halimede.protocol.errors import LoadError
@@ -49,7 +50,7 @@ CONFIG = {
     "architectures": ["LlamaForCausalLM"],
     "rope_scaling": {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 64},
 }
-CONFIGS = [CONFIG | {"model_type": family} for family in FAMILIES]
+CONFIGS = [CONFIG | {"model_type": family} for family in FAMILIES | VISION_FAMILIES]
 CONFIG_KEYS = ["num_key_value_heads", "sliding_window", "layer_types", "quantization_config", "text_config", "n_head"]
 GENERATION = {"eos_token_id": 2, "temperature": 0.7, "top_k": 5}
 

@@ -9,7 +9,7 @@ import pytest
 ADD = """
 import torch
 from halimede.kernels.cpu import rowwise
-from halimede.kernels.cpu.compiler import compiled, type_of
+from halimede.kernels.cpu.runtime.compiler import compiled, type_of
 x, out = torch.arange(16.0), torch.zeros(16)
 arguments = (0, 1, 0, x, out, x, x, 16)
 code = compiled(rowwise.add, *map(type_of, arguments))

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from halimede.kernels.cpu.collective import Region
+from halimede.kernels.cpu.runtime.collective import Region
 
 
 @pytest.fixture

@@ -3,20 +3,23 @@
 import os
 import subprocess
 import sys
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 
+from halimede.kernels.backend import Body, Precision
 from halimede.kernels.cpu.backend import CpuKernels
-from halimede.kernels.cpu.target import HOST, TARGET, TARGETS
-from halimede.kernels.interface import Attention, Experts, Linear, Norm, Precision, Rope
-from halimede.kernels.quantize import to_int8
-from halimede.kernels.reference import ReferenceKernels
+from halimede.kernels.cpu.runtime.target import HOST, TARGET, TARGETS
+from halimede.kernels.layers import Attention, Linear, Norm, Rope
+from halimede.kernels.moe import Experts
+from halimede.kernels.reference.backend import ReferenceKernels
+from halimede.kernels.weights.quantize import to_int8
 from halimede.protocol.cache import CacheGroup
 from halimede.protocol.step import Chunk
-from halimede.runner.batch import BatchWriter
+from halimede.runner.step.batch import BatchLimits, BatchWriter
 from tests.runner.driver import all_logits, open_runner, random_tokens
 
 PROMPTS = [random_tokens(count, seed=count) for count in (530, 3, 100)]
@@ -29,20 +32,18 @@ def randn(*shape):
 
 
 def on_both(precision, build, chunks, x, block_size=16):
-    """The last step's result on each back end. `build(k)` loads, and gives the operation to run on rows of `x`."""
+    """The last step's result on each back end. `build(k)` loads, and gives a function of `ops` and of rows of `x`."""
     results = []
-    for make in (lambda *args: CpuKernels(*args, threads=2), ReferenceKernels):
-        writer = BatchWriter(len(x), 4, (CacheGroup.full(block_size, 1024),), 1)
-        k = make(writer.batch, precision)
-        operation, rows = build(k), x.clone()
-        k.cache = torch.full((80, k.block_bytes), 255, dtype=torch.uint8)  # NaN wherever nothing was written
-        run = k.record(lambda k=k, operation=operation, rows=rows: operation(k.wrap(rows)))
-        for step in chunks:
-            writer.write_chunks(step)
-            rows.copy_(x)
-            result = run().clone()
+    for make in (partial(CpuKernels, threads=2), ReferenceKernels):
+        writer = BatchWriter(BatchLimits(len(x), 4, (CacheGroup.full(block_size, 1024),), 1))
+        with closing(make(writer.batch, precision)) as k:
+            operation, rows = build(k), x.clone()
+            cache = torch.full((80, k.layout.block_bytes), 255, dtype=torch.uint8)  # NaN wherever nothing was written
+            run = k.compile(lambda ops, operation=operation, rows=rows: Body([operation(ops, ops.wrap(rows))]), cache)
+            for step in chunks:
+                rows.copy_(x)
+                result = run(writer.write_chunks(step)).outputs[0].clone()
         results.append(result)
-        k.close()
     return results
 
 
@@ -64,8 +65,8 @@ def test_dense_layers(stored, activation, gated, rows):
     dense = Linear(stored(randn(2 * 45, 77)), randn(2 * 45), activation, gated, scale=0.3)
 
     def build(k):
-        matrix = k.prepare(dense)
-        return lambda x: k.linear(x, matrix)
+        matrix = k.matrices.load(dense)
+        return lambda ops, x: ops.linear(x, matrix)
 
     x = 5 * randn(130, 77)
     ours, _ = on_both(BF16, build, rows_of(rows), x)
@@ -79,8 +80,8 @@ def test_int8_activations_pass_on_what_is_not_finite_in_its_row_alone(value):
     x[1, 40], x[2] = value, 0
 
     def build(k):
-        matrix = k.prepare(Linear(to_int8(randn(45, 77))))
-        return lambda x: k.linear(x, matrix)
+        matrix = k.matrices.load(Linear(to_int8(randn(45, 77))))
+        return lambda ops, x: ops.linear(x, matrix)
 
     ours, _ = on_both(BF16, build, rows_of(3), x)
     assert ours[0].isfinite().all() and ours[1].isnan().all() and not ours[2].any()
@@ -89,8 +90,8 @@ def test_int8_activations_pass_on_what_is_not_finite_in_its_row_alone(value):
 @IN_BOTH_FORMATS
 def test_embedding_reads_the_packed_table_and_gives_zeros_outside_it(stored):
     def build(k):
-        table = k.prepare(Linear(stored(randn(37, 70))))
-        return lambda _: k.embed(table, k.batch.token_ids, first=5, scale=3.0)
+        table = k.matrices.load(Linear(stored(randn(37, 70))))
+        return lambda ops, _: ops.embed(table, ops.batch.token_ids, first=5, scale=3.0)
 
     ours, expected = on_both(BF16, build, [[Chunk(0, range(50), 0, range(4))]], randn(50, 1))
     assert torch.equal(ours, expected) and ours[5:42].any(dim=1).all() and not ours[42:].any()
@@ -114,9 +115,9 @@ def test_compact_weights_lose_nothing(kind, bits):
     weight = awkward_weights(kind)
 
     def build(k):
-        table = k.prepare(Linear(weight))
-        assert not isinstance(k, CpuKernels) or k.weight_bytes == 96 * 400 * bits // 8
-        return lambda _: k.embed(table, k.batch.token_ids)
+        table = k.matrices.load(Linear(weight))
+        assert not isinstance(k, CpuKernels) or k.matrices.memory.bytes == 96 * 400 * bits // 8
+        return lambda ops, _: ops.embed(table, ops.batch.token_ids)
 
     ours, _ = on_both(BF16, build, [[Chunk(0, range(70), 0, range(5))]], randn(70, 1))
     assert torch.equal(ours, weight.float())
@@ -127,8 +128,8 @@ def test_compact_products_count_the_smallest_weights_and_are_the_same_bits_for_a
     x[0], x[0, 201], x[1], x[1, 5] = 0, 1, 0, 1
 
     def build(k):
-        matrix = k.prepare(Linear(weight))
-        return lambda x: k.linear(x, matrix)
+        matrix = k.matrices.load(Linear(weight))
+        return lambda ops, x: ops.linear(x, matrix)
 
     results = [on_both(BF16, build, rows_of(rows), x)[0] for rows in (130, 33, 7, 1)]
     assert all(torch.equal(result, results[0][: len(result)]) for result in results)
@@ -141,7 +142,7 @@ def test_compact_products_count_the_smallest_weights_and_are_the_same_bits_for_a
 def test_norms(centred):
     def build(k):
         norm = Norm(randn(70), 1e-5, randn(1, 70)[0] if centred else None)
-        return lambda x: k.add(*k.add_norm(x, k.add(x, x), norm))
+        return lambda ops, x: ops.add(*ops.add_norm(x, ops.add(x, x), norm))
 
     torch.testing.assert_close(*on_both(BF16, build, rows_of(20), randn(20, 70) + 3))
 
@@ -157,12 +158,12 @@ def test_experts(stored, rows):
     x, logits = randn(300, 40), randn(300, 3)
 
     def build(k):
-        layer = Experts(k.prepare_experts(ups), k.prepare_experts(downs), 2, normalize=rows == 1)
-        return lambda x: k.experts(x, k.wrap(logits), layer)
+        layer = Experts(k.matrices.load_experts(ups), k.matrices.load_experts(downs), 2, normalize=rows == 1)
+        return lambda ops, x: ops.experts(x, ops.wrap(logits), layer)
 
     def build_one(k, e):
-        up, down = k.prepare(ups[e]), k.prepare(downs[e])
-        return lambda x: k.linear(k.linear(x, up), down)
+        up, down = k.matrices.load(ups[e]), k.matrices.load(downs[e])
+        return lambda ops, x: ops.linear(ops.linear(x, up), down)
 
     ours, expected = on_both(BF16, build, rows_of(rows), x)
     if stored is to_int8:  # the reference does not round activations, so the experts are held to the dense layers
@@ -182,10 +183,10 @@ def test_experts(stored, rows):
 def test_attention(cache, tolerance, dim, window, block_size, last):
     def build(k):
         norms = (Norm(randn(dim), 1e-6), Norm(randn(1, dim)[0], 1e-6)) if window else (None, None)
-        layer = k.reserve(Attention(6, 2, dim, dim**-0.5, window, *norms))
+        layer = k.add_attention(Attention(6, 2, dim, dim**-0.5, window, *norms))
         angles = randn(1024, 12)
         rope = Rope(torch.cat([angles.cos(), angles.sin()], dim=1), torch.zeros(24, dtype=torch.int32))
-        return lambda qkv: k.attention(qkv, layer, k.rotary(rope))
+        return lambda ops, qkv: ops.attention(qkv, layer, ops.rotary(rope))
 
     blocks = torch.randperm(80, generator=torch.Generator().manual_seed(0)).tolist()
     long, short = blocks[: 640 // block_size], blocks[-1:]
@@ -197,7 +198,7 @@ def test_attention(cache, tolerance, dim, window, block_size, last):
 
 def test_a_torch_operation_cannot_slip_into_a_recording():
     with pytest.raises(TypeError):
-        on_both(BF16, lambda k: torch.relu, rows_of(1), randn(1, 4))
+        on_both(BF16, lambda k: lambda ops, x: torch.relu(x), rows_of(1), randn(1, 4))
 
 
 FORMATS = [{"kv_cache_dtype": "float16"}, {"kv_cache_dtype": "int8", "quantization": "int8"}]

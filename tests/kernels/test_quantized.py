@@ -1,18 +1,21 @@
-"""Each quantized form on the CPU kernels, the screened head, and quantizing at load."""
+"""Each quantized form on the CPU kernels, the head's shortlist, and quantizing at load."""
 
 from unittest.mock import Mock
 
 import pytest
 import torch
 
-from halimede.kernels.cpu import backend, screen
-from halimede.kernels.formats import LazyWeight
-from halimede.kernels.interface import Linear
-from halimede.kernels.quantize import to_fp8, to_searched
-from halimede.kernels.samples import FORMS, random_quantized
+from halimede.kernels.backend import Body
+from halimede.kernels.batch import StepContext
+from halimede.kernels.cpu import backend
+from halimede.kernels.cpu.linear import shortlist
+from halimede.kernels.layers import Linear
+from halimede.kernels.weights.formats import LazyWeight
+from halimede.kernels.weights.quantize import to_fp8, to_searched
+from halimede.kernels.weights.samples import FORMS, random_quantized
 from halimede.protocol.cache import CacheGroup
 from halimede.protocol.step import Chunk
-from halimede.runner.batch import BatchWriter
+from halimede.runner.step.batch import BatchLimits, BatchWriter
 from tests.kernels.test_cpu import BF16, on_both, randn, rows_of
 
 
@@ -22,8 +25,8 @@ def sample(form, outputs=45, inputs=512):
 
 def products(weight, x, rows):
     def build(k):
-        matrix = k.prepare(Linear(weight))
-        return lambda x: k.linear(x, matrix)
+        matrix = k.matrices.load(Linear(weight))
+        return lambda ops, x: ops.linear(x, matrix)
 
     return on_both(BF16, build, rows_of(rows), x)
 
@@ -51,8 +54,8 @@ def test_an_embedding_is_read_from_the_packed_form(form):
     weight = sample(form)
 
     def build(k):
-        table = k.prepare(Linear(weight))
-        return lambda _: k.embed(table, k.batch.token_ids)
+        table = k.matrices.load(Linear(weight))
+        return lambda ops, _: ops.embed(table, ops.batch.token_ids)
 
     ours, _ = on_both(BF16, build, [[Chunk(0, range(45), 0, range(3))]], randn(45, 1))
     torch.testing.assert_close(ours, weight.dequantize(), rtol=1e-6, atol=1e-7)
@@ -73,36 +76,35 @@ def test_the_parts_of_one_matrix_keep_their_own_formats():
     assert (ours - expected).abs().max() < 1e-5 * expected.abs().max()
 
 
-def test_a_screened_head_finds_the_very_largest_logit_from_few_strips(monkeypatch):
-    monkeypatch.setattr("halimede.kernels.cpu.weights._SCREEN_FROM_BYTES", 0)
-    monkeypatch.setattr(screen, "Timer", lambda: Mock(start=lambda rows: True))
+def test_a_shortlisted_head_finds_the_very_largest_logit_from_few_strips(monkeypatch):
+    monkeypatch.setattr("halimede.kernels.cpu.linear.store._ESTIMATE_FROM_BYTES", 0)
+    monkeypatch.setattr(shortlist, "Timer", lambda: Mock(start=lambda rows: True))
     weight = randn(8000, 64).bfloat16()
     weight[4000:] = weight[:4000]  # each output has a rival in another strip, which differs by one rounding or none
     weight[4000::2, 0] *= 1 + 2**-7
-    writer = BatchWriter(4, 4, (CacheGroup.full(16, 64),), 4)
+    writer = BatchWriter(BatchLimits(4, 4, (CacheGroup.full(16, 64),), 4))
     k, x = backend.CpuKernels(writer.batch, BF16, threads=2), torch.empty(4, 64)
-    head = k.prepare_head(Linear(weight))
-    run = k.record(lambda: k.head(k.wrap(x), head))
+    head = k.matrices.load_head(Linear(weight))
+    run = k.compile(lambda ops: Body(head=lambda picked: picked.head(picked.wrap(x), head)), torch.empty(0))
     for seed in range(50):
         x.copy_(torch.randn(4, 64, generator=torch.Generator().manual_seed(seed)) * 10.0 ** (seed % 5 - 2))
         results = []
         for greedy in (False, True):
-            writer.write_chunks([Chunk(index, [0], 0, [index]) for index in range(4)])
-            writer.batch.greedy, writer.batch.num_logits = greedy, 4
-            results.append(run().clone())
+            context = StepContext(tokens=4, sequences=4, picks=4, greedy=greedy)
+            results.append(run(context).head(context).clone())
         assert all(map(torch.equal, results[0].max(dim=1), results[1].max(dim=1)))
         assert (results[0] == results[1]).float().mean() < 0.5
     k.close()
 
 
-def test_a_head_is_screened_only_while_that_is_faster():
+def test_a_head_is_shortlisted_only_while_that_is_faster():
     now = 0
-    timer = screen.Timer(lambda: now)
-    for screened_seconds, low, high in ((0.7, 90, 100), (1.5, 0, 10), (0.7, 90, 100)):
+    timer = shortlist.Timer(lambda: now)
+    for listed_seconds, low, high in ((0.7, 90, 100), (1.5, 0, 10), (0.7, 90, 100)):
         ways = []
         for _ in range(300):
             ways.append(timer.start(1))
-            now += screened_seconds if ways[-1] else 1
+            now += listed_seconds if ways[-1] else 1
             timer.stop()
         assert low < sum(ways[-100:]) < high
 

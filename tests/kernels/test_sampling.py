@@ -12,14 +12,15 @@ import torch
 import transformers as hf
 
 from halimede import LLM, SamplingParams
-from halimede.kernels import sampling, torch_sampler
-from halimede.kernels.cpu.pool import Pool
-from halimede.kernels.cpu.sampler import Sampler
+from halimede.kernels import sampling
+from halimede.kernels.cpu.runtime.pool import Pool
+from halimede.kernels.cpu.sampler import CpuSampler
+from halimede.kernels.eager.sampler import TorchSampler
 from halimede.kernels.sampling import NONE_ALLOWED, NOT_FINITE
 from halimede.protocol.cache import CacheGroup
 from halimede.protocol.step import MASKED, Chunk, SamplingMetadata, StepPlan
-from halimede.runner.sampling import SamplingSettings
-from halimede.runner.state import RunnerState
+from halimede.runner.step.sampling import SamplingSettings
+from halimede.runner.step.state import RunnerState
 from tests.elsewhere import interpreted
 
 VOCAB, PROMPT = 1003, 12
@@ -59,14 +60,14 @@ def through(sampler, logits, choices):
     for slot, c in enumerate(choices):
         if c.forced is not None:
             rows.sampling.table[slot, sampling.FORCED], state.tokens[slot, len(c.history)] = 1, c.forced
-    tokens, scored = sampler(logits, rows.sampling).wait()
+    tokens, scored = sampler.sample(logits, rows.sampling).wait()
     return [Chosen(token, scored.get(row)) for row, token in enumerate(tokens.tolist())]
 
 
 def with_triton(logits, choices):
-    from halimede.kernels.gpu.sampler import draw
+    from halimede.kernels.gpu.sampler import GpuSampler
 
-    found = through(partial(torch_sampler.sample, draw=draw), torch.tensor(logits), [SamplingRow(**c) for c in choices])
+    found = through(GpuSampler(), torch.tensor(logits), [SamplingRow(**c) for c in choices])
     return list(map(tuple, found))
 
 
@@ -77,7 +78,7 @@ def on_the_interpreter(logits, choices):
 @pytest.fixture(scope="module", params=["cpu", "torch", "gpu"])
 def sample(request):
     pool = Pool(2)
-    samplers = {"cpu": partial(through, Sampler(pool, 1024)), "torch": partial(through, torch_sampler.sample)}
+    samplers = {"cpu": partial(through, CpuSampler(pool, 1024)), "torch": partial(through, TorchSampler())}
     yield samplers.get(request.param, on_the_interpreter)
     pool.close()
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from halimede.kernels.cpu import weight_cache
+from halimede.kernels.cpu.linear import weight_cache
 from tests.models.test_loading import edit_tensors, logits, refusal
 
 
@@ -21,7 +21,7 @@ def kept(tmp_path, monkeypatch):
 @pytest.mark.parametrize("quantization", [None, "int4"])
 def test_a_second_start_packs_nothing_and_gives_the_same_bits(tiny_model, kept, monkeypatch, quantization):
     first = logits(tiny_model, quantization=quantization)
-    monkeypatch.setattr("halimede.kernels.cpu.weights.pack", None)
+    monkeypatch.setattr("halimede.kernels.matrices.MatrixStore.pack", None)
     assert torch.equal(logits(tiny_model, quantization=quantization), first) and len(kept()) == 1
 
 

@@ -35,12 +35,11 @@ class Scripted(Slotted):
         self.script, self.draws, self.masks = [], [], []
         self.pause_at, self.paused, self.resume = None, threading.Event(), threading.Event()
 
-    def submit(self, plan):
+    def submit(self, plan, masks):
         self.apply(plan)
         self._plan = plan
-
-    def constrain(self, masks):
-        self.masks += map(bytes, masks)
+        if plan.masked:
+            self.masks += map(bytes, masks())
 
     def collect(self):
         return self.result([row for chunk in self._plan.chunks.T.tolist() for row in self._rows(*chunk)])

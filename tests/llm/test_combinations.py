@@ -1,130 +1,18 @@
 """Features together: each request equals its solo run, or the start is refused by name."""
 
-import functools
 import random
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import pytest
 
-from halimede import LoadError, SamplingParams
-from halimede.protocol.cache import blocks_needed
-from tests.adapters import make_adapter
-from tests.checkpoints import load_oracle, make_checkpoint
-from tests.models.quantized.conftest import SHAPE
-from tests.models.quantized.producers import compressed_tensors, write_gguf
-from tests.models.ranks import llm_on_threads, open_ranks
-from tests.pictures import conversation, load_image_oracle, make_image_checkpoint, noise
-from tests.servers import wait_until
-
-STORED, SEEING = ["gguf", "W4A16"], ["qwen3_5", "gemma3", "idefics3"]  # recurrent, windowed and full, with images
-CHOICES = {
-    "model": ["llama", "gemma3_text", "deepseek_v3", "qwen3_next", "gpt_oss", *STORED, *SEEING],
-    "quantization": [None, "int8", "int4", "fp8"],
-    "kv_cache_dtype": ["auto", "int8"],
-    "adapters": [False, True, True],
-    "draft": [None, "ngram", "model", "self"],
-    "tp": [1, 2],
-    "pp": [1, 2],
-    "swap_space": [0, 0.01],
-    "max_num_batched_tokens": [19, 64, 512],
-}
-LONGEST, REQUESTS = 200, 8
-GRAMMARS = [{"regex": "(ab|cd ){30}"}, {"json": {"type": "array", "items": {"enum": [1, "x"]}, "minItems": 20}}]
-WORDS = ["moon", "sea", "of", "far", "blue"]
+from halimede import LoadError
+from tests.llm.combinations import draw, file_maker, run
+from tests.models.ranks import llm_on_threads
 
 
 @pytest.fixture(scope="module")
 def files(family, tmp_path_factory):
-    """A model, and two adapters for it."""
-
-    @functools.cache
-    def make(kind):
-        folder, load, targets = tmp_path_factory.mktemp(kind), load_oracle, r".*\.(o_proj|out_proj|q_proj|q_b_proj)"
-        if kind in SEEING:
-            model = base = make_image_checkpoint(folder, kind)
-            load, targets = load_image_oracle, rf".*(language|text)_model{targets}"
-        elif kind in STORED:
-            base = make_checkpoint(folder / "base", **SHAPE)
-            model = (
-                write_gguf(base, folder / "q", "Q4_0") if kind == "gguf" else compressed_tensors(base, folder, kind)
-            )[0]
-        else:
-            model = base = family(kind)[0]
-        adapters = {name: tmp_path_factory.mktemp("adapter") for name in "ab"}
-        for seed, path in enumerate(adapters.values()):
-            make_adapter(path, base, seed, load=load, target_modules=targets)
-        return model, adapters
-
-    return make
-
-
-def draw(seed, count):
-    """Each choice comes up equally often, and they are shuffled apart."""
-    rng = random.Random(seed)
-    columns = [rng.sample((values * count)[:count], count) for values in CHOICES.values()]
-    return [dict(zip(CHOICES, row, strict=True)) for row in zip(*columns, strict=True)]
-
-
-def refusal(drawn):
-    if drawn["draft"] == "self" and (drawn["model"] in STORED or drawn["quantization"] == "int4"):
-        return "self_draft: the model is quantized already"
-    return "quantization: .* contradicts" if drawn["model"] in STORED and drawn["quantization"] else None
-
-
-def make_request(rng, drawn, opening):
-    parts = [opening * rng.randrange(2) + " ".join(rng.choices(WORDS, k=rng.randint(1, 12)))]
-    parts += [noise(40, 8, rng.randrange(2))] * (drawn["model"] in SEEING and rng.random() < 0.6)
-    sampling = {"max_tokens": 40, "logprobs": 1, "seed": rng.randrange(99), "temperature": rng.choice([0, 0.8])}
-    repeating = {"ignore_eos": True, "logit_bias": {5: 30, 6: 28}}  # so that drafts are right
-    penalised = {"ignore_eos": True, "repetition_penalty": 1.2}
-    sampling |= rng.choice([repeating, repeating, penalised, {"structured_outputs": rng.choice(GRAMMARS)}])
-    adapter = rng.choice([None, "a", "b"]) if drawn["adapters"] else None
-    return conversation(*rng.sample(parts, len(parts))), SamplingParams(**sampling), adapter
-
-
-def ask(llm, request, most=LONGEST, **options):
-    """Each token with its logprobs. It cancels the request once it has `most`."""
-    (messages, sampling, adapter), found = request, []
-    with closing(llm.stream_chat(messages, sampling, lora_name=adapter, **options)) as pieces:
-        for piece in pieces:
-            found += zip(piece.outputs[0].token_ids, piece.outputs[0].logprobs or (), strict=True)
-            if len(found) >= most:
-                break
-    return found[:most]
-
-
-def run(drawn, files, rng):
-    """What happened under load, as counts."""
-    model, adapters = files(drawn["model"])
-    same = {name: drawn[name] for name in ("quantization", "kv_cache_dtype", "tp")} | {"max_model_len": LONGEST}
-    same |= {"lora_modules": adapters, "max_loras": rng.randint(1, 2)} if drawn["adapters"] else {}
-    drafts = {"ngram": {"num_draft_tokens": 4}, "self": {"self_draft": True}}
-    drafts["model"] = {"draft_model": str(files("llama")[0])}
-    more = {name: drawn[name] for name in ("pp", "swap_space", "max_num_batched_tokens")}
-    more |= drafts.get(drawn["draft"], {})
-    if cause := refusal(drawn):
-        with pytest.raises(LoadError, match=cause):
-            llm_on_threads(model, **same, **more)
-        return Counter(refusals=1)
-
-    opening = " ".join(rng.choices(WORDS, k=14)) + " "
-    requests = [make_request(rng, drawn, opening) for _ in range(REQUESTS)]
-    with llm_on_threads(model, num_blocks=512, enable_prefix_caching=False, **same) as llm:
-        solos = [ask(llm, request) for request in requests]
-    with open_ranks(model, max_model_len=LONGEST, **drafts.get(drawn["draft"], {})) as ranks:
-        groups = ranks.capabilities.groups
-    lengths = [rng.choice([LONGEST, LONGEST, rng.randint(1, 9)]) for _ in requests * 2]
-    blocks = blocks_needed(groups, LONGEST) * 3 // 2
-    with llm_on_threads(model, num_blocks=blocks, **same, **more) as llm, ThreadPoolExecutor(REQUESTS) as threads:
-        found = list(threads.map(functools.partial(ask, llm), requests * 2, lengths))
-        for request, tokens, solo, most in zip(requests * 2, found, solos * 2, lengths, strict=True):
-            assert tokens and tokens == solo[:most], request
-        wait_until(lambda: not llm.engine.stats().blocks_used, what="every block to come back")
-        stats = llm.engine.stats()
-    assert stats.restarts == 0
-    return Counter({name: getattr(stats, name) for name in ("preemptions", "cached_tokens", "accepted_tokens")})
+    return file_maker(family, tmp_path_factory)
 
 
 @pytest.mark.parametrize(("seed", "count"), [(0, 10), pytest.param(1, 100, marks=pytest.mark.long)])
@@ -132,7 +20,7 @@ def test_any_combination_gives_each_request_its_solo_bits(files, seed, count):
     happened = Counter()
     for index, drawn in enumerate(draw(seed, count)):
         print(index, drawn)
-        happened += run(drawn, files, random.Random(index))
+        happened += run(drawn, files(drawn["model"]), files("llama"), random.Random(index))
     assert happened.keys() == {"refusals", "preemptions", "cached_tokens", "accepted_tokens"}, happened
 
 

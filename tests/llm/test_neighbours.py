@@ -14,7 +14,7 @@ from halimede.llm.frontend import Frontend
 from halimede.models.vision.encoder import Encoder
 from halimede.processing import grammar
 from halimede.protocol import schema
-from halimede.runner import cache
+from halimede.runner.memory import plan as cache
 from halimede.workers import group
 from tests.pictures import conversation, make_image_checkpoint, noise
 from tests.servers import wait_until

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from halimede import LLM, InvalidRequest, LoadError, LoRARequest, RequestError, SamplingParams
-from halimede.kernels.lora import Lora
+from halimede.kernels.weights.lora import Lora
 from tests.adapters import make_adapter
 from tests.checkpoints import edit_json, make_checkpoint
 from tests.llm.test_neighbours import Stall

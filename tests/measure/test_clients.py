@@ -180,7 +180,7 @@ def test_model_client_names_a_bad_field(server, ids, length, sampling, field):
 
 @pytest.mark.parametrize("way", ["in process", "grpc", "http"])
 def test_bench_sweeps_cold_prompts(server, tiny_model, tmp_path, capsys, monkeypatch, way):
-    monkeypatch.setattr("halimede.kernels.cpu.limits.measure_limits", lambda threads: (3e10, 2e11))
+    monkeypatch.setattr("halimede.kernels.cpu.runtime.limits.measure_limits", lambda threads: (3e10, 2e11))
     subject = {"in process": [str(tiny_model)], "grpc": ["--url", server.grpc], "http": ["--url", server.url]}[way]
     grid = ["--batch-size", "1,3", "--input-len", "40", "--output-len", "4,6", "--warmup"]
     assert main(["bench", *subject, *grid, "--output", str(tmp_path / "b.json")]) == 0
@@ -210,7 +210,7 @@ def test_a_sweep_is_plotted_when_a_measure_has_no_value(tmp_path, streams, absen
 
 @pytest.mark.parametrize("way", ["grpc", "url"])
 def test_bench_takes_its_prompts_from_a_trace(server, tmp_path, monkeypatch, way):
-    monkeypatch.setattr("halimede.kernels.cpu.limits.measure_limits", lambda threads: (3e10, 2e11))
+    monkeypatch.setattr("halimede.kernels.cpu.runtime.limits.measure_limits", lambda threads: (3e10, 2e11))
     (tmp_path / "t.jsonl").write_text('{"prompt": "???"}\n{"conversations": [{"from": "human", "value": "?????"}]}')
     flags = ["--dataset", str(tmp_path / "t.jsonl"), "--concurrency", "2", "--output-len", "2"]
     assert main(["bench", "--url", getattr(server, way), *flags, "--output", str(tmp_path / "b.json")]) == 0

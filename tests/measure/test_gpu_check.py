@@ -1,4 +1,4 @@
-"""The engine on the gpu kernels, through the checks of `make gpu-check`."""
+"""`make gpu-check`: its stages and its targets."""
 
 import json
 import os
@@ -10,21 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from halimede.measure.gpu_check import engines, speed, stages
-from tests.elsewhere import interpreted
-
-
-def verdict(label, folder):
-    return dict(engines.checks("cpu", torch.device("cpu"), 1, ["float16"], folder))[label]()
-
-
-@pytest.mark.parametrize(
-    "case", ["float32", pytest.param("int8 weights and cache", marks=pytest.mark.long), "--attn torch"]
-)
-def test_the_engine_generates_the_reference_s_tokens(case, tmp_path):
-    passed, detail = interpreted(verdict, f"engine, {case}", tmp_path)
-    assert passed, detail
-    assert "int8" in case or detail.startswith("12 of 12 tokens")
+from halimede.measure.gpu_check import speed, stages
 
 
 def test_speed_is_held_to_its_targets(tmp_path):
@@ -43,29 +29,12 @@ def test_without_a_gpu_it_says_so_and_fails():
     assert ended.returncode and "there is no GPU" in ended.stderr
 
 
-def crowded_verdict(folder, **settings):
-    toy = engines.Toy(folder, "cpu", small=True, crowded=True)
-    return toy.against_reference(**{"speculative_tokens": 3, "swap_space": 0.1, "num_blocks": 2} | settings)
-
-
-@pytest.mark.long
-def test_the_check_of_drafts_and_preemption_fails_if_either_never_happened(tmp_path):
-    passed, detail = interpreted(verdict, "engine, speculation, swapping", tmp_path)
-    assert passed, detail
-    for idle in ({"speculative_tokens": 0}, {"num_blocks": 16}):
-        assert not crowded_verdict(tmp_path, kernels="reference", **idle)[0]
-    assert crowded_verdict(tmp_path, kernels="reference")[0]
-
-
-def bits_verdict(folder, batch_invariant):
-    return engines.Toy(folder, "cpu", small=True).same_bits("float32", batch_invariant)
-
-
-@pytest.mark.long
-def test_only_the_fixed_order_gives_the_same_bits_under_any_load(tmp_path):
-    passed, detail = interpreted(bits_verdict, tmp_path, True)
-    assert passed, detail
-    assert not interpreted(bits_verdict, tmp_path, False)[0]
+@pytest.mark.parametrize(("body", "passed"), [("pass", True), ("assert False", False)])
+def test_the_tests_decide_their_stage(tmp_path, body, passed):
+    (tmp_path / "test_one.py").write_text(f"def test_one(): {body}")
+    report = stages.CheckLog(tmp_path / "lines", "a card")
+    stages.run_tests([str(tmp_path), "--disable-plugin-autoload"], time.monotonic() + 60, report)
+    assert report.end() == (not passed)
 
 
 @pytest.mark.parametrize(

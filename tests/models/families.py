@@ -153,11 +153,11 @@ def minicpm_logits(path, tokens):
     return norm(x, "model.norm") @ w.get("lm_head.weight", table).T * c["dim_model_base"] / hidden
 
 
-def distance(path, expected, **layout):
+def distance(path, expected, tokens=None, **layout):
     """The largest difference of any logit, with the prompts batched and cut into chunks."""
     with open_ranks(path, **layout) as ranks:
-        found = all_logits(ranks, PROMPTS, chunk=37)
-    return float((torch.cat(found) - torch.cat(expected)).abs().max())
+        found = all_logits(ranks, [prompt[:tokens] for prompt in PROMPTS], chunk=37)
+    return float((torch.cat(found).cpu() - torch.cat([each[:tokens] for each in expected])).abs().max())
 
 
 def changed_copy(path, folder, remove=(), **changes):

@@ -90,30 +90,20 @@ class Ranks:
 
         return list(self.threads.map(guarded, items))
 
-    def submit(self, plan):
-        self._plan = plan
-        if not plan.masked:
-            self.constrain(None)
-
-    def constrain(self, masks):
-        def run(runner):
-            runner.submit(self._plan)
-            if runner.awaits_masks:
-                runner.constrain(masks)
-
-        self.each(run, self.runners)
+    def submit(self, plan, masks=None):
+        self.each(lambda runner: runner.submit(plan, masks), self.runners)
 
     def propose(self, plan, masks):
         return self.each(lambda runner: runner.propose(plan, masks), self.runners)[self.runners.index(self.sampler)]
 
-    def begin(self, job, arguments, done):
+    def begin(self, job, done):
         answers = [Future() for _ in self.runners]
         for runner, answer in zip(self.runners, answers, strict=True):
-            runner.begin(job, arguments, lambda *outcome, answer=answer: answer.set_result(outcome))
+            runner.begin(job, lambda *outcome, answer=answer: answer.set_result(outcome))
 
         def gather():
             errors, results = zip(*(answer.result() for answer in answers), strict=True)
-            done(next(filter(None, errors), None), [result for (result,) in results])
+            done(next(filter(None, errors), None), [result for own in results for result in own])
 
         threading.Thread(target=gather, daemon=True).start()
 

@@ -112,7 +112,11 @@ def test_at_8192_tokens_the_cache_holds_little_more_than_its_layers_need(tmp_pat
     small = {"model_type": kind, "vocab_size": 100, "hidden_size": 16, "intermediate_size": 16}
     (tmp_path / "config.json").write_text(json.dumps(small | shape | {"max_position_embeddings": 8300}))
     with open_runner(tmp_path, load_format="dummy", kv_cache_dtype="float16", num_blocks=600) as runner:
-        can, block_bytes, checkpoint = runner.capabilities, runner.kernels.block_bytes, runner.model.checkpoint
+        can, block_bytes, checkpoint = (
+            runner.capabilities,
+            runner.model.kernels.layout.block_bytes,
+            runner.model.checkpoint,
+        )
     bench = Bench(Idle(can), checkpoint)
     stream = submit(bench, request([0] * 8100, 150, ignore_eos=True))
     while len(stream.tokens) < 92:
@@ -125,7 +129,7 @@ class Idle(Slotted):
         super().__init__()
         self.capabilities = capabilities
 
-    def submit(self, plan):
+    def submit(self, plan, masks):
         self.apply(plan)
         self._results.append(self.result([(0, None)] * len(plan)))
 

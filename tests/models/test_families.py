@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from halimede import LLM, SamplingParams
+from halimede.config.vision import VISION_FAMILIES
 from halimede.models.registry import FAMILIES
 from halimede.protocol.errors import LoadError
 from tests.checkpoints import load_oracle, make_checkpoint, oracle_logits
@@ -15,7 +16,7 @@ from tests.servers import ROOT
 
 
 def test_every_text_family_has_a_case():
-    assert set(CASES) == {kind for kind, family in FAMILIES.items() if ".vision" not in family.__module__}
+    assert set(CASES) == FAMILIES.keys()
 
 
 @pytest.mark.parametrize("layout", [{}, {"tp": 2}, {"pp": 2}, {"kernels": "reference"}], ids=str)
@@ -165,7 +166,7 @@ def test_real_gpt2_gives_transformers_greedy_tokens():
 def test_the_example_in_the_docs_is_a_working_family(tmp_path, monkeypatch):
     page, example = (ROOT / "docs/models.md").read_text(), {"__name__": "granite"}
     exec(page.partition("## Adding a family")[2].split("```")[1].removeprefix("python"), example)
-    assert all(f"`{kind}`" in page for kind in FAMILIES)
+    assert all(f"`{kind}`" in page for kind in FAMILIES | VISION_FAMILIES)
     monkeypatch.setitem(FAMILIES, "granite", example["Granite"])
     scales = {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.1}
     oracle = load_oracle(make_checkpoint(tmp_path, "granite", num_hidden_layers=2, logits_scaling=2.0, **scales))

@@ -26,7 +26,7 @@ from tests.servers import ROOT, fetch, halimede_serve
 
 STORED = Path(__file__).with_name("stored")
 COMMANDS = ("serve", "generate", "chat", "bench", "eval", "verify", "cards", "doctor", "repository", "setup")
-MODULES = ("halimede.measure.sharding", "halimede.measure.handler", "halimede.measure.gpu_check")
+MODULES = ("halimede.benchmarks.sharding", "halimede.benchmarks.handler", "halimede.measure.gpu_check")
 SCRIPTS = ("client/client_stream.py", "client/infer_client.py", "client/submit.py")
 
 _HELLO = [{"role": "user", "content": "hello"}]
@@ -194,10 +194,6 @@ def shape(value):
     return "number" if type(value) in (int, float) else type(value).__name__
 
 
-# Defaults that a later release changed on purpose. CHANGELOG.md has the upgrade step for each.
-CHANGED = {"/settings/shutdown_timeout": (20, None), "/settings/gpu_memory_utilization": (0.9, None)}
-
-
 def lost(old, new, path=""):
     """Where `new` breaks with `old`. Further keys are no break."""
     if isinstance(old, dict) and isinstance(new, dict):
@@ -206,7 +202,6 @@ def lost(old, new, path=""):
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         return [each for at, pair in enumerate(zip(old, new, strict=True)) for each in lost(*pair, f"{path}/{at}")]
     same = abs(old - new) < 1e-4 if isinstance(old, float) and isinstance(new, float) else old == new
-    same = same or any(path.endswith(end) and (old, new) == change for end, change in CHANGED.items())
     return [] if same else [f"{path} was {old!r:.80}, and is {new!r:.80}"]
 
 
@@ -234,7 +229,7 @@ def _store(folder):
     (STORED / "card.txt").write_text(halimede("cards", "card.yaml", cwd=STORED))
     (folder / "prompts.txt").write_text("hello there\nthe sea\n")
     with serve(folder) as server:
-        surface = {"programs": programs(), "python": python_names(), **served(server)}
+        surface = served(server)
         plan = ["--prompts", "prompts.txt", "--max-tokens", "3", "--concurrency", "2"]
         halimede("verify", "tiny", *plan, "--record", STORED / "recording.json", cwd=folder)
         halimede("verify", "--sut", server.url, "--ref", STORED / "recording.json", cwd=folder)

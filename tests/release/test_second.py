@@ -18,7 +18,10 @@ def folder(tmp_path_factory):
 
 
 def test_commands_and_python_names_take_the_same_arguments():
-    assert not lost(RELEASE["programs"], second.programs())
+    now = second.programs()
+    assert not lost(RELEASE["programs"], now)
+    for program, arguments in RELEASE["programs"].items():
+        assert not [name for name, about in now[program].items() if "required" in about and name not in arguments]
     assert not lost(RELEASE["python"], json.loads(json.dumps(surface.python_names())))
 
 

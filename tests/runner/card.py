@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime import KernelInterface
 
-from halimede.runner import platform
+from halimede.runner.loading import platform
 
 GIB = 1 << 30
 
@@ -43,7 +43,7 @@ def refuse_host(what, values):
             raise HostUse(f"{what} touches the {device}")
 
 
-def variant(kernel, arguments):
+def variant(kernel, named):
     """What Triton compiles a kernel afresh for."""
 
     def key(parameter, value):
@@ -53,7 +53,7 @@ def variant(kernel, arguments):
             return value
         return isinstance(value, int) and not parameter.do_not_specialize and (value == 1, value % 16 == 0)
 
-    return kernel.__name__, *map(key, kernel.params, arguments)
+    return kernel.__name__, *(key(parameter, named[parameter.name]) for parameter in kernel.params)
 
 
 class Card:
@@ -91,7 +91,7 @@ class Card:
         return self.graphs[-1]
 
     def launch(self, kernel, arguments):
-        refuse_host(kernel.__name__, arguments)
+        refuse_host(kernel.__name__, arguments.values())
         self.variants.add(variant(kernel, arguments))
         if self.capturing:
             self.capturing.launches.append(kernel.__name__)
@@ -122,6 +122,6 @@ def plugged_in(card, fault=None):
         mock.patch.object(torch, "get_device_module", lambda device: card),
         mock.patch.object(platform, "choose_device", lambda *_: torch.device("meta")),
         mock.patch.object(platform, "find_fault", lambda *_: fault),
-        mock.patch.object(KernelInterface, "__getitem__", lambda kernel, grid: lambda *a, **_: card.launch(kernel, a)),
+        mock.patch.object(KernelInterface, "__getitem__", lambda kernel, grid: lambda **a: card.launch(kernel, a)),
     ):
         yield card

@@ -30,7 +30,7 @@ def block_tables(runner, lengths, seed=0):
     """Shuffled blocks for sequences of these lengths, in every cache group."""
     can = runner.capabilities
     free = random.Random(seed).sample(range(can.num_blocks), can.num_blocks)
-    groups = runner.kernels.batch.groups
+    groups = runner.model.kernels.batch.groups
     starts = [page * group.span for group in groups for page in [*range(group.pages)] * group.width]
     return [[free.pop() if start < length else 0 for start in starts] for length in lengths]
 
@@ -39,13 +39,13 @@ def all_logits(runner, prompts, chunk=100, seed=0):
     """Every position's logits for each prompt. They run together, in chunks, on shuffled blocks."""
     tables = block_tables(runner, map(len, prompts), seed)
     seen, found = [], [[] for _ in prompts]
-    sample = runner.kernels.sample
+    sample = runner.model.kernels.sampler.sample
 
     def spy(logits, rows):
         seen.extend(logits.clone())
         return sample(logits, rows)
 
-    runner.kernels.sample = spy
+    runner.model.kernels.sampler.sample = spy
     for start in range(0, max(map(len, prompts)), chunk):
         parts = [(index, prompt[start : start + chunk]) for index, prompt in enumerate(prompts) if start < len(prompt)]
         runner.submit(
@@ -55,5 +55,5 @@ def all_logits(runner, prompts, chunk=100, seed=0):
         for index, part in parts:
             found[index] += seen[: len(part)]
             del seen[: len(part)]
-    runner.kernels.sample = sample
+    runner.model.kernels.sampler.sample = sample
     return [torch.stack(rows) for rows in found]

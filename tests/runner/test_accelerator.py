@@ -12,17 +12,20 @@ from loguru import logger
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.layout import plan_layout
-from halimede.kernels import torch_sampler
+from halimede.kernels.eager import sampler as torch_sampler
 from halimede.kernels.gpu import sampler as gpu_sampler
-from halimede.kernels.gpu.backend import GpuKernels
-from halimede.kernels.reference import ReferenceKernels
+from halimede.kernels.gpu.backend import GpuOps
+from halimede.kernels.matrices import MatrixStore
+from halimede.kernels.reference.backend import ReferenceKernels
 from halimede.protocol.cache import CacheGroup
 from halimede.protocol.errors import LoadError
 from halimede.protocol.params import SamplingParams
 from halimede.protocol.step import MASKED, Chunk, SamplingMetadata, StepPlan
-from halimede.runner import defaults, graphs, native
-from halimede.runner.sampling import SamplingSettings
-from halimede.runner.state import DeviceState, RunnerState
+from halimede.runner.loading import defaults
+from halimede.runner.memory import plan as memory_plan
+from halimede.runner.step import graphs
+from halimede.runner.step.sampling import SamplingSettings
+from halimede.runner.step.state import DeviceState, RunnerState
 from tests.checkpoints import make_checkpoint
 from tests.runner.card import GIB, Card, HostUse, NoHost, plugged_in
 from tests.runner.driver import open_runner
@@ -40,7 +43,7 @@ def test_the_graphed_region_never_touches_the_host(model):
     with plugged_in(Card()) as card, open_runner(model, **SMALL) as runner:
         before, after, two, one = card.graphs
         assert [graph.launches for graph in card.graphs] == [LAYER[:2], LAYER[4:], LAYER, LAYER]
-        assert runner.kernels.precision.cache == torch.bfloat16
+        assert runner.model.kernels.precision.cache == torch.bfloat16
         assert (runner.capabilities.depth, runner.capabilities.pending_tokens) == (2, True)
         for chunks in ([[5]], [[5], [6]], [[5, 6]], [[5], [5, 6, 7]]):
             runner.submit(StepPlan.of([Chunk(i, tokens, 0, [i]) for i, tokens in enumerate(chunks)]))
@@ -112,7 +115,7 @@ def test_a_planted_use_of_the_host_is_found(model, planted):
 
     with (
         plugged_in(Card()) as card,
-        mock.patch.object(GpuKernels, "add", add),
+        mock.patch.object(GpuOps, "add", add),
         pytest.raises(HostUse),
         open_runner(model, **SMALL),
     ):
@@ -136,8 +139,8 @@ def test_sampling_reads_nothing_back_before_its_results():
         return torch.empty(host.shape, dtype=getattr(torch, host.dtype.name), device=device)
 
     with plugged_in(Card()), mock.patch.object(torch_sampler, "upload", upload), NoHost():
-        for draw in (torch_sampler.sorted_draw, gpu_sampler.draw):
-            assert torch_sampler.sample(torch.empty(3, 100, device="meta"), rows.sampling, draw).tokens.shape == (3,)
+        for sampler in (torch_sampler.TorchSampler(), gpu_sampler.GpuSampler()):
+            assert sampler.sample(torch.empty(3, 100, device="meta"), rows.sampling).tokens.shape == (3,)
 
 
 @pytest.mark.parametrize(
@@ -152,15 +155,15 @@ def test_sampling_reads_nothing_back_before_its_results():
 def test_the_cache_takes_what_the_largest_step_leaves(model, card, settings, gib):
     settings = SMALL | {"num_blocks": None, "max_num_seqs": 1 << 20, "max_num_batched_tokens": 2} | settings
     with plugged_in(Card(**card)) as card, open_runner(model, **settings) as runner:
-        assert runner.kernels.cache.nbytes == gib * GIB
+        assert runner.step.compiled.caches[0].nbytes == gib * GIB
         assert bool(card.graphs) != ("enforce_eager" in settings)
 
 
 @pytest.mark.parametrize(
     ("owner", "failing", "named"),
     [
-        (GpuKernels, "prepare", "the weights: raise tensor_parallel_size, or set quantization"),
-        (GpuKernels, "linear", "the largest step: lower max_num_batched_tokens, max_num_seqs"),
+        (MatrixStore, "load", "the weights: raise tensor_parallel_size, or set quantization"),
+        (GpuOps, "linear", "the largest step: lower max_num_batched_tokens, max_num_seqs"),
         (Card, "CUDAGraph", "the graphs: lower gpu_memory_utilization .* enforce_eager"),
     ],
 )
@@ -195,9 +198,9 @@ def test_kernels_that_fail_their_trial_give_way_to_torch(model):
     warnings = []
     sink = logger.add(warnings.append, level="WARNING")
     # The torch kernels read the batch's shape back, which the meta device cannot give.
-    with plugged_in(Card(), "they are wrong") as card, mock.patch.object(native.NativeModel, "_rehearse"):
+    with plugged_in(Card(), "they are wrong") as card, mock.patch.object(memory_plan, "rehearse"):
         with open_runner(model, **SMALL) as runner:
-            assert type(runner.kernels) is ReferenceKernels and not card.graphs
+            assert type(runner.model.kernels) is ReferenceKernels and not card.graphs
         with pytest.raises(LoadError, match="kernels: they are wrong"), open_runner(model, kernels="gpu", **SMALL):
             pass
     logger.remove(sink)

@@ -14,13 +14,13 @@ from torch.utils._pytree import tree_leaves
 
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
-from halimede.measure.gpu_check.engines import write_toy_model
 from halimede.parallel.state import ParallelState
 from halimede.protocol.params import SamplingParams
 from halimede.protocol.step import Chunk, SamplingMetadata, StepPlan
 from halimede.runner.runner import ModelRunner
 from tests.checkpoints import make_checkpoint
 from tests.elsewhere import interpreted
+from tests.gpu.toy import write_toy_model
 
 
 class Graph(TorchDispatchMode):

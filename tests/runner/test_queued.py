@@ -8,13 +8,13 @@ import pytest
 
 from halimede.config.engine import EngineConfig
 from halimede.llm.assemble import start_engine
-from halimede.measure.gpu_check.engines import generate
+from halimede.measure.gpu_check.speed import generate
 from halimede.protocol.errors import LoadError
 from halimede.protocol.params import SamplingParams
 from halimede.protocol.request import EngineRequest
 from halimede.protocol.step import PENDING, Chunk, SamplingMetadata, StepPlan
-from halimede.runner import swap
-from halimede.runner.platform import Platform
+from halimede.runner.loading.platform import Platform
+from halimede.runner.memory import swap
 from halimede.runner.runner import ModelRunner
 from tests.engine.fakes import Bench
 from tests.models.ranks import open_ranks
@@ -59,9 +59,9 @@ def run(model, **settings):
     """Each request's scored tokens, and counts of what the plans held."""
     seen, submit = Counter(), ModelRunner.submit
 
-    def spy(runner, plan):
+    def spy(runner, plan, masks):
         seen.update(out=len(plan.swap_out), back=len(plan.swap_in), steps=1, overlapped=len(runner._results))
-        submit(runner, plan)
+        submit(runner, plan, masks)
 
     config = EngineConfig(model=str(model), device="cpu", threads=1, kv_cache_dtype="float32", **settings)
     with mock.patch.object(ModelRunner, "submit", spy), contextlib.closing(start_engine(config)) as engine:
@@ -107,6 +107,6 @@ def test_a_step_runs_on_a_token_that_the_host_has_not_seen(tiny_model):
 def test_host_space_is_bounded(tiny_model, monkeypatch):
     monkeypatch.setattr(swap, "available_memory", lambda: 1 << 30)
     with open_runner(tiny_model, kernels="reference", swap_space=5) as runner:
-        assert runner.capabilities.host_blocks == (1 << 29) // runner.kernels.block_bytes
+        assert runner.capabilities.host_blocks == (1 << 29) // runner.model.kernels.layout.block_bytes
     with pytest.raises(LoadError, match=r"swap_space: .* less than one"), open_runner(tiny_model, swap_space=1e-6):
         pass

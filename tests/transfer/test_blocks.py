@@ -77,7 +77,7 @@ def pair(tiny_model):
 
 def test_only_what_the_decoder_lacks_is_moved(pair):
     reading, decoding, _ = pair
-    block, moved = decoding.engine._replicas[0].scheduler.footprint.lazy_block_bytes, []
+    block, moved = decoding.engine._replicas[0].footprint.lazy_block_bytes, []
     for length, n in ((81, 1), (161, 3), (161, 1), (10, 1)):
         before = decoding.engine.stats().kv_transfer_bytes
         found = split(reading, decoding, prompt(length, 1), SamplingParams(n=n, max_tokens=2))

@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from halimede import LLM, InvalidRequest, LoadError, RequestError
-from halimede.config.transfer import Peers
-from halimede.runner.mooncake import CacheLink
+from halimede.config.kv_transfer import Peers
+from halimede.runner.kv_transfer.mooncake import CacheLink
 from tests.adapters import make_adapter
 from tests.checkpoints import make_checkpoint
 from tests.models.ranks import llm_on_threads

@@ -10,7 +10,7 @@ import pytest
 
 from halimede.protocol.errors import ErrorKind, LoadError
 from halimede.protocol.request import Outbox
-from halimede.runner import defaults
+from halimede.runner.loading import defaults
 from tests.engine.fakes import Stream, request, submit
 from tests.servers import START_SECONDS, alive, wait_until
 from tests.workers.ranks import assert_close, long, open_engine, ranks_of, results

@@ -17,6 +17,7 @@ from halimede.engine.replica import Fuse
 from halimede.protocol.errors import LoadError
 from halimede.workers.connection import pack
 from halimede.workers.identity import identity
+from halimede.workers.messages import Alive
 from halimede.workers.node import Node
 from halimede.workers.rendezvous import Rendezvous
 from tests.checkpoints import edit_json
@@ -58,10 +59,11 @@ def test_a_node_that_differs_is_refused_with_the_difference(tiny_model, tmp_path
 
 
 def test_stray_connections_and_a_second_node_of_one_rank_are_turned_away(tiny_model, tmp_path, cluster, rendezvous):
-    for data in (b"GET / HTTP/1.1\r\n\r\n", pickle.dumps({"node": 1}), pack(["hello", 1, 0, 1, "", 7]), b"\xc1"):
+    for data in (b"GET / HTTP/1.1\r\n\r\n", pickle.dumps({"node": 1}), pack(Alive()), b"\x01\0\0\0\xc1"):
         with socket.create_connection(("127.0.0.1", cluster["master_port"]), 30) as stray:
             stray.sendall(data)
-            assert stray.recv(1) == b""
+            with contextlib.suppress(ConnectionResetError):  # if it was closed with some unread
+                assert stray.recv(1) == b""
     node = Node(*parts(shutil.copytree(tiny_model, tmp_path / "elsewhere"), **cluster, node_rank=1, threads=3))
     with contextlib.ExitStack() as undo:
         node._offer(0, 1, "first", undo)

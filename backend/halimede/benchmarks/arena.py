@@ -14,12 +14,10 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 from halimede.benchmarks import texts
-from halimede.benchmarks.events import events_per_second
-from halimede.benchmarks.peers import STAND_IN, Library, LlamaServer, Script, StandInServer
+from halimede.benchmarks.peers import Library, LlamaServer
 from halimede.benchmarks.plan import Contender, Workload
 from halimede.config.checkpoint import Checkpoint, open_checkpoint
 from halimede.config.engine import EngineConfig
@@ -58,7 +56,6 @@ class Setup:
     openvino_python: Path | None = None
     encoding: str | None = None  # of the dataset
     quantized_model: str = QUANTIZED_MODEL
-    release_python: Path | None = None
     hybrid_model: str | None = None
 
 
@@ -84,8 +81,6 @@ class Arena:
             for path, flag in (programs[contender.kind], (self._gguf(contender), "--gguf-dir")):
                 if path is None or not path.is_file():
                     return f"{flag}: no file {path}" if path else f"needs {flag}"
-        if contender.release and not ((path := self.setup.release_python) and path.is_file()):
-            return f"--release-python: no file {path}" if path else "needs --release-python"
         if contender.gguf and not ((file := self._gguf(contender)) and file.is_file()):
             return f"--gguf-dir: no file {file}" if file else "needs --gguf-dir"
         if contender.draft == "small-int8" and not Path(self._draft(contender)).is_file():
@@ -111,7 +106,7 @@ class Arena:
             case "reading":
                 return self._reading(contender, workload)
             case "bandwidth":
-                from halimede.kernels.cpu.limits import measure_limits  # imports torch
+                from halimede.kernels.cpu.runtime.limits import measure_limits  # imports torch
 
                 return measure_limits(cpu_count())[0] / 1e9
             case "size":
@@ -128,14 +123,8 @@ class Arena:
                 return self._allowance(contender, workload)
             case "start":
                 return self._start_seconds(contender, workload)
-            case "step" | "step_bytes":
+            case "step":
                 return self._step(contender, workload)
-            case "events":
-                return events_per_second(self._stand_in(contender).port, workload.streams, workload.output_len)
-            case "first_event":
-                requests = random_requests(workload.requests, workload.input_len, workload.output_len, 1000)
-                run = _complete(self._stand_in(contender).gateway, requests, 1)
-                return 1000 * median(trace.times[0] - trace.sent for trace in run.traces)
 
     def close(self) -> None:
         self._stack.close()
@@ -253,14 +242,10 @@ class Arena:
                 return server.start_seconds
 
     def _step(self, contender: Contender, workload: Workload) -> float:
-        command = [self._python(contender), STAND_IN / "steps.py", contender.ranks]
-        script = self._keep(contender, lambda: Script(command, _environment(contender)))
-        sampling = {"temperature": 0, "repetition_penalty": 1.1 if workload.penalised else 1}
-        step = script.ask(streams=workload.streams, context=workload.input_len, sampling=sampling)
-        return 1000 * step["seconds"] if workload.kind == "step" else step["bytes"]
+        from halimede.benchmarks.host import TinyModel  # imports torch
 
-    def _python(self, contender: Contender) -> Path:
-        return self.setup.release_python if contender.release and self.setup.release_python else Path(sys.executable)
+        model = self._keep((contender, workload.streams), lambda: TinyModel(workload.streams, contender.ranks))
+        return 1000 * model.step_seconds(workload)
 
     def _endpoint(self, contender: Contender, workload: Workload) -> Endpoint:
         if contender.kind == "llama.cpp":
@@ -275,12 +260,6 @@ class Arena:
 
     def _halimede(self, contender: Contender) -> HalimedeServer:
         return self._keep((self._model(contender), *self._flags(contender)), lambda: self._launch(contender))
-
-    def _stand_in(self, contender: Contender) -> StandInServer:
-        python, model = self._python(contender), _checkpoint(self._model(contender)).path
-        return self._keep(
-            contender, lambda: StandInServer(python, model, self._flags(contender), _environment(contender))
-        )
 
     def _launch(self, contender: Contender, environment: dict[str, str] | None = None) -> HalimedeServer:
         path = Path(self._model(contender)) if contender.gguf else _checkpoint(self._model(contender)).path
@@ -343,7 +322,6 @@ class Arena:
             "--kv-cache-dtype=int8": contender.int8_cache,
             f"--speculative-tokens={SPECULATIVE_TOKENS}": contender.speculative,
             "--self-draft": contender.draft == "self",
-            "--response-rate=1000000": contender.unpaced,
         }
         if contender.draft not in ("", "self"):
             loading = {"load_format": "dummy" if contender.draft == "random" else "auto"}
@@ -361,16 +339,6 @@ class Arena:
 @cache
 def _checkpoint(model: str) -> Checkpoint:
     return open_checkpoint(EngineConfig(model=model))
-
-
-def _environment(contender: Contender) -> dict[str, str]:
-    """A stand-in packs no real weights, so it must keep none."""
-    values = {
-        "PYTHONPATH": str(STAND_IN),
-        "HALIMEDE_STAND_IN": str(contender.stand_in),
-        "HALIMEDE_WEIGHT_CACHE_GIB": "0",
-    }
-    return {} if contender.stand_in is None else values
 
 
 def _complete(endpoint: Endpoint, requests: Sequence[LoadRequest], streams: int) -> Run:

@@ -1,4 +1,4 @@
-"""`python -m halimede.measure.handler`: EndpointHandler against a handler that calls transformers' `generate`."""
+"""`python -m halimede.benchmarks.handler`: EndpointHandler against a handler that calls transformers' `generate`."""
 
 import argparse
 import threading

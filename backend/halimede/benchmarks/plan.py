@@ -5,10 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-Speed = Literal[
-    "rate", "first_token", "decode", "quote", "chat", "reading", "bandwidth", "start", "step", "events", "first_event"
-]
-Kind = Speed | Literal["perplexity", "size", "memory", "allowance", "load_peak", "load_allowance", "step_bytes"]
+Speed = Literal["rate", "first_token", "decode", "quote", "chat", "reading", "bandwidth", "start", "step"]
+Kind = Speed | Literal["perplexity", "size", "memory", "allowance", "load_peak", "load_allowance"]
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,7 @@ class Workload:
     def unit(self) -> str:
         units = {"first_token": "s", "start": "s", "perplexity": "", "reading": "GB/s", "bandwidth": "GB/s"}
         units |= dict.fromkeys(("size", "memory", "allowance", "load_peak", "load_allowance"), "MB")
-        units |= {"step": "ms", "first_event": "ms", "step_bytes": "B", "events": "event/s"}
+        units |= {"step": "ms"}
         return units.get(self.kind, "token/s")
 
 
@@ -44,10 +42,7 @@ class Contender:
     speculative: bool = False
     largest: bool = False  # runs the third model at 16 bits
     draft: Literal["", "small", "small-int8", "self", "random"] = ""  # small is the first model
-    release: bool = False  # the first release, not this code
-    stand_in: float | None = None  # no kernel runs, and a step takes this many seconds
     ranks: int = 1
-    unpaced: bool = False  # Triton sends each response as soon as it can
 
 
 Side = tuple[Contender, Workload]
@@ -101,9 +96,7 @@ def _title(workload: Workload) -> str:
 def _versus(
     name: str, ours: Contender, theirs: Contender, workload: Workload, target: float, title: str = ""
 ) -> Comparison:
-    rule: Literal[">=", ">"] = (
-        ">" if target == 1 and theirs is not OURS and not theirs.release else ">="
-    )  # a peer has to be beaten
+    rule: Literal[">=", ">"] = ">" if target == 1 and theirs is not OURS else ">="  # a peer has to be beaten
     return Comparison(name, title or _title(workload), (ours, workload), (theirs, workload), rule, target)
 
 
@@ -164,44 +157,16 @@ def _drafts() -> list[Comparison]:
 
 
 def _host() -> list[Comparison]:
-    """What lies around the model, beside the first release."""
-    plain, tiny = Workload("step", 256, 2048), Workload("step", 256, 1024, penalised=True)
-    ours, release = (
-        Contender(label, "in_process", release=old, stand_in=0) for label, old in (("Halimede", False), ("0.1", True))
-    )
-    ranks, penalised = replace(ours, label="Halimede TP=2", ranks=2), replace(plain, penalised=True)
-    plan = [
-        Comparison(
-            f"host-{name}",
-            f"A step with no model, 256 {how} streams at 2,048",
-            (side, load),
-            (release, plain),
-            ">=",
-            target,
-        )
-        for name, how, side, load, target in (
-            ("plain", "greedy", ours, plain, 5),
-            ("penalised", "penalised", ours, penalised, 5),
-            ("ranks", "greedy", ranks, plain, 2.5),
-            ("ranks-penalised", "penalised", ranks, penalised, 2.5),
-        )
-    ]
-    sides = tuple((ranks, replace(penalised, kind="step_bytes", input_len=context)) for context in (2048, 128))
-    plan.append(
-        Comparison(
-            "host-bytes", "Bytes a step, context 2,048 against 128", sides[0], sides[1], "<=", 1.02, 1, noisy=False
-        )
-    )
-    ours, release = (replace(side, stand_in=None) for side in (ours, release))
-    plan.append(_versus("host-tiny", ours, release, tiny, 3, "A tiny model's step, 256 penalised streams at 1,024"))
-
-    ours, release = (replace(side, kind="gateway", stand_in=0.01) for side in (ours, release))
-    events, unpaced = Workload("events", 256, 8, 600), replace(release, label="0.1, unpaced", unpaced=True)
+    """What lies around the model. The targets of the first two are in milliseconds."""
+    one, two = Contender("Halimede", "in_process"), Contender("Halimede TP=2", "in_process", ranks=2)
+    crowd, title = Workload("step", 256, 8, 120, penalised=True), "A tiny model's step, 256 penalised streams"
+    long, short = (Workload("step", 8, 8, 6, requests) for requests in (4000, 200))
     return [
-        *plan,
-        _versus("events-256", ours, release, events, 4, "256 streams, steps of 10 ms"),
-        _versus("events-unpaced", ours, unpaced, events, 4, "256 streams, steps of 10 ms"),
-        _versus("events-first", ours, release, Workload("first_event", 1, 8, 2, 40), 1, "First token, steps of 10 ms"),
+        Comparison("host-step", title, (one, crowd), None, "<=", 3),
+        Comparison("host-ranks", title, (two, crowd), None, "<=", 4),
+        Comparison(
+            "host-queue", "The same, 8 streams, 4,000 waiting against 200", (one, long), (one, short), "<=", 1.1
+        ),
     ]
 
 

@@ -1,6 +1,6 @@
 """What sharding a Llama over two CPU ranks gains in speed, and what each rank holds.
 
-    python -m halimede.measure.sharding [MODEL] [--runs N]
+    python -m halimede.benchmarks.sharding [MODEL] [--runs N]
 
 The exit status is 0 only if every target is met.
 """

@@ -64,7 +64,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("llama-server", "a native build of llama.cpp's server"),
         ("gguf-dir", "a folder with MODEL-f16.gguf and MODEL-q8_0.gguf"),
         ("openvino-python", "a Python that has OpenVINO GenAI"),
-        ("release-python", "a Python that has Halimede's first release"),
     ):
         variable = "HALIMEDE_" + flag.upper().replace("-", "_")
         add(f"--{flag}", type=Path, default=os.environ.get(variable) or None, help=f"{what} (default: {variable})")
@@ -126,8 +125,7 @@ def _compare(args: argparse.Namespace) -> int:
     setup = Setup(models["model"], models["large_model"], args.dataset or Path(GSM8K_NAME), *peers)
     if args.quantized_model:
         setup, models["quantized_model"] = replace(setup, quantized_model=args.quantized_model), args.quantized_model
-    release_python = args.release_python and args.release_python.expanduser()
-    setup = replace(setup, encoding=args.encoding, release_python=release_python, hybrid_model=args.hybrid_model)
+    setup = replace(setup, encoding=args.encoding, hybrid_model=args.hybrid_model)
     output = args.output or Path("results/compare.json")
     output.parent.mkdir(exist_ok=True)
     results = Results(describe_machine() | models)

@@ -63,7 +63,7 @@ def _hardware(name: str) -> Iterator[Finding]:
         yield from _accelerator(kind, count)
         return
 
-    from halimede.kernels.cpu.target import HOST
+    from halimede.kernels.cpu.runtime.target import HOST
 
     yield "device", "cpu", False
     if name == "auto" and not torch.cuda.is_available() and (tool := shutil.which("nvidia-smi")):
@@ -80,7 +80,7 @@ def _accelerator(kind: str, count: int) -> Iterator[Finding]:
     import torch
     import torch.distributed as dist
 
-    from halimede.kernels.interface import Precision
+    from halimede.kernels.backend import Precision
     from halimede.runner.selftest.fault import find_fault
 
     module, device = torch.get_device_module(kind), torch.device(kind, 0)

@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _shares(config: EngineConfig, ranks: int, first: int) -> dict[str, Any]:
     """Each server gets devices of its own, or half of the cores, unless it was given its share."""
-    from halimede.runner.defaults import accelerator
+    from halimede.runner.loading.defaults import accelerator
 
     replicas = range(first, first + ranks * config.data_parallel_size, ranks)
     if accelerator(config):

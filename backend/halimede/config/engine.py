@@ -159,7 +159,6 @@ class EngineConfig(BaseModel):
     num_draft_tokens: int | None = Field(
         default=None, ge=0, description="the most tokens in a draft (default: 7); alone, it drafts from n-grams"
     )
-    speculative_tokens: int = Field(default=0, ge=0, le=16, description="as --num-draft-tokens, with 0 for unset")
 
     enable_lora: bool = Field(default=False, description="let requests choose LoRA adapters")
     lora_modules: tuple[str, ...] = Field(default=(), description="adapters, each as NAME=PATH; implies --enable-lora")
@@ -224,6 +223,12 @@ class EngineConfig(BaseModel):
     max_log_len: int | None = Field(default=None, ge=0, description="characters or ids of each text in those lines")
 
     def __init__(self, /, **values: Any) -> None:
+        if other := values.pop("speculative_tokens", None):  # stored files have 0 for unset
+            if values.get("num_draft_tokens") not in (None, other):
+                raise LoadError(
+                    f"num_draft_tokens: {values['num_draft_tokens']} contradicts speculative_tokens: {other}"
+                )
+            values["num_draft_tokens"] = other
         if values.get("attn") == "flash-attn":
             values.setdefault("block_size", 256)
         if isinstance(limits := _parsed(values.get("limit_mm_per_prompt")), dict) and "video" in limits:

@@ -20,6 +20,7 @@ _ALIASES = {
     "quantization": ["-q"],
     "gpu_memory_utilization": ["--device-memory-utilization"],
     "speculative_config": ["-sc"],
+    "num_draft_tokens": ["--speculative-tokens"],
     "nnodes": ["-n"],
     "node_rank": ["-r"],
 }

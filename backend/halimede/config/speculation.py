@@ -77,7 +77,7 @@ def read_speculation(config: EngineConfig) -> Speculation:
         raise LoadError("speculative_config.method: ngram takes no draft model; leave it out, and both are used")
 
     counts = {"speculative_config.num_speculative_tokens": given.num_speculative_tokens}
-    counts |= {"num_draft_tokens": config.num_draft_tokens, "speculative_tokens": config.speculative_tokens or None}
+    counts["num_draft_tokens"] = config.num_draft_tokens
     if (tokens := _agreed(counts)) is None:
         tokens = _USUAL_TOKENS if model or config.self_draft or config.speculative_config else 0
     if tokens > MAX_DRAFT_TOKENS:

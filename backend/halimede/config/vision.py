@@ -1,14 +1,43 @@
-"""The shapes of image encoders, from config.json. Defaults are transformers'."""
+"""The families that see images, and the settings that they share. Defaults are transformers'."""
 
-import math
-from typing import Any, ClassVar, Literal, TypeVar
+from importlib import import_module
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
 
 from halimede.config.checkpoint import Checkpoint
+from halimede.config.text import read_json
 from halimede.protocol.errors import LoadError, first_problem
 
-SPARE_POSITIONS = 32768  # Qwen2.5-VL's positions follow a video's clock, and may be this far ahead of its tokens
+
+class VisionFamily(NamedTuple):
+    """Classes under `halimede.vision`. Each is imported by the process that needs it."""
+
+    model: str
+    processor: str
+
+
+VISION_FAMILIES = {
+    "idefics3": VisionFamily("idefics3.model.Idefics3", "idefics3.processor.Idefics3Processor"),
+    "smolvlm": VisionFamily("idefics3.model.Idefics3", "idefics3.smolvlm_processor.SmolVLMProcessor"),
+    "qwen2_5_vl": VisionFamily("qwen2_5_vl.model.Qwen2_5VL", "qwen2_5_vl.processor.Qwen2_5VLProcessor"),
+    "qwen3_vl": VisionFamily("qwen3_vl.model.Qwen3VL", "qwen3_vl.processor.Qwen3VLProcessor"),
+    "qwen3_vl_moe": VisionFamily("qwen3_vl.model.Qwen3VLMoe", "qwen3_vl.processor.Qwen3VLProcessor"),
+    "qwen3_5": VisionFamily("qwen3_vl.model.Qwen3_5VL", "qwen3_vl.processor.Qwen3VLProcessor"),
+    "qwen3_5_moe": VisionFamily("qwen3_vl.model.Qwen3_5VLMoe", "qwen3_vl.processor.Qwen3VLProcessor"),
+    "mistral3": VisionFamily("mistral3.model.Mistral3", "mistral3.processor.Mistral3Processor"),
+    "gemma3": VisionFamily("gemma3.model.Gemma3VL", "gemma3.processor.Gemma3Processor"),
+}
+Filter = Annotated[int, Field(ge=0, le=5)]  # one of Pillow's
+Means = tuple[float, float, float] | float
+Deviations = tuple[PositiveFloat, PositiveFloat, PositiveFloat] | PositiveFloat
+
+_SCOPES = {"image": "images_kwargs", "video": "videos_kwargs"}  # in mm_processor_kwargs
+
+
+def vision_class(path: str) -> Any:
+    module, _, name = path.rpartition(".")
+    return getattr(import_module(f"halimede.vision.{module}"), name)
 
 
 class VisionSettings(BaseModel):
@@ -40,127 +69,41 @@ class SiglipVision(Tower):
     layer_norm_eps: PositiveFloat = 1e-6
 
 
-class Idefics3Vision(SiglipVision):
-    outer = ("scale_factor",)
+class Preprocessing(VisionSettings):
+    medium: ClassVar[str] = "image"
 
-    hidden_size: PositiveInt = 1152
-    num_attention_heads: PositiveInt = 16
-    patch_size: PositiveInt = 32
-    scale_factor: PositiveInt = 2  # a token stands for a square of this many patches a side
+    resample: Filter = 3
+    do_rescale: bool = True
+    rescale_factor: PositiveFloat = 1 / 255
+    do_normalize: bool = True
+    image_mean: Means = 0.5
+    image_std: Deviations = 0.5
 
-    @model_validator(mode="after")
-    def _divides(self) -> "Idefics3Vision":
-        if self.hidden_size % self.num_attention_heads or self.image_size // self.patch_size % self.scale_factor:
-            raise ValueError("num_attention_heads must divide hidden_size, and scale_factor the patches of a side")
-        return self
-
-
-class Gemma3Vision(SiglipVision):
-    outer = ("mm_tokens_per_image",)
-
-    mm_tokens_per_image: PositiveInt = 256
-
-    @property
-    def pool(self) -> int:
-        """A token stands for a square of this many patches a side."""
-        return self.image_size // self.patch_size // math.isqrt(self.mm_tokens_per_image)
-
-    @model_validator(mode="after")
-    def _divides(self) -> "Gemma3Vision":
-        patches = (self.image_size // self.patch_size) ** 2
-        if self.hidden_size % self.num_attention_heads or not 0 < self.pool**2 * self.mm_tokens_per_image == patches:
-            raise ValueError("num_attention_heads must divide hidden_size, and mm_tokens_per_image tile the patches")
-        return self
+    @classmethod
+    def from_file(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """A file's values, under the names of the fields."""
+        return values
 
 
-class PixtralVision(Tower):
-    outer = (
-        *("spatial_merge_size", "vision_feature_layer", "multimodal_projector_bias", "projector_hidden_act"),
-        *("image_token_index", "image_token_id"),
-    )
-
-    hidden_size: PositiveInt = 1024
-    intermediate_size: PositiveInt = 4096
-    num_hidden_layers: PositiveInt = 24
-    num_attention_heads: PositiveInt = 16
-    patch_size: PositiveInt = 16
-    hidden_act: Literal["gelu", "silu"] = "gelu"
-    spatial_merge_size: PositiveInt = 2
-    vision_feature_layer: int = -1  # of the layers' outputs, with the input as number 0
-    multimodal_projector_bias: bool = False
-    projector_hidden_act: Literal["gelu"] = "gelu"
-    image_token_index: NonNegativeInt = 10
-    image_token_id: NonNegativeInt | None = None  # the same, under its newer name
-
-    @property
-    def image_token(self) -> int:
-        return self.image_token_index if self.image_token_id is None else self.image_token_id
-
-    @model_validator(mode="after")
-    def _fits(self) -> "PixtralVision":
-        outputs = self.num_hidden_layers + 1
-        if self.hidden_size % (4 * self.num_attention_heads) or not -outputs <= self.vision_feature_layer < outputs:
-            raise ValueError("4 x num_attention_heads must divide hidden_size, and vision_feature_layer name a layer")
-        return self
+class ClipColours(Preprocessing):
+    image_mean: Means = (0.48145466, 0.4578275, 0.40821073)
+    image_std: Deviations = (0.26862954, 0.26130258, 0.27577711)
 
 
-class QwenVision(Tower):
-    hidden_size: PositiveInt = 1152
-    intermediate_size: PositiveInt = 4304
-    depth: PositiveInt = 27
-    num_heads: PositiveInt = 16
-    patch_size: PositiveInt = 16
-    temporal_patch_size: PositiveInt = 2
-    spatial_merge_size: PositiveInt = 2
+class VideoPreprocessing(Preprocessing):
+    medium = "video"
 
-    @model_validator(mode="after")
-    def _divides(self) -> "QwenVision":
-        if self.hidden_size % (4 * self.num_heads):
-            raise ValueError("4 x num_heads must divide hidden_size")
-        return self
+    fps: PositiveFloat = 2  # frames taken from each second
+    max_frames: PositiveInt = 768
 
 
-class Qwen2_5Vision(QwenVision):
-    hidden_size: PositiveInt = 3584
-    intermediate_size: PositiveInt = 3420
-    depth: PositiveInt = 32
-    patch_size: PositiveInt = 14
-    hidden_act: Literal["silu"] = "silu"
-    window_size: PositiveInt = 112  # in pixels
-    fullatt_block_indexes: tuple[NonNegativeInt, ...] = (7, 15, 23, 31)
-    tokens_per_second: PositiveFloat = 4  # positions, in spite of the name
+class Edge(VisionSettings):
+    model_config = ConfigDict(extra="forbid")
 
-    @model_validator(mode="after")
-    def _holds_a_token(self) -> "Qwen2_5Vision":
-        if self.window_size < self.patch_size * self.spatial_merge_size:
-            raise ValueError("window_size must be at least patch_size x spatial_merge_size")
-        return self
+    longest_edge: PositiveInt
 
 
-class Qwen3_5Vision(QwenVision):
-    num_position_embeddings: PositiveInt = 2304
-    hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
-
-    @property
-    def taps(self) -> tuple[int, ...]:
-        """The layers whose outputs also go to the text model."""
-        return ()
-
-
-class Qwen3Vision(Qwen3_5Vision):
-    deepstack_visual_indexes: tuple[NonNegativeInt, ...] = (8, 16, 24)
-
-    @property
-    def taps(self) -> tuple[int, ...]:
-        return self.deepstack_visual_indexes
-
-    @model_validator(mode="after")
-    def _fits(self) -> "Qwen3Vision":
-        if max(self.taps, default=0) >= self.depth:
-            raise ValueError("deepstack_visual_indexes must lie below depth")
-        return self
-
-
+P = TypeVar("P", bound=Preprocessing)
 S = TypeVar("S", bound=VisionSettings)
 T = TypeVar("T", bound=Tower)
 
@@ -178,3 +121,34 @@ def checked(kind: type[S], values: dict[str, Any], where: str) -> S:
         return kind.model_validate({key: value for key, value in values.items() if value is not None})
     except ValidationError as error:
         raise LoadError(": ".join(filter(None, (where, *first_problem(error))))) from None
+
+
+def read_preprocessing(
+    kind: type[P], checkpoint: Checkpoint, overrides: dict[str, Any] | None, beside: type[Preprocessing] | None = None
+) -> P:
+    """`beside` is the model's other medium. As in transformers, an override goes to each medium that has its key."""
+    file, values = _stored(kind.medium, checkpoint)
+    settings = checked(kind, kind.from_file(values), file).model_dump()
+    given = dict(overrides or {})
+    scoped = {each.medium: given.pop(_SCOPES[each.medium], {}) for each in (kind, beside) if each}[kind.medium]
+    if not isinstance(scoped, dict):
+        raise LoadError(f"mm_processor_kwargs: {_SCOPES[kind.medium]} must be an object")
+    elsewhere = beside.model_fields.keys() - settings.keys() if beside else set()
+    own = {name: value for name, value in given.items() if name not in elsewhere} | scoped
+    if "size" in own:  # or else the file's other spelling would win
+        settings |= dict.fromkeys(settings.keys() & {"min_pixels", "max_pixels"})
+    for name, value in own.items():
+        if name not in settings:
+            known = ", ".join([*settings, *(() if name in scoped else sorted(elsewhere))])
+            raise LoadError(f"mm_processor_kwargs: {name!r:.80} is not one of {known}")
+        settings[name] = settings[name] | value if isinstance(value, dict) and name == "size" else value
+    return checked(kind, settings, "mm_processor_kwargs")
+
+
+def _stored(medium: str, checkpoint: Checkpoint) -> tuple[str, dict[str, Any]]:
+    """A file's name and values. Videos go by the settings of images unless they have their own."""
+    combined = checkpoint.path / "processor_config.json"
+    alone = checkpoint.path / f"{'video_' * (medium == 'video')}preprocessor_config.json"
+    if combined.exists() and isinstance(values := read_json(combined).get(f"{medium}_processor"), dict):
+        return str(combined), values
+    return _stored("image", checkpoint) if medium == "video" and not alone.exists() else (str(alone), read_json(alone))

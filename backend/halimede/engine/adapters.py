@@ -2,14 +2,14 @@
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
 
-from halimede.engine.gate import Gate
+from halimede.engine.gate import Gate, run_job
 from halimede.engine.scheduler import Scheduler
 from halimede.engine.sequence import Sequence
 from halimede.protocol.errors import ErrorKind, RequestError
+from halimede.protocol.jobs import LoadAdapter
 from halimede.protocol.request import Adapter, EngineOutput, EngineStats
-from halimede.protocol.step import Executor, JobDone
+from halimede.protocol.step import Executor
 
 
 @dataclass(eq=False)
@@ -29,9 +29,9 @@ class AdapterGate(Gate):
         self._loaded: deque[tuple[_Slot, str | None]] = deque()
         self._changed = False
 
-    def check(self, adapter: Adapter, done: JobDone) -> None:
-        """Have the ranks read an adapter and hold it against the model. Any thread may ask."""
-        self._executor.begin("load_adapter", (adapter.path, adapter.digest, None), done)
+    def check(self, adapter: Adapter) -> list[list[str]]:
+        """Has the ranks read an adapter and hold it against the model. Any thread may ask."""
+        return run_job(self._executor, LoadAdapter(adapter.path, adapter.digest, slot=None))
 
     def holds(self, seq: Sequence) -> bool:
         if seq.adapter is None:
@@ -88,12 +88,12 @@ class AdapterGate(Gate):
         return freed
 
     def _load(self, slot: _Slot, adapter: Adapter) -> None:
-        def done(error: str | None, _: Any) -> None:
+        def done(error: str | None, _: object) -> None:
             self._loaded.append((slot, error))
             self._scheduler.wake()
 
         slot.digest, slot.loading = adapter.digest, True
-        self._executor.begin("load_adapter", (adapter.path, adapter.digest, slot.number), done)
+        self._executor.begin(LoadAdapter(adapter.path, adapter.digest, slot.number), done)
 
     def _slot_of(self, adapter: Adapter) -> _Slot | None:
         return next((slot for slot in self._slots if slot.digest == adapter.digest), None)

@@ -183,9 +183,9 @@ class BlockPool:
             self._append(seq, index, self._take(group.width))
 
     def _append(self, seq: Sequence, index: int, page: int) -> None:
-        column, lane_length = self._columns[index] + len(seq.tables[index]), self.groups[index].pages
-        for lane, block in enumerate(self._blocks[page]):
-            seq.unsent += column + lane * lane_length, block
+        column, row_length = self._columns[index] + len(seq.tables[index]), self.groups[index].pages
+        for row, block in enumerate(self._blocks[page]):
+            seq.unsent += column + row * row_length, block
         seq.tables[index].append(page)
 
     def _pin(self, page: int) -> None:

@@ -1,4 +1,4 @@
-"""What a step does for the sequences that need more than a count: images, grammars, logprobs, drafts and endings.
+"""What a step does for the sequences that need more than a count: grammars, logprobs, drafts and endings.
 
 These features live here, so that the scheduler deals in token counts and blocks alone.
 """
@@ -12,20 +12,19 @@ import numpy as np
 from halimede.engine.sequence import Sequence
 from halimede.engine.speculation.draft import Draft
 from halimede.protocol.errors import ErrorKind, RequestError
-from halimede.protocol.media import StepMedia
 from halimede.protocol.request import EngineOutput, FinishReason
-from halimede.protocol.step import MASKED, PENDING, Chunk, StepPlan, StepResult
+from halimede.protocol.step import MASKED, StepPlan, StepResult
 
 T = TypeVar("T")
 
 
 @dataclass(slots=True)
-class Step:
+class ScheduledStep:
     """A plan, with what the scheduler needs to take its result."""
 
     plan: StepPlan
     seqs: np.ndarray  # one per chunk
-    tenancy: np.ndarray  # of each one's slot
+    generation: np.ndarray  # of each one's slot
     open_slots: int
     drafts: dict[Sequence, Draft]
     began: float
@@ -33,39 +32,15 @@ class Step:
     ahead: bool = False  # a grammar of it needs the token of an earlier step, which is still in flight
 
 
-def step_media(step: Step) -> StepMedia | None:
-    chunks = []
-    for seq, (_, start, count, drafts, scored, samples, _) in zip(step.seqs, step.plan.chunks.T.tolist(), strict=True):
-        tokens = [
-            *(seq.tokens[start : start + count - drafts] or [PENDING]),
-            *(step.drafts[seq].tokens if drafts else ()),
-        ]
-        sampling = seq.sampling if samples else None
-        chunks.append(Chunk(seq.id, tokens, start, seq.tables[0], sampling, drafts, scored, seq.media))
-    return batch_media(step.seqs.tolist(), chunks)
-
-
-def batch_media(seqs: list[Sequence], chunks: list[Chunk]) -> StepMedia | None:
-    """A step's images, as the model's processor batches them. If it fails, so do the sequences that have any."""
-    batch = next((seq.batch_media for seq in seqs if seq.media), None)
-    try:
-        return _guarded("the image processor", batch, chunks) if batch else None
-    except RequestError as error:
-        for seq in seqs:
-            if seq.media:
-                seq.abort = error
-        return None
-
-
-def fill_masks(step: Step) -> np.ndarray:
-    """For `Executor.constrain`. A sequence that has failed or ended gets an empty mask, and its token is dropped."""
+def fill_masks(step: ScheduledStep) -> np.ndarray:
+    """A sequence that has failed or ended gets an empty mask, and its token is dropped."""
     masks: list[bytes] = []
     for seq in step.seqs[step.plan.chunks[MASKED] > 0]:
         if seq in step.drafts:
             masks += step.drafts[seq].masks
             continue
         try:
-            masks.append(b"" if seq.abort or seq.ended else _guarded("the output constraint", seq.constraint.mask))
+            masks.append(b"" if seq.abort or seq.ended else guarded("the output constraint", seq.constraint.mask))
         except RequestError as error:
             seq.abort = error
             masks.append(b"")
@@ -108,7 +83,7 @@ def take_result(
         finish = seq.limit_reason
     if finish is None and seq.constraint:
         for token in tokens:
-            _guarded("the output constraint", seq.constraint.advance, token)
+            guarded("the output constraint", seq.constraint.advance, token)
     wanted = samples and seq.sampling.params.logprobs is not None
     logprobs = [result.logprobs[first + index] for index in range(len(tokens))] if wanted else None
     output, seq.prompt_scores = EngineOutput(tokens, logprobs, seq.prompt_scores, finish=finish), None
@@ -116,7 +91,7 @@ def take_result(
     return output
 
 
-def _guarded(name: str, method: Callable[..., T], *arguments: Any) -> T:
+def guarded(name: str, method: Callable[..., T], *arguments: Any) -> T:
     """Whatever a request's own code raises fails its own request, not the engine."""
     try:
         return method(*arguments)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import as_completed
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from loguru import logger
 
@@ -17,17 +17,16 @@ from halimede.config.engine import EngineConfig
 from halimede.config.lora import lora_limits
 from halimede.engine.adapters import AdapterGate
 from halimede.engine.admission import make_sequence
-from halimede.engine.gate import wait_for
 from halimede.engine.queue import RequestQueue
 from halimede.engine.replica import MakeGate, Replica, StartExecutor
 from halimede.protocol.cache import token_capacity
-from halimede.protocol.errors import ErrorKind, LoadError, RequestError, timed_out
+from halimede.protocol.errors import ErrorKind, RequestError, timed_out
 from halimede.protocol.histogram import Counts, Histogram
 from halimede.protocol.request import Adapter, EngineOutput, EngineRequest, EngineStats, Outbox
 from halimede.protocol.step import Footprint
 
 if TYPE_CHECKING:
-    from halimede.engine.transfer.connector import Connector
+    from halimede.engine.kv_transfer.connector import Connector
 
 
 @dataclass(order=True, slots=True)
@@ -94,8 +93,8 @@ class Engine:
     @property
     def promised_bytes(self) -> int:
         """The RAM that its KV cache has not touched yet, and will."""
-        serving = filter(None, [replica.scheduler for replica in self._replicas])
-        return sum(each.pool.untouched * each.footprint.lazy_block_bytes for each in serving)
+        serving = [(replica.scheduler, replica.footprint) for replica in self._replicas]
+        return sum(each.pool.untouched * footprint.lazy_block_bytes for each, footprint in serving if each)
 
     def ticket(self) -> int:
         """A call's place in the order of arrival."""
@@ -121,15 +120,12 @@ class Engine:
             if not seq.started:
                 self._expire_at(0, seq.id)
 
-    def check_adapter(self, adapter: Adapter) -> list[Any]:
+    def check_adapter(self, adapter: Adapter) -> list[list[str]]:
         """What each rank of a replica says of an adapter. It waits for them, and raises LoadError or RequestError."""
         gates = (gate for each in self._replicas if (scheduler := each.scheduler) for gate in scheduler.gates)
         if (gate := next((gate for gate in gates if isinstance(gate, AdapterGate)), None)) is None:
             raise RequestError(ErrorKind.UNAVAILABLE, "no replica serves")
-        error, results = wait_for(partial(gate.check, adapter))
-        if error:
-            raise LoadError(error)
-        return results
+        return gate.check(adapter)
 
     def adapters_in_use(self) -> list[tuple[Adapter, bool]]:
         """Of each open request that has one, with whether that is running."""

@@ -8,12 +8,14 @@ from functools import partial
 
 import numpy as np
 
-from halimede.engine.chunks import batch_media
+from halimede.engine.chunks import ScheduledStep, guarded
+from halimede.engine.gate import Gate
 from halimede.engine.sequence import Sequence
+from halimede.engine.slots import Slots
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.media import StepMedia
-from halimede.protocol.request import Media
-from halimede.protocol.step import Chunk, Executor
+from halimede.protocol.request import EngineOutput, Media
+from halimede.protocol.step import PENDING, Chunk, Executor
 
 
 @dataclass(eq=False)
@@ -25,17 +27,31 @@ class _Entry:
     error: str | None = None
 
 
-class EncoderCache:
+class EncoderCache(Gate):
     """Accounts for the features that the executor keeps. Images that no sequence holds stay while there is room."""
 
     def __init__(
-        self, executor: Executor, timeout: float, wake: Callable[[], None], clock: Callable[[], float] = time.monotonic
+        self,
+        executor: Executor,
+        slots: Slots,
+        timeout: float,
+        wake: Callable[[], None],
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._executor, self._timeout, self._wake, self._clock = executor, timeout, wake, clock
         self._room, self._whole = executor.capabilities.image_tokens, executor.capabilities.whole_images
         self._entries: dict[bytes, _Entry] = {}  # by digest, the least recently used first
-        self._keys = itertools.count()
-        self._heard_at = clock()
+        self._slots, self._keys, self._heard_at = slots, itertools.count(), clock()
+        self._pictured: set[Sequence] = set()  # those that have images
+
+    def holds(self, seq: Sequence) -> bool:
+        if seq.media:
+            self._pictured.add(seq)
+        return False
+
+    def ended(self, seq: Sequence, output: EngineOutput) -> None:
+        self._pictured.discard(seq)
+        seq.media = ()  # its pixels go before its caller hears of the end, and sends more
 
     def runnable(self, seq: Sequence, start: int, count: int) -> int:
         """How many of `count` tokens from `start` on come before the first image that is not encoded yet."""
@@ -51,20 +67,26 @@ class EncoderCache:
                         break
         return count
 
-    def whole(self, seq: Sequence, end: int) -> int:
-        """Where a chunk must end instead, if the model takes images whole."""
+    def chunk_end(self, seq: Sequence, end: int) -> int:
+        """A model may take images whole."""
         return next((item.end for item in seq.media if item.start < end < item.end), end) if self._whole else end
 
-    def by_key(self, media: StepMedia | None) -> StepMedia | None:
-        """A step's images as the executor knows them. It has had their pixels."""
-        for image in media["images"] if media and self._room else ():
-            image["digest"], image["arrays"] = self._entries[image["digest"]].key, {}
-        return media
-
-    def trim(self, scheduled: np.ndarray) -> None:
-        """Call it between steps, with the tokens scheduled in each slot. It raises if the encoder hangs."""
-        if not self._entries:
+    def complete(self, step: ScheduledStep) -> None:
+        """The executor has had the images' pixels, and knows them by key."""
+        if not self._pictured:
             return
+        step.plan.media = media = _step_media(step)
+        if media and self._room:
+            for image in media["images"]:
+                image["digest"], image["arrays"] = self._entries[image["digest"]].key, {}
+
+    def poll(self) -> list[Sequence]:
+        """It raises if the encoder hangs."""
+        if self._entries:
+            self._trim(self._slots.scheduled)
+        return []
+
+    def _trim(self, scheduled: np.ndarray) -> None:
         dropped, total = [], sum(entry.tokens for entry in self._entries.values())
         for digest, entry in list(self._entries.items()):
             entry.holders = {seq for seq in entry.holders if _needs(seq, digest, scheduled)}
@@ -86,7 +108,7 @@ class EncoderCache:
             if sum(other.tokens for other in ahead) > self._room:
                 return None
             whole = Chunk(seq.id, seq.tokens[item.start : item.end], item.start, (), media=seq.media)
-            if (media := batch_media([seq], [whole])) is None:
+            if (media := _batch_media([seq], [whole])) is None:
                 return None
             if all(other.done for other in self._entries.values()):
                 self._heard_at = self._clock()
@@ -103,3 +125,27 @@ class EncoderCache:
 
 def _needs(seq: Sequence, digest: bytes, scheduled: np.ndarray) -> bool:
     return bool(seq.tables) and any(item.digest == digest and item.end > scheduled[seq.slot] for item in seq.media)
+
+
+def _step_media(step: ScheduledStep) -> StepMedia | None:
+    chunks = []
+    for seq, (_, start, count, drafts, scored, samples, _) in zip(step.seqs, step.plan.chunks.T.tolist(), strict=True):
+        tokens = [
+            *(seq.tokens[start : start + count - drafts] or [PENDING]),
+            *(step.drafts[seq].tokens if drafts else ()),
+        ]
+        sampling = seq.sampling if samples else None
+        chunks.append(Chunk(seq.id, tokens, start, seq.tables[0], sampling, drafts, scored, seq.media))
+    return _batch_media(step.seqs.tolist(), chunks)
+
+
+def _batch_media(seqs: list[Sequence], chunks: list[Chunk]) -> StepMedia | None:
+    """A step's images, as the model's processor batches them. If it fails, so do the sequences that have any."""
+    batch = next((seq.batch_media for seq in seqs if seq.media), None)
+    try:
+        return guarded("the image processor", batch, chunks) if batch else None
+    except RequestError as error:
+        for seq in seqs:
+            if seq.media:
+                seq.abort = error
+        return None

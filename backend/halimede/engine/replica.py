@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from loguru import logger
 
 from halimede.config.engine import EngineConfig
+from halimede.engine.assembly import make_scheduler
 from halimede.engine.gate import Gate
 from halimede.engine.loop import StepLoop
 from halimede.engine.queue import RequestQueue
@@ -70,7 +71,7 @@ class Replica:
     ) -> None:
         self.loaded: Future[tuple[Capabilities, Footprint]] = Future()  # the outcome of the first start
         self.scheduler: Scheduler | None = None  # while it serves
-        self.totals, self.gaps = EngineStats(), Histogram()
+        self.totals, self.gaps, self.footprint = EngineStats(), Histogram(), Footprint()
         self.problem = ""  # why it last stopped serving
         self.stuck: threading.Thread | None = None  # a step thread that would not end
         self.lost = False  # its device cannot be used again by this process
@@ -130,9 +131,10 @@ class Replica:
         executor, gates = None, list[Gate]()
         try:
             executor = self._start(self._index, fuse)
-            scheduler = Scheduler(self._config, executor, self._queue, self.totals, gaps=self.gaps)
-            scheduler.gates = gates
-            gates.extend(make(scheduler, executor, self.totals) for make in self._gates)
+            scheduler = make_scheduler(self._config, executor, self._queue, self.totals, gaps=self.gaps)
+            self.footprint, gates = executor.footprint, scheduler.gates
+            for make in self._gates:
+                gates.append(make(scheduler, executor, self.totals))
             with self._lock:
                 if fuse.reason:
                     raise RuntimeError(fuse.reason)

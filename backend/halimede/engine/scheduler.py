@@ -5,24 +5,18 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from operator import attrgetter
 
 import numpy as np
 
 from halimede.config.engine import EngineConfig
-from halimede.config.speculation import read_speculation
-from halimede.engine.blocks import BlockPool
-from halimede.engine.chunks import Step, step_media, take_result
+from halimede.engine.chunks import ScheduledStep, take_result
 from halimede.engine.gate import Gate
 from halimede.engine.grammar_pacing import GrammarPacing
-from halimede.engine.images import EncoderCache
 from halimede.engine.queue import RequestQueue
 from halimede.engine.sequence import Sequence
 from halimede.engine.slots import Slots
-from halimede.engine.speculation.draft import Draft, Proposer
+from halimede.engine.speculation.draft import Draft
 from halimede.engine.speculation.drafter import Drafter
-from halimede.engine.speculation.model import ModelProposer
-from halimede.engine.speculation.ngram import NgramProposer
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.histogram import Histogram
 from halimede.protocol.request import EngineOutput, EngineStats
@@ -34,7 +28,7 @@ from halimede.protocol.step import (
     SAMPLES,
     SLOT,
     START,
-    Executor,
+    Capabilities,
     StepPlan,
     StepResult,
     table,
@@ -42,8 +36,6 @@ from halimede.protocol.step import (
 
 LOAD_IN_TOKENS = 64  # between replicas, one more running sequence weighs as much as this many cached tokens
 PROMPTS_AT_ONCE = 8  # while a long prompt is being read, a short one can pass it and the rest of so many
-
-_ABORT, _MEDIA, _SLOT = map(attrgetter, ("abort", "media", "slot"))
 
 
 @dataclass(slots=True)
@@ -60,44 +52,29 @@ class Scheduler:
     def __init__(
         self,
         config: EngineConfig,
-        executor: Executor,
+        can: Capabilities,
         queue: RequestQueue,
+        slots: Slots,
+        drafter: Drafter,
         totals: EngineStats,
-        clock: Callable[[], float] = time.perf_counter,
-        gaps: Histogram | None = None,
+        gaps: Histogram,
+        clock: Callable[[], float],
     ) -> None:
         """`gaps` gets the time between each sequence's outputs."""
-        self._gaps = gaps or Histogram()
-        can = executor.capabilities
-        self.images = EncoderCache(executor, config.step_timeout, self.wake)
-        self.footprint = executor.footprint
-        self.pool = BlockPool(can.num_blocks, config.block_size, can.cache_groups(config.block_size), can.host_blocks)
-        self.slots = Slots(min(config.max_num_seqs, can.num_blocks))  # each has a block of its own
+        self._config, self._can, self._queue, self._drafter = config, can, queue, drafter
+        self._totals, self._gaps = totals, gaps
+        self.slots, self.pool = slots, slots.pool
         self.running: list[Sequence] = []  # sorted, like `waiting`, the most urgent first
         self.waiting: list[Sequence] = []  # claimed from the queue and holding no blocks, mostly after preemption
         self.gates: list[Gate] = []
         self.parked: set[Sequence] = set()  # claimed too, and held by a gate
         self.woken = False
         self._order: np.ndarray | None = None  # the slots of `running`, until it changes
-        self._pictured = False  # whether any of them has images
         self._bounded = any(group.bounded for group in self.pool.groups)
-        self._config = config
-        self._can = can
-        self._queue = queue
-        self._totals = totals
-        speculation = read_speculation(config)
-        proposers: list[Proposer] = [] if speculation.mtp else [NgramProposer(*speculation.lookup)]
-        if can.draft_length:
-            budget = config.max_num_batched_tokens
-            proposers.append(
-                ModelProposer(executor, self.slots, self.pool, budget, self._extend_draft, clock, speculation.mtp)
-            )
-        off = not can.speculation or ((speculation.draft or speculation.mtp) and not can.draft_length)
-        self._drafter = Drafter(proposers, 0 if off else speculation.tokens, can.free_rows, clock)
-        self._grammars = GrammarPacing(self.slots, clock)
+        self._grammars = GrammarPacing(slots, clock)
         self._full = False  # the last sequence that it looked at did not fit
 
-    def schedule(self) -> Step | None:
+    def schedule(self) -> ScheduledStep | None:
         """The next step, or None if nothing can run until a result or a request arrives."""
         config, s = self._config, self.slots
         swaps = len(self.running) if config.max_swaps_per_step is None else config.max_swaps_per_step
@@ -108,10 +85,9 @@ class Scheduler:
             for seq in self.parked.intersection(gate.poll()):
                 self.parked.remove(seq)
                 bisect.insort(self.waiting, seq)
-        for seq in list(filter(_ABORT, [*self.running, *self.waiting, *self.parked])):
+        for seq in [seq for seq in (*self.running, *self.waiting, *self.parked) if seq.abort]:
             self._end(seq, EngineOutput(error=seq.abort))
         self._make_way(budget)
-        self.images.trim(s.scheduled)
         if self._bounded:
             self._grow_prompts(budget)
 
@@ -128,7 +104,7 @@ class Scheduler:
             chunks = np.hstack([chunks, table(budget.chunks, COLUMNS)])
         return self._step(chunks, drafts, not budget.chunks)
 
-    def update(self, step: Step, result: StepResult) -> None:
+    def update(self, step: ScheduledStep, result: StepResult) -> None:
         """Take the result of the oldest step in flight."""
         s, chunks = self.slots, step.plan.chunks
         if result.open_slots != step.open_slots:
@@ -136,7 +112,7 @@ class Scheduler:
         self._drafter.timed(step.began, len(result.tokens) * step.decodes)
         slots, ends = chunks[SLOT].astype(np.intp), step.plan.logit_counts.cumsum()
         tokens, lengths = result.tokens[ends - 1], chunks[START] + 2
-        live = s.tenancy[slots] == step.tenancy  # the others were preempted or stopped meanwhile
+        live = s.generation[slots] == step.generation  # the others were preempted or stopped meanwhile
         self._gaps.add_all(s.gaps(slots[live & (chunks[SAMPLES] > 0)]))
         bare = live & s.bare[slots] & (lengths < s.limit[slots]) & ~s.may_end(tokens)
         if step.drafts:
@@ -162,7 +138,7 @@ class Scheduler:
 
     @property
     def stalled(self) -> bool:
-        """After a turn that ran nothing: whether some sequence waits for an image, a gate or blocks."""
+        """After a turn that ran nothing: whether some sequence waits for a gate or for blocks."""
         return bool(self.running or self.waiting or self.parked or (self._full and self._queue.first(self)))
 
     def wake(self) -> None:
@@ -174,8 +150,7 @@ class Scheduler:
 
     def _running_slots(self) -> np.ndarray:
         if self._order is None:
-            self._order = np.fromiter(map(_SLOT, self.running), np.intp, len(self.running))
-            self._pictured = any(map(_MEDIA, self.running))
+            self._order = np.array([seq.slot for seq in self.running], np.intp)
         return self._order
 
     def _reading(self, slots: np.ndarray) -> np.ndarray:
@@ -183,20 +158,19 @@ class Scheduler:
         s = self.slots
         return s.scheduled[slots] < np.maximum(s.prompt_length[slots], s.length[slots] - 1)
 
-    def _step(self, chunks: np.ndarray, drafts: dict[Sequence, Draft], decodes: bool) -> Step | None:
-        """Even with no chunk, a sequence that waits for an image may need copies, and an idle runner can free slots."""
+    def _step(self, chunks: np.ndarray, drafts: dict[Sequence, Draft], decodes: bool) -> ScheduledStep | None:
+        """Even with no chunk, a sequence that waits for a gate may need copies, and an idle runner can free slots."""
         s, plan = self.slots, StepPlan(chunks)
         self.pool.host.flush(plan)
         if not (len(plan) or plan.swap_out or plan.swap_in or (s.released and not self.running)):
             return None
         s.describe(plan, {seq: draft.tokens for seq, draft in drafts.items()})
         slots = chunks[SLOT].astype(np.intp)
-        step = Step(plan, s.seqs[slots], s.tenancy[slots], s.open, drafts, self._drafter.now(), decodes)
+        step = ScheduledStep(plan, s.seqs[slots], s.generation[slots], s.open, drafts, self._drafter.now(), decodes)
         chunks[MASKED] = masked = s.constrained[slots] & chunks[SAMPLES]
         step.ahead = plan.masked and bool((masked & (chunks[START] >= s.length[slots])).any())
-        self._running_slots()
-        if self._pictured:
-            plan.media = self.images.by_key(step_media(step))
+        for gate in self.gates:
+            gate.complete(step)
         self._totals.steps += len(plan) > 0
         return step
 
@@ -251,7 +225,7 @@ class Scheduler:
         chunks = np.zeros((COLUMNS, len(slots)), np.int32)
         chunks[SLOT], chunks[START], chunks[COUNT], chunks[SAMPLES] = slots, s.scheduled[slots], 1, 1
         spare = budget.tokens - len(slots)
-        drafts = self._drafter.draft(s.seqs[slots].tolist(), spare, self._extend_draft) if speculate else {}
+        drafts = self._drafter.draft(s.seqs[slots].tolist(), spare, s.extend_for_guesses) if speculate else {}
         if drafts:
             chunks[DRAFTS] = [len(drafts[seq].tokens) if seq in drafts else 0 for seq in s.seqs[slots]]
             chunks[COUNT] += chunks[DRAFTS]
@@ -291,8 +265,9 @@ class Scheduler:
             return
         start, length = int(self.slots.scheduled[seq.slot]), len(seq.tokens)
         count = min(length - start, budget.tokens) if self._can.chunking else length - start
-        count = self.images.runnable(seq, start, count)
-        while count and not self._extend(seq, end := self.images.whole(seq, start + count)):
+        for gate in self.gates:
+            count = gate.runnable(seq, start, count)
+        while count and not self.slots.extend(seq, end := self._chunk_end(seq, start + count)):
             count //= 2
         if count:
             self.slots.scheduled[seq.slot], count = end, end - start
@@ -333,7 +308,7 @@ class Scheduler:
                 computing = set(map(self.pool.next_hash, s.seqs[order], s.computed[order].tolist()))
             if seq.abort:
                 self._finish(seq, EngineOutput(error=seq.abort))
-            elif self.gates and any(gate.holds(seq) for gate in self.gates):
+            elif any(gate.holds(seq) for gate in self.gates):
                 self.parked.add(seq)
             elif self._caches(seq) and (wanted := self.pool.next_hash(seq, cached)) and wanted in computing:
                 twins.append(seq)  # another sequence is computing the same tokens: a step later they are in the cache
@@ -365,7 +340,7 @@ class Scheduler:
         first = not seq.started
         self._queue.start(seq, self)
         self.pool.assign(seq, cached)
-        self.slots.assign(seq, cached, self.pool.room(seq))
+        self.slots.assign(seq, cached)
         bisect.insort(self.running, seq)
         self._order = None
         if first:
@@ -388,18 +363,14 @@ class Scheduler:
 
     def _grow(self, budget: _Budget, seq: Sequence) -> None:
         """Find pages for the sequence's next token, from less urgent ones if need be. The least urgent waits."""
-        end = self.images.whole(seq, int(self.slots.scheduled[seq.slot]) + 1)
-        while not self._extend(seq, end) and self.running[-1] is not seq:
+        end = self._chunk_end(seq, int(self.slots.scheduled[seq.slot]) + 1)
+        while not self.slots.extend(seq, end) and self.running[-1] is not seq:
             self._preempt(budget)
 
-    def _extend(self, seq: Sequence, tokens: int) -> bool:
-        if tokens > self.slots.room[seq.slot] and self.pool.grow(seq, tokens):
-            self.slots.room[seq.slot] = self.pool.room(seq)
-        return bool(tokens <= self.slots.room[seq.slot])
-
-    def _extend_draft(self, seq: Sequence, tokens: int) -> bool:
-        undoable = all(group.can_undo(len(seq.tokens) - 1, tokens) for group in self.pool.groups)
-        return undoable and self._extend(seq, tokens)
+    def _chunk_end(self, seq: Sequence, end: int) -> int:
+        for gate in self.gates:
+            end = gate.chunk_end(seq, end)
+        return end
 
     def _preempt(self, budget: _Budget) -> None:
         """The least urgent sequence leaves its blocks in the cache, and resumes from those that are still there."""
@@ -423,7 +394,6 @@ class Scheduler:
         for gate in self.gates:
             gate.ended(seq, output)
         self._drafter.forget(seq)
-        seq.media = ()  # its pixels go before its caller hears of the end, and sends more
         self._queue.end(seq, output)
 
     def _release(self, seq: Sequence, swap: bool = True) -> None:

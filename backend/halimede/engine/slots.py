@@ -5,33 +5,26 @@ has a slot of the same number for each, and `describe` tells it what it lacks.
 """
 
 import time
-from collections import deque
-from itertools import compress
-from operator import attrgetter
 
 import numpy as np
 
+from halimede.engine.blocks import BlockPool
 from halimede.engine.sequence import Sequence
 from halimede.protocol.step import NO_CELLS, SLOT, StepPlan
 
 _END_MASK = (1 << 14) - 1
-_TOKENS, _PENDING, _LISTENING = map(attrgetter, ("tokens", "outbox.pending", "outbox.listening"))
 
 
 class Slots:
-    def __init__(self, count: int) -> None:
-        self.seqs = np.empty(count, object)
-        (
-            self.scheduled,  # tokens given to the executor
-            self.computed,  # tokens whose results came back
-            self.length,
-            self.prompt_length,
-            self.limit,
-            self.room,  # tokens that its pages hold
-            self.sent,  # tokens that the runner has
-            self._sent_room,  # 0 until the runner has heard of the sequence
-            self.tenancy,  # changes when a sequence leaves, which tells a late result from its successor's
-        ) = np.zeros((9, count), np.int32)
+    def __init__(self, count: int, pool: BlockPool) -> None:
+        self.pool, self.seqs = pool, np.empty(count, object)
+        self.length, self.prompt_length, self.limit = np.zeros((3, count), np.int32)
+        self.scheduled = np.zeros(count, np.int32)  # tokens given to the executor
+        self.computed = np.zeros(count, np.int32)  # tokens whose results came back
+        self.room = np.zeros(count, np.int32)  # tokens that its pages hold
+        self.sent = np.zeros(count, np.int32)  # tokens that the runner has
+        self._sent_room = np.zeros(count, np.int32)  # 0 until the runner has heard of the sequence
+        self.generation = np.zeros(count, np.int32)  # grows when a sequence leaves, so that a late result shows
         self.output_at = np.zeros(count)  # 0 before the first
         self.constrained = np.zeros(count, bool)
         self.bare = np.zeros(count, bool)  # its next output may be a bare id
@@ -41,15 +34,25 @@ class Slots:
         self._ends = np.zeros(_END_MASK + 1, np.int32)  # by a token's low bits: the sequences that it may end
         self._ends[-2:] = 1  # the negative tokens of rows that failed
 
-    def assign(self, seq: Sequence, computed: int, room: int) -> None:
+    def assign(self, seq: Sequence, computed: int) -> None:
         """For a sequence that has its pages."""
         seq.slot = slot = self._free.pop()
         self.seqs[slot], self.scheduled[slot], self.computed[slot] = seq, computed, computed
         self.length[slot], self.prompt_length[slot], self.limit[slot] = len(seq.tokens), seq.prompt_length, seq.limit
-        self.room[slot], self.constrained[slot] = room, seq.constraint is not None
+        self.room[slot], self.constrained[slot] = self.pool.room(seq), seq.constraint is not None
         self.output_at[slot] = 0
         for token in seq.ends:
             self._ends[token & _END_MASK] += 1
+
+    def extend(self, seq: Sequence, tokens: int) -> bool:
+        """Finds pages for so many of the sequence's tokens, if the pool has them."""
+        if tokens > self.room[seq.slot] and self.pool.grow(seq, tokens):
+            self.room[seq.slot] = self.pool.room(seq)
+        return bool(tokens <= self.room[seq.slot])
+
+    def extend_for_guesses(self, seq: Sequence, tokens: int) -> bool:
+        undoable = all(group.can_undo(len(seq.tokens) - 1, tokens) for group in self.pool.groups)
+        return undoable and self.extend(seq, tokens)
 
     def gaps(self, slots: np.ndarray) -> np.ndarray:
         """These have an output now. Gives the seconds since each one's last, where it had one."""
@@ -62,7 +65,7 @@ class Slots:
         if self._sent_room[slot]:
             self.released.append(slot)
         self.seqs[slot], self.room[slot], self.sent[slot], self._sent_room[slot], self.bare[slot] = None, 0, 0, 0, False
-        self.tenancy[slot] += 1
+        self.generation[slot] += 1
         self._free.append(slot)
         for token in seq.ends:
             self._ends[token & _END_MASK] -= 1
@@ -98,14 +101,16 @@ class Slots:
         return self._ends[tokens & _END_MASK] > 0
 
     def append(self, slots: np.ndarray, tokens: np.ndarray) -> None:
-        """Give each of these sequences its next token, as a bare id. The loops run in C."""
-        seqs, ids = self.seqs[slots].tolist(), tokens.tolist()
-        deque(map(list.append, map(_TOKENS, seqs), ids), 0)
-        deque(map(list.append, map(_PENDING, seqs), ids), 0)
+        """Give each of these sequences its next token, as a bare id."""
         self.computed[slots] = length = self.length[slots]
         self.length[slots] = length + 1
-        for seq in compress(seqs, map(_LISTENING, seqs)):
-            seq.notify()
+        seqs = self.seqs[slots].tolist()
+        for seq, token in zip(seqs, tokens.tolist(), strict=True):
+            seq.tokens.append(token)
+            seq.outbox.pending.append(token)
+        for seq in seqs:  # only now, so that a reader of many finds them all
+            if seq.outbox.listening:
+                seq.notify()
 
 
 def _cells(slot: int, start: int, values: list[int]) -> np.ndarray:

@@ -1,1 +1,1 @@
-"""One kernel interface and its back ends."""
+"""What a model runs on: the interfaces here, and a back end in each of `cpu`, `gpu` and `reference`."""

@@ -4,6 +4,7 @@ The controls apply in transformers' order: logit bias, penalties, banned and mas
 min-p, typical-p, watermark. Tokens that tie at a cut are all kept.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -65,6 +66,12 @@ class SamplerOutput(NamedTuple):
 
     tokens: Tensor  # int32, where the logits are, so that they can feed the next step at once
     wait: Callable[[], tuple[np.ndarray, dict[int, PositionLogprobs]]]  # for the host's copy, and logprobs by row
+
+
+class Sampler(ABC):
+    @abstractmethod
+    def sample(self, logits: Tensor, rows: SamplingRows) -> SamplerOutput:
+        """A token for each row of `logits`, which may be overwritten."""
 
 
 def mask_bytes(vocab_size: int) -> int:

@@ -14,10 +14,10 @@ from loguru import logger
 from halimede.config.checkpoint import Checkpoint, open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.extras import MissingExtra
+from halimede.config.kv_transfer import read_transfer
 from halimede.config.layout import Layout, plan_layout
 from halimede.config.lora import named_adapters
 from halimede.config.speculation import open_draft, read_speculation
-from halimede.config.transfer import read_transfer
 from halimede.engine.engine import Engine
 from halimede.engine.replica import Fuse
 from halimede.llm.draft import check_draft
@@ -30,7 +30,7 @@ from halimede.workers.identity import cache_identity, identity
 from halimede.workers.rendezvous import Rendezvous
 
 if TYPE_CHECKING:
-    from halimede.engine.transfer.connector import Connector
+    from halimede.engine.kv_transfer.connector import Connector
 
 _engines: WeakSet[Engine] = WeakSet()  # of this process, which share its memory
 _loading = threading.Lock()
@@ -67,7 +67,7 @@ def check_settings(config: EngineConfig) -> Layout:
     sampling_defaults(config, checkpoint)
     check_draft(config, checkpoint)
 
-    from halimede.runner.select import check_loadable, needs_ranks  # it brings in torch
+    from halimede.runner.loading.select import check_loadable, needs_ranks  # it brings in torch
 
     check_loadable(config, checkpoint)
     needs_ranks(config, checkpoint, layout)
@@ -76,10 +76,10 @@ def check_settings(config: EngineConfig) -> Layout:
 
 def _start(config: EngineConfig, checkpoint: Checkpoint, layout: Layout, in_process: bool) -> Engine:
     from halimede.models.registry import is_native
-    from halimede.runner.defaults import accelerator, with_device_defaults
-    from halimede.runner.platform import check_context, choose_device
+    from halimede.runner.loading.defaults import accelerator, with_device_defaults
+    from halimede.runner.loading.platform import check_context, choose_device
+    from halimede.runner.loading.select import needs_ranks
     from halimede.runner.runner import ModelRunner  # these bring in torch
-    from halimede.runner.select import needs_ranks
 
     if not is_native(config, checkpoint):  # transformers' code is given no images
         checkpoint = replace(checkpoint, text_only=True)
@@ -107,6 +107,6 @@ def _start(config: EngineConfig, checkpoint: Checkpoint, layout: Layout, in_proc
 def _connector(config: EngineConfig, checkpoint: Checkpoint) -> "Connector | None":
     if (settings := read_transfer(config)) is None:
         return None
-    from halimede.engine.transfer.connector import Connector
+    from halimede.engine.kv_transfer.connector import Connector
 
     return Connector(settings, cache_identity(config, checkpoint))

@@ -21,7 +21,7 @@ def check_draft(config: EngineConfig, target: Checkpoint) -> None:
     speculation = read_speculation(config)
     draft = open_draft(config, target, speculation, weights=False)
     if draft:
-        from halimede.runner.draft import draft_ranks  # it brings in torch
+        from halimede.runner.loading.draft import draft_ranks  # it brings in torch
 
         draft_ranks(config, speculation, draft)
         if not config.self_draft:

@@ -125,7 +125,7 @@ def add_shares(subject: Subject, rows: Sequence[Row]) -> dict[str, float] | None
     """Measure this machine's limits, if the subject runs on them, and give each row its share."""
     if subject.cost is None:
         return None
-    from halimede.kernels.cpu.limits import measure_limits
+    from halimede.kernels.cpu.runtime.limits import measure_limits
 
     limits = measure_limits(cpu_count())
     for row in rows:

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from halimede.kernels.interface import Attention, Linear, Matrix, Norm, Rows
-from halimede.kernels.transfer import upload
+from halimede.kernels.layers import Attention, Linear, Norm
+from halimede.kernels.linear import Matrix, Rows
+from halimede.kernels.ops import Ops
+from halimede.kernels.staging import upload
 from halimede.models.config import ModelConfig
-from halimede.models.decoder import Reduce
 from halimede.models.layers import MLP, Block, Dense, PostNormBlock, SelfAttention
 from halimede.models.llama import Llama
 from halimede.models.sharding import column_share
@@ -40,7 +41,7 @@ class Bert(Llama):
         self.final_norm_name = self._norm_before(s.num_hidden_layers)
         self.input_modules = (root + "embeddings.",)
         self._seconds: dict[int, int] = {}  # by slot
-        self._positions, self._types = k.constant(torch.zeros(2, len(k.batch.token_ids)), torch.int32)
+        self._positions, self._types = k.constant(torch.zeros(2, k.batch.max_tokens), torch.int32)
         self._shared: Attention | None = None
         if self.parallel.first:
             sizes = {"position": s.max_position_embeddings, "token_type": s.type_vocab_size}
@@ -55,13 +56,13 @@ class Bert(Llama):
     def load_block(self, prefix: str, index: int) -> Block:
         s, k, own = self.config, self.kernels, self.head_columns(self.heads)
         # No key outlives its layer, so all the layers take turns in one place of the cache.
-        core = self._shared or k.reserve(
+        core = self._shared or k.add_attention(
             Attention(len(self.heads), len(self.heads), s.head_dim, s.head_dim**-0.5, ahead=True)
         )
         self._shared, size = core, s.intermediate_size
         qkv = [(f"{prefix}attention.self.{name}", s.hidden_size, own) for name in ("query", "key", "value")]
         attention = SelfAttention(
-            k.prepare(self.read_column_parallel(qkv, True)),
+            self.matrices.load(self.read_column_parallel(qkv, True)),
             core,
             self.load_row_parallel(prefix + "attention.output.dense", s.hidden_size, own, True),
         )
@@ -70,7 +71,7 @@ class Bert(Llama):
         )
         up = self.read_column_parallel([(prefix + "intermediate.dense", size, part)], True)
         up.activation = s.activation
-        mlp = MLP(k.prepare(up), self.load_row_parallel(prefix + "output.dense", size, part, True))
+        mlp = MLP(self.matrices.load(up), self.load_row_parallel(prefix + "output.dense", size, part, True))
         self.load_norm(self._norm_before(index + 1))  # it belongs to this layer's tensors, and the next block has it
         return PostNormBlock(
             self.load_norm(self._norm_before(index)),
@@ -110,15 +111,16 @@ class Bert(Llama):
     def positions_of(self, tokens: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
         return places
 
-    def embed(self, reduce: Reduce) -> Rows:
-        k, (positions, types) = self.kernels, self._tables
-        return k.add(k.add(super().embed(reduce), k.embed(types, self._types)), k.embed(positions, self._positions))
+    def embed(self, ops: Ops[Rows]) -> Rows:
+        positions, types = self._tables
+        typed = ops.add(super().embed(ops), ops.embed(types, self._types))
+        return ops.add(typed, ops.embed(positions, self._positions))
 
     def _norm_before(self, layer: int) -> str:
         return f"{self.layer_prefix}.{layer - 1}.output.LayerNorm" if layer else self.root + "embeddings.LayerNorm"
 
     def _load_table(self, name: str, size: int) -> Matrix:
-        return self.kernels.prepare(Linear(self.weights.matrix(name, (size, self.config.hidden_size))))
+        return self.matrices.load(Linear(self.weights.matrix(name, (size, self.config.hidden_size))))
 
 
 class Roberta(Bert):

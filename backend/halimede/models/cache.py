@@ -6,7 +6,7 @@ as its layers fill, so one pool serves them all with little waste.
 
 from halimede.config.engine import EngineConfig
 from halimede.config.speculation import read_speculation
-from halimede.kernels.interface import DeltaShape
+from halimede.kernels.layers import DeltaShape
 from halimede.models.config import ModelConfig
 from halimede.protocol.cache import CacheGroup
 
@@ -32,7 +32,7 @@ def cache_groups(model: ModelConfig, config: EngineConfig, length: int, itemsize
             span *= 2
         state = recurrent * -(-shape.key_heads // ranks) * _state_bytes(shape, replay)
         block = config.block_size * kv_values * -(-model.num_key_value_heads // ranks) * itemsize
-        piece = 4 * max(shape.pieces(replay))  # lanes fill to within one piece of each other
+        piece = 4 * max(shape.pieces(replay))  # a page's blocks fill to within one piece of each other
         width = -(-state // max(block - piece, piece))
         groups.append(CacheGroup(span, -(-length // span), width, reach=1, recurrent=True, replay=replay))
     return tuple(groups)

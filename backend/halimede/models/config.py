@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 
-from halimede.kernels.interface import Activation, DeltaShape
+from halimede.kernels.layers import Activation, DeltaShape
 from halimede.protocol.errors import LoadError, first_problem
 
 _ACTIVATIONS: dict[str, Activation] = {

@@ -1,26 +1,27 @@
 """One rank's part of a decoder-only transformer. A family says how to load its layers; this runs them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.progress import Progress
-from halimede.kernels.interface import Kernels, Linear, Matrix, Norm, Rope, Rows
+from halimede.kernels.backend import Body, Kernels
+from halimede.kernels.layers import Linear, Norm, Rope
+from halimede.kernels.linear import Matrix, Rows
+from halimede.kernels.ops import Ops
 from halimede.models.config import ModelConfig
-from halimede.models.layers import Block, Dense
+from halimede.models.layers import Block, Dense, Hidden
 from halimede.models.sharding import head_shares, stage_layers
 from halimede.models.vision.features import FeatureCache
 from halimede.models.weights.base import Weights
 from halimede.models.weights.idle import is_derived, is_idle
 from halimede.parallel.state import ParallelState
 from halimede.protocol.step import StepPlan
-
-Reduce = Callable[[Rows], Rows]
-"""Sums rows over the ranks of a stage."""
 
 _HEAD_SHARE = 0.75  # of a serving load's tokens need logits; prompt tokens skip the head
 _ROOTS = ("model.language_model.", "language_model.model.", "")  # of the text model: beside an encoder, or with no head
@@ -55,6 +56,7 @@ class Decoder(ABC):
 
     def __init__(self, checkpoint: Checkpoint, weights: Weights, kernels: Kernels, parallel: ParallelState) -> None:
         self.checkpoint, self.weights, self.kernels, self.parallel = checkpoint, weights, kernels, parallel
+        self.matrices = kernels.matrices
         self.config = config = self.config_class.read(checkpoint.text_config)
         self.heads, self.kv_heads = head_shares(parallel, config.num_attention_heads, config.num_key_value_heads)
         self.vocabulary = parallel.share(config.vocab_size)
@@ -62,7 +64,9 @@ class Decoder(ABC):
             0 if checkpoint.pooling else _HEAD_SHARE * config.vocab_size * config.hidden_size / config.layer_cost
         )
         self.layers = stage_layers(parallel, config.num_hidden_layers, head_cost)
-        if (root := next((root for root in _ROOTS if root + "norm.weight" in weights), None)) is not None:
+        roots = [root for root in _ROOTS if root + "norm.weight" in weights]
+        if roots:
+            root = roots[0]
             self.embedding_name, self.layer_prefix = root + "embed_tokens.weight", root + "layers"
             self.final_norm_name = root + "norm"
             self.head_name = "language_model." * root.startswith("language_model.") + self.head_name
@@ -83,7 +87,7 @@ class Decoder(ABC):
         return None
 
     def load(self) -> None:
-        """Weights are prepared in the order of their use, which is then their order in memory."""
+        """Weights are packed in the order of their use, which is then their order in memory."""
         self.ropes = self.load_ropes()
         progress, self.blocks = Progress("Preparing the weights", len(self.layers), "layers"), []
         for index in self.layers:
@@ -94,7 +98,7 @@ class Decoder(ABC):
         tied = self.config.tie_word_embeddings and not self.checkpoint.pooling
         if self.parallel.last:
             self.final_norm = self.load_final_norm()
-            self.head = None if self.checkpoint.pooling else self.kernels.prepare_head(self._table(self.head_name))
+            self.head = None if self.checkpoint.pooling else self.matrices.load_head(self._table(self.head_name))
         if self.parallel.first:
             self.embedding = self.load_embedding(self.head if tied and self.parallel.last else None)
         self.weights.release()
@@ -113,37 +117,47 @@ class Decoder(ABC):
 
     def load_embedding(self, head: Matrix | None = None) -> Matrix:
         table = self._table(self.embedding_name)
-        return self.kernels.prepare(table) if head is None else self.kernels.tie(head, table.weight)
+        return self.matrices.load(table) if head is None else self.matrices.tie(head, table.weight)
 
     def load_final_norm(self) -> Norm:
         return self.load_norm(self.final_norm_name)
 
     def begin_step(self, plan: StepPlan) -> None:  # noqa: B027
-        """Called before each step, once the batch is written, to fill whatever else the recording reads."""
+        """Called before each step, once the batch is written, to fill whatever else the model's code reads."""
 
-    def embed(self, reduce: Reduce) -> Rows:
-        k = self.kernels
-        return reduce(k.embed(self.embedding, k.batch.token_ids, self.vocabulary.start, self.embedding_scale))
+    def embed(self, ops: Ops[Rows]) -> Rows:
+        return ops.all_reduce(self.embed_tokens(ops))
 
-    def forward(self, x: Rows, reduce: Reduce, defer: bool = False) -> tuple[Rows, ...]:
-        """The hidden state after this stage's layers.
+    def embed_tokens(self, ops: Ops[Rows]) -> Rows:
+        """This rank's part of a sum."""
+        return ops.embed(self.embedding, ops.batch.token_ids, self.vocabulary.start, self.embedding_scale)
 
-        With `defer`, the last layer stops after its attention and gives two terms. `logits` does the rest, only for
-        the rows that need it.
+    def forward(self, ops: Ops[Rows], x: Rows, wanted: Collection[int] = (), defer: bool = False) -> Body[Rows]:
+        """Runs this stage's layers. The outputs are the hidden states after those that are `wanted`, by their numbers.
+
+        With `defer`, the last layer stops after its attention, and the head does the rest for the rows that it picks.
         """
-        k, residual = self.kernels, None
-        angles, last = [rope and k.rotary(rope) for rope in self.ropes], self.blocks[-1]
-        for block in self.blocks[: len(self.blocks) - defer]:
-            x, residual = block(k, x, residual, angles[block.rope], reduce)
-        return last.attend(k, x, residual, angles[last.rope]) if defer else (k.add(x, residual),)
+        angles = [ops.rotary(rope) if rope else None for rope in self.ropes]
+        outputs: list[Rows] = []
+        hidden = Hidden(x)
+        for index, block in zip(self.layers, self.blocks, strict=True):
+            x, residual = block.attend(ops, hidden, angles[block.rope])
+            if block is self.blocks[-1] and defer and self.can_defer and index not in wanted:
+                return Body(outputs, partial(self._finish_picked, x=x, residual=residual))
+            hidden = block.finish(ops, x, residual)
+            if index in wanted:
+                hidden = hidden.reduced(ops)
+                outputs.append(hidden.total(ops))
+        state = outputs[-1] if self.layers[-1] in wanted else hidden.total(ops)
+        return Body(outputs, lambda picked: self.logits(picked, Hidden(picked.pick(state))))
 
-    def logits(self, hidden: tuple[Rows, ...], reduce: Reduce) -> Rows:
-        """This rank's columns of the picked rows' logits. For a pooling model, all of their last hidden state."""
-        k = self.kernels
-        x, *rest = map(k.pick, hidden)
-        x, residual = self.blocks[-1].finish(k, x, rest[0], reduce) if rest else (x, None)
-        x = k.add_norm(x, residual, self.final_norm)[0]
-        return x if self.head is None else k.head(x, self.head)
+    def _finish_picked(self, ops: Ops[Rows], x: Rows, residual: Rows) -> Rows:
+        return self.logits(ops, self.blocks[-1].finish(ops, ops.pick(x), ops.pick(residual)))
+
+    def logits(self, ops: Ops[Rows], hidden: Hidden[Rows]) -> Rows:
+        """This rank's columns of them. For a pooling model, all of the last hidden state."""
+        x, _ = hidden.norm(ops, self.final_norm)
+        return x if self.head is None else ops.head(x, self.head)
 
     def load_classifier(self, labels: int) -> list[Dense]:
         """What turns a pooled hidden state into the labels' logits."""

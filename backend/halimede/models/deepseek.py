@@ -10,8 +10,10 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from halimede.kernels.formats import LazyWeight, Part, Quantized
-from halimede.kernels.interface import Attention, Kernels, Linear, Matrix, Norm, Rows
+from halimede.kernels.layers import Attention, Linear, Norm
+from halimede.kernels.linear import Matrix, Rows
+from halimede.kernels.ops import Ops
+from halimede.kernels.weights.formats import LazyWeight, Part, Quantized
 from halimede.models.config import ModelConfig
 from halimede.models.decoder import MtpNames
 from halimede.models.layers import FeedForward, Mixer
@@ -57,8 +59,8 @@ class Bottleneck:
     down: Matrix
     norm: Norm
 
-    def __call__(self, k: Kernels, x: Rows) -> Rows:
-        return k.add_norm(k.linear(x, self.down), None, self.norm)[0]
+    def __call__(self, ops: Ops[Rows], x: Rows) -> Rows:
+        return ops.add_norm(ops.linear(x, self.down), None, self.norm)[0]
 
 
 @dataclass
@@ -73,12 +75,12 @@ class LatentAttention:
     absorbed_value: Matrix
     out: Matrix
 
-    def __call__(self, k: Kernels, x: Rows, angles: Rows | None) -> Rows:
-        heads, source = self.core.heads, self.query_latent(k, x) if self.query_latent else x
-        q = k.linear_heads(k.linear(source, self.q_nope), self.absorbed_key, heads)
-        q = k.concat(k.linear(source, self.q_rope), q, heads)
-        key = k.concat(k.linear(x, self.k_rope), self.latent(k, x))
-        return k.linear_heads(k.attention(k.concat(q, key), self.core, angles), self.absorbed_value, heads)
+    def __call__(self, ops: Ops[Rows], x: Rows, angles: Rows | None) -> Rows:
+        heads, source = self.core.heads, self.query_latent(ops, x) if self.query_latent else x
+        q = ops.linear_heads(ops.linear(source, self.q_nope), self.absorbed_key, heads)
+        q = ops.concat(ops.linear(source, self.q_rope), q, heads)
+        key = ops.concat(ops.linear(x, self.k_rope), self.latent(ops, x))
+        return ops.linear_heads(ops.attention(ops.concat(q, key), self.core, angles), self.absorbed_value, heads)
 
 
 class DeepseekV3(Llama):
@@ -101,7 +103,7 @@ class DeepseekV3(Llama):
             return [self.weights.matrix(prefix + "kv_b_proj.weight", shape, range(at, at + count)) for at in starts]
 
         def rotated(projection: Linear, count: int) -> Matrix:
-            return k.prepare(unpaired(projection, count, rope, rope) if s.rope_interleave else projection)
+            return self.matrices.load(unpaired(projection, count, rope, rope) if s.rope_interleave else projection)
 
         shared, columns = (prefix + "kv_a_proj_with_mqa", rank + rope), range(heads.start * value, heads.stop * value)
         return LatentAttention(
@@ -109,12 +111,14 @@ class DeepseekV3(Llama):
             if s.q_lora_rank
             else None,
             rotated(queries(nope, rope), len(heads)),
-            k.prepare(queries(0, nope)),
-            k.prepare_heads([Linear(_transposed(weight)) for weight in expansions(0, nope)]),
+            self.matrices.load(queries(0, nope)),
+            self.matrices.load_per_head([Linear(_transposed(weight)) for weight in expansions(0, nope)]),
             rotated(self.read_column_parallel([(*shared, range(rank, rank + rope))], s.attention_bias), 1),
             self._load_bottleneck(*shared, rank, prefix + "kv_a_layernorm"),
-            k.reserve(Attention(len(heads), 1, rope + rank, self._sharpness() * (nope + rope) ** -0.5, latent=rank)),
-            k.prepare_heads([Linear(weight) for weight in expansions(nope, value)]),
+            k.add_attention(
+                Attention(len(heads), 1, rope + rank, self._sharpness() * (nope + rope) ** -0.5, latent=rank)
+            ),
+            self.matrices.load_per_head([Linear(weight) for weight in expansions(nope, value)]),
             self.load_row_parallel(prefix + "o_proj", s.num_attention_heads * value, columns, s.attention_bias),
         )
 
@@ -127,7 +131,7 @@ class DeepseekV3(Llama):
 
     def _load_bottleneck(self, name: str, outputs: int, size: int, norm: str) -> Bottleneck:
         down = self.read_column_parallel([(name, outputs, range(size))], self.config.attention_bias)
-        return Bottleneck(self.kernels.prepare(down), replace(self.load_norm(norm, size), eps=1e-6))
+        return Bottleneck(self.matrices.load(down), replace(self.load_norm(norm, size), eps=1e-6))
 
     def _sharpness(self) -> float:
         """YaRN's factor on the scores."""

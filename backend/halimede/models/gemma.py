@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from halimede.config.checkpoint import rope_settings
-from halimede.kernels.interface import Attention, Rope
+from halimede.kernels.layers import Attention, Rope
 from halimede.models.config import ModelConfig, WindowConfig
 from halimede.models.layers import Block, SandwichBlock
 from halimede.models.llama import Llama

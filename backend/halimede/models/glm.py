@@ -5,7 +5,7 @@ GLM-4.5 rotates as Llama does, and has DeepSeek-V3's experts and prediction head
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from halimede.kernels.interface import Attention, Linear
+from halimede.kernels.layers import Attention, Linear
 from halimede.models.config import ModelConfig
 from halimede.models.decoder import MtpNames
 from halimede.models.layers import Block, FeedForward, SandwichBlock

@@ -5,10 +5,12 @@ from typing import Literal
 import torch
 from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_validator
 
-from halimede.kernels.formats import stack
-from halimede.kernels.interface import Attention, Linear, Matrix, Norm, Rows
+from halimede.kernels.layers import Attention, Linear, Norm
+from halimede.kernels.linear import Matrix, Rows
+from halimede.kernels.ops import Ops
+from halimede.kernels.weights.formats import stack
 from halimede.models.config import ModelConfig
-from halimede.models.decoder import Decoder, Reduce
+from halimede.models.decoder import Decoder
 from halimede.models.layers import MLP, Block, SelfAttention
 from halimede.models.sharding import column_share
 from halimede.protocol.errors import LoadError
@@ -48,12 +50,11 @@ class Gpt2(Decoder):
         self.input_modules = (root + "wpe.",)
         if self.parallel.first:
             table = self.weights.matrix(root + "wpe.weight", (s.max_position_embeddings, s.hidden_size))
-            self.positions = self.kernels.prepare(Linear(table))
+            self.positions = self.matrices.load(Linear(table))
         super().load()
 
-    def embed(self, reduce: Reduce) -> Rows:
-        k = self.kernels
-        return k.add(super().embed(reduce), k.embed(self.positions, k.batch.positions))
+    def embed(self, ops: Ops[Rows]) -> Rows:
+        return ops.add(super().embed(ops), ops.embed(self.positions, ops.batch.positions))
 
     def load_rope(self) -> None:
         return None
@@ -67,13 +68,13 @@ class Gpt2(Decoder):
         scale = s.head_dim**-0.5 if s.scale_attn_weights else 1.0
         scale /= index + 1 if s.scale_attn_by_inverse_layer_idx else 1
         attention = SelfAttention(
-            k.prepare(self._read_column_parallel(prefix + "attn.c_attn", 3 * hidden, thirds)),
-            k.reserve(Attention(len(self.heads), len(self.heads), s.head_dim, scale)),
+            self.matrices.load(self._read_column_parallel(prefix + "attn.c_attn", 3 * hidden, thirds)),
+            k.add_attention(Attention(len(self.heads), len(self.heads), s.head_dim, scale)),
             self._load_row_parallel(prefix + "attn.c_proj", hidden, own),
         )
         up = self._read_column_parallel(prefix + "mlp.c_fc", size, [part])
         up.activation = s.activation
-        mlp = MLP(k.prepare(up), self._load_row_parallel(prefix + "mlp.c_proj", size, part))
+        mlp = MLP(self.matrices.load(up), self._load_row_parallel(prefix + "mlp.c_proj", size, part))
         return Block(self.load_norm(prefix + "ln_1"), attention, self.load_norm(prefix + "ln_2"), mlp)
 
     def load_norm(self, name: str) -> Norm:
@@ -89,4 +90,4 @@ class Gpt2(Decoder):
         read, hidden = self.weights.read, self.config.hidden_size
         weight = self.weights.matrix(name + ".weight", (hidden, size), inputs=part, transposed=True)
         bias = read(name + ".bias", (hidden,))
-        return self.kernels.prepare(Linear(weight, bias if self.parallel.tp_rank == 0 else None))
+        return self.matrices.load(Linear(weight, bias if self.parallel.tp_rank == 0 else None))

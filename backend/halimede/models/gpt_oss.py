@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from halimede.kernels.formats import LazyWeight, stack
-from halimede.kernels.interface import Attention, Experts, Linear
+from halimede.kernels.layers import Attention, Linear
+from halimede.kernels.moe import Experts
+from halimede.kernels.weights.formats import LazyWeight, stack
 from halimede.models.config import WindowConfig
 from halimede.models.layers import MoE
 from halimede.models.llama import Llama
@@ -44,7 +45,7 @@ class GptOss(Llama):
 
     def load_mlp(self, block: str, index: int) -> MoE:
         """Experts are stacked, and as floats they are [inputs, outputs]. Gates and values alternate."""
-        s, k, weights, prefix = self.config, self.kernels, self.weights, block + "mlp.experts."
+        s, weights, prefix = self.config, self.weights, block + "mlp.experts."
         count, size, hidden = s.num_experts, s.moe_intermediate_size, s.hidden_size
         down = prefix + "down_proj", (count, hidden, size)
         part = column_share(self.parallel, size, weights.cut_unit(*down, 0, transposed=True))
@@ -55,8 +56,13 @@ class GptOss(Llama):
             for expert, bias in enumerate(up_biases)
         ]
         downs = [Linear(weights.matrix(*down, None, part, e, transposed=True), down_biases[e]) for e in range(count)]
-        router = k.prepare(self.read_column_parallel([(block + "mlp.router", count, range(count))], biased=True))
-        return MoE(router, Experts(k.prepare_experts(ups), k.prepare_experts(downs), s.num_experts_per_tok, True))
+        router = self.matrices.load(
+            self.read_column_parallel([(block + "mlp.router", count, range(count))], biased=True)
+        )
+        return MoE(
+            router,
+            Experts(self.matrices.load_experts(ups), self.matrices.load_experts(downs), s.num_experts_per_tok, True),
+        )
 
     def _read_up(self, prefix: str, part: range, expert: int) -> LazyWeight:
         s, size = self.config, self.config.moe_intermediate_size

@@ -2,13 +2,39 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Generic, Protocol
 
 import torch
 
-from halimede.kernels.interface import Attention, DeltaRule, Experts, Kernels, Matrix, Norm, Rows
+from halimede.kernels.layers import Attention, DeltaRule, Norm
+from halimede.kernels.linear import Matrix, Rows
+from halimede.kernels.moe import Experts
+from halimede.kernels.ops import Ops
 
-FeedForward = Callable[[Kernels, Rows], Rows]
+
+@dataclass
+class Hidden(Generic[Rows]):
+    """The hidden state as two terms, so that their sum, and the sum over ranks, can be fused into the next norm."""
+
+    branch: Rows
+    residual: Rows | None = None
+    partial: bool = False  # the branch is this rank's part of a sum
+
+    def norm(self, ops: Ops[Rows], norm: Norm) -> tuple[Rows, Rows]:
+        """The state after the norm, and before it. This one is used up."""
+        return (ops.reduce_add_norm if self.partial else ops.add_norm)(self.branch, self.residual, norm)
+
+    def reduced(self, ops: Ops[Rows]) -> "Hidden[Rows]":
+        """This one is used up."""
+        return Hidden(ops.all_reduce(self.branch), self.residual) if self.partial else self
+
+    def total(self, ops: Ops[Rows]) -> Rows:
+        assert self.residual is not None
+        return ops.add(self.reduced(ops).branch, self.residual)
+
+
+class FeedForward(Protocol):
+    def __call__(self, ops: Ops[Rows], x: Rows) -> Rows: ...
 
 
 class Mixer(Protocol):
@@ -19,7 +45,7 @@ class Mixer(Protocol):
     @property
     def core(self) -> Attention | DeltaRule: ...
 
-    def __call__(self, k: Kernels, x: Rows, angles: Rows | None) -> Rows: ...
+    def __call__(self, ops: Ops[Rows], x: Rows, angles: Rows | None) -> Rows: ...
 
 
 @dataclass
@@ -29,9 +55,9 @@ class SelfAttention:
     out: Matrix
     gate: Matrix | None = None  # on each head's output
 
-    def __call__(self, k: Kernels, x: Rows, angles: Rows | None) -> Rows:
-        y = k.attention(k.linear(x, self.qkv), self.core, angles)
-        return y if self.gate is None else k.gate(y, k.linear(x, self.gate))
+    def __call__(self, ops: Ops[Rows], x: Rows, angles: Rows | None) -> Rows:
+        y = ops.attention(ops.linear(x, self.qkv), self.core, angles)
+        return y if self.gate is None else ops.gate(y, ops.linear(x, self.gate))
 
 
 @dataclass
@@ -39,8 +65,8 @@ class MLP:
     up: Matrix  # with its gate and activation
     down: Matrix
 
-    def __call__(self, k: Kernels, x: Rows) -> Rows:
-        return k.linear(k.linear(x, self.up), self.down)
+    def __call__(self, ops: Ops[Rows], x: Rows) -> Rows:
+        return ops.mlp(x, self.up, self.down)
 
 
 @dataclass
@@ -61,12 +87,14 @@ class MoE:
     shared: FeedForward | None = None  # an expert that every token passes
     shared_gate: Matrix | None = None
 
-    def __call__(self, k: Kernels, x: Rows) -> Rows:
-        routed = k.experts(x, k.linear(x, self.router), self.experts)
+    def __call__(self, ops: Ops[Rows], x: Rows) -> Rows:
+        routed = ops.experts(x, ops.linear(x, self.router), self.experts)
         if self.shared is None:
             return routed
-        shared = self.shared(k, x)
-        return k.add(routed, shared if self.shared_gate is None else k.gate(shared, k.linear(x, self.shared_gate)))
+        shared = self.shared(ops, x)
+        return ops.add(
+            routed, shared if self.shared_gate is None else ops.gate(shared, ops.linear(x, self.shared_gate))
+        )
 
 
 @dataclass
@@ -77,20 +105,15 @@ class Block:
     mlp: FeedForward
     rope: int = field(default=0, kw_only=True)  # which of the model's it takes
 
-    def __call__(
-        self, k: Kernels, x: Rows, residual: Rows | None, angles: Rows | None, reduce: Callable[[Rows], Rows]
-    ) -> tuple[Rows, Rows]:
-        """The hidden state goes in and comes out as two terms, so that their sum is fused into the next norm."""
-        return self.finish(k, *self.attend(k, x, residual, angles), reduce)
+    def attend(self, ops: Ops[Rows], hidden: Hidden[Rows], angles: Rows | None) -> tuple[Rows, Rows]:
+        """The part in which tokens meet. It gives attention's output, and the residual."""
+        x, residual = hidden.norm(ops, self.attention_norm)
+        return self.attention(ops, x, angles), residual
 
-    def attend(self, k: Kernels, x: Rows, residual: Rows | None, angles: Rows | None) -> tuple[Rows, Rows]:
-        """The part in which tokens meet. What follows treats each row alone."""
-        x, residual = k.add_norm(x, residual, self.attention_norm)
-        return self.attention(k, x, angles), residual
-
-    def finish(self, k: Kernels, x: Rows, residual: Rows, reduce: Callable[[Rows], Rows]) -> tuple[Rows, Rows]:
-        x, residual = k.add_norm(reduce(k.linear(x, self.attention.out)), residual, self.mlp_norm)
-        return reduce(self.mlp(k, x)), residual
+    def finish(self, ops: Ops[Rows], x: Rows, residual: Rows) -> Hidden[Rows]:
+        """The rest, which treats each row alone."""
+        x, residual = ops.reduce_add_norm(ops.linear(x, self.attention.out), residual, self.mlp_norm)
+        return Hidden(self.mlp(ops, x), residual, partial=True)
 
 
 @dataclass
@@ -100,19 +123,20 @@ class SandwichBlock(Block):
     after_attention: Norm
     after_mlp: Norm
 
-    def finish(self, k: Kernels, x: Rows, residual: Rows, reduce: Callable[[Rows], Rows]) -> tuple[Rows, Rows]:
-        x = k.add_norm(reduce(k.linear(x, self.attention.out)), None, self.after_attention)[0]
-        x, residual = k.add_norm(x, residual, self.mlp_norm)
-        return k.add_norm(reduce(self.mlp(k, x)), None, self.after_mlp)[0], residual
+    def finish(self, ops: Ops[Rows], x: Rows, residual: Rows) -> Hidden[Rows]:
+        x, _ = ops.reduce_add_norm(ops.linear(x, self.attention.out), None, self.after_attention)
+        x, residual = ops.add_norm(x, residual, self.mlp_norm)
+        x, _ = ops.reduce_add_norm(self.mlp(ops, x), None, self.after_mlp)
+        return Hidden(x, residual)
 
 
 class PostNormBlock(Block):
     """A norm's output is also the residual. The first norm is the one that ends the layer before."""
 
-    def attend(self, k: Kernels, x: Rows, residual: Rows | None, angles: Rows | None) -> tuple[Rows, Rows]:
-        x = k.add_norm(x, residual, self.attention_norm)[0]
-        return self.attention(k, x, angles), x
+    def attend(self, ops: Ops[Rows], hidden: Hidden[Rows], angles: Rows | None) -> tuple[Rows, Rows]:
+        x, _ = hidden.norm(ops, self.attention_norm)
+        return self.attention(ops, x, angles), x
 
-    def finish(self, k: Kernels, x: Rows, residual: Rows, reduce: Callable[[Rows], Rows]) -> tuple[Rows, Rows]:
-        x = k.add_norm(reduce(k.linear(x, self.attention.out)), residual, self.mlp_norm)[0]
-        return reduce(self.mlp(k, x)), x
+    def finish(self, ops: Ops[Rows], x: Rows, residual: Rows) -> Hidden[Rows]:
+        x, _ = ops.reduce_add_norm(ops.linear(x, self.attention.out), residual, self.mlp_norm)
+        return Hidden(self.mlp(ops, x), x, partial=True)

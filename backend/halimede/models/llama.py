@@ -5,8 +5,9 @@ from typing import Any
 import torch
 
 from halimede.config.checkpoint import rope_settings
-from halimede.kernels.formats import stack
-from halimede.kernels.interface import Attention, Linear, Matrix, Norm, Rope
+from halimede.kernels.layers import Attention, Linear, Norm, Rope
+from halimede.kernels.linear import Matrix
+from halimede.kernels.weights.formats import stack
 from halimede.models.decoder import Decoder
 from halimede.models.layers import MLP, Block, FeedForward, Mixer, SelfAttention
 from halimede.models.rope import rope_table
@@ -32,8 +33,8 @@ class Llama(Decoder):
     def load_attention(self, prefix: str, index: int) -> SelfAttention:
         s, (qkv_bias, out_bias) = self.config, self.attention_biases(prefix)
         return SelfAttention(
-            self.kernels.prepare(self.read_qkv(prefix, qkv_bias)),
-            self.kernels.reserve(self.describe_attention(prefix, index)),
+            self.matrices.load(self.read_qkv(prefix, qkv_bias)),
+            self.kernels.add_attention(self.describe_attention(prefix, index)),
             self.load_row_parallel(
                 prefix + "o_proj", s.num_attention_heads * s.head_dim, self.head_columns(self.heads), out_bias
             ),
@@ -67,7 +68,7 @@ class Llama(Decoder):
         part = column_share(self.parallel, size, unit)
         up = self.read_column_parallel(self.gate_and_up(prefix, size, part), s.mlp_bias)
         up.activation, up.gated = s.activation, True
-        return MLP(self.kernels.prepare(up), self.load_row_parallel(prefix + "down_proj", size, part, s.mlp_bias))
+        return MLP(self.matrices.load(up), self.load_row_parallel(prefix + "down_proj", size, part, s.mlp_bias))
 
     def gate_and_up(self, prefix: str, size: int, part: range) -> list[tuple[str, int, range]]:
         return [(prefix + "gate_proj", size, part), (prefix + "up_proj", size, part)]
@@ -108,6 +109,4 @@ class Llama(Decoder):
         read, hidden = self.weights.read, self.config.hidden_size
         weight = self.weights.matrix(name + ".weight", (hidden, size), inputs=part)
         bias = read(name + ".bias", (hidden,)) if biased else None
-        return self.kernels.prepare(
-            Linear(weight, bias if self.parallel.tp_rank == 0 else None, scale=self.branch_scale)
-        )
+        return self.matrices.load(Linear(weight, bias if self.parallel.tp_rank == 0 else None, scale=self.branch_scale))

@@ -5,7 +5,7 @@ from functools import cached_property
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from halimede.kernels.interface import Attention
+from halimede.kernels.layers import Attention
 from halimede.models.config import WindowConfig
 from halimede.models.layers import MoE
 from halimede.models.llama import Llama

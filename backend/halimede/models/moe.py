@@ -4,8 +4,9 @@ from typing import Literal
 
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from halimede.kernels.formats import stack
-from halimede.kernels.interface import Experts, Linear
+from halimede.kernels.layers import Linear
+from halimede.kernels.moe import Experts
+from halimede.kernels.weights.formats import stack
 from halimede.models.config import ModelConfig
 from halimede.models.layers import FeedForward, MoE
 from halimede.models.llama import Llama
@@ -74,7 +75,7 @@ def load_moe(
     model: Llama, s: MoEConfig, prefix: str, names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 ) -> MoE:
     """Experts are stored one by one under `names`, or stacked, as transformers holds them in memory."""
-    k, weights, experts = model.kernels, model.weights, prefix + "experts."
+    weights, experts = model.weights, prefix + "experts."
     count, size, hidden = s.num_experts, s.moe_intermediate_size, s.hidden_size
     if experts + "gate_up_proj" in weights:
         up, down = (experts + "gate_up_proj", (count, 2 * size, hidden)), (experts + "down_proj", (count, hidden, size))
@@ -93,10 +94,10 @@ def load_moe(
         ups = [stack([weights.matrix(name, (size, hidden), part) for name in pair]) for pair in pairs]
         downs = [weights.matrix(name, (hidden, size), inputs=part) for name in outs]
     return MoE(
-        k.prepare(Linear(weights.matrix(prefix + "gate.weight", (count, hidden)))),
+        model.matrices.load(Linear(weights.matrix(prefix + "gate.weight", (count, hidden)))),
         Experts(
-            k.prepare_experts([Linear(weight, activation=s.activation, gated=True) for weight in ups]),
-            k.prepare_experts([Linear(weight, scale=s.routed_scaling_factor) for weight in downs]),
+            model.matrices.load_experts([Linear(weight, activation=s.activation, gated=True) for weight in ups]),
+            model.matrices.load_experts([Linear(weight, scale=s.routed_scaling_factor) for weight in downs]),
             s.num_experts_per_tok,
             s.norm_topk_prob,
         ),

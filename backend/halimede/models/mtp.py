@@ -2,13 +2,12 @@
 more layer predicts the token after that. It shares the model's embedding and output head.
 """
 
-import copy
-
-import torch
-
 from halimede.config.checkpoint import Checkpoint
-from halimede.kernels.interface import Kernels, Norm, Rope, Rows
-from halimede.models.decoder import Decoder, MtpNames, Reduce
+from halimede.kernels.backend import Kernels
+from halimede.kernels.layers import Norm, Rope
+from halimede.kernels.linear import Rows
+from halimede.kernels.ops import Ops
+from halimede.models.decoder import Decoder, MtpNames
 from halimede.models.layers import Block
 from halimede.models.llama import Llama
 from halimede.models.weights.base import Weights
@@ -24,46 +23,50 @@ def layer_after_the_last(model: Decoder) -> MtpNames | None:
 
 
 class MtpHead(Decoder):
-    can_defer = False  # its hidden state feeds its next guess
-
     def __init__(
         self, target: Llama, checkpoint: Checkpoint, weights: Weights, kernels: Kernels, parallel: ParallelState
     ) -> None:
         self.config_class = target.config_class  # type: ignore[misc]
         super().__init__(checkpoint, weights, kernels, parallel)
-        self._family = copy.copy(target)  # the same ways to load, onto this model's kernels
-        self._family.weights, self._family.kernels = weights, kernels
+        self._target, self._loader = target, type(target)(checkpoint, weights, kernels, parallel)
+        assert target.mtp_names
+        self._names = target.mtp_names
+        self.layers = range(self.config.num_hidden_layers, self.config.num_hidden_layers + 1)
+        self.target_states = kernels.buffer(kernels.batch.max_tokens, self.config.hidden_size)  # filled for each step
 
     def load(self) -> None:
-        k, target, names, width = self.kernels, self._family, self._family.mtp_names, self.config.hidden_size
-        assert names
-        self.hidden = torch.zeros(len(k.batch.token_ids), width, dtype=k.dtype, device=k.device)  # filled for each step
-        self.embedding, self.head = target.embedding if target.parallel.first else target.load_embedding(), target.head
-        self._norms = self.load_norm(names.embedding_norm), self.load_norm(names.hidden_norm)
-        projection = target.read_column_parallel([(names.projection, width, range(width))], False, 2 * width)
-        self._projection, self.ropes = k.prepare(projection), self.load_ropes()
-        self.blocks = [self.load_block(names.block, self.config.num_hidden_layers)]
+        target, names, width = self._target, self._names, self.config.hidden_size
+        self.embedding, self.head = (
+            target.embedding if target.parallel.first else self._loader.load_embedding(),
+            target.head,
+        )
+        self._embedding_norm, self._hidden_norm = (
+            self.load_norm(names.embedding_norm),
+            self.load_norm(names.hidden_norm),
+        )
+        projection = self._loader.read_column_parallel([(names.projection, width, range(width))], False, 2 * width)
+        self._projection, self.ropes = self.matrices.load(projection), self.load_ropes()
+        self.blocks = [self.load_block(names.block, self.layers.start)]
         self.final_norm = self.load_norm(names.final_norm)
         self.weights.release()
 
     def check_all_read(self) -> None:
-        assert self._family.mtp_names
-        block = self._family.mtp_names.block
+        block = self._names.block
         copies = block + "embed_tokens.", block + "shared_head.head."  # of the model's own
         self.weights.refuse_unread(
             lambda name: name.startswith(block) and not name.startswith(copies) and not is_derived(name)
         )
 
     def load_rope(self) -> Rope:
-        return self._family.make_rope(self._family.rope_settings)
+        return self._loader.make_rope(self._loader.rope_settings)
 
     def load_block(self, prefix: str, index: int) -> Block:
-        return self._family.load_block(prefix, index)
+        return self._loader.load_block(prefix, index)
 
     def load_norm(self, name: str) -> Norm:
-        return self._family.load_norm(name)
+        return self._loader.load_norm(name)
 
-    def embed(self, reduce: Reduce) -> Rows:
-        k, inputs = self.kernels, (super().embed(reduce), self.kernels.wrap(self.hidden))
-        token, hidden = (k.add_norm(x, None, norm)[0] for x, norm in zip(inputs, self._norms, strict=True))
-        return k.linear(k.concat(token, hidden), self._projection)
+    def embed(self, ops: Ops[Rows]) -> Rows:
+        token, _ = ops.reduce_add_norm(self.embed_tokens(ops), None, self._embedding_norm)
+        hidden, _ = ops.add_norm(ops.wrap(self.target_states), None, self._hidden_norm)
+        return ops.linear(ops.concat(token, hidden), self._projection)

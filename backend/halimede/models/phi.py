@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import PositiveFloat, PositiveInt
 
-from halimede.kernels.interface import Linear
+from halimede.kernels.layers import Linear
 from halimede.models.config import WindowConfig
 from halimede.models.llama import Llama
 

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from pydantic import PositiveInt
 
-from halimede.kernels.interface import Attention
+from halimede.kernels.layers import Attention
 from halimede.models.config import ModelConfig, WindowConfig
 from halimede.models.layers import FeedForward
 from halimede.models.llama import Llama

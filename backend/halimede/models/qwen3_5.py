@@ -6,7 +6,9 @@ from typing import ClassVar, Literal
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from halimede.kernels.interface import Attention, DeltaRule, DeltaShape, Kernels, Linear, Matrix, Norm, Rows
+from halimede.kernels.layers import Attention, DeltaRule, DeltaShape, Linear, Norm
+from halimede.kernels.linear import Matrix, Rows
+from halimede.kernels.ops import Ops
 from halimede.models.config import ModelConfig
 from halimede.models.decoder import MtpNames
 from halimede.models.layers import FeedForward, Mixer
@@ -62,8 +64,8 @@ class DeltaNet:
     core: DeltaRule
     out: Matrix
 
-    def __call__(self, k: Kernels, x: Rows, angles: Rows | None) -> Rows:
-        return k.delta_rule(k.linear(x, self.inputs), self.core)
+    def __call__(self, ops: Ops[Rows], x: Rows, angles: Rows | None) -> Rows:
+        return ops.delta_rule(ops.linear(x, self.inputs), self.core)
 
 
 class Qwen3_5(Llama):
@@ -75,7 +77,7 @@ class Qwen3_5(Llama):
             return self.load_delta_net(block + "linear_attn.")
         attention = self.load_attention(prefix := block + "self_attn.", index)
         gate = self.read_column_parallel(self._query_halves(prefix, 1), self.config.attention_bias)
-        attention.gate = self.kernels.prepare(gate)
+        attention.gate = self.matrices.load(gate)
         return attention
 
     def describe_attention(self, prefix: str, index: int) -> Attention:
@@ -98,9 +100,9 @@ class Qwen3_5(Llama):
             k.constant(read(prefix + "A_log", (s.value_heads,), values).float().exp()),
             k.constant(read(prefix + "dt_bias", (s.value_heads,), values)),
             Norm(k.constant(read(prefix + "norm.weight", (s.value_dim,))), self.config.rms_norm_eps),
-            k.place_state(shape),
+            k.layout.place_state(shape),
         )
-        inputs = k.prepare(self.read_column_parallel(self.delta_inputs(prefix, s, keys, values), False))
+        inputs = self.matrices.load(self.read_column_parallel(self.delta_inputs(prefix, s, keys, values), False))
         out = self.load_row_parallel(
             prefix + "out_proj", s.value_heads * s.value_dim, _scaled(values, s.value_dim), False
         )
@@ -146,7 +148,7 @@ class Qwen3_5Moe(Qwen3_5):
         moe = load_moe(self, s, prefix)
         moe.shared = self.load_dense(prefix + "shared_expert.", s.shared_expert_intermediate_size)
         gate = self.read_column_parallel([(prefix + "shared_expert_gate", 1, range(1))], False)
-        moe.shared_gate = self.kernels.prepare(gate)
+        moe.shared_gate = self.matrices.load(gate)
         return moe
 
 

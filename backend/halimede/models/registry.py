@@ -3,6 +3,7 @@
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.quantization import stored_quantization
+from halimede.config.vision import VISION_FAMILIES, vision_class
 from halimede.models.bert import Bert, Roberta
 from halimede.models.decoder import Decoder
 from halimede.models.deepseek import DeepseekV2, DeepseekV3
@@ -17,8 +18,6 @@ from halimede.models.mistral import Ministral3, Mistral, Mixtral
 from halimede.models.phi import Phi3
 from halimede.models.qwen import Qwen2, Qwen3, Qwen3Moe
 from halimede.models.qwen3_5 import Qwen3_5, Qwen3_5Moe, Qwen3Next
-from halimede.models.vision.decoder import VisionDecoder
-from halimede.models.vision.registry import VISION_FAMILIES
 from halimede.protocol.errors import LoadError
 
 FAMILIES: dict[str, type[Decoder]] = {
@@ -47,7 +46,6 @@ FAMILIES: dict[str, type[Decoder]] = {
     "minicpm": MiniCpm,
     "fm9g": MiniCpm,
     "fm9g7b": Fm9g7b,
-    **VISION_FAMILIES,
 }
 ENCODER_FAMILIES: dict[str, type[Decoder]] = {
     "bert": Bert,
@@ -78,7 +76,9 @@ def is_native(config: EngineConfig, checkpoint: Checkpoint) -> bool:
     found = _find(checkpoint)
     if found is None or config.model_impl == "transformers":
         return False
-    if issubclass(found, VisionDecoder) or stored_quantization(checkpoint):  # transformers' code is given neither
+    if checkpoint.config.get("model_type") in VISION_FAMILIES or stored_quantization(
+        checkpoint
+    ):  # transformers' code is given neither
         return True
     return found.ships_code or not (config.trust_remote_code and has_own_code(checkpoint))
 
@@ -91,7 +91,7 @@ def has_own_code(checkpoint: Checkpoint) -> bool:
 def family(checkpoint: Checkpoint) -> type[Decoder]:
     check_supported(checkpoint)
     if (found := _find(checkpoint)) is None:
-        raise checkpoint.refusal(f"it is none of the native families, {', '.join(FAMILIES)}")
+        raise checkpoint.refusal(f"it is none of the native families, {', '.join([*FAMILIES, *VISION_FAMILIES])}")
     return found
 
 
@@ -110,4 +110,6 @@ def _find(checkpoint: Checkpoint) -> type[Decoder] | None:
     if kind is None and checkpoint.config.get("architectures") == ["MiniCPMForCausalLM"]:  # as MiniCPM4 has it
         kind = "minicpm"
     found = FAMILIES.get(str(kind)) or ENCODER_FAMILIES.get(str(kind))
+    if str(kind) in VISION_FAMILIES:
+        found = vision_class(VISION_FAMILIES[str(kind)].model)
     return found if found and found.follows(checkpoint.text_config) else None

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from halimede.kernels.formats import LazyWeight
-from halimede.kernels.interface import Linear
+from halimede.kernels.layers import Linear
+from halimede.kernels.weights.formats import LazyWeight
 from halimede.protocol.errors import LoadError
 
 Settings = dict[str, Any]

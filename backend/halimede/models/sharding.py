@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from halimede.kernels.formats import GROUP
+from halimede.kernels.weights.formats import GROUP
 from halimede.parallel.state import ParallelState
 
 

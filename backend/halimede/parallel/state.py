@@ -38,7 +38,7 @@ class ParallelState:
 class Communicator(Protocol):
     """The other ranks of one replica. Tensors are contiguous, two-dimensional and on the rank's device."""
 
-    summing: tuple[int, int, int] | None  # see kernels.interface.Summing
+    summing: tuple[int, int, int] | None  # see kernels.ops.TensorParallel
 
     def all_reduce(self, rows: torch.Tensor) -> None:
         """Replace `rows` by the sum over this stage's ranks; on CPU, added in rank order."""

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pkgutil import resolve_name
 from typing import Any
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.hub import find_tokenizer
+from halimede.config.vision import VISION_FAMILIES, vision_class
 from halimede.processing.chat.messages import Message, read_messages
 from halimede.processing.chat.template import load_chat_template
 from halimede.processing.tokenizer import Tokenizer, load_tokenizer
@@ -99,16 +99,7 @@ class Processor:
         return self.tokenizer
 
 
-_PROCESSORS: dict[str, type[Processor] | str] = {  # ours go by name, so that a text model loads no image library
-    "idefics3": "halimede.processing.images.idefics3:Idefics3Processor",
-    "smolvlm": "halimede.processing.images.smolvlm:SmolVLMProcessor",
-    "qwen2_5_vl": "halimede.processing.images.qwen2_5_vl:Qwen2_5VLProcessor",
-    **dict.fromkeys(
-        ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), "halimede.processing.images.qwen3_vl:Qwen3VLProcessor"
-    ),
-    "gemma3": "halimede.processing.images.gemma3:Gemma3Processor",
-    "mistral3": "halimede.processing.images.mistral3:Mistral3Processor",
-}
+_PROCESSORS: dict[str, type[Processor]] = {}  # that users have registered
 
 
 def register_processor(*model_types: str) -> Callable[[type[Processor]], type[Processor]]:
@@ -123,8 +114,9 @@ def register_processor(*model_types: str) -> Callable[[type[Processor]], type[Pr
 
 def processor_class(model_type: str) -> type[Processor]:
     """The processor that this `model_type` gets now, for instance to derive another from."""
-    found = _PROCESSORS.get(model_type, Processor)
-    return resolve_name(found) if isinstance(found, str) else found
+    if model_type in VISION_FAMILIES and model_type not in _PROCESSORS:
+        return vision_class(VISION_FAMILIES[model_type].processor)
+    return _PROCESSORS.get(model_type, Processor)
 
 
 def load_processor(config: EngineConfig, checkpoint: Checkpoint) -> Processor:

@@ -21,7 +21,7 @@ class CacheGroup(NamedTuple):
 
     span: int  # positions in a page
     pages: int  # in the longest sequence
-    width: int = 1  # blocks in a page. Each is a lane, with a row of its own in the block table
+    width: int = 1  # blocks in a page. Each has a row of its own in the block table
     reach: int = UNLIMITED  # a token reads this many positions before its own
     recurrent: bool = False
     replay: int = 0  # if recurrent: the tokens of a chunk with drafts, which a page notes until they are checked
@@ -47,7 +47,7 @@ class CacheGroup(NamedTuple):
 
 
 def first_columns(groups: Sequence[CacheGroup]) -> list[int]:
-    """A sequence's tables lie end to end, lane after lane. Gives where each group's starts, and the end."""
+    """A sequence's tables lie end to end, row after row. Gives where each group's starts, and the end."""
     return list(accumulate((group.width * group.pages for group in groups), initial=0))
 
 

@@ -6,11 +6,12 @@ has changed, so its size does not depend on the sequences' lengths.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from halimede.protocol.cache import UNLIMITED, CacheGroup
+from halimede.protocol.jobs import Job, JobDone, Result
 from halimede.protocol.media import StepImage, StepMedia
 from halimede.protocol.params import SamplingParams
 from halimede.protocol.request import Media, PositionLogprobs
@@ -26,7 +27,7 @@ COUNT    its tokens
 DRAFTS   this many of its last tokens are drafts, and a token is sampled after each of them too
 SCORED   for prompt logprobs: this many of its first tokens score the token that follows them
 SAMPLES  1 if the token that follows it is to be sampled, 0 while it ends inside known tokens
-MASKED   1 if its tokens are sampled under masks, which come with `Executor.constrain`
+MASKED   1 if its tokens are sampled under masks
 """
 
 NO_CELLS = np.zeros((3, 0), np.int32)
@@ -150,7 +151,7 @@ class Capabilities:
     groups: tuple[CacheGroup, ...] = ()  # none stands for one group of full attention
 
     def cache_groups(self, block_size: int) -> tuple[CacheGroup, ...]:
-        return tuple(CacheGroup(*group) for group in self.groups) or (CacheGroup.full(block_size, UNLIMITED),)
+        return self.groups or (CacheGroup.full(block_size, UNLIMITED),)
 
 
 @dataclass(frozen=True, slots=True)
@@ -166,8 +167,8 @@ class Footprint:
     lazy_block_bytes: int = 0  # of this machine's RAM, that a KV block will take once it is first used
 
 
-JobDone = Callable[[str | None, list[Any]], None]
-"""Takes the cause if a job failed, and each rank's result."""
+Masks = Callable[[], np.ndarray]
+"""Gives uint8 [rows, bytes]: a `Constraint.mask` for each row of a plan's masked chunks."""
 
 
 class Executor(Protocol):
@@ -176,11 +177,8 @@ class Executor(Protocol):
     capabilities: Capabilities
     footprint: Footprint
 
-    def submit(self, plan: StepPlan) -> None:
-        """Start a step. If it is masked, `constrain` comes before the next `submit`."""
-
-    def constrain(self, masks: np.ndarray) -> None:
-        """Let the last step sample. uint8 [rows, bytes]: a `Constraint.mask` for each row of its masked chunks."""
+    def submit(self, plan: StepPlan, masks: Masks | None = None) -> None:
+        """Start a step. If it is masked, `masks` is called while the model runs, and may `collect` earlier steps."""
 
     def collect(self) -> StepResult:
         """Wait for the oldest submitted step."""
@@ -197,8 +195,8 @@ class Executor(Protocol):
     def forget(self, keys: list[bytes]) -> None:
         """Drop images, encoded or not, that no later plan will name."""
 
-    def begin(self, job: str, arguments: Any, done: JobDone) -> None:
-        """Start one of `ModelRunner.jobs` on every rank, after the plans so far and beside later ones.
+    def begin(self, job: Job[Result], done: JobDone[Result]) -> None:
+        """Start a job on every rank, after the plans so far and beside later ones.
 
         Any thread calls `done`, once no rank is at it any more.
         """

@@ -2,45 +2,68 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from halimede.config.checkpoint import Checkpoint
-from halimede.kernels.interface import Kernels
+from halimede.kernels.backend import Kernels
 from halimede.models.layers import Dense
 from halimede.models.vision.features import FeatureCache
+from halimede.parallel.state import Communicator, ParallelState
 from halimede.protocol.errors import LoadError
 from halimede.protocol.step import Capabilities, StepPlan
-from halimede.runner.batch import BatchWriter
-from halimede.runner.platform import Platform
-from halimede.runner.state import RunnerState
+from halimede.runner.loading.platform import Platform
+from halimede.runner.memory.device import DeviceMemory
+from halimede.runner.step.sampling import Picks
+from halimede.runner.step.state import RunnerState
+
+
+@dataclass(frozen=True)
+class Rank:
+    parallel: ParallelState
+    communicator: Communicator | None
+    device_index: int
+
+
+class ModelOutput(NamedTuple):
+    logits: Iterator[torch.Tensor]  # a few picks at a time, each valid until the next. Taking them runs the head
+    hidden_states: Sequence[torch.Tensor] = ()  # every token's, after each layer that was asked for
+    failures: Mapping[int, str] = {}  # by pick: those that failed alone
+
+
+class CompiledModel(ABC):
+    """A model with its KV cache."""
+
+    caches: list[torch.Tensor]  # [blocks, bytes], on each device
+
+    @abstractmethod
+    def forward(self, plan: StepPlan, state: RunnerState, picks: Picks) -> ModelOutput:
+        """Starts a step's layers, if it has any chunk."""
 
 
 class Model(ABC):
-    """Its constructor loads the weights. The runner then sizes the KV cache, and calls `start`."""
-
     checkpoint: Checkpoint
+    rank: Rank
     platform: Platform
     kernels: Kernels  # those that sample
-    writer: BatchWriter
+    capabilities: Capabilities  # with no blocks yet
+    memory: dict[torch.device, DeviceMemory]  # of each accelerator that it uses
     weight_bytes: int
-    block_bytes: dict[torch.device, int]  # of one KV block, on each device that holds a part of it
-    rooms: dict[torch.device, tuple[int, int]]  # from DeviceMemory.room, for each accelerator
+    logit_rows: int  # the most that it holds at once
+    resumes: bool  # a chunk can start at any position, as the cache is ours and tokens see only earlier ones
     features: FeatureCache | None = None
     pooled_layers: Sequence[Dense] = ()  # of a pooling model, on the rank that has the results
-    causal = True  # else every chunk is a whole prompt
-    speculates = True  # it can check draft tokens
-    failures: dict[int, str]  # of the last step, by row of logits: those that failed alone
+
+    @property
+    @abstractmethod
+    def block_bytes(self) -> dict[torch.device, int]:
+        """Of one KV block, on each device that holds a part of it."""
 
     @abstractmethod
-    def start(self, blocks: int, host_blocks: int) -> tuple[Capabilities, list[torch.Tensor]]:
-        """Make a KV cache of this size. Gives what the model can do, and the tensors that hold the blocks."""
-
-    @abstractmethod
-    def forward(self, plan: StepPlan, state: RunnerState, logits_indices: np.ndarray) -> Iterator[torch.Tensor]:
-        """Start a step's layers, if it has any chunk. These rows' logits follow in lots, each valid until the next."""
+    def compile(self, blocks: int, hidden_layers: Collection[int] = (), graphs: bool = True) -> CompiledModel: ...
 
     @abstractmethod
     def close(self) -> None: ...

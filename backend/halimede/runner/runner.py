@@ -1,36 +1,39 @@
-"""Runs step plans on one rank: loads the model, sizes its KV cache, and keeps the steps in order."""
+"""Runs step plans on one rank. It loads the model, plans the memory, compiles the step, and keeps steps in order."""
 
+import gc
 from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
+import torch
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
+from halimede.config.kv_transfer import read_transfer
 from halimede.config.lora import lora_limits
-from halimede.config.transfer import read_transfer
 from halimede.parallel.state import Communicator, ParallelState
+from halimede.protocol.jobs import DescribeCache, Job, JobDone, LoadAdapter, ReceiveBlocks, Result
 from halimede.protocol.media import StepImage
-from halimede.protocol.step import DraftTokens, JobDone, StepPlan, StepResult
+from halimede.protocol.step import Capabilities, DraftTokens, Masks, StepPlan, StepResult
 from halimede.runner.adapters import AdapterLoader
-from halimede.runner.cache import count_blocks
-from halimede.runner.draft import DraftModel, load_draft
-from halimede.runner.native import NativeModel
-from halimede.runner.platform import limit_threads
-from halimede.runner.pooling import stepper_class
-from halimede.runner.select import load_model
-from halimede.runner.steps import Sample, Wait
-from halimede.runner.swap import HostBlocks, count_host_blocks
+from halimede.runner.kv_transfer.mooncake import CacheLink, engine_class
+from halimede.runner.loading.draft import load_draft
+from halimede.runner.loading.platform import limit_threads
+from halimede.runner.loading.select import load_model
+from halimede.runner.memory.plan import MemoryPlan, plan_memory
+from halimede.runner.memory.swap import HostBlocks
+from halimede.runner.model import Model, Rank
+from halimede.runner.speculation.draft import Draft
+from halimede.runner.step.base import Step, Wait
+from halimede.runner.step.compile import compile_step
+from halimede.runner.step.generation import GenerationStep
 
 
 class ModelRunner:
-    """An Executor. Every rank of a replica is given every plan; the one that samples has the results.
-
-    On a CPU `submit` runs the step. On an accelerator it only queues it, and `collect` is the one wait.
-    """
+    """An Executor. Every rank of a replica is given every plan; the one that samples has the results."""
 
     def __init__(
         self,
@@ -44,87 +47,42 @@ class ModelRunner:
     ) -> None:
         """`promised` is the RAM that this process's other engines will take. `host` is a further node's address."""
         limit_threads(config)
-        self.jobs: dict[str, Callable[[Any, Callable[[str | None, Any], None]], None]] = {}
-        self._closing = ExitStack()
         if transfer := read_transfer(config):
-            from halimede.runner import mooncake
-
-            engine = mooncake.open_engine(transfer, host := host or transfer.host)
-        self.parallel = parallel
-        self.model = model = load_model(config, checkpoint, parallel, communicator, device_index)
-        self.kernels = model.kernels
-        self._draft: DraftModel | None = None
-        least: Callable[[int], int] = communicator.minimum if communicator else int
-        try:
-            self._draft = load_draft(config, model, parallel, communicator)
-            draft = self._draft.model if self._draft else None
-            sizes, rooms = dict(model.block_bytes), dict(model.rooms)
-            device, size = self.kernels.device, self.kernels.block_bytes
-            landing = transfer.workers * mooncake.slot_blocks(transfer, size, parallel.tp_size) if transfer else 0
-            if draft:
-                sizes[device] = sizes.get(device, 0) + draft.kernels.block_bytes
-            if device in rooms:
-                taken = landing * size + (draft.device_bytes if draft else 0)
-                rooms[device] = rooms[device][0] - taken, rooms[device][1] - taken
-            draft_length = -least(-draft.checkpoint.max_model_len if draft else 0)  # and all have loaded by now
-            blocks = min(
-                count_blocks(config, model.writer.batch.groups, size, rooms.get(device), promised)
-                for device, size in sizes.items()
-            )
-            host_blocks = count_host_blocks(config, max(model.block_bytes.values()))
-            can, caches = model.start(least(blocks) + landing, least(host_blocks))
-            can = replace(can, num_blocks=can.num_blocks - landing)
-            if transfer and host:
-                link = mooncake.CacheLink(transfer, engine, host, cast(NativeModel, model), can.num_blocks)
-                self.jobs |= {
-                    "describe_cache": self._closing.enter_context(closing(link)).describe,
-                    "receive": link.receive,
-                }
-            if limits := lora_limits(config, checkpoint):
-                loader = self._closing.enter_context(closing(AdapterLoader(self.kernels, limits.kept)))
-                self.jobs["load_adapter"] = loader.load
-            if draft:
-                draft.start(can.num_blocks, 0)
-            self._stepper = stepper_class(model)(
-                model, min(config.max_num_seqs, can.num_blocks), parallel, communicator
-            )
-        except BaseException:
-            self.close()
-            raise
-        feeds, draft_bytes = self._stepper.feeds_itself, draft.weight_bytes if draft else 0
-        depth = can.depth if feeds else 1
-        self.capabilities = replace(can, pending_tokens=feeds, depth=depth, draft_length=draft_length)
-        weight_bytes = model.weight_bytes + draft_bytes
-        self.footprint = model.platform.footprint(weight_bytes, max(sizes.values()), model.kernels.formats)
-        self._host_blocks = [HostBlocks(cache) for cache in caches]
+            engine_class(transfer)  # to fail before the weights are read
+        self._jobs: dict[type, Callable[[Any, JobDone[Any]], None]] = {}
         self._results: deque[Wait] = deque()
-        self._unsampled: Sample | None = None
+        with ExitStack() as resources:
+            model = resources.enter_context(
+                closing(load_model(config, checkpoint, Rank(parallel, communicator, device_index)))
+            )
+            draft = load_draft(config, model)
+            if draft:
+                resources.callback(draft.model.close)
+            memory = plan_memory(config, model, draft.model if draft else None, promised)
+            slots = min(config.max_num_seqs, memory.blocks)
+            self.step = compile_step(model, draft, memory.blocks + memory.landing_blocks, slots)
+            self._offer_jobs(config, memory, host, resources)
+            self.capabilities = _capabilities(self.step, draft, memory)
+            self._resources = resources.pop_all()
+        weight_bytes = model.weight_bytes + (draft.model.weight_bytes if draft else 0)
+        self.footprint = model.platform.footprint(weight_bytes, memory.block_bytes, model.kernels.matrices.formats)
+        self._host_blocks = [HostBlocks(cache) for cache in self.step.compiled.caches]
 
     @property
-    def awaits_masks(self) -> bool:
-        return self._unsampled is not None
+    def model(self) -> Model:
+        return self.step.model
 
-    def submit(self, plan: StepPlan) -> None:
-        self._stepper.apply(plan)
+    def submit(self, plan: StepPlan, masks: Masks | None = None) -> None:
         for blocks in self._host_blocks:
             blocks.move(plan)
-        sample = self._stepper.start(self.model, plan)
-        if self.parallel.samples and plan.masked:
-            self._unsampled = sample
-        else:
-            self._results.append(sample(None))
-
-    def constrain(self, masks: np.ndarray) -> None:
-        sample, self._unsampled = self._unsampled, None
-        assert sample
-        self._results.append(sample(masks))
+        self._results.append(self.step.run(plan, masks))
 
     def collect(self) -> StepResult:
         return self._results.popleft()()
 
     def propose(self, plan: StepPlan, masks: np.ndarray | None) -> DraftTokens:
-        self._stepper.apply(plan)
-        return self._draft.propose(self._stepper, plan, masks) if self._draft else DraftTokens([], [])
+        assert isinstance(self.step, GenerationStep)
+        return self.step.propose(plan, masks)
 
     def encode(self, key: bytes, image: StepImage, done: Callable[[str | None], None]) -> None:
         assert self.model.features
@@ -134,17 +92,43 @@ class ModelRunner:
         if self.model.features:
             self.model.features.forget(keys)
 
-    def begin(self, job: str, arguments: Any, done: JobDone) -> None:
-        if (start := self.jobs.get(job)) is None:
-            return done("the engine is shutting down", [None])
-        start(arguments, lambda error, result: done(error, [result]))
+    def begin(self, job: Job[Result], done: JobDone[Result]) -> None:
+        if start := self._jobs.get(type(job)):
+            start(job, done)
+        else:
+            done("the engine is shutting down", [])
 
     def close(self) -> None:
-        self._closing.close()
-        self.jobs = {}
-        self._host_blocks, self._unsampled = [], None
-        vars(self).pop("_stepper", None)
-        draft, self._draft = self._draft, None
-        if draft:
-            draft.model.close()
-        self.model.close()
+        """Others may still refer to the runner, so it lets go of the model. A device's memory goes back at once."""
+        device = self.model.kernels.device
+        self._resources.close()
+        self._jobs, self._host_blocks = {}, []
+        self._results.clear()
+        del self.step
+        if device.type != "cpu":
+            gc.collect()
+            with suppress(RuntimeError):  # a device that has failed refuses this too
+                torch.get_device_module(device).empty_cache()
+
+    def _offer_jobs(self, config: EngineConfig, memory: MemoryPlan, host: str | None, resources: ExitStack) -> None:
+        if transfer := read_transfer(config):
+            link = resources.enter_context(
+                closing(CacheLink(transfer, host or transfer.host, self.step, memory.blocks))
+            )
+            self._jobs |= {DescribeCache: link.describe, ReceiveBlocks: link.receive}
+        if limits := lora_limits(config, self.model.checkpoint):
+            loader = resources.enter_context(closing(AdapterLoader(self.model.kernels.matrices.loras, limits.kept)))
+            self._jobs[LoadAdapter] = loader.load
+
+
+def _capabilities(step: Step, draft: Draft | None, memory: MemoryPlan) -> Capabilities:
+    can, communicator = step.model.capabilities, step.model.rank.communicator
+    draft_length = draft.model.checkpoint.max_model_len if draft else 0
+    return replace(
+        can,
+        num_blocks=memory.blocks,
+        host_blocks=memory.host_blocks if step.compiled.caches else 0,
+        pending_tokens=step.feeds_itself,
+        depth=can.depth if step.feeds_itself else 1,
+        draft_length=-communicator.minimum(-draft_length) if communicator else draft_length,
+    )

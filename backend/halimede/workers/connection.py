@@ -1,42 +1,50 @@
-"""A stream of msgpack messages over a socket. Nothing that arrives can be more than plain data and numeric arrays."""
+"""A stream of typed messages over a socket, each as its length and then msgpack. Only plain data and numbers cross."""
 
 import contextlib
-import itertools
+import json
 import math
 import select
 import socket
 import threading
 from typing import Any
 
-import msgpack
 import numpy as np
+from msgspec import DecodeError, msgpack
 
+from halimede.protocol.params import TEXT_FIELDS, SamplingParams
+from halimede.workers.messages import Message
+
+_LENGTH = 4  # bytes
 _ARRAY = 1  # msgpack extension code
 
 
 class Connection:
-    def __init__(self, connection: socket.socket, max_bytes: int = 2**31 - 1) -> None:
-        self.socket = connection
+    def __init__(self, connection: socket.socket, expected: object, max_bytes: int = 2**31 - 1) -> None:
+        """`expected` is the union of the messages that may arrive."""
+        self.socket, self._max_bytes, self._unread = connection, max_bytes, bytearray()
         self._sending = threading.Lock()
-        self._unpacker = msgpack.Unpacker(ext_hook=_unpack_array, max_buffer_size=max_bytes, read_size=4096)
+        self._decoder = msgpack.Decoder(expected, ext_hook=_decode_array, dec_hook=_decode_other)
 
-    def send(self, *message: Any) -> None:
+    def send(self, message: Message) -> None:
         self.send_packed(pack(message))
 
     def send_packed(self, data: bytes) -> None:
         with self._sending:
             self.socket.sendall(data)
 
-    def receive(self, read_size: int = 1 << 16) -> Any:
-        """Wait for the next message. Raises OSError when the link is lost or carries something else."""
-        while not (messages := self._parsed(1)):
-            self._fill(read_size)
-        return messages[0]
+    def receive(self) -> Any:
+        """Waits for the next message, and reads no further. Raises OSError if the link is lost or carries another."""
+        while (missing := self._missing()) > 0:
+            self._read(min(missing, 1 << 20))
+        return self._take()
 
     def receive_ready(self) -> list[Any]:
         """The messages, if any, that one read completes."""
-        self._fill(1 << 16)
-        return self._parsed(None)
+        self._read(1 << 16)
+        messages = []
+        while self._missing() <= 0:
+            messages.append(self._take())
+        return messages
 
     def hung_up(self, seconds: float = 0) -> bool:
         """Wait that long for the other end to be gone, without reading."""
@@ -53,18 +61,26 @@ class Connection:
         self.cut()
         self.socket.close()
 
-    def _fill(self, size: int) -> None:
-        if not (data := self.socket.recv(size)):
+    def _read(self, most: int) -> None:
+        if not (data := self.socket.recv(most)):
             raise ConnectionError("the link was closed")
-        try:
-            self._unpacker.feed(data)
-        except msgpack.BufferFull:
-            raise ConnectionError("the link carried a message that is too long") from None
+        self._unread += data
 
-    def _parsed(self, most: int | None) -> list[Any]:
+    def _missing(self) -> int:
+        """The bytes that the first message still lacks, as far as is known."""
+        if len(self._unread) < _LENGTH:
+            return _LENGTH - len(self._unread)
+        if (length := int.from_bytes(self._unread[:_LENGTH], "little")) > self._max_bytes:
+            raise ConnectionError("the link carried a message that is too long")
+        return _LENGTH + length - len(self._unread)
+
+    def _take(self) -> Any:
+        end = len(self._unread) + self._missing()
+        data = self._unread[_LENGTH:end]
+        del self._unread[:end]
         try:
-            return list(itertools.islice(self._unpacker, most))
-        except (ValueError, TypeError) as error:
+            return self._decoder.decode(data)
+        except (DecodeError, ValueError, TypeError) as error:
             raise ConnectionError(f"the link carried a malformed message ({type(error).__name__})") from None
 
 
@@ -82,20 +98,31 @@ def keep_alive(connection: socket.socket, timeout: float) -> socket.socket:
     return connection
 
 
-def pack(message: Any) -> bytes:
-    return msgpack.packb(message, default=_pack_array)
+def pack(message: Message) -> bytes:
+    data = _encoder.encode(message)
+    return len(data).to_bytes(_LENGTH, "little") + data
 
 
-def _pack_array(value: Any) -> Any:
+def _encode_other(value: object) -> object:
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return msgpack.Ext(_ARRAY, msgpack.encode((value.dtype.str, value.shape, value.tobytes())))
     if isinstance(value, np.generic):
         return value.item()
-    if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
-        raise TypeError(f"a {type(value).__name__} cannot be sent to a rank")
-    return msgpack.ExtType(_ARRAY, msgpack.packb([value.dtype.str, value.shape, value.tobytes()]))
+    if isinstance(value, SamplingParams):  # as JSON, whose integers have no limit
+        return value.model_dump_json(exclude_defaults=True, exclude={*TEXT_FIELDS})
+    raise TypeError(f"a {type(value).__name__} cannot be sent to a rank")
 
 
-def _unpack_array(code: int, data: bytes) -> np.ndarray:
-    dtype, shape, content = msgpack.unpackb(data)
+def _decode_array(code: int, data: memoryview) -> np.ndarray:
+    dtype, shape, content = _array_decoder.decode(data)
     if code != _ARRAY or np.dtype(dtype).kind not in "biuf":
         raise ValueError("not a numeric array")
-    return np.frombuffer(content, dtype).reshape(shape).copy()
+    return np.frombuffer(content, dtype).reshape(shape)
+
+
+def _decode_other(kind: type, value: Any) -> Any:
+    return SamplingParams(**json.loads(value)) if kind is SamplingParams else value
+
+
+_encoder = msgpack.Encoder(enc_hook=_encode_other)
+_array_decoder = msgpack.Decoder(tuple[str, tuple[int, ...], bytearray])

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -18,12 +18,13 @@ from halimede.config.engine import EngineConfig
 from halimede.config.layout import Layout
 from halimede.engine.replica import Fuse
 from halimede.protocol.errors import LoadError
+from halimede.protocol.jobs import AnyJob, Job, JobDone, Result
 from halimede.protocol.media import StepImage
-from halimede.protocol.step import Capabilities, DraftTokens, Footprint, JobDone, StepPlan, StepResult
+from halimede.protocol.step import DraftTokens, Masks, StepPlan, StepResult
+from halimede.workers import messages
 from halimede.workers.connection import Connection, pack
 from halimede.workers.process import RankProcesses
 from halimede.workers.rendezvous import Rendezvous
-from halimede.workers.wire import read_result, write_plan
 
 LOAD_SILENCE = 30.0  # seconds; importing libraries can hold a loading rank's heartbeat back
 
@@ -44,12 +45,15 @@ class RankGroup:
         self._config, self._layout, self._replica, self._fuse = config, layout, replica, fuse
         self._processes = RankProcesses(config, checkpoint, layout)
         self._links: dict[int, Connection] = {}
-        self._inbox: queue.SimpleQueue[tuple[int, list[Any]] | None] = queue.SimpleQueue()
+        self._loading: queue.SimpleQueue[tuple[int, messages.Message] | None] = queue.SimpleQueue()  # while it loads
+        self._results: queue.SimpleQueue[StepResult | None] = queue.SimpleQueue()
         self._proposed: queue.SimpleQueue[DraftTokens | None] = queue.SimpleQueue()
         self._turns = itertools.cycle(range(config.tensor_parallel_size))
         self._encoding: dict[bytes, tuple[list[int], Callable[[str | None], None]]] = {}  # with the ranks still at it
         self._job_numbers = itertools.count()
-        self._jobs: dict[int, tuple[dict[int, list[Any]], JobDone]] = {}  # with the answers so far, by rank
+        self._jobs: dict[
+            int, tuple[dict[int, messages.JobEnded], JobDone[Any]]
+        ] = {}  # with the answers so far, by rank
         self._patience = max(config.rank_timeout, LOAD_SILENCE)
         self._watcher = threading.Thread(target=self._watch, name=f"halimede-ranks-{replica}", daemon=True)
         try:
@@ -60,19 +64,19 @@ class RankGroup:
             raise
         self._patience = config.rank_timeout
 
-    def submit(self, plan: StepPlan) -> None:
-        self._send(self._links, "plan", write_plan(plan))
-
-    def constrain(self, masks: np.ndarray) -> None:
-        self._send([len(self._links) - self._config.tensor_parallel_size], "masks", masks)  # the rank that samples
+    def submit(self, plan: StepPlan, masks: Masks | None = None) -> None:
+        self._send(self._links, messages.RunStep(plan))
+        if masks and plan.masked:
+            sampler = len(self._links) - self._config.tensor_parallel_size
+            self._send([sampler], messages.StepMasks(masks()))
 
     def collect(self) -> StepResult:
-        if (received := self._inbox.get()) is None:
+        if (result := self._results.get()) is None:
             raise RuntimeError(self._fuse.reason)
-        return read_result(received[1][1])
+        return result
 
     def propose(self, plan: StepPlan, masks: np.ndarray | None) -> DraftTokens:
-        self._send(self._links, "propose", write_plan(plan), masks)
+        self._send(self._links, messages.Propose(plan, masks))
         if (proposed := self._proposed.get()) is None:
             raise RuntimeError(self._fuse.reason)
         return proposed
@@ -81,14 +85,14 @@ class RankGroup:
         """The ranks of a stage take turns, since the sum over them gives every rank the features."""
         ranks = self._encoders[next(self._turns) :: self._config.tensor_parallel_size]
         self._encoding[key] = list(ranks), done
-        self._send(ranks, "encode", key, image)
+        self._send(ranks, messages.Encode(key, image))
 
     def forget(self, keys: list[bytes]) -> None:
-        self._send(self._encoders, "forget", keys)
+        self._send(self._encoders, messages.Forget(keys))
 
-    def begin(self, job: str, arguments: Any, done: JobDone) -> None:
+    def begin(self, job: Job[Result], done: JobDone[Result]) -> None:
         self._jobs[number := next(self._job_numbers)] = {}, done
-        self._send(self._links, "begin", number, job, arguments)
+        self._send(self._links, messages.BeginJob(number, cast(AnyJob, job)))
         if self._fuse.reason:
             self._fail_jobs()
 
@@ -100,7 +104,7 @@ class RankGroup:
         for link in self._links.values():
             link.close()
 
-    def _send(self, ranks: Iterable[int], *message: Any) -> None:
+    def _send(self, ranks: Iterable[int], message: messages.Message) -> None:
         data = pack(message)
         for rank in ranks:
             with contextlib.suppress(OSError):  # the watcher sees it too, and blows the fuse
@@ -114,20 +118,22 @@ class RankGroup:
                 del self._encoding[key]
                 done(error)
 
-    def _job_done(self, rank: int, number: int, *answer: Any) -> None:
-        answers, done = self._jobs.get(number, ({}, None))
-        answers[rank] = list(answer)
-        if done and len(answers) == len(self._links) and self._jobs.pop(number, None):
-            errors, results = zip(*map(answers.__getitem__, self._links), strict=True)
-            done(next(filter(None, errors), None), [result for (result,) in results])
+    def _job_ended(self, rank: int, answer: messages.JobEnded) -> None:
+        answers, done = self._jobs.get(answer.number, ({}, None))
+        answers[rank] = answer
+        if done and len(answers) == len(self._links) and self._jobs.pop(answer.number, None):
+            errors = [answers[rank].error for rank in self._links if answers[rank].error]
+            done(errors[0] if errors else None, [result for rank in self._links for result in answers[rank].results])
 
     def _fail_jobs(self) -> None:
-        with contextlib.suppress(KeyError):
+        with contextlib.suppress(KeyError):  # other threads take jobs too
             while True:
-                self._jobs.popitem()[1][1](self._fuse.reason or "the ranks have ended", [])
+                _, (_, done) = self._jobs.popitem()
+                done(self._fuse.reason or "the ranks have ended", [])
 
     def _end(self) -> None:
-        self._inbox.put(None)
+        self._loading.put(None)
+        self._results.put(None)
         self._proposed.put(None)
         self._processes.kill()
         for link in self._links.values():
@@ -141,7 +147,7 @@ class RankGroup:
             for rank in self._layout.ranks(self._replica, 0):
                 near, ends[rank] = socket.socketpair()
                 far_ends.enter_context(ends[rank])
-                self._links[rank] = Connection(near)
+                self._links[rank] = Connection(near, messages.FromRank)
             self._processes.start(self._replica, ends, promised)
         remote = rendezvous.take(self._replica, self._fuse) if rendezvous and any(nodes) else {}
         self._links = dict(sorted((self._links | remote).items()))
@@ -153,27 +159,27 @@ class RankGroup:
             if rank not in remote and remote:
                 address = next(iter(remote.values())).socket.getsockname()[0]
             with contextlib.suppress(OSError):
-                link.send("start", address)
+                link.send(messages.Start(address))
 
     def _load(self) -> None:
-        ready: dict[int, list[Any]] = {}
+        ready: dict[int, messages.Ready] = {}
         while len(ready) < len(self._links):
-            if (received := self._inbox.get()) is None:
+            if (received := self._loading.get()) is None:
                 raise LoadError(self._fuse.reason)
-            rank, (kind, *values) = received
-            if kind == "store":
-                self._send(list(self._links)[1:], kind, *values)
+            rank, message = received
+            if isinstance(message, messages.Ready):
+                ready[rank] = message
             else:
-                ready[rank] = values
-        self._encoders = [rank for rank in self._links if ready[rank][0]["image_tokens"]]
-        parts = [Footprint(**ready[rank][1]) for rank in self._links]
+                self._send(list(self._links)[1:], message)
+        self._encoders = [rank for rank in self._links if ready[rank].capabilities.image_tokens]
+        parts = [ready[rank].footprint for rank in self._links]
         self.footprint = replace(
             parts[0],
             device=", ".join(dict.fromkeys(part.device for part in parts)),
             weight_bytes=sum(part.weight_bytes for part in parts),
             lazy_block_bytes=sum(parts[rank].lazy_block_bytes for rank in self._layout.ranks(self._replica, 0)),
         )
-        stages, can = self._config.pipeline_parallel_size, Capabilities(**ready[0][0])
+        stages, can = self._config.pipeline_parallel_size, ready[0].capabilities
         self.capabilities = replace(can, stages=stages, depth=2 * stages) if stages > 1 else can
 
     def _watch(self) -> None:
@@ -199,17 +205,20 @@ class RankGroup:
         """Pass on what a rank sent, or say what became of it."""
         try:
             for message in self._links[rank].receive_ready():
-                if message[0] == "failed":
-                    return f"failed: {message[1]}"
-                if message[0] == "encoded":
-                    self._encoded(rank, *message[1:])
-                elif message[0] == "done":
-                    self._job_done(rank, *message[1:])
-                elif message[0] == "proposed":
-                    self._proposed.put(DraftTokens(*message[1:]))
-                elif message[0] != "alive":
-                    self._inbox.put((rank, message))
-        except (OSError, LookupError, TypeError) as error:
+                match message:
+                    case messages.Stepped(result):
+                        self._results.put(result)
+                    case messages.Proposed(tokens):
+                        self._proposed.put(tokens)
+                    case messages.Encoded(key, problem):
+                        self._encoded(rank, key, problem)
+                    case messages.JobEnded():
+                        self._job_ended(rank, message)
+                    case messages.StoreAddress() | messages.Ready():
+                        self._loading.put((rank, message))
+                    case messages.Failed(reason):
+                        return f"failed: {reason}"
+        except OSError as error:
             return self._processes.fate(rank, 1) or f"was lost: {error}"
         return None
 

@@ -6,10 +6,10 @@ from importlib.metadata import PackageNotFoundError, version
 from halimede.config.caches import content_digests
 from halimede.config.checkpoint import Checkpoint, rope_settings
 from halimede.config.engine import AT_LOAD, EngineConfig
+from halimede.config.kv_transfer import read_transfer
 from halimede.config.layout import Layout
 from halimede.config.lora import lora_limits
 from halimede.config.speculation import open_draft, read_speculation
-from halimede.config.transfer import read_transfer
 from halimede.version import __version__
 
 _OWN_SETTINGS = {

@@ -14,12 +14,13 @@ from halimede.config.checkpoint import Checkpoint, open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.layout import Layout, plan_layout
 from halimede.protocol.errors import LoadError
-from halimede.runner.defaults import with_device_defaults
-from halimede.runner.select import check_loadable, needs_ranks
+from halimede.runner.loading.defaults import with_device_defaults
+from halimede.runner.loading.select import check_loadable, needs_ranks
 from halimede.workers.connection import Connection, keep_alive
 from halimede.workers.identity import identity
+from halimede.workers.messages import PROTOCOL, Admission, Hello
 from halimede.workers.process import RankProcesses
-from halimede.workers.rendezvous import HELLO, HELLO_BYTES, HELLO_SECONDS
+from halimede.workers.rendezvous import HELLO_BYTES, HELLO_SECONDS
 
 CONNECT_SECONDS = 3.0
 POLL_SECONDS = 0.5
@@ -76,23 +77,18 @@ class Node:
         config = self._config
         connection = socket.create_connection((config.master_addr, config.master_port), CONNECT_SECONDS)
         link = undo.enter_context(
-            contextlib.closing(Connection(keep_alive(connection, config.rank_timeout), HELLO_BYTES))
+            contextlib.closing(Connection(keep_alive(connection, config.rank_timeout), Admission, HELLO_BYTES))
         )
         # Heartbeats keep this end from ever being idle, so it is their time-out that finds a cut link.
         milliseconds = min(int(1000 * config.rank_timeout) + 1, 2**31 - 1)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
         connection.settimeout(HELLO_SECONDS)
-        link.send(HELLO, self._layout.node, replica, rank, attempt, self._identity)
-        answer = link.receive(read_size=1)  # what follows it is for the rank
+        link.send(Hello(PROTOCOL, self._layout.node, replica, rank, attempt, self._identity))
+        answer: Admission = link.receive()  # what follows it is for the rank
         connection.settimeout(None)
-        match answer:
-            case ["welcome", _]:
-                return link
-            case ["refused", reason]:
-                raise LoadError(reason)
-            case ["busy", reason]:
-                raise ConnectionError(reason)
-        raise ConnectionError("what answers there is not Halimede")
+        if answer.refusal:
+            raise (LoadError if answer.final else ConnectionError)(answer.refusal)
+        return link
 
     def _watch(self, processes: RankProcesses, links: dict[int, Connection]) -> None:
         while not self.stopping.wait(POLL_SECONDS):

@@ -8,11 +8,25 @@ import signal
 import socket
 import subprocess
 import sys
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.host import cpu_count
 from halimede.config.layout import Layout
+
+
+@dataclass
+class Brief:
+    """What a rank reads from its standard input."""
+
+    config: dict[str, Any]
+    replica: int
+    rank: int
+    link: int  # these two are file descriptors
+    memory: int
+    promised: int
 
 
 class RankProcesses:
@@ -34,17 +48,10 @@ class RankProcesses:
                 self.by_rank[rank] = process = subprocess.Popen(
                     command, stdin=subprocess.PIPE, env=environment, pass_fds=(connection.fileno(), memory)
                 )
-                brief = {
-                    "config": config,
-                    "replica": replica,
-                    "rank": rank,
-                    "link": connection.fileno(),
-                    "memory": memory,
-                    "promised": promised,
-                }
+                brief = Brief(config, replica, rank, link=connection.fileno(), memory=memory, promised=promised)
                 assert process.stdin
                 with contextlib.suppress(BrokenPipeError), process.stdin:  # its death shows on its link
-                    process.stdin.write(json.dumps(brief).encode())
+                    process.stdin.write(json.dumps(asdict(brief)).encode())
         finally:
             os.close(memory)
 

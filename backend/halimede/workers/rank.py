@@ -1,9 +1,4 @@
-"""A rank's process: loads its part of the model, then runs the plans that arrive on its link.
-
-The driver sends `start`, `store` and then `plan`, `masks`, `propose`, `encode`, `forget` and `begin`. A rank sends
-`alive` all along, `store` if it is rank 0, `ready`, `result` and `proposed` if it samples, `encoded`, `done`, and last
-`failed`.
-"""
+"""A rank's process: loads its part of the model, then runs the plans that arrive on its link."""
 
 import contextlib
 import ctypes
@@ -18,18 +13,19 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from dataclasses import asdict
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
 import psutil
 
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.layout import plan_layout
 from halimede.protocol.errors import LoadError
+from halimede.protocol.jobs import Job
+from halimede.workers import messages
 from halimede.workers.connection import Connection
-from halimede.workers.wire import read_plan, write_result
+from halimede.workers.process import Brief
 
 if TYPE_CHECKING:
     from halimede.runner.runner import ModelRunner
@@ -42,11 +38,11 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    brief = json.load(sys.stdin)
-    config, link = EngineConfig(**brief["config"]), Connection(socket.socket(fileno=brief["link"]))
+    brief = Brief(**json.load(sys.stdin))
+    config, link = EngineConfig(**brief.config), Connection(socket.socket(fileno=brief.link), messages.ToRank)
     threading.Thread(target=_beat, args=(link, min(config.rank_timeout / 5, 60)), daemon=True).start()
     with _last_word(link):
-        _serve(_load(config, brief, link), link)
+        _Server(_load(config, brief, link), link).serve()
 
 
 @contextlib.contextmanager
@@ -58,33 +54,34 @@ def _last_word(link: Connection) -> Iterator[None]:
         if not link.hung_up():
             if not isinstance(error, LoadError):
                 traceback.print_exc()
+            reason = str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"
             with contextlib.suppress(OSError):
-                link.send("failed", str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}")
+                link.send(messages.Failed(reason.encode(errors="backslashreplace").decode()))
     os._exit(1)  # at once: a clean exit would wait for peers that may be gone
 
 
 def _beat(link: Connection, interval: float) -> None:
     with contextlib.suppress(OSError):
         while not link.hung_up(interval):
-            link.send("alive")
+            link.send(messages.Alive())
     os._exit(0)
 
 
-def _load(config: EngineConfig, brief: dict[str, Any], link: Connection) -> "ModelRunner":
+def _load(config: EngineConfig, brief: Brief, link: Connection) -> "ModelRunner":
     # These take seconds to import, so the heartbeat starts first.
     import torch.distributed as dist
 
     from halimede.parallel.distributed import NO_TIMEOUT, DistributedCommunicator
     from halimede.parallel.state import ParallelState
-    from halimede.runner.platform import choose_device
+    from halimede.runner.loading.platform import choose_device
     from halimede.runner.runner import ModelRunner
 
-    layout, replica, rank = plan_layout(config), brief["replica"], brief["rank"]
+    layout, replica, rank = plan_layout(config), brief.replica, brief.rank
     tp, index = config.tensor_parallel_size, layout.devices[replica, rank]
     parallel = ParallelState(rank % tp, tp, rank // tp, config.pipeline_parallel_size)
     device, communicator = choose_device(config, index), None
 
-    _, address = link.receive()
+    address = link.receive().address
     host = link.socket.getsockname()[0] if layout.node else None
     if len(layout.nodes[replica]) > 1:
         address = address or link.socket.getsockname()[0]
@@ -93,21 +90,21 @@ def _load(config: EngineConfig, brief: dict[str, Any], link: Connection) -> "Mod
             listener = socket.create_server((address, 0), family=socket.getaddrinfo(address, 0)[0][0])
             port = listener.getsockname()[1]
             store = dist.TCPStore(address, port, None, True, NO_TIMEOUT, master_listen_fd=listener.detach())
-            link.send("store", address, port)
+            link.send(messages.StoreAddress(address, port))
         else:
-            _, first, port = link.receive()
-            store = dist.TCPStore(first, port, timeout=NO_TIMEOUT)
+            first: messages.StoreAddress = link.receive()
+            store = dist.TCPStore(first.host, first.port, timeout=NO_TIMEOUT)
         near, region = layout.ranks(replica, layout.node), None
         if device.type == "cpu" and config.kernels != "gpu" and len(near) > 1:
-            from halimede.kernels.cpu.target import HOST
+            from halimede.kernels.cpu.runtime.target import HOST
 
             if HOST:
-                from halimede.kernels.cpu.collective import Region
+                from halimede.kernels.cpu.runtime.collective import Region
 
-                region = Region(brief["memory"], near)
+                region = Region(brief.memory, near)
         communicator = DistributedCommunicator(parallel, store, device, region, config.batch_invariant)
-    runner = ModelRunner(config, open_checkpoint(config), parallel, communicator, index, brief["promised"], host)
-    link.send("ready", asdict(runner.capabilities), asdict(runner.footprint))
+    runner = ModelRunner(config, open_checkpoint(config), parallel, communicator, index, brief.promised, host)
+    link.send(messages.Ready(runner.capabilities, runner.footprint))
     return runner
 
 
@@ -120,43 +117,56 @@ def _use_interface(address: str) -> None:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
 
 
-def _serve(runner: "ModelRunner", link: Connection) -> None:
-    gc.freeze()  # or a full collection would walk all of torch in the middle of a step
+class _Server:
+    def __init__(self, runner: "ModelRunner", link: Connection) -> None:
+        self._runner, self._link = runner, link
+        self._samples, self._queued = runner.model.rank.parallel.samples, runner.model.platform.queued
+        self._started: queue.SimpleQueue[bool] = queue.SimpleQueue()
 
-    def answer() -> None:
-        result = runner.collect()
-        if runner.parallel.samples:
-            link.send("result", write_result(result))
+    def serve(self) -> None:
+        gc.freeze()  # or a full collection would walk all of torch in the middle of a step
+        if self._queued:  # a device's step is waited for on another thread, so that this one can queue the next
+            threading.Thread(target=self._answer_all, daemon=True).start()
+        while True:
+            self._handle(self._link.receive())
 
-    def answer_all() -> None:
-        with _last_word(link):
-            while started.get():
-                answer()
-
-    # A device's step is waited for on another thread, so that this one can queue the next behind it.
-    started: queue.SimpleQueue[bool] = queue.SimpleQueue()
-    if queued := runner.model.platform.queued:
-        threading.Thread(target=answer_all, daemon=True).start()
-    finish = partial(started.put, True) if queued else answer
-    while True:
-        match link.receive():
-            case ["plan", values]:
-                runner.submit(read_plan(values))
-                if not runner.awaits_masks:
-                    finish()
-            case ["masks", masks]:
-                runner.constrain(masks)
-                finish()
-            case ["propose", values, masks]:
-                proposed = runner.propose(read_plan(values), masks)
-                if runner.parallel.samples:
-                    link.send("proposed", *proposed)
-            case ["encode", key, image]:
-                runner.encode(key, image, partial(link.send, "encoded", key))
-            case ["forget", keys]:
+    def _handle(self, message: messages.ToRank) -> None:
+        runner, send = self._runner, self._link.send
+        match message:
+            case messages.RunStep(plan):
+                runner.submit(plan, self._await_masks)
+                if self._queued:
+                    self._started.put(True)
+                else:
+                    self._answer()
+            case messages.Propose(plan, masks):
+                proposed = runner.propose(plan, masks)
+                if self._samples:
+                    send(messages.Proposed(proposed))
+            case messages.Encode(key, image):
+                runner.encode(key, image, lambda error: send(messages.Encoded(key, error)))
+            case messages.Forget(keys):
                 runner.forget(keys)
-            case ["begin", number, job, arguments]:
-                runner.begin(job, arguments, partial(link.send, "done", number))
+            case messages.BeginJob(number, job):
+                runner.begin(
+                    cast(Job[Any], job), lambda error, results: send(messages.JobEnded(number, error, results))
+                )
+
+    def _await_masks(self) -> np.ndarray:
+        """Another thread's job may come first."""
+        while not isinstance(message := self._link.receive(), messages.StepMasks):
+            self._handle(message)
+        return message.masks
+
+    def _answer(self) -> None:
+        result = self._runner.collect()
+        if self._samples:
+            self._link.send(messages.Stepped(result))
+
+    def _answer_all(self) -> None:
+        with _last_word(self._link):
+            while self._started.get():
+                self._answer()
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ import contextlib
 import socket
 import threading
 import time
-from typing import Any
 
 from loguru import logger
 
@@ -14,8 +13,8 @@ from halimede.engine.replica import Fuse
 from halimede.protocol.errors import LoadError
 from halimede.workers.connection import Connection, keep_alive
 from halimede.workers.identity import differences
+from halimede.workers.messages import PROTOCOL, Admission, FromRank, Hello
 
-HELLO = "halimede ranks 1"  # the number is the version of all that a link carries
 HELLO_BYTES = 1 << 20
 HELLO_SECONDS = 10.0
 
@@ -71,24 +70,23 @@ class Rendezvous:
     def _greet(self, connection: socket.socket) -> None:
         try:
             keep_alive(connection, self._config.rank_timeout).settimeout(HELLO_SECONDS)
-            hello = Connection(connection, HELLO_BYTES).receive()
+            hello = Connection(connection, Hello, HELLO_BYTES).receive()
             connection.settimeout(None)
-            if self._admit(Connection(connection), *hello):
+            if self._admit(Connection(connection, FromRank), hello):
                 return
-        except (OSError, ValueError, TypeError, LookupError, AttributeError):
+        except (OSError, ValueError, LookupError):
             logger.warning("A connection to {} did not come from a Halimede node, and was closed", self._address)
         connection.close()
 
-    def _admit(
-        self, link: Connection, hello: str, node: int, replica: int, rank: int, attempt: str, identity: Any
-    ) -> bool:
-        problems = differences(self._identity, identity, int(node))
-        if hello != HELLO:
-            problems = [f"it speaks {hello!r:.40}, and node 0 speaks {HELLO!r}"]
+    def _admit(self, link: Connection, hello: Hello) -> bool:
+        node, replica, rank, attempt = hello.node, hello.replica, hello.rank, hello.attempt
+        problems = differences(self._identity, hello.identity, node)
+        if hello.protocol != PROTOCOL:
+            problems = [f"it speaks {hello.protocol!r:.40}, and node 0 speaks {PROTOCOL!r}"]
         if problems:
-            reason = f"node {int(node)} was refused: {'; '.join(problems[:8])}"
+            reason = f"node {node} was refused: {'; '.join(problems[:8])}"
             logger.error(reason)
-            link.send("refused", reason)
+            link.send(Admission(reason, final=True))
             return False
         ranks = self._layout.ranks(replica, node)
         if node == 0 or replica < 0 or rank not in ranks:
@@ -98,9 +96,9 @@ class Rendezvous:
             # The ranks of a node share memory, so they must all be of one attempt.
             rivals = [self._waiting[replica, one][0] for one in ranks if (replica, one) in self._waiting]
             if self._closed or (replica, rank) in self._waiting or set(rivals) - {attempt}:
-                link.send("busy", f"node 0 already has a node {node} waiting")
+                link.send(Admission(f"node 0 already has a node {node} waiting"))
                 return False
-            link.send("welcome", "")
+            link.send(Admission())
             self._waiting[replica, rank] = attempt, link
             self._changed.notify_all()
         return True

@@ -10,9 +10,8 @@ import pytest
 import torch
 
 from halimede.kernels import gpu
-from halimede.kernels.interface import Precision
+from halimede.kernels.backend import Precision
 from halimede.runner.selftest.cases import SELF_TESTS
-from halimede.runner.selftest.harness import Harness
 from tests.elsewhere import compiled
 
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
@@ -68,9 +67,8 @@ def build(target, dtype, names, every_variant=False):
         mock.patch.object(torch.version, "hip", "6" if target == "gfx942" else None),
     ):
         for test in (test for test in SELF_TESTS if test.name in names):
-            precision = Precision(dtype, test.cache or dtype, test.invariant)
-            harness = Harness(GpuKernels, torch.device("cpu"), precision, test.block_size, more=test.more)
-            harness.kernels.dtype = dtype
+            harness = test.harness(GpuKernels, torch.device("cpu"), Precision(dtype, dtype))
+            harness.kernels.dtype = harness.matrices.memory.dtype = dtype
             with contextlib.suppress(IndexError, RuntimeError) if test.name == "sampling" else contextlib.nullcontext():
                 list(test.run(harness))  # its tokens are never written, and may be anything
     modules = [importlib.import_module(f"{gpu.__name__}.{found.name}") for found in pkgutil.iter_modules(gpu.__path__)]

@@ -8,12 +8,15 @@ from types import SimpleNamespace
 
 import torch
 
-from halimede.kernels.interface import Precision
+from halimede.kernels.backend import Precision
 from halimede.runner.selftest.cases import SELF_TESTS
 from tests.elsewhere import interpreted
 
 
-def varlen(q, k, v, starts, key_starts, longest, longest_keys, softmax_scale, causal, window_size, block_table):
+def varlen(
+    q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, causal, window_size, block_table
+):
+    starts, key_starts, longest, longest_keys = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     assert k.shape[1] % 256 == 0 and starts.dtype == key_starts.dtype == block_table.dtype == torch.int32
     assert causal and longest >= starts.diff().max() and longest_keys >= key_starts.diff().max()
     out = []

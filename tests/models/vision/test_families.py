@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from halimede.models.vision.registry import VISION_FAMILIES
+from halimede.config.vision import VISION_FAMILIES
 from halimede.protocol.errors import InvalidRequest, LoadError
 from tests.checkpoints import edit_json
 from tests.models.vision.test_models import (

@@ -11,9 +11,9 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 
-from halimede.processing.images.smolvlm import in_words
 from halimede.protocol.errors import InvalidRequest, LoadError
 from halimede.protocol.media import Video
+from halimede.vision.idefics3.smolvlm_processor import in_words
 from tests.pictures import data_uri, file_of, noise, write_small_files
 from tests.processing.images.test_processor import open_processor, prompt_of
 from tests.videos import film, number_of, numbered, video_part

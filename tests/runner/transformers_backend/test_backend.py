@@ -140,7 +140,7 @@ def test_a_cache_that_does_not_work_is_not_used(foreign, tmp_path, notices, flaw
 def test_preempted_requests_start_their_cache_again_and_ended_ones_drop_it(foreign, monkeypatch):
     held, submit = [], ModelRunner.submit
     monkeypatch.setattr(
-        ModelRunner, "submit", lambda r, plan: (submit(r, plan), held.append(len(r.model.own_cache._kept)))
+        ModelRunner, "submit", lambda r, *step: (submit(r, *step), held.append(len(r.step.compiled._kept)))
     )
     with LLM(foreign("mamba"), **SETTINGS | {"num_blocks": 8, "max_num_batched_tokens": 512}) as llm:
         assert_greedy(foreign("mamba"), tokens_of(generate(llm)))

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from halimede.engine.blocks import BlockPool
 from halimede.engine.chunks import mask_table
 from halimede.engine.sequence import Sequence
 from halimede.engine.slots import Slots
@@ -30,7 +29,7 @@ class _Follower:
 
     acceptance: Acceptance
     own: Rate = field(default_factory=Rate)
-    place: tuple[int, int] = (-1, -1)  # its slot and the slot's tenancy, which change when it loses its blocks
+    place: tuple[int, int] = (-1, -1)  # its slot and the slot's generation, which change when it loses its blocks
     computed: int = 0  # tokens in the draft's cache
     published: int = 0  # of its blocks, those known to be in `BlockPool.drafted`
     base: int = 0  # the sequence's length when it was last drafted for
@@ -40,18 +39,11 @@ class _Follower:
 
 class ModelProposer:
     def __init__(
-        self,
-        executor: Executor,
-        slots: Slots,
-        pool: BlockPool,
-        budget: int,
-        extend: Callable[[Sequence, int], bool],
-        clock: Callable[[], float],
-        mtp: bool = False,
+        self, executor: Executor, slots: Slots, budget: int, clock: Callable[[], float], reads_target: bool
     ) -> None:
-        """A pass takes up to `budget` tokens. `extend` finds blocks for so many of a sequence's tokens."""
-        self._executor, self._slots, self._pool, self._budget = executor, slots, pool, budget
-        self._extend, self._clock, self._can, self._mtp = extend, clock, executor.capabilities, mtp
+        """A pass takes up to `budget` tokens. A head that `reads_target` takes the target's hidden states too."""
+        self._executor, self._slots, self._pool, self._budget = executor, slots, slots.pool, budget
+        self._clock, self._can, self._reads_target = clock, executor.capabilities, reads_target
         self._passes, self._timings, self._idle = CostCurve(self._can.free_rows), 0, 0
         self._kinds: dict[tuple[bool, bool], Acceptance] = defaultdict(Acceptance)
         self._followers: dict[int, _Follower] = {}
@@ -82,7 +74,7 @@ class ModelProposer:
             kind = bool(seq.sampling.params.temperature), seq.constraint is not None
             follower = self._followers[seq.id] = _Follower(self._kinds[kind])
         self._learn(seq, follower)
-        if follower.place != (place := (seq.slot, int(self._slots.tenancy[seq.slot]))):
+        if follower.place != (place := (seq.slot, int(self._slots.generation[seq.slot]))):
             follower.place, follower.computed, follower.published = place, 0, 0
         self._publish(seq, follower)
         blocks = seq.tables[0]
@@ -108,8 +100,8 @@ class ModelProposer:
             if guess != token:
                 break
             right += 1
-        # An MTP head ran its guesses on its own hidden states, and now has the model's.
-        follower.computed = min(follower.computed, follower.base + (0 if self._mtp else right))
+        # Such a head ran its guesses on its own hidden states, and now has the model's.
+        follower.computed = min(follower.computed, follower.base + (0 if self._reads_target else right))
         follower.base, follower.guesses, follower.confidences = len(seq.tokens), [], []
 
     def _choose(self, kept: dict[Draft, int], drafted: int, prices: Prices) -> dict[Draft, int]:
@@ -137,7 +129,7 @@ class ModelProposer:
         chunks, running, left = [], [], self._budget
         for draft, kept in chosen.items():
             seq, follower = draft.seq, self._followers[draft.seq.id]
-            if left and self._extend(seq, end := len(seq.tokens) + kept):
+            if left and self._slots.extend_for_guesses(seq, end := len(seq.tokens) + kept):
                 start = min(follower.computed, end - 1)
                 count = min(end - start, left)
                 if whole := start + count == end:

@@ -2,8 +2,20 @@
 
 import math
 
-from halimede.kernels.cpu.compiler import native
-from halimede.kernels.cpu.simd import LANES, Ptr, Vec, exp, fma, if_less, keep, load_first, splat, store_first, total
+from halimede.kernels.cpu.runtime.compiler import native
+from halimede.kernels.cpu.runtime.simd import (
+    LANES,
+    Ptr,
+    Vec,
+    exp,
+    fma,
+    if_less,
+    keep,
+    load_first,
+    splat,
+    store_first,
+    total,
+)
 
 
 def add(start: int, stop: int, _: int, __: Ptr, out: Ptr, x: Ptr, y: Ptr, width: int) -> None:

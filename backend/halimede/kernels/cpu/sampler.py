@@ -5,9 +5,10 @@ import math
 import numpy as np
 import torch
 
-from halimede.kernels.cpu.compiler import native
-from halimede.kernels.cpu.pool import Pool, Program
-from halimede.kernels.cpu.simd import (
+from halimede.kernels import sampling as s
+from halimede.kernels.cpu.runtime.compiler import native
+from halimede.kernels.cpu.runtime.pool import Grid, Pool, Program
+from halimede.kernels.cpu.runtime.simd import (
     LANES,
     Ptr,
     absolute,
@@ -27,34 +28,7 @@ from halimede.kernels.cpu.simd import (
     store,
     total,
 )
-from halimede.kernels.sampling import (
-    BANNED,
-    BIASES,
-    FORCED,
-    FREQUENCY,
-    GREEN,
-    HUGE,
-    INVERSE,
-    MASK,
-    MIN_P,
-    NONE_ALLOWED,
-    NOT_FINITE,
-    POSITION,
-    PRESENCE,
-    PROMPT,
-    REPETITION,
-    SLOT,
-    TOP,
-    TOP_K,
-    TOP_P,
-    TYPICAL_P,
-    UNIFORM,
-    WATERMARK_BIAS,
-    WIDTH,
-    SamplerOutput,
-    SamplingRows,
-    SamplingState,
-)
+from halimede.kernels.sampling import Sampler, SamplerOutput, SamplingRows, SamplingState
 from halimede.protocol.request import PositionLogprobs
 
 # The tables that a call reads. Each is an address, followed by the width of a row in bytes.
@@ -65,7 +39,7 @@ _ONE = 2.0**40  # weights, at most 1, are summed as integers in these units
 _BUCKETS = 2048
 
 
-class Sampler:
+class CpuSampler(Sampler):
     def __init__(self, pool: Pool, rows: int) -> None:
         self._pool, self._rows = pool, rows
         self._make_room(_USUAL_ALTERNATIVES)
@@ -74,17 +48,20 @@ class Sampler:
         """A row's results are the token, then the alternatives; and their logprobs. The rank comes last."""
         rows, width = self._rows, alternatives + 2
         count, tokens = torch.zeros(1, dtype=torch.int32), torch.zeros(rows, width, dtype=torch.int32)
-        tables, given = torch.zeros(_TABLES, dtype=torch.int64), torch.zeros(rows, WIDTH, dtype=torch.int32)
+        tables, given = torch.zeros(_TABLES, dtype=torch.int64), torch.zeros(rows, s.WIDTH, dtype=torch.int32)
         logprobs = torch.zeros(rows, width)
         self._alternatives, self._program = alternatives, Program()
-        self._program.add(_sample, count, 1, 1, tables, given, given.view(torch.float32), tokens, logprobs, width)
+        self._program.add(
+            _sample, Grid(count, block=1), tables=tables, integers=given, floats=given.view(torch.float32),
+            tokens=tokens, logprobs=logprobs, width=width,
+        )  # fmt: skip
         self._program.seal()
         self._count, self._tables, self._given = count.numpy(), tables.numpy(), given.numpy()
         self._tokens, self._logprobs = tokens.numpy(), logprobs.numpy()
         self._state: SamplingState | None = None
 
-    def __call__(self, logits: torch.Tensor, rows: SamplingRows) -> SamplerOutput:
-        tops = rows.table[:, TOP]
+    def sample(self, logits: torch.Tensor, rows: SamplingRows) -> SamplerOutput:
+        tops = rows.table[:, s.TOP]
         scoring = (tops >= 0).nonzero()[0].tolist()
         if scoring and tops.max() > self._alternatives:
             self._make_room(int(tops.max()))
@@ -107,18 +84,10 @@ class Sampler:
 
 
 def _sample(
-    row: int,
-    _: int,
-    __: int,
-    scratch: Ptr,
-    tables: Ptr,
-    integers: Ptr,
-    floats: Ptr,
-    tokens: Ptr,
-    logprobs: Ptr,
+    row: int, _: int, __: int, scratch: Ptr, tables: Ptr, integers: Ptr, floats: Ptr, tokens: Ptr, logprobs: Ptr,
     width: int,
-) -> None:
-    given, knobs, results = integers + row * WIDTH, floats + row * WIDTH, tokens + row * width
+) -> None:  # fmt: skip
+    given, knobs, results = integers + row * s.WIDTH, floats + row * s.WIDTH, tokens + row * width
     logits, vocab = as_floats(_row(tables, _LOGITS, row)), tables[_LOGITS + 1] // 4
     size = (vocab + LANES - 1) // LANES * LANES
     scores, weights, broken = scratch, scratch + size, splat(0)
@@ -127,23 +96,27 @@ def _sample(
         broken = fma(values, 0, broken)
         store(scores + at, values if at + LANES <= vocab else keep(values, 0, vocab - at, -math.inf))
     if total(broken) != 0:
-        results[0] = NOT_FINITE
+        results[0] = s.NOT_FINITE
         return
     most, whole = np.float32(0), 0.0
-    if given[TOP] >= 0:
+    if given[s.TOP] >= 0:
         most = _largest(scores, size)
         whole = _weigh(weights, scores, size, most, np.float32(1))
 
-    if given[FORCED]:
-        token = as_ints(_row(tables, _TOKENS, given[SLOT]))[given[POSITION]]
+    if given[s.FORCED]:
+        token = as_ints(_row(tables, _TOKENS, given[s.SLOT]))[given[s.POSITION]]
     else:
         _edit(scores, weights, tables, given, knobs)
         token = (
-            _draw(scores, weights, size, tables, given, knobs) if knobs[INVERSE] else _best(scores, size, tables, given)
+            _draw(scores, weights, size, tables, given, knobs)
+            if knobs[s.INVERSE]
+            else _best(scores, size, tables, given)
         )
     results[0] = token
-    if given[TOP] >= 0 and token >= 0:
-        results[width - 1] = _score(results, logprobs + row * width, logits, vocab, given[TOP], most + math.log(whole))
+    if given[s.TOP] >= 0 and token >= 0:
+        results[width - 1] = _score(
+            results, logprobs + row * width, logits, vocab, given[s.TOP], most + math.log(whole)
+        )
 
 
 @native
@@ -158,69 +131,69 @@ def _has(tables: Ptr, mask: int, token: int) -> int:
 
 @native
 def _edit(scores: Ptr, spare: Ptr, tables: Ptr, given: Ptr, knobs: Ptr) -> None:
-    slot = given[SLOT]
-    for index in range(given[BIASES]):
+    slot = given[s.SLOT]
+    for index in range(given[s.BIASES]):
         scores[as_ints(_row(tables, _BIAS_IDS, slot))[index]] += as_floats(_row(tables, _BIASES, slot))[index]
-    history, length, penalty = as_ints(_row(tables, _TOKENS, slot)), given[POSITION], knobs[REPETITION]
+    history, length, penalty = as_ints(_row(tables, _TOKENS, slot)), given[s.POSITION], knobs[s.REPETITION]
     if penalty != 1:
         for index in range(length):
             spare[history[index]] = scores[history[index]]
         for index in range(length):
             score = spare[history[index]]
-            scores[history[index]] = max(score * penalty, -HUGE) if score < 0 else min(score / penalty, HUGE)
-    if knobs[FREQUENCY] or knobs[PRESENCE]:
-        for index in range(given[PROMPT], length):
-            spare[history[index]] = knobs[PRESENCE]
-        for index in range(given[PROMPT], length):
-            scores[history[index]] -= knobs[FREQUENCY] + spare[history[index]]
+            scores[history[index]] = max(score * penalty, -s.HUGE) if score < 0 else min(score / penalty, s.HUGE)
+    if knobs[s.FREQUENCY] or knobs[s.PRESENCE]:
+        for index in range(given[s.PROMPT], length):
+            spare[history[index]] = knobs[s.PRESENCE]
+        for index in range(given[s.PROMPT], length):
+            scores[history[index]] -= knobs[s.FREQUENCY] + spare[history[index]]
             spare[history[index]] = 0
-    for index in range(given[BANNED]):
+    for index in range(given[s.BANNED]):
         scores[as_ints(_row(tables, _BANNED, slot))[index]] = -math.inf
-    if given[MASK] >= 0:
+    if given[s.MASK] >= 0:
         for token in range(tables[_LOGITS + 1] // 4):
-            if not _has(tables, given[MASK], token):
+            if not _has(tables, given[s.MASK], token):
                 scores[token] = -math.inf
 
 
 @native
 def _best(scores: Ptr, size: int, tables: Ptr, given: Ptr) -> int:
-    for token in range(size if given[GREEN] >= 0 else 0):
-        if _has(tables, given[GREEN], token):
-            scores[token] += WATERMARK_BIAS
+    for token in range(size if given[s.GREEN] >= 0 else 0):
+        if _has(tables, given[s.GREEN], token):
+            scores[token] += s.WATERMARK_BIAS
     most, token = _largest(scores, size), 0
     while largest(load(scores + token)) < most:
         token += LANES
     while scores[token] < most:
         token += 1
-    return token if most > -math.inf else NONE_ALLOWED
+    return token if most > -math.inf else s.NONE_ALLOWED
 
 
 @native
 def _draw(scores: Ptr, weights: Ptr, size: int, tables: Ptr, given: Ptr, knobs: Ptr) -> int:
     most, spare = _largest(scores, size), as_longs(weights + size)
     if most == -math.inf:
-        return NONE_ALLOWED
-    whole = _weigh(weights, scores, size, most, knobs[INVERSE])
-    if given[TOP_K] > 0:
-        whole = _trim(weights, scores, size, _cut(scores, weights, size, 0.0, -given[TOP_K], spare))
-    if knobs[TOP_P] < 1:
+        return s.NONE_ALLOWED
+    whole = _weigh(weights, scores, size, most, knobs[s.INVERSE])
+    if given[s.TOP_K] > 0:
+        whole = _trim(weights, scores, size, _cut(scores, weights, size, 0.0, -given[s.TOP_K], spare))
+    if knobs[s.TOP_P] < 1:
         # Tokens this light cannot outweigh what is cut, even all together, so none of them is at the cut.
-        floor = (1 - knobs[TOP_P]) * whole / size
-        mass = max(int(knobs[TOP_P] * whole * _ONE), 1)
+        floor = (1 - knobs[s.TOP_P]) * whole / size
+        mass = max(int(knobs[s.TOP_P] * whole * _ONE), 1)
         whole = _trim(weights, scores, size, _cut(scores, weights, size, floor, mass, spare))
-    if knobs[MIN_P]:
-        whole = _trim(weights, weights, size, knobs[MIN_P])
-    if knobs[TYPICAL_P] < 1:
-        _typicality(scores, weights, size, most, knobs[INVERSE], whole)
-        mass = max(int(knobs[TYPICAL_P] * whole * _ONE), 1)
+    if knobs[s.MIN_P]:
+        whole = _trim(weights, weights, size, knobs[s.MIN_P])
+    if knobs[s.TYPICAL_P] < 1:
+        _typicality(scores, weights, size, most, knobs[s.INVERSE], whole)
+        mass = max(int(knobs[s.TYPICAL_P] * whole * _ONE), 1)
         whole = _trim(weights, scores, size, _cut(scores, weights, size, 0.0, mass, spare))
-    if given[GREEN] >= 0:
+    if given[s.GREEN] >= 0:
         for token in range(size):
-            if _has(tables, given[GREEN], token):
-                weights[token] *= math.exp(WATERMARK_BIAS)
+            if _has(tables, given[s.GREEN], token):
+                weights[token] *= math.exp(s.WATERMARK_BIAS)
         whole = _trim(weights, weights, size, np.float32(0))
 
-    left, start, token = knobs[UNIFORM] * whole, 0, 0
+    left, start, token = knobs[s.UNIFORM] * whole, 0, 0
     for at in range(0, size, LANES):
         part = total(load(weights + at))
         if part > 0:
@@ -270,7 +243,7 @@ def _typicality(scores: Ptr, weights: Ptr, size: int, most: np.float32, inverse:
     """Scores become minus the distance of each token's surprise from the entropy."""
     mean = 0.0
     for at in range(0, size, LANES):
-        store(scores + at, maximum((load(scores + at) - most) * inverse, -HUGE))
+        store(scores + at, maximum((load(scores + at) - most) * inverse, -s.HUGE))
         mean += total(load(scores + at) * load(weights + at))
     for at in range(0, size, LANES):
         store(scores + at, absolute(load(scores + at) - mean / whole) * -1)

@@ -8,51 +8,75 @@ follow from the counts of tokens and sequences alone, so that a graph can replay
 # mypy: allow-untyped-defs
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from halimede.kernels.interface import Attention, Batch
+from halimede.kernels.attention import AttentionBackend
+from halimede.kernels.eager.backend import EagerOps
+from halimede.kernels.layers import Attention
 
 _MAX_SPLITS = 32
 _NO_WINDOW = 1 << 30
 _TILE_BYTES = 16 << 10  # of queries, or of keys: more would overflow an AMD card's 64 KB of shared memory
 
 
-def attend(
-    q: Tensor, layer: Attention, batch: Batch, cache: Tensor, scales: Tensor | None, invariant: bool = False
-) -> Tensor:
-    """If `invariant`, every token has the same tile shape and goes through its context in the same runs of keys."""
-    tokens, sequences, group, dim = len(q), batch.num_sequences, layer.heads // layer.kv_heads, layer.value_dim
-    if layer.latent:  # its many heads would not fit one tile
-        group = max(size for size in range(1, 17) if layer.heads % size == 0)
-    parts, table = layer.heads // group, batch.table_of(layer)
-    width, rotated = (max(triton.next_power_of_2(size), 16) for size in (dim, layer.head_dim - dim or 1))
-    keys = min(max(_TILE_BYTES // (width * max(q.itemsize, cache.itemsize)), 16), 64)
-    rows = max(triton.next_power_of_2(group), min(keys, 32) if invariant else 16 if tokens == sequences else keys)
-    tiles = (tokens - sequences) // (rows // group) + sequences
-    wanted = 16 if q.device.type == "cpu" else 512  # programs; the interpreter runs them one by one
-    splits = 1 if invariant else min(max(wanted // (tiles * parts), 1), _MAX_SPLITS)
+class Tiling(NamedTuple):
+    group: int  # query heads in a tile
+    rows: int
+    keys: int  # at a time
+    width: int
+    tiles: int
+    splits: int
 
-    out = q.new_empty(tokens, layer.heads, dim)
-    sums, weights = out, None
-    if splits > 1:
-        sums = q.new_empty(tokens * layer.heads, splits, dim, dtype=torch.float32)
-        weights = sums.new_empty(len(sums), splits, 2)
-    _attend[tiles, parts, splits](
-        *(sums, weights, q, cache, scales, layer.sinks, batch.ahead if layer.ahead else None),
-        *(table, batch.starts, batch.lengths, sequences),
-        *(cache.stride(0), 0 if scales is None else scales.stride(0), table.stride(0)),
-        *(min(layer.window or _NO_WINDOW, _NO_WINDOW), layer.scale * math.log2(math.e)),
-        *(group, parts, layer.kv_heads, dim, layer.head_dim - dim, batch.block_size),
-        *(triton.next_power_of_2(len(batch.lengths)), rows, keys, width, rotated),
-        num_stages=2,
-    )
-    if splits > 1:
-        _merge[(len(sums),)](out, sums, weights, splits, dim, _MAX_SPLITS, width)
-    return out
+
+class TritonAttention(AttentionBackend[EagerOps, Tensor, Tiling]):
+    name = "triton"
+
+    def supports(self, layer: Attention) -> bool:
+        return True
+
+    def plan(self, ops: EagerOps, layer: Attention) -> Tiling:
+        """Under `batch_invariant`, every token has the same tile and goes through its context in the same runs."""
+        kernels, tokens, sequences = ops.kernels, ops.context.tokens, ops.context.sequences
+        invariant, group = kernels.precision.batch_invariant, layer.heads // layer.kv_heads
+        if layer.latent:  # its many heads would not fit one tile
+            group = max(size for size in range(1, 17) if layer.heads % size == 0)
+        width, itemsize = _width(layer.value_dim), max(kernels.dtype.itemsize, kernels.precision.cache.itemsize)
+        keys = min(max(_TILE_BYTES // (width * itemsize), 16), 64)
+        rows = max(triton.next_power_of_2(group), min(keys, 32) if invariant else 16 if tokens == sequences else keys)
+        tiles = (tokens - sequences) // (rows // group) + sequences
+        wanted = 16 if kernels.device.type == "cpu" else 512  # programs; the interpreter runs them one by one
+        splits = 1 if invariant else min(max(wanted // (tiles * (layer.heads // group)), 1), _MAX_SPLITS)
+        return Tiling(group, rows, keys, width, tiles, splits)
+
+    def run(self, ops: EagerOps, q: Tensor, layer: Attention, plan: Tiling) -> Tensor:
+        batch, dim, parts, table = ops.batch, layer.value_dim, layer.heads // plan.group, ops.batch.table_of(layer)
+        out = q.new_empty(len(q), layer.heads * dim)
+        sums, weights = out, None
+        if plan.splits > 1:
+            sums = q.new_empty(len(q) * layer.heads, plan.splits, dim, dtype=torch.float32)
+            weights = sums.new_empty(len(sums), plan.splits, 2)
+        _attend[plan.tiles, parts, plan.splits](
+            out=sums, weights=weights, q=q, **ops.cache_of(layer).arguments, sinks=layer.sinks,
+            ahead=batch.ahead if layer.ahead else None, tables=table, table_stride=table.stride(0), starts=batch.starts,
+            lengths=batch.lengths, sequences=ops.context.sequences, window=min(layer.window or _NO_WINDOW, _NO_WINDOW),
+            scale=layer.scale * math.log2(math.e), GROUP=plan.group, PARTS=parts, KV_HEADS=layer.kv_heads, DIM=dim,
+            ROPE=layer.head_dim - dim, BLOCK=batch.block_size, SEQUENCES=triton.next_power_of_2(len(batch.lengths)),
+            ROWS=plan.rows, KEYS=plan.keys, WIDTH=plan.width, ROPE_WIDTH=_width(layer.head_dim - dim), num_stages=2,
+        )  # fmt: skip
+        if plan.splits > 1:
+            _merge[(len(sums),)](
+                out=out, sums=sums, weights=weights, splits=plan.splits, DIM=dim, SPLITS=_MAX_SPLITS, WIDTH=plan.width
+            )
+        return out
+
+
+def _width(size: int) -> int:
+    return triton.next_power_of_2(max(size, 16))
 
 
 @triton.jit(do_not_specialize=["sequences", "table_stride", "window"])

@@ -3,87 +3,79 @@
 It shares no operation with the reference kernels, which are its oracle.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from halimede.kernels import torch_sampler
-from halimede.kernels.formats import format_name, joined, segments
-from halimede.kernels.gpu import attention, delta, matmul, rowwise, sampler
+from halimede.kernels.attention import AttentionBackend
+from halimede.kernels.backend import Precision
+from halimede.kernels.batch import Batch, StepContext
+from halimede.kernels.eager.attention import TorchAttention
+from halimede.kernels.eager.backend import EagerKernels, EagerOps
+from halimede.kernels.gpu import delta, lora, rowwise, store
+from halimede.kernels.gpu.attention import TritonAttention
 from halimede.kernels.gpu.flash import FlashAttention
 from halimede.kernels.gpu.interpreter import mend_interpreter
-from halimede.kernels.gpu.lora import add_rows, add_term
-from halimede.kernels.gpu.packing import DeviceMatrix, to_device
-from halimede.kernels.gpu.store import store_kv, store_latent
-from halimede.kernels.interface import (
-    Attention,
-    Batch,
-    DeltaRule,
-    Experts,
-    Linear,
-    Matrix,
-    Norm,
-    Precision,
-    Rope,
-    Summing,
-)
-from halimede.kernels.paged import PagedKernels, TorchAttention
-from halimede.kernels.sampling import SamplerOutput, SamplingRows
+from halimede.kernels.gpu.linear import ExpertRoutes, PackedLinear, UnquantizedLinear
+from halimede.kernels.gpu.moe import GpuMoe
+from halimede.kernels.gpu.sampler import GpuSampler
+from halimede.kernels.layers import Attention, DeltaRule, Norm, Rope
+from halimede.kernels.linear import Matrix
+from halimede.kernels.ops import TensorParallel
+from halimede.kernels.weights.lora import AdapterRoom
+
+LINEAR_METHODS = [
+    UnquantizedLinear(),
+    PackedLinear(),
+]
+ATTENTION_BACKENDS: list[AttentionBackend[EagerOps, Tensor, Any]] = [
+    TritonAttention(),
+]
 
 
-class GpuKernels(PagedKernels):
-    """Unless `attn` is torch, a step takes padding rows, and its launches depend only on the batch's two counts."""
+class GpuKernels(EagerKernels):
+    """Unless `attn` is torch, a step takes padding rows, and its launches depend only on its context."""
 
-    def __init__(self, batch: Batch, precision: Precision, attn: str = "default") -> None:
-        super().__init__(batch, precision)
-        self.device = batch.token_ids.device
-        if self.device.type == "cpu":
+    def __init__(
+        self, batch: Batch, precision: Precision, adapters: AdapterRoom | None = None, attn: str = "default"
+    ) -> None:
+        dtype, backends = precision.weights, ATTENTION_BACKENDS
+        if batch.token_ids.device.type == "cpu":
             mend_interpreter()
-        interpreted = self.device.type == "cpu" and precision.weights == torch.bfloat16  # which it cannot multiply
-        self.dtype = torch.float32 if interpreted else precision.weights
-        self._sdpa, self._invariant = TorchAttention(), precision.batch_invariant
-        own = partial(attention.attend, invariant=self._invariant)
-        self._attend: Callable[..., Tensor] = self._sdpa if attn == "torch" else own
-        if attn == "flash-attn":
-            self._attend = FlashAttention(batch.block_size, precision)
-        self.interrupt: Callable[[Callable[..., object], Sequence[Tensor]], None] | None = None  # takes over `call`
-        self.piecewise = 0  # while attention is to be a `call`: the most tokens that such a step has
-        self._handed: dict[tuple[object, ...], Tensor] = {}  # the rows of such calls, shared by all layers and graphs
+            dtype = torch.float32 if dtype == torch.bfloat16 else dtype  # which it cannot multiply
+        if attn == "torch":
+            backends = [TorchAttention()]
+        elif attn == "flash-attn":
+            backends = [FlashAttention(batch.block_size, precision)]
+        super().__init__(batch, precision, adapters, dtype, LINEAR_METHODS, backends)
+        self.moe, self.sampler = GpuMoe(), GpuSampler()
 
-    def prepare(self, dense: Linear) -> Matrix:
-        return self._adaptable(self.prepare_experts([dense]), [dense.weight])
+    def ops(
+        self, context: StepContext, cache: Tensor, peers: TensorParallel | None = None, picked: bool = False
+    ) -> "GpuOps":
+        return GpuOps(self, context, cache, peers, picked)
 
-    def prepare_experts(self, experts: Sequence[Linear]) -> DeviceMatrix:
-        first, dtype, prepared = experts[0], self.precision.weights, []
-        for parts in zip(*segments([expert.weight for expert in experts], len(experts) > 1, dtype), strict=True):
-            prepared.append(weights := to_device(joined(list(parts), dtype), self.device, self.dtype))
-            self.weight_bytes += weights.nbytes
-            self.formats[format_name(parts[0])] += len(weights.low) * weights.inputs
-        biases = [expert.bias for expert in experts if expert.bias is not None]
-        bias = self.constant(torch.cat(biases), self.dtype) if biases else None
-        return DeviceMatrix(prepared, replace(first, weight=torch.empty(0), bias=bias))
 
+class GpuOps(EagerOps):
     def embed(self, table: Matrix, ids: Tensor, first: int = 0, scale: float = 1.0) -> Tensor:
-        table, lora = self._terms(table)
-        rows, (weights,) = ids[: self.batch.num_tokens] - first, table.segments
-        held = (rows >= 0) & (rows < len(weights.low))
-        found = matmul.lookup(rows * held, weights, self.dtype)
-        found = add_rows(found, rows * held, lora, self.adapters_of(found)) if lora else found
-        return found.mul_(scale).masked_fill_(~held[:, None], 0)
+        (segment,) = table.segments
+        found = segment.method.embed(self, segment.weights, ids, first, scale)
+        term = self.lora_of(table)
+        return lora.add_rows(found, ids[: self.rows] - first, term, self.adapters, scale) if term else found
 
-    def reserve(self, layer: Attention) -> Attention:
-        if isinstance(self._attend, FlashAttention):
-            self._attend.check(layer)
-        return super().reserve(layer)
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return rowwise.activate(self._adapt(self.multiply(x, matrix), x, matrix), matrix)
 
     def linear_heads(self, x: Tensor, matrices: Matrix, heads: int) -> Tensor:
-        matrices, lora = self._terms(matrices)
-        y = matmul.by_head(x, matrices, heads, self._invariant)
-        return add_term(y, x, lora, self.adapters_of(x)) if lora else y
+        """Each head of a row goes to the expert of its own number."""
+        members = torch.arange(len(x) * heads, dtype=torch.int32, device=x.device).view(-1, heads).T.contiguous()
+        routes = ExpertRoutes(members, members.new_full((heads,), len(x)))
+        return self._adapt(self.multiply(x.view(members.numel(), -1), matrices, routes).view(len(x), -1), x, matrices)
+
+    def _adapt(self, y: Tensor, x: Tensor, matrix: Matrix) -> Tensor:
+        term = self.lora_of(matrix)
+        return lora.add_term(y, x, term, self.adapters) if term else y
 
     def concat(self, x: Tensor, y: Tensor, heads: int = 1) -> Tensor:
         return torch.cat([x.unflatten(1, (heads, -1)), y.unflatten(1, (heads, -1))], dim=2).flatten(1)
@@ -94,77 +86,35 @@ class GpuKernels(PagedKernels):
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return torch.add(x, y)
 
+    def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        return rowwise.add_norm(x, residual, norm)
+
     def rotary(self, rope: Rope) -> Tensor:
-        positions = self.batch.rope_positions[:, : self.batch.num_tokens]
+        positions = self.batch.rope_positions[:, : self.rows]
         if len(positions) == 1:
             return rope.table.index_select(0, positions[0])
         return torch.take_along_dim(rope.table, positions.T.index_select(1, rope.axes).long(), dim=0)
 
-    def pick(self, x: Tensor) -> Tensor:
-        rows = self.batch.logits_indices[: self.batch.num_logits]
-        self._picked = self.batch.adapters.index_select(0, rows) if self.loras else None
-        return x.index_select(0, rows)
-
-    def wrap(self, buffer: Tensor, picked: bool = False) -> Tensor:
-        return buffer.narrow(0, 0, min(self.batch.num_logits if picked else self.batch.num_tokens, len(buffer)))
-
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        matrix, lora = self._terms(matrix)
-        if len(matrix.segments) == 1 and matrix.segments[0].format is None and not self._invariant:
-            y = F.linear(x, matrix.segments[0].low, matrix.dense.bias)
-        else:
-            y = matmul.matmul(x, matrix, self._invariant)
-        return rowwise.activate(add_term(y, x, lora, self.adapters_of(x)) if lora else y, matrix.dense)
-
-    def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-        return rowwise.add_norm(x, residual, norm)
-
-    def attention(self, qkv: Tensor, layer: Attention, angles: Tensor | None) -> Tensor:
-        cache, q = self.cache_views(layer), self._rows("input", len(qkv), layer.heads, layer.head_dim)
-        angles = None if angles is None else angles.contiguous()
-        (store_latent if layer.latent else store_kv)(q, qkv, layer, angles, self.batch, *cache)
-        if not self.piecewise:
-            return self._attend(q, layer, self.batch, *cache).flatten(1).contiguous()
-        out = self._rows("output", len(qkv), layer.heads, layer.value_dim)
-        self.call(lambda q, out: out.copy_(self._attend(q, layer, self.batch, *cache)), q, out)
-        return out.flatten(1)
+    def store_kv(self, qkv: Tensor, layer: Attention, angles: Tensor | None) -> Tensor:
+        queries = self.mixer_rows("input", len(qkv), layer.heads, layer.head_dim)
+        run = store.store_latent if layer.latent else store.store_kv
+        run(queries, qkv, layer, None if angles is None else angles.contiguous(), self.batch, self.cache_of(layer))
+        return queries
 
     def delta_rule(self, x: Tensor, layer: DeltaRule) -> Tensor:
-        out = self._rows("output", len(x), layer.shape.value_heads * layer.shape.value_dim)
-        run = partial(delta.delta_rule, layer, self.batch, self.cache.view(torch.float32))
-        if self.piecewise:
-            self.call(run, self._rows("input", *x.shape).copy_(x), out)
-        else:
-            run(x, out)
-        return out
+        return delta.delta_rule(x, layer, self.batch, self.context.sequences, self.cache.view(torch.float32))
 
-    def _rows(self, use: str, count: int, *shape: int) -> Tensor:
-        """New rows, or those that are handed to a `call`."""
-        if not self.piecewise:
-            return torch.empty(count, *shape, dtype=self.dtype, device=self.device)
-        if (key := (use, *shape)) not in self._handed:
-            self._handed[key] = torch.zeros(self.piecewise, *shape, dtype=self.dtype, device=self.device)
-        return self._handed[key][:count]
+    def mixer_rows(self, use: str, count: int, *shape: int) -> Tensor:
+        """For the input or the output of an operation in which tokens meet."""
+        return torch.empty(count, *shape, dtype=self.kernels.dtype, device=self.kernels.device)
 
-    def experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
-        return matmul.moe(x, router_logits, experts, self._invariant)
+    def pick(self, x: Tensor) -> Tensor:
+        return x.index_select(0, self.batch.logits_indices[: self.rows])
 
-    def call(self, function: Callable[..., object], *rows: Tensor) -> None:
-        if self.interrupt:
-            self.interrupt(function, rows)
-        else:
-            function(*rows)
+    def wrap(self, buffer: Tensor) -> Tensor:
+        return buffer.narrow(0, 0, min(self.rows, len(buffer)))
 
-    def all_reduce(self, rows: Tensor, communicator: Summing) -> None:
-        communicator.all_reduce(rows)  # not through `call`: a graph holds NCCL's kernels like any others
-
-    def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        def replay() -> Tensor:
-            self._sdpa.new_step()
-            self._picked = None
-            return step()
-
-        return replay
-
-    def sample(self, logits: Tensor, rows: SamplingRows) -> SamplerOutput:
-        return torch_sampler.sample(logits, rows, sampler.draw)
+    def all_reduce(self, rows: Tensor) -> Tensor:
+        if self.peers:
+            self.peers.all_reduce(rows)  # not through `call`: a graph holds NCCL's kernels like any others
+        return rows

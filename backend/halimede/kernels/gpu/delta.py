@@ -11,30 +11,35 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halimede.kernels.interface import PANEL, Batch, DeltaRule
+from halimede.kernels.batch import Batch
+from halimede.kernels.layers import PANEL, DeltaRule
 
 
-def delta_rule(layer: DeltaRule, batch: Batch, cache: Tensor, x: Tensor, out: Tensor) -> None:
+def delta_rule(x: Tensor, layer: DeltaRule, batch: Batch, sequences: int, cache: Tensor) -> Tensor:
     """`cache` is [blocks, float32s]. A sequence whose first slot is negative is padding, and changes nothing."""
-    s, group, sequences, wide = layer.shape, batch.groups[-1], batch.num_sequences, triton.next_power_of_2
-    row, ring, panels = s.channels + 2 * s.group, s.ring(group.replay), triton.cdiv(s.value_dim, PANEL)
+    s, group, wide = layer.shape, batch.groups[-1], triton.next_power_of_2
+    row, out = s.channels + 2 * s.group, x.new_empty(len(x), s.value_heads * s.value_dim)
     mixed = x.new_empty(len(x) + sequences * group.replay, s.key_heads, row, dtype=torch.float32)
     results = torch.empty_like(out, dtype=torch.float32)
-    step = batch.starts, batch.lengths, batch.slots[0], cache, batch.block_tables[-1], layer.places, cache.stride(0)
-    sizes = group.width, group.pages, group.span, group.replay, ring, layer.places.shape[1]
-    shape = s.key_heads, s.group, s.key_dim, s.value_dim
+    common = dict(
+        starts=batch.starts, lengths=batch.lengths, slots=batch.slots[0], cache=cache, tables=batch.block_tables[-1],
+        places=layer.places, block_stride=cache.stride(0), TABLE_ROWS=group.width, PAGES=group.pages, SPAN=group.span,
+        REPLAY=group.replay, RING=s.ring(group.replay), PIECES=layer.places.shape[1], HEADS=s.key_heads, GROUP=s.group,
+        DK=s.key_dim, DV=s.value_dim,
+    )  # fmt: skip
     _convolve[len(mixed), s.key_heads](
-        *(mixed, x, layer.conv, layer.rates, layer.biases, sequences, *step, *sizes, *shape),
-        *(s.taps, wide(len(batch.lengths)), wide(row)),
+        mixed=mixed, x=x, conv=layer.conv, rates=layer.rates, biases=layer.biases, sequences=sequences, **common,
+        TAPS=s.taps, SEQUENCES=wide(len(batch.lengths)), WIDTH=wide(row),
+    )  # fmt: skip
+    _scan[sequences, s.key_heads, s.group * triton.cdiv(s.value_dim, PANEL)](
+        results=results, mixed=mixed, drafts=batch.drafts, **common, DEPTH=wide(s.key_dim), COLUMNS=PANEL, num_warps=1
     )
-    _scan[sequences, s.key_heads, s.group * panels](
-        results, mixed, batch.drafts, *step, *sizes, *shape, wide(s.key_dim), PANEL, num_warps=1
-    )
-    _remember[sequences, s.key_heads](x, batch.drafts, *step, *sizes, *shape, s.taps, wide(row))
+    _remember[sequences, s.key_heads](x=x, drafts=batch.drafts, **common, TAPS=s.taps, WIDTH=wide(row))
     _gated_norm[len(x), s.value_heads](
-        *(out, results, x[:, s.key_heads * s.channels :], layer.norm.weight, layer.norm.eps),
-        *(x.stride(0), s.value_heads, s.value_dim, wide(s.value_dim)),
-    )
+        out=out, results=results, z=x[:, s.key_heads * s.channels :], weight=layer.norm.weight, eps=layer.norm.eps,
+        STRIDE=x.stride(0), HEADS=s.value_heads, DIM=s.value_dim, WIDTH=wide(s.value_dim),
+    )  # fmt: skip
+    return out
 
 
 @triton.jit
@@ -75,7 +80,7 @@ def _token(
 @triton.jit(do_not_specialize=["sequences"])
 def _convolve(
     mixed, x, conv, rates, biases, sequences, starts, lengths, slots, cache, tables, places, block_stride,
-    LANES: tl.constexpr, PAGES: tl.constexpr, SPAN: tl.constexpr, REPLAY: tl.constexpr, RING: tl.constexpr,
+    TABLE_ROWS: tl.constexpr, PAGES: tl.constexpr, SPAN: tl.constexpr, REPLAY: tl.constexpr, RING: tl.constexpr,
     PIECES: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
     TAPS: tl.constexpr, SEQUENCES: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
@@ -88,7 +93,7 @@ def _convolve(
     first = tl.load(starts + sequence)
     start = tl.load(lengths + sequence) - (tl.load(starts + sequence + 1) - first)
     position = start + row - first - (sequence + 1) * REPLAY
-    table, places = tables + sequence.to(tl.int64) * LANES * PAGES, places + head * PIECES * 2
+    table, places = tables + sequence.to(tl.int64) * TABLE_ROWS * PAGES, places + head * PIECES * 2
     if position < _seen(cache, table, places, block_stride, start, PAGES, SPAN, REPLAY):
         return
     x += first.to(tl.int64) * (2 * HEADS * (DK + GROUP * DV + GROUP))
@@ -117,7 +122,7 @@ def _convolve(
 @triton.jit
 def _scan(
     results, mixed, drafts, starts, lengths, slots, cache, tables, places, block_stride,
-    LANES: tl.constexpr, PAGES: tl.constexpr, SPAN: tl.constexpr, REPLAY: tl.constexpr, RING: tl.constexpr,
+    TABLE_ROWS: tl.constexpr, PAGES: tl.constexpr, SPAN: tl.constexpr, REPLAY: tl.constexpr, RING: tl.constexpr,
     PIECES: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
     DEPTH: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -128,7 +133,7 @@ def _scan(
     start = end - (tl.load(starts + sequence + 1) - first)
     kept = tl.where(tl.load(drafts + sequence) > 0, start, end)
     real = tl.load(slots + first) >= 0
-    table, places = tables + sequence.to(tl.int64) * LANES * PAGES, places + head * PIECES * 2
+    table, places = tables + sequence.to(tl.int64) * TABLE_ROWS * PAGES, places + head * PIECES * 2
     own, rows, columns = panel // PANELS, tl.arange(0, DEPTH), panel % PANELS * COLUMNS + tl.arange(0, COLUMNS)
     cells, inside = rows[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :], (rows < DK)[:, None]
     source = _piece(cache, table, places, block_stride, 1 + RING + panel, tl.maximum(start - 1, 0) // SPAN, PAGES)
@@ -153,7 +158,7 @@ def _scan(
 @triton.jit
 def _remember(
     x, drafts, starts, lengths, slots, cache, tables, places, block_stride,
-    LANES: tl.constexpr, PAGES: tl.constexpr, SPAN: tl.constexpr, REPLAY: tl.constexpr, RING: tl.constexpr,
+    TABLE_ROWS: tl.constexpr, PAGES: tl.constexpr, SPAN: tl.constexpr, REPLAY: tl.constexpr, RING: tl.constexpr,
     PIECES: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
     TAPS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
@@ -164,7 +169,7 @@ def _remember(
         return
     start = end - (tl.load(starts + sequence + 1) - first)
     kept = tl.where(tl.load(drafts + sequence) > 0, start, end)
-    table, places = tables + sequence.to(tl.int64) * LANES * PAGES, places + head * PIECES * 2
+    table, places = tables + sequence.to(tl.int64) * TABLE_ROWS * PAGES, places + head * PIECES * 2
     x += first.to(tl.int64) * (2 * HEADS * (DK + GROUP * DV + GROUP))
     at = tl.arange(0, WIDTH)
     for back in range((end - 1) // SPAN - start // SPAN + 1):

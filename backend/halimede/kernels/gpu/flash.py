@@ -7,13 +7,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halimede.kernels.interface import Attention, Batch, Precision
+from halimede.kernels.attention import AttentionBackend
+from halimede.kernels.backend import Precision
+from halimede.kernels.eager.backend import EagerOps
+from halimede.kernels.layers import Attention
 from halimede.protocol.errors import LoadError
 
 BLOCK_SIZE = 256  # FlashAttention 2 takes no smaller page
 
 
-class FlashAttention:
+class FlashAttention(AttentionBackend[EagerOps, Tensor, Tensor]):
+    name = "flash-attn"
+
     def __init__(self, block_size: int, precision: Precision) -> None:
         if block_size % BLOCK_SIZE:
             raise LoadError(f"attn: flash-attn needs block_size {BLOCK_SIZE} (got {block_size})")
@@ -28,30 +33,26 @@ class FlashAttention:
         if not self._kernel or not {"block_table", "enable_gqa"} <= set(inspect.signature(self._kernel).parameters):
             raise LoadError("attn: flash-attn needs the package flash-attn, or a torch with paged varlen_attn (2.13)")
 
-    def check(self, layer: Attention) -> None:
-        if layer.latent or layer.ahead or layer.sinks is not None:
-            kind = (
-                "latent attention" if layer.latent else "attention within images" if layer.ahead else "attention sinks"
-            )
-            raise LoadError(f"attn: flash-attn has no kernel for this model's {kind}; leave attn out")
+    def supports(self, layer: Attention) -> bool:
+        return not (layer.latent or layer.ahead) and layer.sinks is None
 
-    def __call__(self, q: Tensor, layer: Attention, batch: Batch, cache: Tensor, scales: Tensor | None) -> Tensor:
-        sequences = batch.num_sequences
-        lengths, tables = batch.lengths[:sequences], batch.table_of(layer)[:sequences]
-        starts = batch.starts[: sequences + 1], F.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
-        longest = len(q) - sequences + 1, tables.shape[1] * batch.block_size  # bounds, which a graph can keep
-        arguments = (q, cache[:, 0], cache[:, 1], *starts, *longest)
-        before = min(layer.window, longest[1]) - 1 if layer.window else -1
+    def plan(self, ops: EagerOps, layer: Attention) -> Tensor:
+        """Where each sequence's keys would start, if they lay end to end."""
+        return F.pad(ops.batch.lengths[: ops.context.sequences].cumsum(0, dtype=torch.int32), (1, 0))
+
+    def run(self, ops: EagerOps, q: Tensor, layer: Attention, plan: Tensor) -> Tensor:
+        batch, sequences, cache = ops.batch, ops.context.sequences, ops.cache_of(layer).values
+        starts, tables = batch.starts[: sequences + 1], batch.table_of(layer)[:sequences]
+        most_queries, most_keys = len(q) - sequences + 1, tables.shape[1] * batch.block_size  # a graph can keep these
+        before = min(layer.window, most_keys) - 1 if layer.window else -1
         if self._own_package:
-            window = (before, 0 if layer.window else -1)
             return self._kernel(
-                *arguments, softmax_scale=layer.scale, causal=True, window_size=window, block_table=tables
-            )
+                q=q, k=cache[:, 0], v=cache[:, 1], cu_seqlens_q=starts, cu_seqlens_k=plan, max_seqlen_q=most_queries,
+                max_seqlen_k=most_keys, softmax_scale=layer.scale, causal=True,
+                window_size=(before, 0 if layer.window else -1), block_table=tables,
+            ).flatten(1)  # fmt: skip
         return self._kernel(
-            *arguments,
-            scale=layer.scale,
-            window_size=(before, 0),
-            enable_gqa=True,
-            seqused_k=lengths,
-            block_table=tables,
-        )
+            query=q, key=cache[:, 0], value=cache[:, 1], cu_seq_q=starts, cu_seq_k=plan, max_q=most_queries,
+            max_k=most_keys, scale=layer.scale, window_size=(before, 0), enable_gqa=True,
+            seqused_k=batch.lengths[:sequences], block_table=tables,
+        ).flatten(1)  # fmt: skip

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halimede.kernels.lora import COLUMNS, RANKS, Lora
+from halimede.kernels.weights.lora import COLUMNS, RANKS, Lora
 
 _ROWS, _DEPTH = 16, 128
 
@@ -20,23 +20,26 @@ def add_term(y: Tensor, x: Tensor, lora: Lora, adapters: Tensor) -> Tensor:
     (slots, parts), tiles = lora.ranks.shape, triton.cdiv(len(x), _ROWS)
     low = x.new_empty(len(x), parts, lora.rank)
     _shrink[tiles, parts * lora.rank // RANKS, slots](
-        *(low, x, lora.a, lora.ranks, adapters, len(x)),
-        *(x.shape[1], lora.inputs, lora.shift, parts, lora.rank, _ROWS, RANKS, _DEPTH),
-    )
-    _expand[tiles, len(lora.tasks), slots](
-        *(y, low, lora.b, lora.ranks, adapters, lora.tasks, len(x)),
-        *(y.shape[1], *lora.b.stride(), parts, lora.rank, _ROWS, RANKS, COLUMNS),
-    )
-    return y
+        low=low, x=x, a=lora.a, ranks=lora.ranks, adapters=adapters, tokens=len(x), STRIDE=x.shape[1],
+        INPUTS=lora.inputs, SHIFT=lora.shift, PARTS=parts, RANK=lora.rank, ROWS=_ROWS, RUN=RANKS, SPAN=_DEPTH,
+    )  # fmt: skip
+    return _add_expanded(y, low, lora.b, lora, adapters, lora.tasks)
 
 
-def add_rows(y: Tensor, rows: Tensor, lora: Lora, adapters: Tensor) -> Tensor:
-    """For an embedding: y += (B @ A)[rows], in place."""
-    low, turned = lora.b[adapters.clamp(min=0), rows].contiguous(), lora.a[:, 0].transpose(1, 2)
-    _expand[triton.cdiv(len(y), _ROWS), triton.cdiv(lora.inputs, COLUMNS), len(turned)](
-        *(y, low, turned, lora.ranks, adapters, None, len(y)),
-        *(y.shape[1], *turned.stride(), 1, lora.rank, _ROWS, RANKS, COLUMNS),
-    )
+def add_rows(y: Tensor, rows: Tensor, lora: Lora, adapters: Tensor, scale: float) -> Tensor:
+    """For an embedding: y += scale * (B @ A)[rows], in place, where the table has the row."""
+    held = (rows >= 0) & (rows < lora.b.shape[1])
+    low = lora.b[adapters.clamp(min=0), rows * held].mul_(scale).mul_(held[:, None]).contiguous()
+    return _add_expanded(y, low, lora.a[:, 0].transpose(1, 2), lora, adapters, None)
+
+
+def _add_expanded(y: Tensor, low: Tensor, b: Tensor, lora: Lora, adapters: Tensor, tasks: Tensor | None) -> Tensor:
+    columns = triton.cdiv(y.shape[1], COLUMNS) if tasks is None else len(tasks)
+    _expand[triton.cdiv(len(y), _ROWS), columns, len(b)](
+        y=y, low=low, b=b, ranks=lora.ranks, adapters=adapters, tasks=tasks, tokens=len(y), OUTPUTS=y.shape[1],
+        SLOT_STRIDE=b.stride(0), OUTPUT_STRIDE=b.stride(1), RANK_STRIDE=b.stride(2), PARTS=len(lora.parts),
+        RANK=lora.rank, ROWS=_ROWS, RUN=RANKS, WIDTH=COLUMNS,
+    )  # fmt: skip
     return y
 
 

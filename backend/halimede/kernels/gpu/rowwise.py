@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halimede.kernels.interface import Linear, Norm
+from halimede.kernels.layers import Norm
+from halimede.kernels.linear import Matrix
 
 _COLUMNS = 1024
 
@@ -16,26 +17,29 @@ def add_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Te
     out, total = torch.empty_like(x), x if residual is None else torch.empty_like(x)
     width = triton.next_power_of_2(x.shape[1])
     _add_norm[(len(x),)](
-        *(out, total, x, residual, norm.weight, norm.bias, norm.eps, x.shape[1], width),
-        num_warps=min(max(width // 512, 1), 8),
-    )
+        out=out, total=total, x=x, residual=residual, weight=norm.weight, bias=norm.bias, eps=norm.eps, SIZE=x.shape[1],
+        WIDTH=width, num_warps=min(max(width // 512, 1), 8),
+    )  # fmt: skip
     return out, total
 
 
-def activate(y: Tensor, matrix: Linear) -> Tensor:
+def activate(y: Tensor, matrix: Matrix) -> Tensor:
     """All that follows a matrix's product and bias."""
     if not matrix.activation and not matrix.gated:
         return y if matrix.scale == 1 else y * matrix.scale
     out = y.new_empty(len(y), y.shape[1] // 2 if matrix.gated else y.shape[1])
-    grid = (len(y), triton.cdiv(out.shape[1], _COLUMNS))
-    factors = float(matrix.scale), float(matrix.limit)
-    _activate[grid](out, y, *factors, out.shape[1], matrix.activation, matrix.gated, _COLUMNS)
+    _activate[len(y), triton.cdiv(out.shape[1], _COLUMNS)](
+        out=out, y=y, scale=matrix.scale, limit=matrix.limit, SIZE=out.shape[1], KIND=matrix.activation,
+        GATED=matrix.gated, COLUMNS=_COLUMNS,
+    )  # fmt: skip
     return out
 
 
 def gate(x: Tensor, logits: Tensor) -> Tensor:
     out = torch.empty_like(x)
-    _gate[len(x), triton.cdiv(x.shape[1], _COLUMNS)](out, x, logits, x.shape[1], logits.shape[1], _COLUMNS)
+    _gate[len(x), triton.cdiv(x.shape[1], _COLUMNS)](
+        out=out, x=x, logits=logits, SIZE=x.shape[1], GATES=logits.shape[1], COLUMNS=_COLUMNS
+    )
     return out
 
 

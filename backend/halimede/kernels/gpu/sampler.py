@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from halimede.kernels import sampling as s
-from halimede.kernels.torch_sampler import Controls
+from halimede.kernels.eager.sampler import Controls, TorchSampler
 
 _TOP, _TOP_K, _GREEN, _INVERSE, _TOP_P, _MIN_P, _TYPICAL_P, _UNIFORM, _WIDTH = map(
     tl.constexpr, (s.TOP, s.TOP_K, s.GREEN, s.INVERSE, s.TOP_P, s.MIN_P, s.TYPICAL_P, s.UNIFORM, s.WIDTH)
@@ -20,16 +20,17 @@ _NOT_FINITE, _NONE_ALLOWED, _BIAS = map(tl.constexpr, (s.NOT_FINITE, s.NONE_ALLO
 _FAR = tl.constexpr(3e38)  # a cut that keeps every token which is not ruled out
 
 
-def draw(logits: Tensor, scores: Tensor, given: Controls) -> tuple[Tensor, Tensor]:
-    (rows, vocab), masks = logits.shape, given.masks
-    tokens, normalizers = given.table.new_empty(rows), scores.new_empty(rows)
-    span = min(max(triton.next_power_of_2(vocab) // 2, 128), 8192)
-    _draw[(rows,)](
-        *(tokens, normalizers, logits.contiguous(), scores, given.table, given.table.view(torch.float32), masks),
-        *(vocab, scores.stride(0), masks.shape[1], span, min(span, 1024)),
-        num_warps=16,
-    )
-    return tokens, normalizers
+class GpuSampler(TorchSampler):
+    def draw(self, logits: Tensor, scores: Tensor, given: Controls) -> tuple[Tensor, Tensor]:
+        rows, vocab = logits.shape
+        tokens, normalizers = given.table.new_empty(rows), scores.new_empty(rows)
+        span = min(max(triton.next_power_of_2(vocab) // 2, 128), 8192)
+        _draw[(rows,)](
+            tokens=tokens, normalizers=normalizers, logits=logits.contiguous(), scores=scores, integers=given.table,
+            floats=given.table.view(torch.float32), masks=given.masks, VOCAB=vocab, STRIDE=scores.stride(0),
+            MASK_BYTES=given.masks.shape[1], SPAN=span, NARROW=min(span, 1024), num_warps=16,
+        )  # fmt: skip
+        return tokens, normalizers
 
 
 @triton.jit
@@ -42,14 +43,14 @@ def _draw(
     integers, floats = integers + row * _WIDTH, floats + row * _WIDTH
     inverse, marked = tl.load(floats + _INVERSE), tl.where(tl.load(integers + _GREEN) >= 0, VOCAB, 0)
     green = masks + tl.maximum(tl.load(integers + _GREEN), 0).to(tl.int64) * MASK_BYTES
-    lanes = tl.arange(0, SPAN)
+    offsets = tl.arange(0, SPAN)
 
     peaks = tl.full([SPAN], -float("inf"), tl.float32)
     bests = tl.full([SPAN], -float("inf"), tl.float32)
     places = tl.full([SPAN], 0, tl.int32)
     broken = tl.full([SPAN], 0, tl.int32)
     for begin in range(0, VOCAB, SPAN):
-        at = begin + lanes
+        at = begin + offsets
         own = tl.load(logits + at, at < VOCAB, other=-float("inf")).to(tl.float32)
         broken |= ((at < VOCAB) & ~(tl.abs(own) < float("inf"))).to(tl.int32)
         peaks = tl.maximum(peaks, own)
@@ -65,7 +66,7 @@ def _draw(
         sums = tl.full([SPAN], 0.0, tl.float32)
         for begin in range(0, VOCAB, SPAN):
             sums += tl.exp(
-                tl.load(logits + begin + lanes, begin + lanes < VOCAB, other=-float("inf")).to(tl.float32) - peak
+                tl.load(logits + begin + offsets, begin + offsets < VOCAB, other=-float("inf")).to(tl.float32) - peak
             )
         tl.store(normalizers + row, peak + tl.log(tl.sum(sums, 0)))
 
@@ -87,7 +88,7 @@ def _sample(
     cut, reach, mean = tl.full([], _FAR, tl.float32), tl.full([], _FAR, tl.float32), tl.full([], 0.0, tl.float32)
     top_k, top_p = tl.load(integers + _TOP_K).to(tl.float32), tl.load(floats + _TOP_P)
     min_p, typical_p = tl.load(floats + _MIN_P), tl.load(floats + _TYPICAL_P)
-    lanes = tl.arange(0, SPAN)
+    offsets = tl.arange(0, SPAN)
     if top_k > 0:
         cut = _select(scores, best, inverse, cut, mean, top_k, True, VOCAB, NARROW)
     if top_p < 1:
@@ -97,7 +98,7 @@ def _sample(
     if typical_p < 1:
         sums, moments = tl.full([SPAN], 0.0, tl.float32), tl.full([SPAN], 0.0, tl.float32)
         for begin in range(0, VOCAB, SPAN):
-            distance, weight = _weigh(scores, begin + lanes, best, inverse, cut, VOCAB)
+            distance, weight = _weigh(scores, begin + offsets, best, inverse, cut, VOCAB)
             sums += weight
             moments += tl.where(weight > 0, distance, 0.0) * weight
         mean = tl.sum(moments, 0) / tl.sum(sums, 0)
@@ -108,7 +109,7 @@ def _sample(
     for _ in range(2):
         before = tl.full([], 0.0, tl.float32)
         for begin in range(0, VOCAB, SPAN):
-            at = begin + lanes
+            at = begin + offsets
             distance, weight = _weigh(scores, at, best, inverse, cut, VOCAB)
             weight = tl.where(tl.abs(distance - mean) <= reach, weight * tl.exp(_favour(green, at, marked)), 0.0)
             after = before + tl.sum(weight, 0)

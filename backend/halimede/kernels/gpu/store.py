@@ -6,33 +6,33 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halimede.kernels.interface import Attention, Batch
+from halimede.kernels.batch import Batch
+from halimede.kernels.eager.cache import LayerCache
+from halimede.kernels.layers import Attention
 
 
-def store_kv(
-    q: Tensor, qkv: Tensor, layer: Attention, angles: Tensor | None, batch: Batch, cache: Tensor, scales: Tensor | None
-) -> None:
+def store_kv(q: Tensor, qkv: Tensor, layer: Attention, angles: Tensor | None, batch: Batch, cache: LayerCache) -> None:
     """Fills `q`, which is [tokens, heads, dim]. A token whose slot is negative is padding, and is not stored."""
     group, q_norm, k_norm = layer.heads // layer.kv_heads, layer.q_norm, layer.k_norm
     _store_kv[len(qkv), layer.kv_heads](
-        *(q, qkv, angles, batch.slots_of(layer), cache, scales),
-        *(cache.stride(0), 0 if scales is None else scales.stride(0), layer.gains, batch.positions),
-        *((q_norm.weight, k_norm.weight, q_norm.eps) if q_norm and k_norm else (None, None, 0.0)),
-        *(group, layer.kv_heads, layer.head_dim, 0 if angles is None else angles.shape[1] // 2, batch.block_size),
-        *(triton.next_power_of_2(group + 2), triton.next_power_of_2(layer.head_dim)),
-    )
+        q=q, qkv=qkv, angles=angles, slots=batch.slots_of(layer), **cache.arguments, gains=layer.gains,
+        positions=batch.positions, q_weight=q_norm and q_norm.weight, k_weight=k_norm and k_norm.weight,
+        eps=q_norm.eps if q_norm else 0.0, GROUP=group, KV_HEADS=layer.kv_heads, DIM=layer.head_dim,
+        HALF=0 if angles is None else angles.shape[1] // 2, BLOCK=batch.block_size,
+        ROWS=triton.next_power_of_2(group + 2), WIDTH=triton.next_power_of_2(layer.head_dim),
+    )  # fmt: skip
 
 
 def store_latent(
-    q: Tensor, qk: Tensor, layer: Attention, angles: Tensor | None, batch: Batch, cache: Tensor, scales: Tensor | None
+    q: Tensor, qk: Tensor, layer: Attention, angles: Tensor | None, batch: Batch, cache: LayerCache
 ) -> None:
     """Like `store_kv`. There may be a hundred wide heads, so each has a program of its own."""
     assert angles is not None
     _store_latent[len(qk), layer.heads + 1](
-        *(q, qk, angles, batch.slots_of(layer), cache, scales),
-        *(cache.stride(0), 0 if scales is None else scales.stride(0)),
-        *(layer.heads, layer.head_dim, angles.shape[1] // 2, batch.block_size, triton.next_power_of_2(layer.head_dim)),
-    )
+        q=q, qk=qk, angles=angles, slots=batch.slots_of(layer), **cache.arguments, HEADS=layer.heads,
+        DIM=layer.head_dim, HALF=angles.shape[1] // 2, BLOCK=batch.block_size,
+        WIDTH=triton.next_power_of_2(layer.head_dim),
+    )  # fmt: skip
 
 
 @triton.jit

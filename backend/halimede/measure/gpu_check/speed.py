@@ -2,8 +2,9 @@
 
 import contextlib
 import json
+import queue
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,23 @@ from typing import Any
 import torch
 
 from halimede.config.engine import EngineConfig
+from halimede.engine.engine import Engine
 from halimede.llm.assemble import start_engine
-from halimede.measure.gpu_check.engines import TOY, Check, Verdict, generate
+from halimede.measure.gpu_check.stages import Check, Verdict
 from halimede.measure.roofline import ModelCost, shares
 from halimede.protocol.params import SamplingParams
-from halimede.protocol.request import EngineRequest
+from halimede.protocol.request import EngineOutput, EngineRequest, Outbox
 
+TOY = {
+    "model_type": "llama",
+    "vocab_size": 500,
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": 512,
+}
 LLAMA_3_8B = {
     "model_type": "llama",
     "vocab_size": 128256,
@@ -166,6 +178,23 @@ class Race:
             module.synchronize()
             times.append((time.perf_counter() - began) / 10)
         return min(times)
+
+
+def generate(engine: Engine, requests: Sequence[EngineRequest]) -> list[list[EngineOutput]]:
+    """Submit all at once, and give each one's outputs."""
+    finals: queue.SimpleQueue[EngineOutput] = queue.SimpleQueue()
+
+    def notify(output: EngineOutput | None) -> None:
+        if output and output.final:
+            finals.put(output)
+
+    outboxes = [Outbox(notify, listening=False) for _ in requests]
+    for request, outbox in zip(requests, outboxes, strict=True):
+        engine.submit(request, outbox)
+    for _ in requests:
+        if error := finals.get().error:
+            raise error
+    return [outbox.take() for outbox in outboxes]
 
 
 def _timed(run: _Run, prompts: torch.Tensor, count: int) -> tuple[float, int]:

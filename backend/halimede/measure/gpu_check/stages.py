@@ -2,14 +2,17 @@
 
 import json
 import os
+import signal
 import subprocess
+import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from halimede.measure.gpu_check.engines import Check
+Verdict = tuple[bool | None, str]  # None: it is not judged on this machine
+Check = tuple[str, Callable[[], Verdict]]
 
 
 class CheckLog:
@@ -50,6 +53,17 @@ def run_stage(name: str, command: Sequence[str], deadline: float, report: CheckL
             log.seek(0)
             fate = "ran out of time" if deadline <= time.monotonic() else f"ended with status {status}"
             report.add(name, False, f"its process {fate}; its log ends: {log.read()[-1000:].decode(errors='replace')}")
+
+
+def run_tests(arguments: Sequence[str], deadline: float, report: CheckLog) -> None:
+    """pytest prints its own report. At the deadline it is interrupted, so that it still names what failed."""
+    with subprocess.Popen([sys.executable, "-m", "pytest", *arguments]) as process:
+        timer = threading.Timer(deadline - time.monotonic(), process.send_signal, [signal.SIGINT])
+        timer.start()
+        status = process.wait()
+        timer.cancel()
+    fate = "ran out of time" if deadline <= time.monotonic() else f"ended with status {status}"
+    report.add("tests", status == 0, f"pytest {fate}")
 
 
 def run_checks(checks: Sequence[Check]) -> None:

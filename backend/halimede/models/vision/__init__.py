@@ -1,1 +1,1 @@
-"""Models that see images: a text family on the kernels, and an encoder in torch."""
+"""What the models that see images share. The families are under `halimede.vision`."""

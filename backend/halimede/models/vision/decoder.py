@@ -2,13 +2,16 @@
 
 import re
 from abc import abstractmethod
+from dataclasses import dataclass
 
 import torch
 
 from halimede.config.checkpoint import Checkpoint
-from halimede.kernels.interface import Kernels, Rows
-from halimede.models.decoder import Decoder, Reduce
-from halimede.models.layers import Block
+from halimede.kernels.backend import Kernels
+from halimede.kernels.linear import Rows
+from halimede.kernels.ops import Ops
+from halimede.models.decoder import Decoder
+from halimede.models.layers import FeedForward
 from halimede.models.vision.encoder import Encoder
 from halimede.models.vision.features import FeatureCache
 from halimede.models.weights.base import Weights
@@ -41,12 +44,11 @@ class VisionDecoder(Decoder):
     def load_encoder(self) -> Encoder: ...
 
     def load(self) -> None:
-        k, width = self.kernels, self.config.hidden_size
-        self._buffers = torch.zeros(self.levels, len(k.batch.token_ids), width, dtype=k.dtype, device=k.device)
+        self._buffers = self.kernels.buffer(self.levels, self.kernels.batch.max_tokens, self.config.hidden_size)
         super().load()
         for level, block in enumerate(self.blocks, self.layers.start + 1):
             if level < self.levels:
-                self._add_after(block, self._buffers[level])
+                block.mlp = _WithFeatures(block.mlp, self._buffers[level])
                 self.can_defer = block is not self.blocks[-1]  # its buffer has a row for every token
         if not self._text_only and (self.parallel.first or self.layers.start + 1 < self.levels):
             encoder = self.load_encoder()
@@ -55,9 +57,8 @@ class VisionDecoder(Decoder):
             self.image_tokens = max(_SPARE_BYTES // self._buffers[:, 0].nbytes, 1)
             self.weights.release()
 
-    def embed(self, reduce: Reduce) -> Rows:
-        k = self.kernels
-        return super().embed(lambda rows: reduce(k.add(rows, k.wrap(self._buffers[0]))))
+    def embed_tokens(self, ops: Ops[Rows]) -> Rows:
+        return ops.add(super().embed_tokens(ops), ops.wrap(self._buffers[0]))
 
     def begin_step(self, plan: StepPlan) -> None:
         batch, media = self.kernels.batch, plan.media
@@ -80,10 +81,14 @@ class VisionDecoder(Decoder):
         """Gives an image's tokens an id that is embedded as zeros."""
         token_ids.fill_(self.config.vocab_size)
 
-    @staticmethod
-    def _add_after(block: Block, buffer: torch.Tensor) -> None:
-        mlp = block.mlp
-        block.mlp = lambda k, x: k.add(mlp(k, x), k.wrap(buffer))
+
+@dataclass
+class _WithFeatures:
+    mlp: FeedForward
+    features: torch.Tensor
+
+    def __call__(self, ops: Ops[Rows], x: Rows) -> Rows:
+        return ops.add(self.mlp(ops, x), ops.wrap(self.features))
 
 
 def _shapes_features(name: str) -> bool:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halimede.kernels.interface import Kernels
+from halimede.kernels.backend import Kernels
 from halimede.models.weights.base import Weights
 
 Layer = Callable[[Tensor], Tensor]
@@ -49,9 +49,7 @@ class Encoder(ABC):
 
     def read(self, name: str, *shape: int) -> Tensor:
         """Weights stay as narrow as the text model's, and are widened for each use."""
-        values = self._kernels.constant(self._weights.read(name, shape), self._kernels.precision.weights)
-        self._kernels.weight_bytes += values.nbytes
-        return values
+        return self._kernels.matrices.memory.copy(self._weights.read(name, shape), self._kernels.precision.weights)
 
     def linear(self, *names: str, shape: tuple[int, ...], biased: bool = True) -> Layer:
         """Several names give their outputs side by side. A convolution over whole patches is such a layer too."""

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from halimede.config.lora import AdapterConfig, content_digest, read_weights
-from halimede.kernels.formats import Origin, Quantized
-from halimede.kernels.lora import Lora, Pair
+from halimede.kernels.weights.formats import Origin, Quantized
+from halimede.kernels.weights.lora import Lora, Pair
 from halimede.protocol.errors import LoadError
 
 _WRAPPERS = re.compile(r"^((model|language_model|text_model|transformer|bert|roberta)\.)+")  # they vary by version

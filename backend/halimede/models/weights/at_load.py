@@ -4,8 +4,8 @@ import re
 
 import torch
 
-from halimede.kernels.formats import Part
-from halimede.kernels.quantize import to_fp8, to_int8, to_searched
+from halimede.kernels.weights.formats import Part
+from halimede.kernels.weights.quantize import to_fp8, to_int8, to_searched
 
 # Few weights, and each matters: routers, gates, positions, and what expands a latent.
 _SMALL = re.compile(r"(\.gate|router|shared_expert_gate|in_proj_(a|b|ba)|wpe|kv_b_proj)\.weight$")

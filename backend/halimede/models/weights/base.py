@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from halimede.kernels.formats import GROUP, LazyWeight, Origin, Part, Quantized
+from halimede.kernels.weights.formats import GROUP, LazyWeight, Origin, Part, Quantized
 from halimede.models.weights.files import Stored, slices
 from halimede.protocol.errors import LoadError
 

@@ -13,7 +13,7 @@ from loguru import logger
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.gguf import INDEX
 from halimede.config.text import read_json
-from halimede.kernels.formats import Part, Quantized
+from halimede.kernels.weights.formats import Part, Quantized
 from halimede.models.weights.base import Reader, Weights, around
 from halimede.models.weights.files import FLOATS, Stored, slices
 from halimede.models.weights.gguf_blocks import TYPES

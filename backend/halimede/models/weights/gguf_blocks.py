@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from halimede.kernels.formats import Quantized
+from halimede.kernels.weights.formats import Quantized
 from halimede.models.weights.scaled import powers_of_two
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halimede.config.quantization import Quantization
-from halimede.kernels.formats import GROUP, Quantized, regroup
+from halimede.kernels.weights.formats import GROUP, Quantized, regroup
 from halimede.models.weights.base import Weights, around
 from halimede.models.weights.files import TensorFiles
 from halimede.protocol.errors import LoadError

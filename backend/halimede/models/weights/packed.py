@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from halimede.kernels.formats import Quantized, regroup
+from halimede.kernels.weights.formats import Quantized, regroup
 from halimede.models.weights.base import Reader, around
 from halimede.models.weights.files import FLOATS
 from halimede.models.weights.layer import StoredLayer, assemble, unpack

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from halimede.config.quantization import Quantization
-from halimede.kernels.formats import Quantized
+from halimede.kernels.weights.formats import Quantized
 from halimede.models.weights import packed, scaled
 from halimede.models.weights.base import Reader, Weights
 from halimede.models.weights.files import FLOATS, TensorFiles

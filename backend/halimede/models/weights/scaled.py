@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from halimede.kernels.formats import GROUP, Quantized
+from halimede.kernels.weights.formats import GROUP, Quantized
 from halimede.models.weights.base import Reader, around
 from halimede.models.weights.files import FLOATS
 from halimede.models.weights.layer import StoredLayer, assemble, unpack

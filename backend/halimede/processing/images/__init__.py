@@ -1,1 +1,1 @@
-"""Images: where they come from, how they are decoded, and each model's way to cut them into tokens."""
+"""Images and videos: where they come from, how they are decoded, and what all families do with them."""

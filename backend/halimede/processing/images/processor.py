@@ -15,7 +15,7 @@ from PIL import Image
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.host import available_memory
-from halimede.config.preprocessing import Preprocessing
+from halimede.config.vision import Preprocessing
 from halimede.processing.chat.messages import Message
 from halimede.processing.images.decoding import decode
 from halimede.processing.images.sources import BadImage, Sources

@@ -13,7 +13,7 @@ import numpy as np
 
 from halimede.config.engine import MAX_TAKEN_FRAMES
 from halimede.config.extras import MissingExtra, naming_extras
-from halimede.config.preprocessing import VideoPreprocessing
+from halimede.config.vision import VideoPreprocessing
 from halimede.processing.images.processor import Allowance, ImageProcessor, Piece
 from halimede.processing.images.sources import BadImage, split_frames
 from halimede.processing.images.video import Clip, FrameList

@@ -11,15 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halimede.kernels.formats import LazyWeight, Origin, stack
-from halimede.kernels.interface import Attention, DeltaRule, DeltaShape, Experts, Linear, Rope
-from halimede.kernels.samples import FORMS
+from halimede.kernels.layers import Attention, DeltaRule, DeltaShape, Linear, Rope
+from halimede.kernels.moe import Experts
+from halimede.kernels.weights.formats import LazyWeight, Origin, stack
+from halimede.kernels.weights.samples import FORMS
 from halimede.protocol.cache import CacheGroup
 from halimede.protocol.params import SamplingParams
 from halimede.protocol.step import MASKED, Chunk, SamplingMetadata, StepPlan
-from halimede.runner.sampling import SamplingSettings
 from halimede.runner.selftest.harness import LONGEST, Harness, SelfTest
-from halimede.runner.state import DeviceState
+from halimede.runner.step.sampling import SamplingSettings
+from halimede.runner.step.state import DeviceState
 
 _MIXED = ((0, 37), (150, 1), (15, 2), (0, 1), (70, 19))  # each sequence's (cached, new) tokens
 _CONTROLS: list[dict[str, Any]] = [
@@ -33,25 +34,29 @@ _CONTROLS: list[dict[str, Any]] = [
 
 def _norm(harness: Harness, width: int, biased: bool, adding: bool) -> Iterator[Tensor]:
     residual = harness.rows(3, width) if adding else None
-    yield from harness.kernels.add_norm(harness.rows(3, width) + 0.5, residual, harness.norm(width, biased))
+    yield from harness.ops().add_norm(harness.rows(3, width) + 0.5, residual, harness.norm(width, biased))
 
 
 def _linear(harness: Harness, rows: int, outputs: int, inputs: int, **options: Any) -> Iterator[Tensor]:
-    k = harness.kernels
-    yield k.linear(harness.rows(rows, inputs), k.prepare(harness.dense(outputs, inputs, **options)))
+    yield harness.ops().linear(
+        harness.rows(rows, inputs), harness.matrices.load(harness.dense(outputs, inputs, **options))
+    )
 
 
 def _lookups(harness: Harness, forms: Sequence[str] = ()) -> Iterator[Tensor]:
     """A rank's part of the vocabulary, with one id below it and one above."""
     k = harness.kernels
-    harness.writer.write_chunks([Chunk(0, [3, 12, 49, 50, 10], 7, [0])])
+    context = harness.writer.write_chunks([Chunk(0, [3, 12, 49, 50, 10], 7, [0])])
+    ops, picked = harness.ops(context), harness.ops(context._replace(picks=3), picked=True)
     harness.writer.pick([4, 0, 2])
     k.batch.rope_positions[1:] = 20
     axes = k.constant(torch.arange(48) % len(k.batch.rope_positions), torch.int32)
-    embedded = k.embed(k.prepare(harness.dense(40, 48, forms=forms)), k.batch.token_ids, first=10, scale=7.0)
-    yield (total := k.add(embedded, k.wrap(harness.rows(64, 48))))
-    yield k.add(k.pick(total), k.wrap(harness.rows(4, 48), picked=True))
-    yield k.rotary(Rope(k.constant(harness.random(32, 48)), axes))
+    embedded = ops.embed(
+        harness.matrices.load(harness.dense(40, 48, forms=forms)), k.batch.token_ids, first=10, scale=7.0
+    )
+    yield (total := ops.add(embedded, ops.wrap(harness.rows(64, 48))))
+    yield picked.add(picked.pick(total), picked.wrap(harness.rows(4, 48)))
+    yield ops.rotary(Rope(k.constant(harness.random(32, 48)), axes))
 
 
 def _experts(
@@ -66,52 +71,54 @@ def _experts(
     """If `biased`, they are gpt-oss's."""
     k = harness.kernels
     gating: dict[str, Any] = {"activation": "swiglu_oai", "gated": True, "limit": 1.5} if biased else _GATED
-    up = k.prepare_experts([harness.dense(80, 48, biased, forms, **gating) for _ in range(count)])
-    down = k.prepare_experts([harness.dense(48, 40, biased, forms) for _ in range(count)])
+    up = harness.matrices.load_experts([harness.dense(80, 48, biased, forms, **gating) for _ in range(count)])
+    down = harness.matrices.load_experts([harness.dense(48, 40, biased, forms) for _ in range(count)])
     preference = harness.random(rows, count).float() + torch.arange(count)  # uneven, so that some experts get no row
     logits = k.constant(preference.argsort(stable=True).argsort() / 2, k.dtype)  # with no ties
-    yield k.experts(harness.rows(rows, 48), logits, Experts(up, down, top_k, normalize))
+    yield harness.ops().experts(harness.rows(rows, 48), logits, Experts(up, down, top_k, normalize))
 
 
 def _grouped_experts(harness: Harness, sigmoid: bool) -> Iterator[Tensor]:
     k = harness.kernels
-    up, down = (k.prepare_experts([harness.dense(32, 32) for _ in range(12)]) for _ in range(2))
+    up, down = (harness.matrices.load_experts([harness.dense(32, 32) for _ in range(12)]) for _ in range(2))
     bias = k.constant(harness.random(12, scale=0.2)) if sigmoid else None
     logits = k.constant(harness.random(5, 12).float().argsort(stable=True) / 4 - 1, k.dtype)  # with no ties
-    yield k.experts(harness.rows(5, 32), logits, Experts(up, down, 3, sigmoid, sigmoid, bias, groups=4, top_groups=2))
+    yield harness.ops().experts(
+        harness.rows(5, 32), logits, Experts(up, down, 3, sigmoid, sigmoid, bias, groups=4, top_groups=2)
+    )
 
 
 def _by_head(harness: Harness, forms: Sequence[str] = ()) -> Iterator[Tensor]:
-    k = harness.kernels
-    matrices = k.prepare_heads([harness.dense(40, 32, forms=forms) for _ in range(3)])
-    yield k.concat(harness.rows(5, 3 * 8), k.linear_heads(harness.rows(5, 3 * 32), matrices, 3), 3)
+    ops = harness.ops()
+    matrices = harness.matrices.load_per_head([harness.dense(40, 32, forms=forms) for _ in range(3)])
+    yield ops.concat(harness.rows(5, 3 * 8), ops.linear_heads(harness.rows(5, 3 * 32), matrices, 3), 3)
     for gates in (1, 40):
-        yield k.gate(harness.rows(3, 40), harness.rows(3, gates))
+        yield ops.gate(harness.rows(3, 40), harness.rows(3, gates))
 
 
 def _adapters(harness: Harness) -> Iterator[Tensor]:
     """Two adapters and none, on a table, on a gated matrix of two names, and on a matrix for each head."""
     k = harness.kernels
-    k.lora_room = 2, 20
 
     def named(name: str, outputs: int, inputs: int) -> LazyWeight:
         weight, origin = harness.random(outputs, inputs, scale=0.1), Origin(name, (0, 0), range(outputs), range(inputs))
         return LazyWeight(name, (outputs, inputs), lambda: [weight], (origin,))
 
-    table = k.prepare(Linear(named("table", 40, 136)))
-    gated = k.prepare(Linear(stack([named("gate", 300, 136), named("up", 300, 136)]), **_GATED))
-    heads = k.prepare_heads([Linear(named("head", 24, 100)) for _ in range(3)])
-    for lora in k.loras:
+    table = harness.matrices.load(Linear(named("table", 40, 136)))
+    gated = harness.matrices.load(Linear(stack([named("gate", 300, 136), named("up", 300, 136)]), **_GATED))
+    heads = harness.matrices.load_per_head([Linear(named("head", 24, 100)) for _ in range(3)])
+    for lora in harness.matrices.loras:
         for slot, rank in enumerate((20, 3)):
             sizes = [((rank, lora.inputs), (end - start, rank)) for start, end in pairwise(lora.bounds)]
             pairs = [(harness.random(*a, scale=0.1), harness.random(*b, scale=0.2)) for a, b in sizes]
             lora.store(slot, [None if slot and index else pair for index, pair in enumerate(pairs)])
-    harness.writer.write_chunks([Chunk(0, list(range(19)), 0, [0, 1])])
+    context = harness.writer.write_chunks([Chunk(0, list(range(19)), 0, [0, 1])])
+    ops, picked = harness.ops(context), harness.ops(context._replace(picks=3), picked=True)
     k.batch.adapters[:19] = k.constant(torch.arange(19) % 3 - 1, torch.int32)
     harness.writer.pick([5, 0, 1])
-    yield (x := k.embed(table, k.batch.token_ids))
-    yield (x := k.linear(x, gated))
-    yield k.linear_heads(k.pick(x), heads, 3)
+    yield (x := ops.embed(table, k.batch.token_ids))
+    yield (x := ops.linear(x, gated))
+    yield picked.linear_heads(picked.pick(x), heads, 3)
 
 
 def _delta_rule(harness: Harness, shape: DeltaShape) -> Iterator[Tensor]:
@@ -120,12 +127,11 @@ def _delta_rule(harness: Harness, shape: DeltaShape) -> Iterator[Tensor]:
     conv = k.constant(harness.random(shape.key_heads, shape.taps, shape.channels, scale=0.5))
     rates = k.constant(harness.random(shape.value_heads).abs() / 4)
     biases = k.constant(harness.random(shape.value_heads))
-    layer = DeltaRule(shape, conv, rates, biases, harness.norm(shape.value_dim), k.place_state(shape))
+    layer = DeltaRule(shape, conv, rates, biases, harness.norm(shape.value_dim), k.layout.place_state(shape))
     size = state.width * state.pages
-    k.cache = torch.full((2 * size, k.block_bytes), 255, dtype=torch.uint8, device=k.device)
+    cache = torch.full((2 * size, k.layout.block_bytes), 255, dtype=torch.uint8, device=k.device)
     free, before = random.Random(0).sample(range(2 * size), 2 * size), [0] * k.batch.groups[0].pages
     width = shape.key_heads * shape.channels + shape.value_heads * (shape.value_dim + 2)
-    step = k.record(lambda: k.delta_rule(harness.rows(k.batch.num_tokens, width), layer))
     for now in (
         ((0, 15, 0), (0, 1, 0)),
         ((15, 3, 0), (1, 15, 0)),
@@ -133,10 +139,10 @@ def _delta_rule(harness: Harness, shape: DeltaShape) -> Iterator[Tensor]:
         ((21, 1, 0), (17, 3, 2)),
         ((22, 2, 0), (18, 1, 0)),
     ):
-        harness.writer.write_chunks(
+        context = harness.writer.write_chunks(
             [Chunk(i, [0] * new, start, before + free[i::2], drafts=d) for i, (start, new, d) in enumerate(now)]
         )
-        yield step()
+        yield harness.ops(context, cache).delta_rule(harness.rows(context.tokens, width), layer)
 
 
 def _attention(
@@ -155,8 +161,8 @@ def _attention(
     """
     k, size, dim = harness.kernels, harness.kernels.batch.block_size, heads[2]
     norms = (harness.norm(dim), harness.norm(dim)) if normed else (None, None)
-    k.reserve(Attention(*heads, 1.0))  # so that the layer under test does not start its block
-    layer = k.reserve(replace(Attention(*heads, 1.5 * dim**-0.5, window, *norms), latent=latent, ahead=extras))
+    k.add_attention(Attention(*heads, 1.0))  # so that the layer under test does not start its block
+    layer = k.add_attention(replace(Attention(*heads, 1.5 * dim**-0.5, window, *norms), latent=latent, ahead=extras))
     if extras:
         layer.sinks = k.constant(harness.random(layer.heads) + 2)
         layer.gains = k.constant(harness.random(LONGEST) / 8 + 1)
@@ -164,28 +170,27 @@ def _attention(
     free = random.Random(0).sample(range(sum(needs) + 1), sum(needs))
     tables = [[free.pop() for _ in range(count)] for count in needs]
 
-    k.cache = torch.full((sum(needs) + 1, k.block_bytes), 255, dtype=torch.uint8)
-    values, scales = k.cache_views(layer)
+    cache = torch.full((sum(needs) + 1, k.layout.block_bytes), 255, dtype=torch.uint8)
+    values, scales = k.layout.views(cache, layer)
     for table, (cached, _) in zip(tables, shapes, strict=True):
         at = torch.tensor(table)[torch.arange(cached) // size], slice(None), torch.arange(cached) % size
         old = harness.random(cached, values.shape[1], layer.kv_heads, dim).float()
         if scales is not None:
             scales[at] = old.abs().amax(dim=-1, keepdim=True) / 127
         values[at] = (old if scales is None else (old / scales[at]).round()).to(values.dtype)
-        k.cache[table[: max(cached + 1 - (window or LONGEST), 0) // size]] = 255
-    k.cache = k.cache.to(k.device)
+        cache[table[: max(cached + 1 - (window or LONGEST), 0) // size]] = 255
+    cache = cache.to(k.device)
 
     turns = harness.random(LONGEST, int(dim * rotated) // 2, scale=2).float()
     axes = k.constant(torch.zeros(2 * turns.shape[1]), torch.int32)
     rope = Rope(k.constant(torch.cat([turns.cos(), turns.sin()], dim=1)), axes)
     width = (layer.heads + values.shape[1] * layer.kv_heads) * dim
-    step = k.record(
-        lambda: k.attention(harness.rows(k.batch.num_tokens, width), layer, k.rotary(rope) if rotated else None)
-    )
     for now in (shapes, [(cached + new, 1) for cached, new in shapes]):
-        harness.writer.write_chunks([Chunk(i, [0] * new, cached, tables[i]) for i, (cached, new) in enumerate(now)])
+        chunks = [Chunk(i, [0] * new, cached, tables[i]) for i, (cached, new) in enumerate(now)]
+        ops = harness.ops(harness.writer.write_chunks(chunks), cache)
         k.batch.ahead[3:33] = k.constant(torch.arange(29, -1, -1) * (extras and now is shapes), torch.int32)
-        yield step().reshape(-1, layer.value_dim)
+        attended = ops.attention(harness.rows(ops.rows, width), layer, ops.rotary(rope) if rotated else None)
+        yield attended.reshape(-1, layer.value_dim)
 
 
 def _sampling(harness: Harness) -> Iterator[Tensor]:
@@ -200,7 +205,7 @@ def _sampling(harness: Harness) -> Iterator[Tensor]:
     settings.apply(plan)
     rows = settings.rows(plan)
     rows.add_masks(np.full((1, 30), 0b1101_1011, np.uint8), vocab)
-    tokens, scored = k.sample(2 * harness.rows(len(params), vocab), rows.sampling).wait()
+    tokens, scored = k.sampler.sample(2 * harness.rows(len(params), vocab), rows.sampling).wait()
     yield torch.eye(vocab)[tokens]
     yield torch.tensor([[each.logprob, each.top[1][1]] for each in scored.values()])
 

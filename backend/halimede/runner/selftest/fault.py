@@ -5,8 +5,8 @@ from functools import partial
 
 import torch
 
-from halimede.kernels.interface import Precision
-from halimede.kernels.reference import ReferenceKernels
+from halimede.kernels.backend import Precision
+from halimede.kernels.reference.backend import ReferenceKernels
 from halimede.protocol.errors import LoadError
 from halimede.runner.selftest.cases import SELF_TESTS
 from halimede.runner.selftest.harness import MakeKernels

@@ -1,21 +1,24 @@
 """Runs a self-test on both sides, and says how far apart they may be."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from halimede.kernels.formats import LazyWeight, Part
-from halimede.kernels.interface import Batch, Linear, Norm, Precision
-from halimede.kernels.paged import PagedKernels
-from halimede.kernels.reference import ReferenceKernels
-from halimede.kernels.samples import random_quantized
+from halimede.kernels.backend import Precision
+from halimede.kernels.batch import Batch, StepContext
+from halimede.kernels.eager.backend import EagerKernels, EagerOps
+from halimede.kernels.layers import Linear, Norm
+from halimede.kernels.reference.backend import ReferenceKernels
+from halimede.kernels.weights.formats import LazyWeight, Part
+from halimede.kernels.weights.lora import AdapterRoom
+from halimede.kernels.weights.samples import random_quantized
 from halimede.protocol.cache import CacheGroup
-from halimede.runner.batch import StagedWriter
+from halimede.runner.step.batch import BatchLimits, StagedWriter
 
-MakeKernels = Callable[[Batch, Precision], PagedKernels]
+MakeKernels = Callable[[Batch, Precision, AdapterRoom], EagerKernels]
 
 LONGEST = 2304
 
@@ -32,9 +35,13 @@ class Harness:
         axes: int = 1,
         more: tuple[CacheGroup, ...] = (),
     ) -> None:
-        self.writer = StagedWriter(64, 8, (CacheGroup.full(block_size, LONGEST), *more), 4, axes, device=device)
-        self.kernels = make(self.writer.batch, precision)
+        self.writer = StagedWriter(BatchLimits(64, 8, (CacheGroup.full(block_size, LONGEST), *more), 4, axes), device)
+        self.kernels = make(self.writer.batch, precision, AdapterRoom(slots=2, rank=20))
+        self.matrices = self.kernels.matrices
         self._generator = torch.Generator().manual_seed(0)
+
+    def ops(self, context: StepContext | None = None, cache: Tensor | None = None, picked: bool = False) -> EagerOps:
+        return self.kernels.ops(context or StepContext(0, 0), torch.empty(0) if cache is None else cache, None, picked)
 
     def random(self, *shape: int, scale: float = 1.0) -> Tensor:
         return (torch.randn(shape, generator=self._generator) * scale).to(self.kernels.precision.weights)
@@ -80,16 +87,18 @@ class SelfTest:
     invariant: bool = False
     more: tuple[CacheGroup, ...] = ()
 
+    def harness(self, make: MakeKernels, device: torch.device, precision: Precision) -> Harness:
+        own = Precision(precision.weights, self.cache or precision.cache, self.invariant or precision.batch_invariant)
+        return Harness(make, device, own, self.block_size, self.axes, self.more)
+
     def error(self, make: MakeKernels, device: torch.device, precision: Precision) -> float:
         """The worst row's relative error, as a share of what rounding explains: a pass is at most 1, and not NaN."""
-        precision = replace(
-            precision, cache=self.cache or precision.cache, batch_invariant=self.invariant or precision.batch_invariant
-        )
         sides = (make, device), (ReferenceKernels, torch.device("cpu"))
         found, wanted = (
-            [rows.float().cpu() for rows in self.run(Harness(*side, precision, self.block_size, self.axes, self.more))]
-            for side in sides
+            [rows.float().cpu() for rows in self.run(self.harness(side, place, precision))] for side, place in sides
         )
         errors = torch.cat([(a - b).norm(dim=1) / b.norm(dim=1) for a, b in zip(found, wanted, strict=True)])
         summing = torch.float32 if device.type == "cpu" else torch.float16  # cards may multiply float32 as TF32
-        return float(errors.max()) / max(tolerance(dtype) for dtype in (precision.weights, precision.cache, summing))
+        return float(errors.max()) / max(
+            tolerance(dtype) for dtype in (precision.weights, self.cache or precision.cache, summing)
+        )

@@ -8,6 +8,7 @@ import torch
 
 from halimede.runner.transformers_backend.loading import Module
 
+SAMPLED_ROWS = 96  # at a time
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 

@@ -4,7 +4,7 @@ A step's tokens go in as one row with their own positions. That is right only if
 tokens meet, so `trace` finds out before any request does.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -14,8 +14,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
 
-from halimede.kernels.interface import Attention, Kernels
-from halimede.runner.transformers_backend.forward import Baseline, Forward
+from halimede.kernels.backend import Body, Kernels, RunBody
+from halimede.kernels.layers import Attention
+from halimede.protocol.step import StepPlan
+from halimede.runner.model import CompiledModel, ModelOutput
+from halimede.runner.step.batch import BatchWriter
+from halimede.runner.step.sampling import Picks
+from halimede.runner.step.state import RunnerState
+from halimede.runner.transformers_backend.forward import SAMPLED_ROWS, Baseline, Forward
 
 _NAME = "halimede"
 _Attend = Callable[[Attention, Tensor, Tensor, Tensor], Tensor]  # of Q, K and V, each [tokens, heads, dim]
@@ -67,33 +73,46 @@ def trace(forward: Forward, baseline: Baseline) -> list[Layer]:
     return layers
 
 
-class Paged:
-    """Each traced layer is a recording of its own, since torch does the work in between."""
+class Paged(CompiledModel):
+    """Each traced layer is compiled alone, since torch does the work in between."""
 
-    def __init__(self, forward: Forward, layers: list[Layer], kernels: dict[torch.device, Kernels]) -> None:
-        self._forward = forward
+    def __init__(
+        self,
+        forward: Forward,
+        layers: list[Layer],
+        kernels: dict[torch.device, Kernels],
+        writers: dict[torch.device, BatchWriter],
+        blocks: int,
+    ) -> None:
+        caches = {device: kernels[device].layout.allocate(blocks) for device in {layer.device for layer in layers}}
+        self._forward, self._writers, self.caches = forward, writers, list(caches.values())
         self._inputs: dict[tuple[torch.device, int, int], Tensor] = {}
-        self._layers = [self._record(kernels[device], core) for core, device in layers]
+        self._layers = [self._compile(kernels[device], core, caches[device]) for core, device in layers]
 
-    def logits(self, tokens: Sequence[int], positions: Sequence[int], rows: Sequence[int]) -> Tensor:
-        """The kernels' batches must already hold this step."""
-        layers = iter(self._layers)
+    @torch.no_grad()
+    def forward(self, plan: StepPlan, state: RunnerState, picks: Picks) -> ModelOutput:
+        if not len(plan):
+            return ModelOutput(iter(()))
+        (slots, positions), layers = plan.token_rows(), iter(self._layers)
+        contexts = {device: writer.write(plan, state) for device, writer in self._writers.items()}
 
         def attend(_: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             inputs, run = next(layers)
             inputs[: len(q)] = torch.cat([q, k, v], dim=1)
             with torch.get_device_module(q.device).device(q.device) if q.device.type != "cpu" else nullcontext():
-                return run().reshape(q.shape).to(q.dtype)
+                return run(contexts[q.device]).outputs[0].reshape(q.shape).to(q.dtype)
 
+        tokens = state.read_tokens(slots, positions)()[0].tolist()
         with _attending(attend):
-            return self._forward(tokens, positions, rows)[0]
+            logits, _ = self._forward(tokens, positions.tolist(), picks.indices.tolist())
+        return ModelOutput(iter(logits.split(SAMPLED_ROWS)))
 
-    def _record(self, k: Kernels, core: Attention) -> tuple[Tensor, Callable[[], Tensor]]:
+    def _compile(self, kernels: Kernels, core: Attention, cache: Tensor) -> tuple[Tensor, RunBody]:
         shape = (core.heads + 2 * core.kv_heads, core.head_dim)
-        if (key := (k.device, *shape)) not in self._inputs:
-            self._inputs[key] = torch.zeros(len(k.batch.token_ids), *shape, dtype=k.dtype, device=k.device)
-        inputs = self._inputs[key]
-        return inputs, k.record(lambda: k.attention(k.wrap(inputs.flatten(1)), core, None))
+        if (key := (kernels.device, *shape)) not in self._inputs:
+            self._inputs[key] = kernels.buffer(kernels.batch.max_tokens, *shape)
+        qkv = self._inputs[key].flatten(1)
+        return self._inputs[key], kernels.compile(lambda ops: Body([ops.attention(ops.wrap(qkv), core, None)]), cache)
 
 
 @contextmanager

@@ -34,7 +34,7 @@ def split_id(result_id: str) -> IdParts | None:
 class Line:
     text: str
     id: str = ""
-    id_in_0_2: str = ""
+    ids_in_0_2: tuple[str, ...] = ()
     custom_id: str | None = None
     url: str = ""
     body: Any = None
@@ -44,7 +44,8 @@ class Line:
         request = f"{self.problem}{self.text}"
         model = origin.model_for(None if self.problem else self.body.get("model"))
         self.id = ID_PREFIX + model[:16] + origin.settings[:8] + hashlib.sha256(request.encode()).hexdigest()[:24]
-        self.id_in_0_2 = ID_PREFIX + hashlib.sha256(f"{origin.settings_in_0_2}{request}".encode()).hexdigest()[:32]
+        digests = (hashlib.sha256(f"{settings}{request}".encode()).hexdigest() for settings in origin.settings_in_0_2)
+        self.ids_in_0_2 = tuple(ID_PREFIX + digest[:32] for digest in digests)
 
     def result(self, status: int, body: Any, error: Any) -> Result:
         response = {"status_code": status, "request_id": self.id.removeprefix(ID_PREFIX), "body": body}

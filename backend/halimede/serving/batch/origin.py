@@ -20,7 +20,7 @@ _NEUTRAL = {
     *("threads", "enforce_eager", "device_ids", "pipeline_parallel_size", "data_parallel_size", "kv_transfer_config"),
     *("nnodes", "node_rank", "master_addr", "master_port", "rank_timeout", "step_timeout", "recovery_timeout"),
     *("max_num_seqs", "max_num_batched_tokens", "max_num_prefills", "max_queue_size", "scheduling_policy"),
-    *("speculative_config", "draft_model", "self_draft", "num_draft_tokens", "speculative_tokens"),
+    *("speculative_config", "draft_model", "self_draft", "num_draft_tokens"),
     *("enable_lora", "max_loras", "max_lora_rank", "max_cpu_loras", "allow_runtime_lora_updating"),
     *("block_size", "num_blocks", "kv_cache_memory_bytes", "gpu_memory_utilization", "enable_prefix_caching"),
     *("swap_space", "max_swaps_per_step", "response_rate", "shutdown_timeout", "max_logprobs", "max_tokenize_tokens"),
@@ -48,7 +48,7 @@ class Provenance:
     models: dict[str | None, str]  # of the files' content: under None the model's, and by name with each adapter's
     settings: str
     changed_at: float  # when the newest of those files was written, or came to this machine
-    settings_in_0_2: str  # as that version put them into its ids
+    settings_in_0_2: set[str]  # as that version put them into its ids, in each spelling
 
     def model_for(self, name: Any) -> str:
         return self.models[name if isinstance(name, str) and name in self.models else None]
@@ -83,11 +83,12 @@ def find_origin(config: EngineConfig) -> Provenance:
         groups[name] = files + _adapter_files(find_adapter(source, config.download_dir))
     digests = content_digests(sorted({file for group in groups.values() for file in group}))
     unpacked = checkpoint.path if (checkpoint.path / INDEX).exists() else None  # a cache, which may be newer
+    given = config.model_dump_json(exclude_unset=True, exclude=_NOT_IN_0_2)
     return Provenance(
         {name: _digest([digests[file] for file in group]) for name, group in groups.items()},
         _digest(settings),
         max((file.stat().st_ctime for file in digests if file.parent != unpacked), default=0),
-        config.model_dump_json(exclude_unset=True, exclude=_NOT_IN_0_2),
+        {given, given.replace('"num_draft_tokens":', '"speculative_tokens":')},
     )
 
 

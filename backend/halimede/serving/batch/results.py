@@ -24,7 +24,7 @@ def read_results(path: Path, lines: list[Line], model_changed_at: float) -> dict
     """
     if not path.exists():
         return {}
-    by_id = {line.id: line for line in lines} | {line.id_in_0_2: line for line in lines}
+    by_id = {each: line for line in lines for each in (line.id, *line.ids_in_0_2)}
     results = {}
     with reading(path):
         texts = path.read_bytes().split(b"\n")
@@ -37,7 +37,7 @@ def read_results(path: Path, lines: list[Line], model_changed_at: float) -> dict
                 raise ValueError(f"line {number} is no result of run-batch; {_REPLACE}")
             if (line := by_id.get(result["id"])) is None:
                 raise ValueError(f"line {number} {_mismatch(result['id'], lines)}; {_REPLACE}")
-            if result["id"] == line.id_in_0_2 and _created(result) + 1 < model_changed_at:
+            if result["id"] in line.ids_in_0_2 and _created(result) + 1 < model_changed_at:
                 raise ValueError(
                     f"line {number} is from version 0.2, which noted no checkpoint, and the model's files may be "
                     f"newer. If they hold the same model, --same-model goes on; else {_REPLACE}"

@@ -1,0 +1,1 @@
+"""How CPU kernels are written, compiled and run on threads."""

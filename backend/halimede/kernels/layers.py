@@ -1,0 +1,132 @@
+"""How a model describes its layers to the kernels."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+
+from halimede.kernels.weights.formats import Weight
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "swiglu_oai"]
+"""gpt-oss's is always gated: gate * sigmoid(1.702 gate) * (value + 1), with the gate at most `Linear.limit`, and the
+value within it either way."""
+
+PANEL = 16
+"""Recurrent state is kept in pieces of this many columns."""
+
+
+class Place(NamedTuple):
+    """Where some bytes lie in every page of a cache group."""
+
+    group: int
+    row: int  # of the block table: which of the page's blocks
+    offset: int  # within that block
+
+
+_NOWHERE = Place(0, 0, -1)
+
+
+@dataclass
+class Linear:
+    """activation(x @ weight.T + bias) * scale. If gated, the first half of the outputs is activated and multiplies
+    the second half."""
+
+    weight: Weight
+    bias: torch.Tensor | None = None
+    activation: Activation | None = None
+    gated: bool = False
+    scale: float = 1.0
+    limit: float = 0.0
+
+
+@dataclass
+class Norm:
+    """RMSNorm, or LayerNorm if it has a bias. The tensors come from `Kernels.constant`."""
+
+    weight: torch.Tensor
+    eps: float
+    bias: torch.Tensor | None = None
+
+
+@dataclass
+class Rope:
+    table: torch.Tensor  # [positions, rotated dims]: cosines, then sines
+    axes: torch.Tensor  # [rotated dims]: the row of Batch.rope_positions that each column follows
+
+
+@dataclass
+class Attention:
+    """One layer's causal attention, with this rank's heads."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    window: int | None = None  # a token sees this many, itself included
+    q_norm: Norm | None = None  # RMSNorm over each head, before RoPE
+    k_norm: Norm | None = None
+    latent: int = 0  # if so, there is one KV head and no V: a key's last so many dimensions are the value too
+    sinks: torch.Tensor | None = None  # [heads]: a logit that takes its share of each softmax, and has no value
+    gains: torch.Tensor | None = None  # [positions]: a factor on the queries
+    ahead: bool = False  # Batch.ahead may be other than zero
+    place: Place = _NOWHERE  # these two come from `Kernels.add_attention`
+    backend: str = ""
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent or self.head_dim
+
+    @property
+    def kind(self) -> str:
+        if self.latent:
+            return "latent attention"
+        if self.ahead:
+            return "attention within images"
+        return "attention" if self.sinks is None else "attention sinks"
+
+
+class DeltaShape(NamedTuple):
+    """Of a gated delta net. Each key head serves a run of value heads."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # of its convolution over time
+
+    @property
+    def group(self) -> int:
+        return self.value_heads // self.key_heads
+
+    @property
+    def channels(self) -> int:
+        """A key head's inputs to the convolution: its query, its key and its values."""
+        return 2 * self.key_dim + self.group * self.value_dim
+
+    def ring(self, replay: int) -> int:
+        return max(self.taps - 1 + replay, 1)
+
+    def pieces(self, replay: int) -> list[int]:
+        """The sizes of what a page holds for one key head, in float32s.
+
+        First, as an int32, the tokens that the state has seen. Then a ring of the latest tokens' channels, b and a,
+        which feeds the convolution, and runs accepted drafts again. Then each value head's state, in panels.
+        """
+        row, panels = self.channels + 2 * self.group, self.group * -(-self.value_dim // PANEL)
+        return [PANEL] + [row + -row % PANEL] * self.ring(replay) + [self.key_dim * PANEL] * panels
+
+
+@dataclass
+class DeltaRule:
+    """One layer's gated delta net (Yang et al., 2024), with this rank's heads. For each token and value head:
+
+    q, k, v = silu(conv(q, k, v)), with k of length 1, and q of length key_dim ** -0.5
+    S *= exp(-rate * softplus(a + bias));  S += k (sigmoid(b) * (v - k.T S)).T;  out = norm(S.T q) * silu(z)
+    """
+
+    shape: DeltaShape
+    conv: torch.Tensor  # [key heads, taps, channels], the oldest tap first
+    rates: torch.Tensor  # [value heads]
+    biases: torch.Tensor  # [value heads]
+    norm: Norm
+    places: torch.Tensor  # from `CacheLayout.place_state`

@@ -1,0 +1,1 @@
+"""The forms of weights that every back end takes."""

@@ -1,0 +1,41 @@
+"""A small random matrix in each quantized form, for the self-tests."""
+
+import torch
+
+from halimede.kernels.weights.formats import Quantized, regroup
+
+FORMS: dict[str, tuple[int, int, int, str, torch.dtype]] = {  # bits, block, run, offset, and the scales' type
+    "Q4_0": (4, 32, 0, "none", torch.float16),
+    "Q5_1": (5, 32, 0, "mins", torch.float16),
+    "Q4_K": (4, 256, 32, "mins", torch.float16),
+    "Q6_K": (6, 256, 16, "none", torch.float16),
+    "int8": (8, 32, 0, "none", torch.bfloat16),
+    "AWQ": (4, 128, 0, "zeros", torch.float16),
+    "8-bit act-order": (8, 64, 0, "zeros", torch.float16),
+    "fp8": (8, 128, 0, "floats", torch.float32),
+    "MXFP4": (4, 32, 0, "floats", torch.bfloat16),
+}
+
+
+def random_quantized(form: str, outputs: int, inputs: int, generator: torch.Generator) -> Quantized:
+    """It uses every code, and keeps the size of its inputs."""
+    bits, block, run, offset, dtype = FORMS[form]
+    depth = inputs + -inputs % block
+
+    def whole(low: int, high: int, span: int, kind: torch.dtype) -> torch.Tensor:
+        return torch.randint(low, high, (outputs, depth // span), generator=generator).to(kind)
+
+    def scales(size: float) -> torch.Tensor:
+        return (whole(64, 128, block, torch.float32) / 96 * size / inputs**0.5 / (64 if run else 1)).to(dtype)
+
+    codes, step = whole(0, 1 << bits, 1, torch.uint8), 3 / (1 << bits)
+    if offset == "floats":
+        return Quantized(bits, codes.masked_fill(codes & 127 == 127, 0), scales(step), inputs, floats=True)
+    zeros = whole(0, 1 << bits, block, torch.uint8) if offset == "zeros" else None
+    if "act-order" in form:
+        groups = torch.randperm(inputs, generator=torch.Generator().manual_seed(0)) // block
+        return regroup(bits, codes[:, :inputs], scales(step), zeros, groups)
+    multipliers, others = (whole(-127, 128, run, torch.int8) if run else None for _ in range(2))
+    if offset == "mins":
+        return Quantized(bits, codes, scales(step), inputs, None, scales(1.5), multipliers, others)
+    return Quantized(bits, codes, scales(step), inputs, zeros, None, multipliers)

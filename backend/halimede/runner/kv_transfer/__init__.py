@@ -1,0 +1,1 @@
+"""Reads KV blocks from another server's ranks."""

@@ -1,0 +1,122 @@
+"""Loads one rank's part of a native family onto our kernels."""
+
+from collections.abc import Collection
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from halimede.config.checkpoint import Checkpoint
+from halimede.config.engine import EngineConfig
+from halimede.config.lora import lora_limits
+from halimede.kernels.weights.lora import AdapterRoom
+from halimede.models.cache import cache_groups
+from halimede.models.decoder import Decoder
+from halimede.models.llama import Llama
+from halimede.models.mtp import MtpHead
+from halimede.models.registry import family
+from halimede.models.weights.opening import describe_source, open_weights
+from halimede.protocol.cache import CacheGroup
+from halimede.protocol.step import Capabilities
+from halimede.runner.loading.platform import Platform, choose_platform
+from halimede.runner.loading.pooled_layers import load_pooled_layers
+from halimede.runner.memory.device import DeviceMemory
+from halimede.runner.model import CompiledModel, Model, Rank, short_of_memory
+from halimede.runner.step.batch import BatchLimits, BatchWriter
+from halimede.runner.step.native import CompiledDecoder
+
+# The head runs on this many rows at a time, since a row of logits is up to a megabyte.
+_LOGIT_ROWS, _DEVICE_LOGIT_ROWS = 96, 256
+_DEVICE_FREE_ROWS = 64  # an estimate: well below a GPU's ratio of FLOPs to bytes read
+
+
+class NativeModel(Model):
+    def __init__(
+        self,
+        decoder: Decoder,
+        writer: BatchWriter,
+        platform: Platform,
+        rank: Rank,
+        memory: dict[torch.device, DeviceMemory],
+    ) -> None:
+        self.decoder, self.writer, self.platform, self.rank, self.memory = decoder, writer, platform, rank, memory
+        self.checkpoint, self.kernels, self.features = decoder.checkpoint, decoder.kernels, decoder.features
+        self.weight_bytes, self.logit_rows = decoder.matrices.memory.bytes, len(writer.batch.logits_indices)
+        self.capabilities, self.resumes = _capabilities(decoder, platform), decoder.causal
+        if self.checkpoint.pooling and rank.parallel.last:
+            self.pooled_layers = load_pooled_layers(decoder, self.checkpoint.pooling)
+
+    @property
+    def block_bytes(self) -> dict[torch.device, int]:
+        return {self.kernels.device: self.kernels.layout.block_bytes}
+
+    def compile(self, blocks: int, hidden_layers: Collection[int] = (), graphs: bool = True) -> CompiledModel:
+        with short_of_memory("the KV cache", "lower gpu_memory_utilization, num_blocks or kv_cache_memory_bytes"):
+            cache = self.kernels.layout.allocate(blocks)
+        graphed = graphs and self.platform.graphed and self.decoder.causal
+        return CompiledDecoder(self.decoder, self.writer, self.rank.communicator, cache, hidden_layers, graphed)
+
+    def close(self) -> None:
+        self.kernels.close()
+        if self.features:
+            self.features.close()
+
+
+def load_native(
+    config: EngineConfig, checkpoint: Checkpoint, rank: Rank, target: Model | None = None, head_of: Llama | None = None
+) -> NativeModel:
+    """A draft model has a `target`, whose threads it shares. It may be the MTP head of that one's decoder."""
+    decoder_class, weights = family(checkpoint), open_weights(config, checkpoint)
+    replica = None if target else rank.communicator  # only some of the ranks have a draft
+    platform = choose_platform(config, weights.dtype, rank.device_index, replica, decoder_class.causal)
+    memory = {} if target or platform.device.type == "cpu" else {platform.device: DeviceMemory(platform.device)}
+    writer = platform.writer(_batch_limits(config, checkpoint, platform, bool(target), bool(head_of)))
+    limits = None if target else lora_limits(config, checkpoint)
+    adapters = AdapterRoom(limits.slots, limits.rank) if limits else None
+    kernels = platform.kernels(writer.batch, adapters, beside=target.kernels if target else None)
+    with ExitStack() as on_failure:
+        on_failure.callback(kernels.close)
+        on_failure.callback(kernels.matrices.finish, complete=False)
+        with short_of_memory("the weights", "raise tensor_parallel_size, or set quantization to int8 or int4"):
+            make = partial(MtpHead, head_of) if head_of else decoder_class
+            decoder = make(checkpoint, weights, kernels, rank.parallel)
+            if config.load_format != "dummy":
+                kernels.matrices.keep_packed(f"{describe_source(config, checkpoint)} {rank.parallel} {type(decoder)}")
+            decoder.load()
+        model = NativeModel(decoder, writer, platform, rank, memory)
+        decoder.check_all_read()
+        kernels.matrices.finish(complete=True)
+        on_failure.pop_all()
+    return model
+
+
+def _batch_limits(
+    config: EngineConfig, checkpoint: Checkpoint, platform: Platform, drafts: bool, mtp: bool
+) -> BatchLimits:
+    own_class, budget, length = family(checkpoint), config.max_num_batched_tokens, checkpoint.max_model_len
+    groups: tuple[CacheGroup, ...] = (CacheGroup.full(config.block_size, length),)
+    if not drafts:
+        shape = own_class.config_class.read(checkpoint.text_config)
+        groups = cache_groups(shape, config, length, platform.precision.cache.itemsize)
+    overrun = own_class.whole_image_tokens(checkpoint) if own_class.causal else length  # of a chunk, past the budget
+    logit_rows = _DEVICE_LOGIT_ROWS if platform.queued else _LOGIT_ROWS
+    return BatchLimits(
+        tokens=budget + overrun,
+        sequences=min(budget, config.max_num_seqs),
+        groups=groups,
+        logit_rows=budget + overrun if checkpoint.pooling else logit_rows,
+        rope_axes=1 if mtp else own_class.rope_axes,
+        token_shift=int(mtp),
+    )
+
+
+def _capabilities(decoder: Decoder, platform: Platform) -> Capabilities:
+    can = Capabilities(
+        0, image_tokens=decoder.image_tokens, whole_images=decoder.whole_images, groups=decoder.kernels.batch.groups
+    )
+    if pooling := decoder.checkpoint.pooling:  # only the last token's state can be had without running the others
+        can = replace(
+            can, chunking=decoder.causal, prefix_reuse=decoder.causal and pooling.of_last_token, speculation=False
+        )
+    return replace(can, free_rows=_DEVICE_FREE_ROWS, depth=2) if platform.queued else can

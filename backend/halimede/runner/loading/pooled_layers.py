@@ -1,0 +1,61 @@
+"""Loads the small layers that turn a pooled hidden state into a vector or into labels' logits."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import tokenizers
+import torch
+import torch.nn.functional as F
+
+from halimede.config.pooling import Pooling
+from halimede.config.text import read_json
+from halimede.models.decoder import Decoder
+from halimede.models.layers import Dense
+from halimede.models.weights.safetensors import CheckpointWeights
+from halimede.protocol.errors import LoadError
+
+_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor] | None] = {
+    "Identity": None,
+    "Tanh": torch.tanh,
+    "ReLU": F.relu,
+    "GELU": F.gelu,
+    "SiLU": F.silu,
+    "Sigmoid": torch.sigmoid,
+}
+
+
+def load_pooled_layers(decoder: Decoder, pooling: Pooling) -> list[Dense]:
+    if pooling.tokens:
+        *against, wanted = decoder.head_rows([_token_id(decoder, token) for token in pooling.tokens])
+        return [Dense((wanted - sum(against))[None])]
+    if pooling.task == "classify":
+        return decoder.load_classifier(len(pooling.labels))
+    layers, width = [], decoder.config.hidden_size * len(pooling.modes)
+    for folder in pooling.dense:
+        layers.append(_read_dense(folder, width))
+        width = len(layers[-1].weight)
+    if pooling.dimensions and pooling.dimensions > width:
+        raise LoadError(f"pooler_config.dimensions: {pooling.dimensions} is more than the model's {width}")
+    return layers
+
+
+def _read_dense(folder: Path, inputs: int) -> Dense:
+    about, weights = read_json(folder / "config.json"), CheckpointWeights(folder)
+    name = str(about.get("activation_function", "Tanh")).rpartition(".")[2]
+    if name not in _ACTIVATIONS or about.get("use_residual"):
+        raise LoadError(f"{folder}: a Dense module has no residual here, and one of {', '.join(_ACTIVATIONS)}")
+    outputs = (weights.shape("linear.weight") or (0,))[0]
+    bias = weights.read("linear.bias", (outputs,)) if about.get("bias", True) else None
+    weight = weights.read("linear.weight", (outputs, inputs))
+    weights.refuse_unread(lambda _: True)
+    return Dense(weight, bias, _ACTIVATIONS[name])
+
+
+def _token_id(decoder: Decoder, token: int | str) -> int:
+    file = decoder.checkpoint.path / "tokenizer.json"
+    found: int | str | None = token
+    if isinstance(token, str):
+        found = tokenizers.Tokenizer.from_file(str(file)).token_to_id(token) if file.exists() else None
+    if not isinstance(found, int) or not 0 <= found < decoder.config.vocab_size:
+        raise LoadError(f"classifier_from_token: {token!r:.80} is no token of {file}")
+    return found

@@ -1,0 +1,1 @@
+"""One step: from a plan, through fixed buffers, to tokens."""

@@ -1,0 +1,102 @@
+"""A native family's forward pass on one rank: its stage of the pipeline, and the gather of its logits."""
+
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from halimede.kernels.backend import Body, Forwarded
+from halimede.kernels.batch import StepContext
+from halimede.kernels.linear import Rows
+from halimede.kernels.ops import Ops
+from halimede.models.decoder import Decoder
+from halimede.parallel.state import Communicator
+from halimede.protocol.step import StepPlan
+from halimede.runner.model import CompiledModel, ModelOutput
+from halimede.runner.step.batch import BatchWriter, StagedWriter
+from halimede.runner.step.sampling import Picks
+from halimede.runner.step.state import RunnerState
+
+if TYPE_CHECKING:
+    from halimede.runner.step.graphs import Graphs
+
+
+class CompiledDecoder(CompiledModel):
+    def __init__(
+        self,
+        decoder: Decoder,
+        writer: BatchWriter,
+        communicator: Communicator | None,
+        cache: Tensor,
+        hidden_layers: Collection[int],
+        graphed: bool,
+    ) -> None:
+        self._decoder, self._writer, self.caches = decoder, writer, [cache]
+        # A device's graphs hold the body alone, so there the last layer stays in it.
+        code = _Stage(decoder, communicator, hidden_layers, defer=not isinstance(writer, StagedWriter))
+        peers = communicator if decoder.parallel.tp_size > 1 else None
+        self._forward = decoder.kernels.compile(code, cache, peers)
+        self._graphs: Graphs | None = None
+        if graphed:
+            from halimede.runner.step import graphs  # it brings in Triton
+
+            self._graphs = graphs.Graphs(decoder.kernels, writer, code, cache, peers)
+
+    def forward(self, plan: StepPlan, state: RunnerState, picks: Picks) -> ModelOutput:
+        if not len(plan):
+            return ModelOutput(iter(()))
+        padding = self._graphs.padding_for(plan) if self._graphs else None
+        context = self._writer.write(plan, state, padding)
+        if self._decoder.matrices.loras:
+            self._writer.write_adapters(plan, state)
+        self._decoder.begin_step(plan)
+        forwarded = self._graphs.run(padding, context) if self._graphs and padding else self._forward(context)
+        return ModelOutput(self._logits(forwarded, context, picks), forwarded.outputs)
+
+    def _logits(self, forwarded: Forwarded, context: StepContext, picks: Picks) -> Iterator[Tensor]:
+        most = self._writer.limits.logit_rows
+        for start in range(0, len(picks.indices), most):
+            indices = picks.indices[start : start + most]
+            self._writer.pick(indices)
+            assert forwarded.head
+            yield forwarded.head(StepContext(context.tokens, context.sequences, len(indices), picks.greedy))
+
+
+class _Stage:
+    """The code that is compiled."""
+
+    def __init__(
+        self, decoder: Decoder, communicator: Communicator | None, hidden_layers: Collection[int], defer: bool
+    ) -> None:
+        self._decoder, self._communicator, self._hidden_layers, self._defer = (
+            decoder,
+            communicator,
+            hidden_layers,
+            defer,
+        )
+        kernels, config, parallel = decoder.kernels, decoder.config, decoder.parallel
+        self._gathers = parallel.last and parallel.tp_size > 1 and not decoder.checkpoint.pooling
+        self._received = kernels.buffer(0 if parallel.first else kernels.batch.max_tokens, config.hidden_size)
+        self._gathered = kernels.buffer(len(kernels.batch.logits_indices) if self._gathers else 0, config.vocab_size)
+
+    def __call__(self, ops: Ops[Rows]) -> Body[Rows]:
+        decoder, communicator = self._decoder, self._communicator
+        if communicator and not decoder.parallel.first:
+            x = ops.wrap(self._received)
+            ops.call(communicator.receive, x)
+        else:
+            x = decoder.embed(ops)
+        if communicator and not decoder.parallel.last:
+            (hidden,) = decoder.forward(ops, x, wanted=decoder.layers[-1:]).outputs
+            ops.call(communicator.send, hidden)
+            return Body()
+        body = decoder.forward(ops, x, self._hidden_layers, self._defer)
+        return Body(body.outputs, partial(self._gather, body.head)) if self._gathers and body.head else body
+
+    def _gather(self, head: Callable[[Ops[Rows]], Rows], ops: Ops[Rows]) -> Rows:
+        communicator, samples = self._communicator, self._decoder.parallel.samples
+        assert communicator
+        part, whole = head(ops), ops.wrap(self._gathered)
+        ops.call(lambda part, whole: communicator.gather(part, whole if samples else None), part, whole)
+        return whole
