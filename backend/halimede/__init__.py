@@ -6,7 +6,7 @@ The names in `__all__` are the public interface. Each is imported when first use
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from halimede.config.extras import naming_extras
+from halimede.config.extras import naming_extras, require_torch
 from halimede.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -49,6 +49,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("LLM", "EndpointHandler"):
+        require_torch()
     for module, names in _HOMES.items():
         if name in names:
             with naming_extras():

@@ -313,7 +313,7 @@ def test_images_are_batched_once_a_step_and_a_failure_there_spares_text():
 
     bench, seen = Bench(enable_prefix_caching=False), []
     submit_plan = bench.executor.submit
-    bench.executor.submit = lambda plan: (seen.append(plan.media), submit_plan(plan))
+    bench.executor.submit = lambda plan, masks: (seen.append(plan.media), submit_plan(plan, masks))
     counting = pictured(batch_media)
     assert_as_alone(bench.run(counting, request([1], 3), counting))
     assert [media and list(map(len, media["by_chunk"])) for media in seen[:3]] == [[1, 0, 1], [1, 0, 1], None]

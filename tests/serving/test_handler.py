@@ -53,7 +53,7 @@ def test_eight_threads_share_batches_and_get_their_own_text(handler, monkeypatch
 
     alone, sizes, submit, gate = [call(number) for number in range(8)], [], ModelRunner.submit, threading.Event()
     monkeypatch.setattr(
-        ModelRunner, "submit", lambda r, plan: (gate.wait(60), sizes.append(len(plan)), submit(r, plan))
+        ModelRunner, "submit", lambda r, plan, masks: (gate.wait(60), sizes.append(len(plan)), submit(r, plan, masks))
     )
     with ThreadPoolExecutor(8) as pool:
         together = pool.map(call, range(8))

@@ -165,7 +165,7 @@ def _host() -> list[Comparison]:
         Comparison("host-step", title, (one, crowd), None, "<=", 3),
         Comparison("host-ranks", title, (two, crowd), None, "<=", 4),
         Comparison(
-            "host-queue", "The same, 8 streams, 4,000 waiting against 200", (one, long), (one, short), "<=", 1.1
+            "host-queue", "The same, 8 streams, 4,000 waiting against 200", (one, long), (one, short), ">=", 0.91
         ),
     ]
 

@@ -11,6 +11,7 @@ import statistics
 import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, cast
 
 from prettytable import PrettyTable
@@ -55,7 +56,8 @@ def main() -> int:
 
 def slice_bytes(checkpoint: Checkpoint, parallel: ParallelState) -> int:
     """The size of a rank's matrices, as compact bfloat16. A tied table counts once in each stage that holds it."""
-    model = Llama(checkpoint, cast(Any, ()), cast(Any, None), parallel)  # with no tensors, since it is never loaded
+    nothing: Any = SimpleNamespace(matrices=None)  # it is never loaded
+    model = Llama(checkpoint, cast(Any, ()), nothing, parallel)
     config = model.config
     attention = 2 * (len(model.heads) + len(model.kv_heads)) * config.head_dim
     mlp = 3 * len(column_share(parallel, config.intermediate_size))

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 MODULES = {
     "gateway": ("fastapi", "starlette", "uvicorn"),
-    "engine": ("torch", "numba", "llvmlite", "msgspec", "safetensors", "PIL"),
+    "engine": ("torch", "numba", "llvmlite", "safetensors", "PIL"),
     "video": ("av",),
     "mooncake": ("mooncake", "aiohttp", "vllm_router"),
 }
@@ -26,6 +26,12 @@ def require(extra: str) -> None:
     for module in (*MODULES["gateway"], *(() if extra == "gateway" else MODULES["engine"]), *MODULES.get(extra, ())):
         if find_spec(module) is None:
             raise MissingExtra(module, extra)
+
+
+def require_torch() -> None:
+    """The engine imports it only after a model has been downloaded."""
+    if find_spec("torch") is None:
+        raise MissingExtra("torch", "engine")
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from loguru import logger
 
 from halimede.config.checkpoint import Checkpoint, open_checkpoint
 from halimede.config.engine import EngineConfig
-from halimede.config.extras import MissingExtra
+from halimede.config.extras import MissingExtra, require_torch
 from halimede.config.kv_transfer import read_transfer
 from halimede.config.layout import Layout, plan_layout
 from halimede.config.lora import named_adapters
@@ -53,6 +53,7 @@ def start_engine(config: EngineConfig, in_process: bool = False) -> Engine:
 
 def check_settings(config: EngineConfig) -> Layout:
     """Raises LoadError for all that is wrong in the settings or the model's small files. It downloads no weights."""
+    require_torch()
     check_parser_names(config)
     named_adapters(config)
     if read_transfer(config) and not find_spec("mooncake"):

@@ -25,7 +25,7 @@ _FLAG_DEFAULTS = ("temperature", "top_p", "top_k", "repetition_penalty")
 _CHECKPOINT_DEFAULTS = (*_FLAG_DEFAULTS, "min_p", "typical_p")
 
 
-class Room(NamedTuple):
+class TokenRoom(NamedTuple):
     """How many of a text's tokens can be of use."""
 
     tokens: int
@@ -48,7 +48,7 @@ class InputProcessor:
         self._most_tokens = max(config.max_tokenize_tokens, checkpoint.max_model_len)  # of any one text
         self._planner = ReplyPlanner(self.processor, self.end_tokens)
 
-    def prompts(self, request: schema.PromptRequest, room: Room | None = None) -> list[tuple[str | None, Prompt]]:
+    def prompts(self, request: schema.PromptRequest, room: TokenRoom | None = None) -> list[tuple[str | None, Prompt]]:
         """Each prompt's text, where it had one, and its ids. Of a text far beyond `room`, only a part is tokenized."""
         limit = self._most_tokens
         sources: list[str | list[int]] = request.prompts or []
@@ -68,7 +68,7 @@ class InputProcessor:
         for index, source in enumerate(sources):
             with numbered(index, len(sources)):
                 if isinstance(source, str):
-                    needed = self._needed_part(source, field, room or Room(limit, None), bool(images))
+                    needed = self._needed_part(source, field, room or TokenRoom(limit, None), bool(images))
                     prompt = self.processor.process(needed, images, add_special)
                     if room is None and len(prompt.token_ids) > limit:
                         raise self._too_long(field, limit)
@@ -128,28 +128,28 @@ class InputProcessor:
                 raise InvalidRequest("token_ids", f"{token} is outside the vocabulary of {size}")
         return tokenizer.decode(token_ids, skip_special_tokens)
 
-    def _room(self, params: SamplingParams) -> Room:
+    def _room(self, params: SamplingParams) -> TokenRoom:
         context, keep = self.checkpoint.max_model_len, params.truncate_prompt_tokens
         if (keep is not None and keep <= context) or self.config.truncation == "cut_start":
-            return Room(context, "left")
+            return TokenRoom(context, "left")
         if self.config.truncation == "cut_end":  # which takes the start of whatever the request keeps
             if keep is None:
-                return Room(context, "right")
-            return Room(keep, "left") if keep <= self._most_tokens else Room(self._most_tokens, None)
-        return Room(context, None)
+                return TokenRoom(context, "right")
+            return TokenRoom(keep, "left") if keep <= self._most_tokens else TokenRoom(self._most_tokens, None)
+        return TokenRoom(context, None)
 
-    def _needed_part(self, text: str, field: str, room: Room, has_media: bool) -> str:
+    def _needed_part(self, text: str, field: str, room: TokenRoom, has_media: bool) -> str:
         tokenizer = self.processor.need_tokenizer(field)
         check_unicode(text, field)
         part = excerpt(tokenizer, text, room.tokens, room.side or "right")
         if part is not None and (room.side is None or has_media):
-            raise self._too_long(field, room.tokens)
+            raise self._too_long(field, room.tokens, f"{len(text)} characters cannot fit in")
         return text if part is None else part
 
-    def _too_long(self, field: str, limit: int) -> InvalidRequest:
+    def _too_long(self, field: str, limit: int, how: str = "has more than") -> InvalidRequest:
         context = self.checkpoint.max_model_len
         setting = "max_model_len" if limit <= context else "max_tokenize_tokens"
-        return context_overflow(field, context, f"has more than the {limit} tokens of {setting}")
+        return context_overflow(field, context, f"{how} the {limit} tokens of {setting}")
 
     def _with_defaults(self, given: SamplingParams) -> SamplingParams:
         limit = self.config.max_new_tokens

@@ -26,7 +26,7 @@ from halimede.runner.loading.select import load_model
 from halimede.runner.memory.plan import MemoryPlan, plan_memory
 from halimede.runner.memory.swap import HostBlocks
 from halimede.runner.model import Model, Rank
-from halimede.runner.speculation.draft import Draft
+from halimede.runner.speculation.draft import DraftModel
 from halimede.runner.step.base import Step, Wait
 from halimede.runner.step.compile import compile_step
 from halimede.runner.step.generation import GenerationStep
@@ -121,7 +121,7 @@ class ModelRunner:
             self._jobs[LoadAdapter] = loader.load
 
 
-def _capabilities(step: Step, draft: Draft | None, memory: MemoryPlan) -> Capabilities:
+def _capabilities(step: Step, draft: DraftModel | None, memory: MemoryPlan) -> Capabilities:
     can, communicator = step.model.capabilities, step.model.rank.communicator
     draft_length = draft.model.checkpoint.max_model_len if draft else 0
     return replace(

@@ -216,7 +216,7 @@ class RankGroup:
                         self._job_ended(rank, message)
                     case messages.StoreAddress() | messages.Ready():
                         self._loading.put((rank, message))
-                    case messages.Failed(reason):
+                    case messages.RankFailed(reason):
                         return f"failed: {reason}"
         except OSError as error:
             return self._processes.fate(rank, 1) or f"was lost: {error}"

@@ -105,11 +105,11 @@ class JobEnded(Message):
     results: list[AnyResult]
 
 
-class Failed(Message):
+class RankFailed(Message):
     """A rank's last word."""
 
     reason: str
 
 
 ToRank = Start | StoreAddress | RunStep | StepMasks | Propose | Encode | Forget | BeginJob
-FromRank = Alive | StoreAddress | Ready | Stepped | Proposed | Encoded | JobEnded | Failed
+FromRank = Alive | StoreAddress | Ready | Stepped | Proposed | Encoded | JobEnded | RankFailed

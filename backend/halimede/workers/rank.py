@@ -56,7 +56,7 @@ def _last_word(link: Connection) -> Iterator[None]:
                 traceback.print_exc()
             reason = str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"
             with contextlib.suppress(OSError):
-                link.send(messages.Failed(reason.encode(errors="backslashreplace").decode()))
+                link.send(messages.RankFailed(reason.encode(errors="backslashreplace").decode()))
     os._exit(1)  # at once: a clean exit would wait for peers that may be gone
 
 

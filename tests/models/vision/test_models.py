@@ -65,7 +65,10 @@ def chunked_logits(model, chunk, chats=CHATS, **settings):
             for image in (image for image in media["images"] if image["digest"] not in sent):
                 sent.add(image["digest"])
                 for runner in ranks.runners:
-                    if runner.model.features and runner.parallel.tp_rank == len(sent) % runner.parallel.tp_size:
+                    if (
+                        runner.model.features
+                        and runner.step.parallel.tp_rank == len(sent) % runner.step.parallel.tp_size
+                    ):
                         runner.encode(image["digest"], image, lambda error: None)
             submit(replace(plan, media=media))
 

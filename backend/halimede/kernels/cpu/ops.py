@@ -15,7 +15,7 @@ from halimede.kernels.cpu.linear.panels import Jobs
 from halimede.kernels.cpu.linear.shortlist import Shortlist
 from halimede.kernels.cpu.runtime import collective
 from halimede.kernels.cpu.runtime.pool import NO_FLOATS, Grid
-from halimede.kernels.cpu.runtime.recording import Buffer, Recording, integers
+from halimede.kernels.cpu.runtime.recording import Buffer, CallRecording, integers
 from halimede.kernels.layers import Attention, DeltaRule, Norm, Rope
 from halimede.kernels.linear import Matrix, Product
 from halimede.kernels.ops import Ops, TensorParallel
@@ -29,7 +29,7 @@ class CpuOps(Ops[Buffer]):
 
     def __init__(self, kernels: "CpuKernels", cache: Tensor, peers: TensorParallel | None, picked: bool) -> None:
         super().__init__(kernels, cache, peers, picked)
-        self.recording, counts = Recording(kernels.pool), integers(2)
+        self.recording, counts = CallRecording(kernels.pool), integers(2)
         self.launch, self.each_row = self.recording.launch, self.recording.each_row
         self.rows, self.sequences = counts.split(1)
         self._counts = counts.numpy()

@@ -11,7 +11,7 @@ from halimede.parallel.state import ParallelState
 from halimede.protocol.errors import LoadError
 from halimede.runner.loading.native import NativeModel, load_native
 from halimede.runner.model import Model, Rank
-from halimede.runner.speculation.draft import Draft
+from halimede.runner.speculation.draft import DraftModel
 from halimede.runner.speculation.mtp import MtpDraft
 
 
@@ -27,7 +27,7 @@ def draft_ranks(config: EngineConfig, speculation: Speculation, checkpoint: Chec
     return ranks
 
 
-def load_draft(config: EngineConfig, target: Model) -> Draft | None:
+def load_draft(config: EngineConfig, target: Model) -> DraftModel | None:
     """None where there is no draft, or this rank has no part in it."""
     speculation, parallel = read_speculation(config), target.rank.parallel
     if parallel.last and speculation.mtp:
@@ -45,12 +45,12 @@ def load_draft(config: EngineConfig, target: Model) -> Draft | None:
         return None
     settings = speculation.draft.model_copy(update={"kernels": target.platform.kind})
     try:
-        return Draft(load_native(settings, checkpoint, _rank_beside(target, ranks), target))
+        return DraftModel(load_native(settings, checkpoint, _rank_beside(target, ranks), target))
     except LoadError as error:
         raise LoadError(f"the draft model: {error}") from None
 
 
-def _load_head(config: EngineConfig, target: Model) -> Draft | None:
+def _load_head(config: EngineConfig, target: Model) -> DraftModel | None:
     parallel = target.rank.parallel
     if not (isinstance(target, NativeModel) and isinstance(target.decoder, Llama) and target.decoder.mtp_names):
         _warn(parallel, "speculative_config.method is mtp, but this checkpoint has no MTP head that can be run")

@@ -20,7 +20,7 @@ _VOTERS = 8  # sequences that are sampled at a time
 _ABSENT = -1e4  # the logit of a token that only the target has
 
 
-class Draft:
+class DraftModel:
     target_layers: Collection[int] = ()  # whose hidden states it reads
 
     def __init__(self, model: Model) -> None:

@@ -18,14 +18,14 @@ from halimede.models.mtp import MtpHead
 from halimede.protocol.step import COUNT, SAMPLES, SLOT, START, StepPlan
 from halimede.runner.loading.native import NativeModel
 from halimede.runner.model import CompiledModel, Model, ModelOutput
-from halimede.runner.speculation.draft import CompiledDraft, Draft
+from halimede.runner.speculation.draft import CompiledDraft, DraftModel
 from halimede.runner.step.sampling import Picks
 from halimede.runner.step.state import RunnerState
 
 _STORED = torch.bfloat16
 
 
-class MtpDraft(Draft):
+class MtpDraft(DraftModel):
     def __init__(self, model: NativeModel, target: NativeModel) -> None:
         super().__init__(model)
         assert isinstance(model.decoder, MtpHead)

@@ -1,13 +1,13 @@
 """The last of loading's three steps."""
 
 from halimede.runner.model import Model
-from halimede.runner.speculation.draft import Draft
+from halimede.runner.speculation.draft import DraftModel
 from halimede.runner.step.base import Step
 from halimede.runner.step.generation import GenerationStep
 from halimede.runner.step.pooling import PoolingStep
 
 
-def compile_step(model: Model, draft: Draft | None, blocks: int, slots: int, graphs: bool = True) -> Step:
+def compile_step(model: Model, draft: DraftModel | None, blocks: int, slots: int, graphs: bool = True) -> Step:
     compiled = model.compile(blocks, draft.target_layers if draft else (), graphs)
     if model.checkpoint.pooling:
         return PoolingStep(model, compiled, slots)

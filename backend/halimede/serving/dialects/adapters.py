@@ -8,7 +8,7 @@ from halimede.serving.dialects.fields import meant
 from halimede.serving.dialects.http import HttpDialect, Json
 
 
-class LoadAdapter(HttpDialect[schema.AdapterRequest]):
+class AddAdapter(HttpDialect[schema.AdapterRequest]):
     paths = ("/v1/load_lora_adapter",)
     changes_models = True
     outcome = "added"
@@ -26,7 +26,7 @@ class LoadAdapter(HttpDialect[schema.AdapterRequest]):
         return to_json(f"Success: LoRA adapter '{self.request.lora_name}' {self.outcome} successfully.")
 
 
-class UnloadAdapter(LoadAdapter):
+class RemoveAdapter(AddAdapter):
     paths = ("/v1/unload_lora_adapter",)
     outcome = "removed"
 

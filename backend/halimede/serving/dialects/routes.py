@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from halimede.serving.dialects.adapters import LoadAdapter, UnloadAdapter
+from halimede.serving.dialects.adapters import AddAdapter, RemoveAdapter
 from halimede.serving.dialects.anthropic.messages import CountTokens, Messages
 from halimede.serving.dialects.http import HttpDialect
 from halimede.serving.dialects.openai.chat import ChatCompletions
@@ -17,7 +17,7 @@ Kind = type[HttpDialect[Any]]
 DIALECTS: list[Kind] = [
     *(ChatCompletions, Completions, Responses, Messages, CountTokens),
     *(Tokenize, Detokenize, RenderChat, RenderCompletions, RenderResponses),
-    *(Embeddings, Classify, Scores, Rerank, LoadAdapter, UnloadAdapter),
+    *(Embeddings, Classify, Scores, Rerank, AddAdapter, RemoveAdapter),
 ]
 BY_PATH = {path: dialect for dialect in DIALECTS for path in dialect.paths}
 

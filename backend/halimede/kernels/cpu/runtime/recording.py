@@ -46,7 +46,7 @@ class Activations:
         return Buffer(free.pop() if free else scratch(capacity, width, dtype=dtype), count, free)
 
 
-class Recording:
+class CallRecording:
     def __init__(self, pool: Pool) -> None:
         self._pool, self._program = pool, Program()
         self._parts: list[Callable[[], object]] = []
