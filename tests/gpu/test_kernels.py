@@ -37,7 +37,7 @@ def test_kernel_matches_closely_in_float32(device, name):
 
 
 def error_with_a_wider_window(device):
-    from halimede.kernels.gpu.backend import GpuOps
+    from halimede.kernels.gpu.ops import GpuOps
 
     real = GpuOps.attend
     with mock.patch.object(
@@ -52,10 +52,11 @@ def test_a_window_that_is_off_by_one_fails_its_trial(device):
 
 def faults_of_broken_kernels(device):
     from halimede.kernels.gpu import rowwise
+    from halimede.kernels.gpu.linear import floats
 
-    with mock.patch.object(rowwise, "add_norm", lambda x, *_: (x * torch.nan, x)):
+    with mock.patch.object(rowwise, "add_norm", lambda out, x, *_: (out.fill_(torch.nan), x)[1]):
         wrong = find_fault("gpu", torch.device(device.type), HALF)
-    with mock.patch.object(rowwise, "activate", side_effect=RuntimeError("no such instruction")):
+    with mock.patch.object(floats, "launch", side_effect=RuntimeError("no such instruction")):
         return wrong, find_fault("gpu", torch.device(device.type), HALF)
 
 
@@ -85,8 +86,8 @@ def test_a_row_of_nan_is_routed_without_harming_its_neighbours(device):
 
 def errors_with_a_fault_in(device, operation):
     """Half a percent too large: far less than a wrong kernel gives, and just over twice what float16 is allowed."""
-    from halimede.kernels.gpu.backend import GpuOps
     from halimede.kernels.gpu.moe import GpuMoe
+    from halimede.kernels.gpu.ops import GpuOps
     from halimede.kernels.reference.backend import ReferenceMoe, ReferenceOps
 
     ours, oracle = (GpuMoe, ReferenceMoe) if hasattr(GpuMoe, operation) else (GpuOps, ReferenceOps)

@@ -53,6 +53,9 @@ class ThreadCommunicator:
     def receive(self, rows):
         rows.copy_(self.pipes[self.rank].get(timeout=PATIENCE))
 
+    def exchange(self, own):
+        return self.everyone(self.rank, own)
+
     def minimum(self, value):
         return min(self.everyone(self.rank, value))
 

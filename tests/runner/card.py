@@ -10,7 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime import KernelInterface
 
+from halimede.kernels.gpu.choice import KernelChoice
 from halimede.runner.loading import platform
+from halimede.runner.tuning import tune
 
 GIB = 1 << 30
 
@@ -65,6 +67,7 @@ class Card:
         self.total, self.step, self.own = total, step, own
         self._free = iter([total - others] + [total - others - own] * 9)
         self.graphs, self.capturing, self.replayed, self.variants = [], None, [], set()
+        self.needs = []
 
     def mem_get_info(self, index):
         return next(self._free), self.total
@@ -73,7 +76,14 @@ class Card:
         return 1
 
     def get_device_properties(self, index):
-        return SimpleNamespace(total_memory=self.total)
+        return SimpleNamespace(
+            total_memory=self.total,
+            name="NVIDIA stand-in",
+            major=9,
+            minor=0,
+            multi_processor_count=132,
+            shared_memory_per_block_optin=227 << 10,
+        )
 
     def memory_reserved(self, index):
         return self.own
@@ -122,6 +132,8 @@ def plugged_in(card, fault=None):
         mock.patch.object(torch, "get_device_module", lambda device: card),
         mock.patch.object(platform, "choose_device", lambda *_: torch.device("meta")),
         mock.patch.object(platform, "find_fault", lambda *_: fault),
+        mock.patch.object(tune, "choose_kernels", lambda _, needs, *rest: card.needs.extend(needs) or KernelChoice()),
+        mock.patch.object(tune, "_count_workers", lambda model: 1),
         mock.patch.object(KernelInterface, "__getitem__", lambda kernel, grid: lambda **a: card.launch(kernel, a)),
     ):
         yield card

@@ -16,6 +16,7 @@ COMMANDS = {
     "chat": "talk to a model in the terminal",
     "run-batch": "answer a file of OpenAI batch requests",
     "bench": "measure speed and memory",
+    "tune": "search for a model's fastest GPU kernels on this card",
     "eval": "measure accuracy on MMLU, C-Eval or GSM8K",
     "verify": "compare a system under test with a reference",
     "cards": "list the profiles of accelerator cards",

@@ -5,11 +5,15 @@ import platform
 import shutil
 from collections.abc import Iterator
 from importlib import metadata
+from typing import TYPE_CHECKING
 
 from halimede.config.devices import VENDORS, collectives, find_devices, installed_plugins
 from halimede.config.host import available_memory, cpu_count
 from halimede.protocol.errors import LoadError
 from halimede.serving.triton import programs
+
+if TYPE_CHECKING:
+    import torch
 
 _REQUIRED = ("halimede", "torch", "numpy", "numba", "transformers", "tokenizers", "safetensors", "tritonclient")
 _OPTIONAL = ("triton", "flash-attn")
@@ -96,3 +100,20 @@ def _accelerator(kind: str, count: int) -> Iterator[Finding]:
     for kernels in ("gpu", "reference"):
         fault = find_fault(kernels, device, Precision(torch.float16, torch.float16))
         yield "kernels", fault or f"the {kernels} kernels match the CPU's results", bool(fault)
+        if kernels == "gpu" and not fault:
+            yield from _choices(device)
+
+
+def _choices(device: "torch.device") -> Iterator[Finding]:
+    from halimede.kernels.gpu.card import find_card
+    from halimede.runner.tuning.record import TuningRecord, record_path
+
+    card = find_card(device)
+    lines = list(TuningRecord.read(card).lines())
+    yield (
+        "tuning",
+        str(record_path(card)) if lines else "none yet: a model's first start, or `halimede tune`, does it",
+        False,
+    )
+    for line in lines:
+        yield "", line, False

@@ -78,6 +78,12 @@ class EngineConfig(BaseModel):
     batch_invariant: bool = Field(
         default=False, description="the same bits under any load on a GPU too, at some cost in speed"
     )
+    tuning_seconds: float | None = Field(
+        default=None,
+        ge=0,
+        le=86400,
+        description="to search further for a GPU's fastest kernels; unset, a first start takes up to 60",
+    )
 
     max_model_len: int | None = Field(default=None, ge=2, description="the limit on prompt plus output tokens")
     allow_long_max_model_len: bool = Field(default=False, description="let max_model_len pass the model's own limit")
@@ -179,8 +185,9 @@ class EngineConfig(BaseModel):
         description=f"the share of device memory (default: {DEVICE_SHARE}), or of available RAM for the KV cache "
         f"(default: {HOST_SHARE}, or one full context if that is more)",
     )
-    kv_cache_dtype: Literal["auto", "float32", "float16", "bfloat16", "int8"] = Field(
-        default="auto", description="auto is float16 on CPU, and else the weights' type"
+    kv_cache_dtype: Literal["auto", "float32", "float16", "bfloat16", "int8", "fp8"] = Field(
+        default="auto",
+        description="auto is float16 on CPU, and else the weights' type; fp8 is int8 on a device without it",
     )
     enable_prefix_caching: bool = Field(default=True, description="reuse the KV blocks of earlier prompts")
     swap_space: float = Field(default=0, ge=0, description="GiB of host memory on each rank for preempted requests")

@@ -216,7 +216,7 @@ _IDLE_VALUES = {  # of our own settings: vLLM's ways to leave the choice to the 
     "max_model_len": "-1 auto",
     "model_impl": "vllm",
 }
-_FP8_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2", "fp8_ds_mla", "fp8_inc")
+_OTHER_FP8_CACHES = ("fp8_e5m2", "fp8_ds_mla", "fp8_inc")
 
 
 def translate(given: Mapping[str, Any]) -> tuple[Settings, list[str]]:
@@ -242,9 +242,9 @@ def translate(given: Mapping[str, Any]) -> tuple[Settings, list[str]]:
             earlier = _loaded(settings.get(setting))
             settings[setting] = earlier | change if isinstance(earlier, dict) and isinstance(change, dict) else change
 
-    if settings.get("kv_cache_dtype") in _FP8_CACHES:
-        idle.append(f"kv_cache_dtype {settings['kv_cache_dtype']} (the cache is int8, which is as small)")
-        settings["kv_cache_dtype"] = "int8"
+    if (cache := settings.get("kv_cache_dtype")) in ("fp8_e4m3", *_OTHER_FP8_CACHES):
+        idle += [f"kv_cache_dtype {cache} (the cache is fp8, which is as small)"] * (cache in _OTHER_FP8_CACHES)
+        settings["kv_cache_dtype"] = "fp8"
     if isinstance(names := settings.get("served_model_name"), list | tuple) and names:
         settings |= {"served_model_name": names[0], "served_model_aliases": names[1:]}
     if isinstance(limits := _loaded(settings.get("limit_mm_per_prompt")), dict) and limits.get("audio"):

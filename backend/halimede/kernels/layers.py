@@ -1,11 +1,14 @@
 """How a model describes its layers to the kernels."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import torch
 
 from halimede.kernels.weights.formats import Weight
+
+if TYPE_CHECKING:
+    from halimede.kernels.linear import Matrix
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "swiglu_oai"]
 """gpt-oss's is always gated: gate * sigmoid(1.702 gate) * (value + 1), with the gate at most `Linear.limit`, and the
@@ -46,6 +49,7 @@ class Norm:
     weight: torch.Tensor
     eps: float
     bias: torch.Tensor | None = None
+    feeds: "Matrix | None" = None  # reads its output, which a kernel may therefore quantize at once
 
 
 @dataclass
@@ -69,6 +73,8 @@ class Attention:
     sinks: torch.Tensor | None = None  # [heads]: a logit that takes its share of each softmax, and has no value
     gains: torch.Tensor | None = None  # [positions]: a factor on the queries
     ahead: bool = False  # Batch.ahead may be other than zero
+    key_scale: float = 1.0  # of an FP8 cache
+    value_scale: float = 1.0
     place: Place = _NOWHERE  # these two come from `Kernels.add_attention`
     backend: str = ""
 

@@ -69,6 +69,11 @@ class Matrix:
         """With its gates."""
         return sum(segment.weights.outputs for segment in self.segments)
 
+    @property
+    def transforms(self) -> bool:
+        """Whether anything follows the product and its bias."""
+        return bool(self.activation or self.gated or self.scale != 1)
+
 
 @dataclass
 class Product(Generic[Rows, Routes]):
@@ -80,6 +85,13 @@ class Product(Generic[Rows, Routes]):
     routes: Routes | None = None
     terms: Rows | None = None  # of LoRA, for a kernel that also activates, to add before it does
     shared: dict[object, Rows] = field(default_factory=dict)  # forms of `x` that one segment leaves for the next
+    activates: bool = True  # otherwise it stops after the bias
+
+    def columns(self: "Product[Tensor, Routes]", segment: Segment) -> Tensor:
+        """Those of `out` that a segment writes."""
+        if len(self.matrix.segments) == 1:
+            return self.out
+        return self.out.narrow(1, segment.first, segment.weights.outputs)
 
 
 class LinearMethod(ABC, Generic[OpsT, Rows, Routes]):
@@ -96,7 +108,7 @@ class LinearMethod(ABC, Generic[OpsT, Rows, Routes]):
 
     @abstractmethod
     def apply(self, ops: OpsT, segment: Segment, product: Product[Rows, Routes]) -> None:
-        """Writes the segment's columns of `product.out`, with their bias. On a CPU it also activates and scales."""
+        """Writes the segment's columns of `product.out`, with their bias, activation and scale."""
 
     @abstractmethod
     def embed(self, ops: OpsT, weights: PackedWeights, ids: Tensor, first: int, scale: float) -> Rows:

@@ -60,6 +60,13 @@ class SamplingRows:
     def __getitem__(self, rows: slice) -> "SamplingRows":
         return SamplingRows(self.state, self.table[rows], self.masks)
 
+    @property
+    def unedited(self) -> bool:
+        """Whether every token is drawn from the logits as they are, with no bias, penalty, ban, mask or watermark."""
+        floats = self.table.view(np.float32)
+        edits = self.table[:, BIASES : BANNED + 1].any() or (self.table[:, MASK : GREEN + 1] >= 0).any()
+        return not (edits or (floats[:, REPETITION] != 1).any() or floats[:, FREQUENCY : PRESENCE + 1].any())
+
 
 class SamplerOutput(NamedTuple):
     """A row that failed has the token NOT_FINITE or NONE_ALLOWED."""

@@ -11,6 +11,12 @@ import torch
 from numpy.typing import ArrayLike, DTypeLike
 
 
+def select_device(device: torch.device) -> None:
+    """A thread calls this before it touches a device, or it would also make a context on device 0."""
+    if device.type not in ("cpu", "meta"):
+        torch.get_device_module(device).set_device(device.index)
+
+
 def upload(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int64) -> torch.Tensor:
     host = torch.from_numpy(np.array(values, dtype, order="C"))
     return host.to(device) if device.type in ("cpu", "meta") else host.pin_memory().to(device, non_blocking=True)

@@ -89,7 +89,7 @@ class DeepseekV3(Llama):
     ships_code = True
 
     def load_mixer(self, block: str, index: int) -> Mixer:
-        s, k, prefix, heads = self.config, self.kernels, block + "self_attn.", self.heads
+        s, prefix, heads = self.config, block + "self_attn.", self.heads
         nope, rope, value, rank = s.qk_nope_head_dim, s.qk_rope_head_dim, s.v_head_dim, s.kv_lora_rank
 
         def queries(first: int, count: int) -> Linear:
@@ -115,8 +115,8 @@ class DeepseekV3(Llama):
             self.matrices.load_per_head([Linear(_transposed(weight)) for weight in expansions(0, nope)]),
             rotated(self.read_column_parallel([(*shared, range(rank, rank + rope))], s.attention_bias), 1),
             self._load_bottleneck(*shared, rank, prefix + "kv_a_layernorm"),
-            k.add_attention(
-                Attention(len(heads), 1, rope + rank, self._sharpness() * (nope + rope) ** -0.5, latent=rank)
+            self.add_attention(
+                Attention(len(heads), 1, rope + rank, self._sharpness() * (nope + rope) ** -0.5, latent=rank), prefix
             ),
             self.matrices.load_per_head([Linear(weight) for weight in expansions(nope, value)]),
             self.load_row_parallel(prefix + "o_proj", s.num_attention_heads * value, columns, s.attention_bias),

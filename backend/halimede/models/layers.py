@@ -1,7 +1,7 @@
 """The layers that decoders share. Each holds one rank's slices, and gives that rank's part of a sum over ranks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Generic, Protocol
 
 import torch
@@ -104,6 +104,12 @@ class Block:
     mlp_norm: Norm
     mlp: FeedForward
     rope: int = field(default=0, kw_only=True)  # which of the model's it takes
+
+    def __post_init__(self) -> None:
+        if isinstance(self.attention, SelfAttention):
+            self.attention_norm = replace(self.attention_norm, feeds=self.attention.qkv)
+        if isinstance(self.mlp, MLP):
+            self.mlp_norm = replace(self.mlp_norm, feeds=self.mlp.up)
 
     def attend(self, ops: Ops[Rows], hidden: Hidden[Rows], angles: Rows | None) -> tuple[Rows, Rows]:
         """The part in which tokens meet. It gives attention's output, and the residual."""

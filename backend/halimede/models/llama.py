@@ -34,11 +34,16 @@ class Llama(Decoder):
         s, (qkv_bias, out_bias) = self.config, self.attention_biases(prefix)
         return SelfAttention(
             self.matrices.load(self.read_qkv(prefix, qkv_bias)),
-            self.kernels.add_attention(self.describe_attention(prefix, index)),
+            self.add_attention(self.describe_attention(prefix, index), prefix),
             self.load_row_parallel(
                 prefix + "o_proj", s.num_attention_heads * s.head_dim, self.head_columns(self.heads), out_bias
             ),
         )
+
+    def add_attention(self, layer: Attention, prefix: str) -> Attention:
+        if self.kernels.precision.cache == torch.float8_e4m3fn:
+            layer.key_scale, layer.value_scale = self.weights.cache_scales(prefix)
+        return self.kernels.add_attention(layer)
 
     def attention_biases(self, prefix: str) -> tuple[bool, bool]:
         """Whether Q, K and V have a bias, and whether the output has."""

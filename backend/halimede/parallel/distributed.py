@@ -5,13 +5,14 @@ The accelerator branches (NCCL, or the vendor's library) have not run on an acce
 
 from collections import deque
 from datetime import timedelta
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 import torch.distributed as dist
 
 from halimede.config.devices import collectives
 from halimede.parallel.state import ParallelState
+from halimede.parallel.symmetric import SymmetricSum
 
 NO_TIMEOUT = timedelta(days=7)  # a slow load is no fault, and the supervisor sees a lost rank sooner than gloo does
 _TO_NEXT_STAGE, _TO_SAMPLER = range(2)  # a rank's channels in shared memory
@@ -37,8 +38,12 @@ class DistributedCommunicator:
         device: torch.device,
         region: SharedRegion | None = None,
         ordered: bool = False,
+        symmetric: bool = False,
     ) -> None:
-        """Every rank of the replica must call this. If `ordered`, sums are in rank order on a device too."""
+        """Every rank of the replica must call this. If `ordered`, sums are in rank order on a device too.
+
+        If `symmetric`, all of the ranks are on one host, and may try symmetric memory.
+        """
         tp, self._parallel = parallel.tp_size, parallel
         self._rank = rank = parallel.pp_rank * tp + parallel.tp_rank
         stages = [range(stage * tp, (stage + 1) * tp) for stage in range(parallel.pp_size)]
@@ -58,6 +63,9 @@ class DistributedCommunicator:
         self._to_next = region if rank + tp in near else None
         self._from_previous = region if rank - tp in near else None
         self._sending: deque[Any] = deque()
+        self._symmetric = None
+        if symmetric and tp > 1 and backend == "nccl" and not self._ordered:
+            self._symmetric = SymmetricSum(cast(Any, self._stage_group), device, self.minimum)
 
     def all_reduce(self, rows: torch.Tensor) -> None:
         if self._stage_region and self.summing and rows.dtype == torch.float32:
@@ -66,6 +74,8 @@ class DistributedCommunicator:
             parts = [torch.empty_like(rows) for _ in self._stage]
             dist.all_gather(parts, rows, self._stage_group)
             rows.copy_(sum(parts[1:], parts[0]))
+        elif self._symmetric and self._symmetric.takes(rows):
+            self._symmetric(rows)
         else:
             dist.all_reduce(rows, group=self._stage_group)
 
@@ -103,7 +113,16 @@ class DistributedCommunicator:
         else:
             dist.recv(rows, self._rank - self._parallel.tp_size, self._everyone)
 
+    def exchange(self, own: bytes) -> list[bytes]:
+        parts = []
+        for rank in range(dist.get_world_size()):
+            dist.broadcast(size := torch.tensor([len(own)]), rank)
+            part = torch.frombuffer(bytearray(own if rank == self._rank else int(size)), dtype=torch.uint8)
+            dist.broadcast(part, rank)
+            parts.append(part.numpy().tobytes())
+        return parts
+
     def minimum(self, value: int) -> int:
-        least = torch.tensor([value])
+        least = torch.tensor([int(value)])
         dist.all_reduce(least, dist.ReduceOp.MIN)
         return int(least)

@@ -52,5 +52,8 @@ class Communicator(Protocol):
     def receive(self, rows: torch.Tensor) -> None:
         """Fill `rows` from the previous stage."""
 
+    def exchange(self, own: bytes) -> list[bytes]:
+        """What each rank of the replica gave."""
+
     def minimum(self, value: int) -> int:
         """The smallest value given by any rank of the replica."""

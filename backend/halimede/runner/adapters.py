@@ -4,6 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from pathlib import Path
 
+import torch
+
+from halimede.kernels.staging import select_device
 from halimede.kernels.weights.lora import Lora
 from halimede.models.weights.adapter import AdapterWeights, module_of
 from halimede.protocol.errors import LoadError
@@ -11,10 +14,10 @@ from halimede.protocol.jobs import JobDone, LoadAdapter
 
 
 class AdapterLoader:
-    def __init__(self, loras: list[Lora], kept: int) -> None:
+    def __init__(self, loras: list[Lora], kept: int, device: torch.device) -> None:
         self._loras, self._read = loras, lru_cache(kept)(AdapterWeights.read)
         self._modules = {module_of(part[0].name) for lora in loras for part in lora.parts}
-        self._thread = ThreadPoolExecutor(1, "halimede-adapters")
+        self._thread = ThreadPoolExecutor(1, "halimede-adapters", select_device, (device,))
 
     def load(self, job: LoadAdapter, done: JobDone[list[str]]) -> None:
         try:

@@ -10,6 +10,7 @@ import torch
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.kernels.backend import Kernels
+from halimede.kernels.sampling import SamplerOutput
 from halimede.models.layers import Dense
 from halimede.models.vision.features import FeatureCache
 from halimede.parallel.state import Communicator, ParallelState
@@ -32,6 +33,7 @@ class ModelOutput(NamedTuple):
     logits: Iterator[torch.Tensor]  # a few picks at a time, each valid until the next. Taking them runs the head
     hidden_states: Sequence[torch.Tensor] = ()  # every token's, after each layer that was asked for
     failures: Mapping[int, str] = {}  # by pick: those that failed alone
+    sampled: SamplerOutput | None = None  # of all the picks, if the step did that too
 
 
 class CompiledModel(ABC):

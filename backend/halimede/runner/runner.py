@@ -58,6 +58,10 @@ class ModelRunner:
             draft = load_draft(config, model)
             if draft:
                 resources.callback(draft.model.close)
+            if model.platform.kind == "gpu":
+                from halimede.runner.tuning.tune import tune  # it brings in Triton
+
+                tune(config, model, draft.model if draft else None)
             memory = plan_memory(config, model, draft.model if draft else None, promised)
             slots = min(config.max_num_seqs, memory.blocks)
             self.step = compile_step(model, draft, memory.blocks + memory.landing_blocks, slots)
@@ -117,7 +121,10 @@ class ModelRunner:
             )
             self._jobs |= {DescribeCache: link.describe, ReceiveBlocks: link.receive}
         if limits := lora_limits(config, self.model.checkpoint):
-            loader = resources.enter_context(closing(AdapterLoader(self.model.kernels.matrices.loras, limits.kept)))
+            kernels = self.model.kernels
+            loader = resources.enter_context(
+                closing(AdapterLoader(kernels.matrices.loras, limits.kept, kernels.device))
+            )
             self._jobs[LoadAdapter] = loader.load
 
 

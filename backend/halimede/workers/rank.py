@@ -102,7 +102,8 @@ def _load(config: EngineConfig, brief: Brief, link: Connection) -> "ModelRunner"
                 from halimede.kernels.cpu.runtime.collective import Region
 
                 region = Region(brief.memory, near)
-        communicator = DistributedCommunicator(parallel, store, device, region, config.batch_invariant)
+        symmetric = layout.nnodes == 1 and config.tuning_seconds != 0
+        communicator = DistributedCommunicator(parallel, store, device, region, config.batch_invariant, symmetric)
     runner = ModelRunner(config, open_checkpoint(config), parallel, communicator, index, brief.promised, host)
     link.send(messages.Ready(runner.capabilities, runner.footprint))
     return runner
@@ -164,7 +165,10 @@ class _Server:
             self._link.send(messages.Stepped(result))
 
     def _answer_all(self) -> None:
+        from halimede.kernels.staging import select_device
+
         with _last_word(self._link):
+            select_device(self._runner.model.kernels.device)
             while self._started.get():
                 self._answer()
 

@@ -36,7 +36,7 @@ class TorchAttention(AttentionBackend[EagerOps, Tensor, list[_Group]]):
 
     def run(self, ops: EagerOps, q: Tensor, layer: Attention, plan: list[_Group]) -> Tensor:
         batch, (values, scales) = ops.batch, ops.cache_of(layer)
-        out = q.new_empty(*q.shape[:2], layer.value_dim)
+        out, (key_scale, value_scale) = q.new_empty(*q.shape[:2], layer.value_dim), ops.cache_scales(layer)
         for sequences, blocks, rows, live in plan:
             tables = batch.table_of(layer)[sequences, :blocks]
             kv = values[tables] if scales is None else values[tables] * scales[tables]
@@ -54,11 +54,15 @@ class TorchAttention(AttentionBackend[EagerOps, Tensor, list[_Group]]):
                 biases = torch.where(mask, 0, -torch.inf).expand(*queries.shape[:4], -1)
                 kv, mask = F.pad(kv, (0, 0, 0, 1)), torch.cat([biases, sinks], dim=-1).to(q.dtype)
             attended = F.scaled_dot_product_attention(
-                queries.flatten(2, 3), kv[0], kv[-1][..., -layer.value_dim :], mask.flatten(2, 3), scale=layer.scale
+                queries.flatten(2, 3),
+                kv[0],
+                kv[-1][..., -layer.value_dim :],
+                mask.flatten(2, 3),
+                scale=layer.scale * key_scale,
             )
             attended = attended.unflatten(2, queries.shape[2:4]).transpose(1, 2).reshape(-1, *out.shape[1:])
             out[rows.flatten()[live]] = attended[live]
-        return out.flatten(1)
+        return out.flatten(1) if value_scale == 1 else out.flatten(1) * value_scale
 
 
 def _group_sequences(batch: Batch, count: int) -> list[_Group]:

@@ -72,9 +72,18 @@ class EagerOps(Ops[Tensor]):
     def cache_of(self, layer: Attention) -> LayerCache:
         return self.kernels.layout.views(self.cache, layer)
 
-    def multiply(self, x: Tensor, matrix: Matrix, routes: object = None, rows: int | None = None) -> Tensor:
-        """The product and its bias, with no activation. `rows` is for routes that read a row of x several times."""
-        product = Product(matrix, x, x.new_empty(rows or len(x), matrix.outputs), routes)
+    def cache_scales(self, layer: Attention) -> tuple[float, float]:
+        """What the cache's keys and values are to be multiplied by. Only FP8 has such fixed scales."""
+        if self.kernels.precision.cache != torch.float8_e4m3fn:
+            return 1.0, 1.0
+        return layer.key_scale, layer.key_scale if layer.latent else layer.value_scale
+
+    def multiply(
+        self, x: Tensor, matrix: Matrix, routes: object = None, rows: int | None = None, activates: bool = False
+    ) -> Tensor:
+        """The product and its bias. `rows` is for routes that read a row of x several times."""
+        out = x.new_empty(rows or len(x), matrix.outputs >> (activates and matrix.gated))
+        product = Product(matrix, x, out, routes, activates=activates)
         for segment in matrix.segments:
             segment.method.apply(self, segment, product)
         return product.out

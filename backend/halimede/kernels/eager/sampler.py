@@ -38,9 +38,15 @@ class Controls(NamedTuple):
 class TorchSampler(Sampler):
     def sample(self, logits: Tensor, rows: SamplingRows) -> SamplerOutput:
         """Queues the sampling on the logits' device."""
-        device, tops = logits.device, rows.table[:, s.TOP]
+        device = logits.device
         given = Controls(rows.table, upload(rows.table, device, np.int32), upload(rows.masks, device, np.uint8))
-        tokens, normalizers = self.draw(logits, _edit(logits, rows.state, given), given)
+        return self.report(logits, rows, given, *self.draw(logits, _edit(logits, rows.state, given), given))
+
+    def report(
+        self, logits: Tensor, rows: SamplingRows, given: Controls, tokens: Tensor, normalizers: Tensor
+    ) -> SamplerOutput:
+        """What follows the draw."""
+        device, tops = logits.device, rows.table[:, s.TOP]
         if given.used(s.FORCED):
             known = rows.state.tokens[given(s.SLOT), given(s.POSITION)]
             tokens = torch.where((given(s.FORCED) > 0) & (tokens[:, None] >= 0), known, tokens[:, None])[:, 0]
@@ -64,7 +70,7 @@ class TorchSampler(Sampler):
         return SamplerOutput(tokens, wait)
 
     def draw(self, logits: Tensor, scores: Tensor, given: Controls) -> tuple[Tensor, Tensor]:
-        """From logits and their edited float32 copy: each row's token, and its log of the sum of exps if TOP asks."""
+        """From logits and their edited copy: each row's token, and its log of the sum of exps if TOP asks."""
         if sampled := given.used(s.INVERSE):
             scores = _truncate((scores - scores.amax(dim=-1, keepdim=True)) * _inverse(given), given)
         if given.used(s.GREEN, -1):

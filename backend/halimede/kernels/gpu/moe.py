@@ -1,4 +1,4 @@
-"""A mixture of experts. Routing stays on the device, where each tile finds its expert."""
+"""A mixture of experts in four launches: routing, the two products, and the sum. Each tile finds its own expert."""
 
 # mypy: allow-untyped-defs
 import torch
@@ -7,47 +7,60 @@ import triton.language as tl
 from torch import Tensor
 
 from halimede.kernels.eager.backend import EagerOps
-from halimede.kernels.gpu.linear import ExpertRoutes
-from halimede.kernels.gpu.rowwise import activate
+from halimede.kernels.gpu.linear.tiled import ExpertRoutes
 from halimede.kernels.moe import Experts, MoeMethod
+
+_MOST_EXPERTS, _COLUMNS = 1 << 14, 1024
 
 
 class GpuMoe(MoeMethod[EagerOps, Tensor, ExpertRoutes]):
+    def __init__(self, device: torch.device) -> None:
+        self._counts = torch.zeros(_MOST_EXPERTS, dtype=torch.int32, device=device)  # `combine` sets them back to zero
+        self._routes: list[ExpertRoutes] = []  # between `route` and `dispatch`
+
+    def __call__(self, ops: EagerOps, x: Tensor, router_logits: Tensor, layer: Experts) -> Tensor:
+        try:
+            return super().__call__(ops, x, router_logits, layer)
+        except BaseException:
+            self._counts.zero_()
+            raise
+
     def route(self, ops: EagerOps, logits: Tensor, layer: Experts) -> tuple[Tensor, Tensor]:
+        """It lists each expert's members too."""
         chosen = logits.new_empty(len(logits), layer.top_k, dtype=torch.int32)
         shares = torch.empty_like(chosen, dtype=torch.float32)
+        routes = ExpertRoutes(chosen, chosen.new_empty(layer.count, len(logits)), self._counts[: layer.count])
         _route[(len(logits),)](
-            chosen=chosen, shares=shares, logits=logits, bias=layer.bias, EXPERTS=layer.count, TOP_K=layer.top_k,
+            **routes._asdict(), shares=shares, logits=logits, bias=layer.bias, EXPERTS=layer.count, TOP_K=layer.top_k,
             NORMALIZE=layer.normalize, SIGMOID=layer.sigmoid, GROUPS=layer.groups, TOP_GROUPS=layer.top_groups,
-            WIDTH=triton.next_power_of_2(layer.count),
+            WIDTH=triton.next_power_of_2(layer.count), num_warps=1,
         )  # fmt: skip
+        self._routes.append(routes)
         return chosen, shares
 
     def dispatch(
         self, ops: EagerOps, x: Tensor, chosen: Tensor, shares: Tensor, layer: Experts
     ) -> tuple[Tensor, ExpertRoutes]:
         """The rows stay where they are."""
-        routes = ExpertRoutes(chosen.new_empty(layer.count, len(x)), chosen.new_empty(layer.count), shares)
-        _gather_members[(layer.count,)](
-            members=routes.members, counts=routes.counts, chosen=chosen, tokens=len(x), TOP_K=layer.top_k, PAIRS=1024
-        )
-        return x, routes
+        return x, self._routes.pop()
 
     def compute(self, ops: EagerOps, rows: Tensor, routes: ExpertRoutes, layer: Experts) -> Tensor:
-        inner = ops.multiply(rows, layer.up, routes._replace(shares=None), rows=len(rows) * layer.top_k)
-        return activate(ops.multiply(activate(inner, layer.up), layer.down, routes), layer.down)
+        inner = ops.multiply(rows, layer.up, routes, rows=routes.chosen.numel(), activates=True)
+        return ops.multiply(inner, layer.down, routes, activates=True)
 
     def combine(self, ops: EagerOps, results: Tensor, shares: Tensor, routes: ExpertRoutes) -> Tensor:
-        """The last product has applied the shares."""
         (tokens, top_k), width = shares.shape, results.shape[1]
         out = results.new_empty(tokens, width)
-        _combine[tokens, triton.cdiv(width, 1024)](out=out, parts=results, SIZE=width, TOP_K=top_k, COLUMNS=1024)
+        _combine[tokens, triton.cdiv(width, _COLUMNS)](
+            out=out, parts=results, shares=shares, chosen=routes.chosen, counts=routes.counts, SIZE=width, TOP_K=top_k,
+            COLUMNS=_COLUMNS,
+        )  # fmt: skip
         return out
 
 
 @triton.jit
 def _route(
-    chosen, shares, logits, bias, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, NORMALIZE: tl.constexpr,
+    chosen, members, counts, shares, logits, bias, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, NORMALIZE: tl.constexpr,
     SIGMOID: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0)
@@ -87,25 +100,19 @@ def _route(
         odds /= tl.sum(tl.where(taken, odds, 0.0), 0) + 1e-20
     tl.store(chosen + token * TOP_K + places, experts, taken)
     tl.store(shares + token * TOP_K + places, odds, taken)
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def _gather_members(members, counts, chosen, tokens, TOP_K: tl.constexpr, PAIRS: tl.constexpr):
-    expert = tl.program_id(0)
-    count = tl.full([], 0, tl.int32)
-    for begin in range(0, tokens * TOP_K, PAIRS):
-        pairs = begin + tl.arange(0, PAIRS)
-        mine = tl.load(chosen + pairs, pairs < tokens * TOP_K, other=-1) == expert
-        tl.store(members + expert * tokens + count + tl.cumsum(mine.to(tl.int32), 0) - 1, pairs, mine)
-        count += tl.sum(mine.to(tl.int32), 0)
-    tl.store(counts + expert, count)
+    earlier = tl.atomic_add(counts + experts, 1, taken, sem="relaxed")
+    tl.store(members + experts * tl.num_programs(0) + earlier, token * TOP_K + places, taken)
 
 
 @triton.jit
-def _combine(out, parts, SIZE: tl.constexpr, TOP_K: tl.constexpr, COLUMNS: tl.constexpr):
+def _combine(out, parts, shares, chosen, counts, SIZE: tl.constexpr, TOP_K: tl.constexpr, COLUMNS: tl.constexpr):
     """Adds each token's pairs, in the order of its choices."""
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.full([COLUMNS], 0.0, tl.float32)
-    for choice in range(TOP_K):
-        total += tl.load(parts + (token * TOP_K + choice) * SIZE + columns, columns < SIZE, other=0.0).to(tl.float32)
+    for choice in tl.static_range(TOP_K):
+        pair = token * TOP_K + choice
+        total += tl.load(parts + pair * SIZE + columns, columns < SIZE, other=0.0).to(tl.float32) * tl.load(
+            shares + pair
+        )
+        tl.store(counts + tl.load(chosen + pair), 0, tl.program_id(1) == 0)
     tl.store(out + token * SIZE + columns, total.to(out.dtype.element_ty), columns < SIZE)

@@ -54,7 +54,7 @@ class ReferenceOps(EagerOps):
         return found
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return _activate(self._adapt(self.multiply(x, matrix), x, matrix), matrix)
+        return activate(self._adapt(self.multiply(x, matrix), x, matrix), matrix)
 
     def linear_heads(self, x: Tensor, matrices: Matrix, heads: int) -> Tensor:
         by_head = self.multiply(torch.cat(x.chunk(heads, dim=1)), matrices, [len(x)] * heads)
@@ -101,6 +101,9 @@ class ReferenceOps(EagerOps):
         if scales is not None:
             scale = (kv.float().abs().amax(dim=-1, keepdim=True) / 127).clamp(min=1e-30)
             scales[block, :, offset], kv = scale, (kv / scale).round()
+        elif values.dtype == torch.float8_e4m3fn:
+            scaled = [part / scale for part, scale in zip(kv.float().unbind(1), self.cache_scales(layer), strict=False)]
+            kv = torch.stack(scaled, dim=1).clamp(-448, 448)
         values[block, :, offset] = kv.to(values.dtype)
         return q
 
@@ -138,8 +141,8 @@ class ReferenceMoe(MoeMethod[EagerOps, Tensor, tuple[Tensor, Counts]]):
 
     def compute(self, ops: EagerOps, rows: Tensor, routes: tuple[Tensor, Counts], layer: Experts) -> Tensor:
         _, counts = routes
-        inner = _activate(ops.multiply(rows, layer.up, counts), layer.up)
-        return _activate(ops.multiply(inner, layer.down, counts), layer.down)
+        inner = activate(ops.multiply(rows, layer.up, counts), layer.up)
+        return activate(ops.multiply(inner, layer.down, counts), layer.down)
 
     def combine(self, ops: EagerOps, results: Tensor, shares: Tensor, routes: tuple[Tensor, Counts]) -> Tensor:
         order, _ = routes
@@ -147,12 +150,12 @@ class ReferenceMoe(MoeMethod[EagerOps, Tensor, tuple[Tensor, Counts]]):
         return (by_token * shares[..., None]).sum(dim=1).to(results.dtype)
 
 
-def _activate(y: Tensor, matrix: Matrix) -> Tensor:
+def activate(y: Tensor, matrix: Matrix) -> Tensor:
     if matrix.activation == "swiglu_oai":
         gates, values = y.clamp(max=matrix.limit).chunk(2, dim=1)
         return gates * torch.sigmoid(1.702 * gates) * (values.clamp(min=-matrix.limit) + 1) * matrix.scale
-    activate = _ACTIVATIONS[matrix.activation]
-    y = activate(y[:, : y.shape[1] // 2]) * y[:, y.shape[1] // 2 :] if matrix.gated else activate(y)
+    function = _ACTIVATIONS[matrix.activation]
+    y = function(y[:, : y.shape[1] // 2]) * y[:, y.shape[1] // 2 :] if matrix.gated else function(y)
     return y if matrix.scale == 1 else y * matrix.scale
 
 

@@ -1,8 +1,10 @@
-"""A small random matrix in each quantized form, for the self-tests."""
+"""A small random matrix in each quantized form, for the self-tests and the tuner."""
+
+from typing import Any, cast
 
 import torch
 
-from halimede.kernels.weights.formats import Quantized, regroup
+from halimede.kernels.weights.formats import Format, Quantized, regroup
 
 FORMS: dict[str, tuple[int, int, int, str, torch.dtype]] = {  # bits, block, run, offset, and the scales' type
     "Q4_0": (4, 32, 0, "none", torch.float16),
@@ -18,9 +20,20 @@ FORMS: dict[str, tuple[int, int, int, str, torch.dtype]] = {  # bits, block, run
 
 
 def random_quantized(form: str, outputs: int, inputs: int, generator: torch.Generator) -> Quantized:
-    """It uses every code, and keeps the size of its inputs."""
     bits, block, run, offset, dtype = FORMS[form]
-    depth = inputs + -inputs % block
+    kind = Format(bits, offset == "floats", "none" if offset == "floats" else cast(Any, offset), run, str(dtype)[6:])
+    found = random_codes(kind, block, outputs, inputs, inputs + -inputs % block, generator)
+    if "act-order" not in form:
+        return found
+    groups = torch.randperm(inputs, generator=torch.Generator().manual_seed(0)) // block
+    return regroup(bits, found.codes[:, :inputs], found.scales, found.zeros, groups)
+
+
+def random_codes(
+    form: Format, block: int, outputs: int, inputs: int, depth: int, generator: torch.Generator | None = None
+) -> Quantized:
+    """It uses every code, and keeps the size of its inputs."""
+    bits, run, offset, dtype = form.bits, form.run, form.offset, getattr(torch, form.scale_dtype)
 
     def whole(low: int, high: int, span: int, kind: torch.dtype) -> torch.Tensor:
         return torch.randint(low, high, (outputs, depth // span), generator=generator).to(kind)
@@ -29,12 +42,9 @@ def random_quantized(form: str, outputs: int, inputs: int, generator: torch.Gene
         return (whole(64, 128, block, torch.float32) / 96 * size / inputs**0.5 / (64 if run else 1)).to(dtype)
 
     codes, step = whole(0, 1 << bits, 1, torch.uint8), 3 / (1 << bits)
-    if offset == "floats":
+    if form.floats:
         return Quantized(bits, codes.masked_fill(codes & 127 == 127, 0), scales(step), inputs, floats=True)
     zeros = whole(0, 1 << bits, block, torch.uint8) if offset == "zeros" else None
-    if "act-order" in form:
-        groups = torch.randperm(inputs, generator=torch.Generator().manual_seed(0)) // block
-        return regroup(bits, codes[:, :inputs], scales(step), zeros, groups)
     multipliers, others = (whole(-127, 128, run, torch.int8) if run else None for _ in range(2))
     if offset == "mins":
         return Quantized(bits, codes, scales(step), inputs, None, scales(1.5), multipliers, others)

@@ -95,7 +95,7 @@ def _precision(settings: dict[str, Any], config: dict[str, Any]) -> Precision | 
     cache = "float16" if settings["kv_cache_dtype"] == "auto" else settings["kv_cache_dtype"]
     if config.get("quantization_config"):  # the other side has the same weights, but need not round its activations
         return "int8"
-    return coarsest(weights, cache, "int4" if settings["quantization"] == "fp8" else settings["quantization"])
+    return coarsest(weights, *("int4" if name == "fp8" else name for name in (cache, settings["quantization"])))
 
 
 def _machine() -> str:

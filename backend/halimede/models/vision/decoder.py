@@ -53,7 +53,7 @@ class VisionDecoder(Decoder):
         if not self._text_only and (self.parallel.first or self.layers.start + 1 < self.levels):
             encoder = self.load_encoder()
             self.weights.refuse_unread(_shapes_features)
-            self.features = FeatureCache(encoder)
+            self.features = FeatureCache(encoder, self.kernels.device)
             self.image_tokens = max(_SPARE_BYTES // self._buffers[:, 0].nbytes, 1)
             self.weights.release()
 

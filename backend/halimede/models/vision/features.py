@@ -4,13 +4,16 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import torch
 from torch import Tensor
+
+from halimede.kernels.staging import select_device
 
 
 class FeatureCache:
-    def __init__(self, encode: Callable[[dict[str, Any]], Tensor]) -> None:
+    def __init__(self, encode: Callable[[dict[str, Any]], Tensor], device: torch.device) -> None:
         self._encode = encode
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="halimede-encoder")
+        self._thread = ThreadPoolExecutor(1, "halimede-encoder", select_device, (device,))
         self._entries: dict[bytes, Future[Tensor | None]] = {}
 
     def encode(self, key: bytes, arrays: dict[str, Any], done: Callable[[str | None], None]) -> None:

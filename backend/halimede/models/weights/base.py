@@ -1,5 +1,6 @@
 """A checkpoint's weights as a model asks for them: by name, and only a rank's slices. It hides how they are stored."""
 
+import math
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -40,6 +41,24 @@ class Weights(ABC):
     @abstractmethod
     def reader(self, name: str, shape: tuple[int, ...], expert: int | None, transposed: bool) -> tuple[Reader, int]:
         """Checks a matrix. Also gives the number of inputs that share a scale."""
+
+    def cache_scales(self, prefix: str) -> tuple[float, float]:
+        """Those of an attention layer's keys and values in an FP8 cache, or 1 where the checkpoint has none."""
+
+        def first_of(*names: str) -> float:
+            for name in (prefix + name for name in names):
+                if (shape := self.shape(name)) is not None:
+                    scale = float(self.read(name, shape).max())  # of several heads, the one that clips none
+                    if not 0 < scale < math.inf:
+                        raise LoadError(f"{self.source}: {name} must be positive and finite (got {scale})")
+                    return scale
+            return 1.0
+
+        keys, values = (
+            first_of(f"{x}_scale", f"attn.{x}_scale", f"{x}_proj.{x}_scale", f"{x}_proj.output_scale", "kv_scale")
+            for x in "kv"
+        )
+        return keys, values
 
     def matrix(
         self,

@@ -13,7 +13,7 @@ from halimede.models.weights.files import FLOATS, TensorFiles
 from halimede.models.weights.layer import StoredLayer
 from halimede.protocol.errors import LoadError
 
-# Scales for activations and for the KV cache. The kernels work their own out from the values that they meet.
+# The kernels work scales for activations out from the values that they meet. Only an FP8 cache reads those of K and V.
 _CALIBRATIONS = ("input_scale", "input_zero_point", "output_scale", "k_scale", "v_scale", "q_scale", "kv_scale")
 
 

@@ -21,7 +21,7 @@ import psutil
 import torch
 
 from halimede.config.kv_transfer import TransferSettings, has_rdma
-from halimede.kernels.staging import upload
+from halimede.kernels.staging import select_device, upload
 from halimede.protocol.errors import LoadError
 from halimede.protocol.jobs import CacheDescription, DescribeCache, JobDone, ReceiveBlocks
 from halimede.runner.kv_transfer.cache_map import CacheMap, Move, map_cache, plan_moves
@@ -114,7 +114,7 @@ class CacheLink:
         if settings.consumes:
             for slot in self._cache[blocks:].view(settings.workers, -1):
                 self._slots.put(slot)
-        self._workers = ThreadPoolExecutor(settings.workers, "halimede-receive")
+        self._workers = ThreadPoolExecutor(settings.workers, "halimede-receive", select_device, (self._cache.device,))
         self._moved_at = 0.0
         self._peer, self._moves = lru_cache(64)(_read_regions), lru_cache(64)(self._plan)
 
@@ -207,10 +207,8 @@ class CacheLink:
         if device.type == "cpu":  # torch's copies would wake a second pool of threads
             cache.numpy()[targets] = landed.numpy()[:, move.sources]
             return
-        module = torch.get_device_module(device)
-        module.set_device(device.index)
         cache[upload(targets, device)] = landed[:, upload(move.sources, device)]  # in order with the steps
-        module.current_stream().synchronize()
+        torch.get_device_module(device).current_stream().synchronize()
 
 
 def _read_regions(regions: bytes) -> list[_Region]:

@@ -14,6 +14,7 @@ from halimede.config.engine import EngineConfig
 from halimede.config.host import cpu_count
 from halimede.kernels.backend import Kernels, Precision
 from halimede.kernels.batch import Batch
+from halimede.kernels.gpu.card import find_card
 from halimede.kernels.reference.backend import ReferenceKernels
 from halimede.kernels.weights.lora import AdapterRoom
 from halimede.parallel.state import Communicator
@@ -131,9 +132,18 @@ def _choose_precision(config: EngineConfig, stored: torch.dtype, device: torch.d
             logger.warning("This device has no bfloat16, so the weights become float16")
             weights = torch.float16
         cache = weights
-    if config.kv_cache_dtype != "auto":
+    if config.kv_cache_dtype == "fp8":
+        cache = _fp8_cache(config, device)
+    elif config.kv_cache_dtype != "auto":
         cache = getattr(torch, config.kv_cache_dtype)
     return Precision(weights, cache, config.batch_invariant)
+
+
+def _fp8_cache(config: EngineConfig, device: torch.device) -> torch.dtype:
+    if config.kernels in ("gpu", "reference") if device.type == "cpu" else find_card(device).fp8:
+        return torch.float8_e4m3fn
+    logger.warning("kv_cache_dtype: this device has no E4M3, so the cache is int8, which is as small")
+    return torch.int8
 
 
 def limit_threads(config: EngineConfig) -> None:
@@ -178,4 +188,4 @@ def _choose_kernels(
 
 
 def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+    return str(dtype).removeprefix("torch.").replace("float8_e4m3fn", "fp8")

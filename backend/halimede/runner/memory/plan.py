@@ -37,7 +37,7 @@ def plan_memory(config: EngineConfig, model: Model, draft: Model | None, promise
     least(0)  # every rank's weights are in memory before any measures what is left
     models, sizes = [model, draft] if draft else [model], dict(model.block_bytes)
     landing = _count_landing_blocks(config, sizes.get(own, 0), model.rank.parallel.tp_size)
-    kept = landing * sizes.get(own, 0) + sum(_GRAPH_BYTES for each in models if each.platform.graphed)
+    kept = landing * sizes.get(own, 0) + sum(_graph_bytes(each) for each in models if each.platform.graphed)
     if draft:
         sizes[own] = sizes.get(own, 0) + draft.block_bytes[own]
 
@@ -52,6 +52,12 @@ def plan_memory(config: EngineConfig, model: Model, draft: Model | None, promise
     blocks = min(_count_blocks(config, groups, size, rooms.get(device), promised) for device, size in sizes.items())
     host_blocks = count_host_blocks(config, max(model.block_bytes.values()))
     return MemoryPlan(least(blocks), landing, least(host_blocks), max(sizes.values()))
+
+
+def _graph_bytes(model: Model) -> int:
+    """Graphs that hold the head have two copies of the logits, and the sampler's list."""
+    rows = min(model.logit_rows, len(model.kernels.batch.lengths)) * (not model.checkpoint.pooling)
+    return _GRAPH_BYTES + rows * model.checkpoint.vocab_size * (2 * model.kernels.dtype.itemsize + 4)
 
 
 def _count_landing_blocks(config: EngineConfig, block_bytes: int, tp_size: int) -> int:

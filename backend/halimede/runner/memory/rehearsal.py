@@ -1,9 +1,9 @@
 """Steps that a device runs before it serves, to find their peak memory and to compile every variant of its kernels.
 
-Each variant is chosen by a threshold on a step's counts of tokens, sequences or rows of logits. So the smallest and
-the largest step of each kind meet them all.
+Each variant serves a range of a step's counts of tokens, sequences or rows of logits, so each range has a step.
 """
 
+from halimede.kernels.gpu.choice import ROW_LIMITS
 from halimede.protocol.params import SamplingParams
 from halimede.protocol.step import Chunk, SamplingMetadata, StepPlan
 from halimede.runner.model import Model
@@ -15,8 +15,8 @@ _COSTLY = SamplingParams(
 )  # fmt: skip
 
 
-def rehearse(model: Model) -> None:
-    """All of them use block 0 of the cache."""
+def rehearse(model: Model, briefly: bool = False) -> None:
+    """All of them use block 0 of the cache. If `briefly`, only the smallest is run."""
     batch, length = model.kernels.batch, model.checkpoint.max_model_len
     tokens, sequences, sampling = batch.max_tokens, len(batch.lengths), SamplingMetadata(_COSTLY, 0, 0)
     step = compile_step(model, None, blocks=1, slots=sequences, graphs=False)
@@ -31,5 +31,9 @@ def rehearse(model: Model) -> None:
 
     decodes = [chunk(slot, 1, min(length - 1, 1024)) for slot in range(sequences)]
     mixed = decodes[:-1] + prompts(sequences - 1, tokens - sequences + 1)
-    for chunks in (prompts(0, tokens), mixed, decodes, prompts(0, min(tokens, 2)), decodes[:1]):
+    steps = [prompts(0, tokens), mixed, decodes]
+    if model.platform.kind == "gpu":
+        steps += [prompts(0, rows) for rows in ROW_LIMITS if rows < tokens]
+        steps += [decodes[:rows] for rows in ROW_LIMITS if rows < sequences]
+    for chunks in [*([] if briefly else steps), decodes[:1]]:
         step.run(StepPlan.of(chunks))

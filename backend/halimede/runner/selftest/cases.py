@@ -163,6 +163,7 @@ def _attention(
     norms = (harness.norm(dim), harness.norm(dim)) if normed else (None, None)
     k.add_attention(Attention(*heads, 1.0))  # so that the layer under test does not start its block
     layer = k.add_attention(replace(Attention(*heads, 1.5 * dim**-0.5, window, *norms), latent=latent, ahead=extras))
+    layer.key_scale, layer.value_scale = 0.7, 1.5
     if extras:
         layer.sinks = k.constant(harness.random(layer.heads) + 2)
         layer.gains = k.constant(harness.random(LONGEST) / 8 + 1)
@@ -247,6 +248,12 @@ SELF_TESTS = [
     ),
     SelfTest("attention, heads of 256, no RoPE", partial(_attention, heads=(2, 1, 256), rotated=0)),
     SelfTest("attention, int8 cache", partial(_attention, heads=(4, 2, 64)), cache=torch.int8),
+    SelfTest("attention, fp8 cache", partial(_attention, heads=(4, 2, 64)), cache=torch.float8_e4m3fn),
+    SelfTest(
+        "latent attention, fp8 cache",
+        partial(_attention, heads=(3, 1, 48), shapes=((0, 7), (90, 2)), rotated=1 / 6, latent=40),
+        cache=torch.float8_e4m3fn,
+    ),
     SelfTest("attention, unsplit", partial(_attention, heads=(80, 80, 16), shapes=((40, 3), (5, 1), (0, 2), (17, 1)))),
     SelfTest("attention, fixed order", partial(_attention, heads=(4, 2, 64), window=70), invariant=True),
     SelfTest("matmul, fixed order", partial(_linear, rows=35, outputs=140, inputs=136, **_GATED), invariant=True),

@@ -22,7 +22,7 @@ def find_fault(
         if kernels == "gpu":
             from halimede.kernels.gpu.backend import GpuKernels
 
-            make = partial(GpuKernels, attn=attn)
+            make = partial(GpuKernels, attn=attn, portable=True)
         for test in SELF_TESTS:
             name = test.name
             if test.basic and not (ratio := replace(test, block_size=block_size).error(make, device, precision)) <= 1:

@@ -69,10 +69,12 @@ def tolerance(dtype: torch.dtype) -> float:
 
     A rounding is off by eps / sqrt(12) on average. Attention has the most: Q, K, V, the odds and the output, and its
     softmax doubles or trebles those of Q and K. That adds up to 1.3 eps, and the worst row may have half as much again.
-    float32's error is that of a sum over the longest context instead. With int8, both sides round alike but for ties.
+    float32's error is that of a sum over the longest context instead. With 8 bits, both sides round alike but for ties.
     """
     if dtype == torch.int8:
         return 1 / 127
+    if dtype == torch.float8_e4m3fn:
+        return 1 / 64
     return 2 * torch.finfo(dtype).eps * (LONGEST**0.5 if dtype == torch.float32 else 1)
 
 

@@ -38,7 +38,8 @@ class GenerationStep(Step):
         first = 0
         for logits in output.logits:  # the other ranks of the stage take part in the head
             if samples:
-                parts.append(model.kernels.sampler.sample(logits, rows.sampling[first : first + len(logits)]))
+                own = rows.sampling[first : first + len(logits)]
+                parts.append(output.sampled or model.kernels.sampler.sample(logits, own))
             first += len(logits)
         if samples or self._peers:
             state.write_tokens(rows.targets, rows.sampling.table[:, POSITION], self._shared(parts, first))

@@ -33,7 +33,7 @@ class CompiledDecoder(CompiledModel):
         graphed: bool,
     ) -> None:
         self._decoder, self._writer, self.caches = decoder, writer, [cache]
-        # A device's graphs hold the body alone, so there the last layer stays in it.
+        # A device's larger graphs hold the body alone, so there the last layer stays in it.
         code = _Stage(decoder, communicator, hidden_layers, defer=not isinstance(writer, StagedWriter))
         peers = communicator if decoder.parallel.tp_size > 1 else None
         self._forward = decoder.kernels.compile(code, cache, peers)
@@ -41,7 +41,9 @@ class CompiledDecoder(CompiledModel):
         if graphed:
             from halimede.runner.step import graphs  # it brings in Triton
 
-            self._graphs = graphs.Graphs(decoder.kernels, writer, code, cache, peers)
+            self._graphs = graphs.Graphs(
+                decoder.kernels, writer, code, cache, peers, decoder.parallel.last and not decoder.checkpoint.pooling
+            )
 
     def forward(self, plan: StepPlan, state: RunnerState, picks: Picks) -> ModelOutput:
         if not len(plan):
@@ -51,6 +53,8 @@ class CompiledDecoder(CompiledModel):
         if self._decoder.matrices.loras:
             self._writer.write_adapters(plan, state)
         self._decoder.begin_step(plan)
+        if self._graphs and padding and self._graphs.has_head(padding):
+            return self._graphs.run_with_head(padding, context, picks, self._decoder.parallel.samples)
         forwarded = self._graphs.run(padding, context) if self._graphs and padding else self._forward(context)
         return ModelOutput(self._logits(forwarded, context, picks), forwarded.outputs)
 

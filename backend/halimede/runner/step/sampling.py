@@ -33,6 +33,7 @@ class Picks(NamedTuple):
 
     indices: np.ndarray
     greedy: bool = False  # of each, only the place of the largest
+    sampling: SamplingRows | None = None  # for a graph that draws the tokens too
 
 
 NO_PICKS = Picks(np.zeros(0, np.int32))
@@ -108,7 +109,7 @@ class SamplingSettings:
             if len(marked := (table[:, s.GREEN] >= 0).nonzero()[0]):
                 previous = self._state.read_tokens(slots[marked], positions[marked] - 1)
         sampling = SamplingRows(self._state.sampling, table, self._no_masks)
-        picks = Picks(indices, greedy=not (special or masked))
+        picks = Picks(indices, not (special or masked), sampling)
         return StepRows(picks, sampling, np.where(drawn, slots, self._state.spare), previous)
 
     def _row(self, sampling: SamplingMetadata) -> np.ndarray:

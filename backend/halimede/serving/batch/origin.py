@@ -17,7 +17,15 @@ from halimede.models.weights.files import weight_files
 # Settings that change no answer. A limit among them only makes a request fail, and those are tried again.
 _NEUTRAL = {
     *("served_model_name", "served_model_aliases", "download_dir", "trust_remote_code", "allow_long_max_model_len"),
-    *("threads", "enforce_eager", "device_ids", "pipeline_parallel_size", "data_parallel_size", "kv_transfer_config"),
+    *(
+        "threads",
+        "tuning_seconds",
+        "enforce_eager",
+        "device_ids",
+        "pipeline_parallel_size",
+        "data_parallel_size",
+        "kv_transfer_config",
+    ),
     *("nnodes", "node_rank", "master_addr", "master_port", "rank_timeout", "step_timeout", "recovery_timeout"),
     *("max_num_seqs", "max_num_batched_tokens", "max_num_prefills", "max_queue_size", "scheduling_policy"),
     *("speculative_config", "draft_model", "self_draft", "num_draft_tokens"),
@@ -31,7 +39,7 @@ _NEUTRAL = {
 }
 _PLACES = {"model", "revision", "tokenizer", "lora_modules", "load_format"}  # it is their files that count
 _NOT_IN_0_2 = {
-    *("scheduling_policy", "max_logprobs", "max_tokenize_tokens"),
+    *("scheduling_policy", "max_logprobs", "max_tokenize_tokens", "tuning_seconds"),
     *("enable_log_requests", "enable_log_outputs", "max_log_len"),
 }
 _DESCRIPTIONS = (  # the small files of a model or a tokenizer
@@ -84,6 +92,7 @@ def find_origin(config: EngineConfig) -> Provenance:
     digests = content_digests(sorted({file for group in groups.values() for file in group}))
     unpacked = checkpoint.path if (checkpoint.path / INDEX).exists() else None  # a cache, which may be newer
     given = config.model_dump_json(exclude_unset=True, exclude=_NOT_IN_0_2)
+    given = given.replace('"kv_cache_dtype":"fp8"', '"kv_cache_dtype":"int8"')
     return Provenance(
         {name: _digest([digests[file] for file in group]) for name, group in groups.items()},
         _digest(settings),

@@ -30,6 +30,7 @@ EXIT_SECONDS = 4.0  # after the drain, for the last responses to reach their cli
 _CONNECT_SECONDS = 120.0  # for Triton to reach our code; it hangs if the stub dies before that
 TICK_SECONDS = 0.25
 _FIRST_TRIES = 3
+_MOST_GPUS = 16  # Triton ignores the numbers that this machine lacks
 _PR_SET_CHILD_SUBREAPER = 36
 _NO_DRIVER = re.compile(rb"E.*CudaDriverHelper has not been initialized.*\n")  # Triton's, on any host without CUDA
 
@@ -63,6 +64,7 @@ class Supervisor:
             f"--backend-config=python,shm-region-prefix-name={self._region_prefix}",
             f"--exit-timeout-secs={round(EXIT_SECONDS)}",
             "--pinned-memory-pool-byte-size=0",  # no tensor here travels between Triton and a GPU
+            *(f"--cuda-memory-pool-byte-size={gpu}:0" for gpu in range(_MOST_GPUS)),  # else a context on each
             f"--allow-gpu-metrics={os.path.exists('/dev/nvidiactl')}",
             "--log-info=false",
             *flags,

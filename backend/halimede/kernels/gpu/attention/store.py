@@ -1,43 +1,48 @@
 """One pass over a step's Q, K and V: normalise, rotate, and write K and V into the cache."""
 
 # mypy: allow-untyped-defs
+from typing import TYPE_CHECKING
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from halimede.kernels.batch import Batch
-from halimede.kernels.eager.cache import LayerCache
+from halimede.kernels.gpu.rowwise import to_e4m3
 from halimede.kernels.layers import Attention
 
+if TYPE_CHECKING:
+    from halimede.kernels.gpu.ops import GpuOps
 
-def store_kv(q: Tensor, qkv: Tensor, layer: Attention, angles: Tensor | None, batch: Batch, cache: LayerCache) -> None:
+
+def store_kv(q: Tensor, qkv: Tensor, layer: Attention, angles: Tensor | None, ops: "GpuOps") -> None:
     """Fills `q`, which is [tokens, heads, dim]. A token whose slot is negative is padding, and is not stored."""
     group, q_norm, k_norm = layer.heads // layer.kv_heads, layer.q_norm, layer.k_norm
+    batch, cache, (key_scale, value_scale) = ops.batch, ops.cache_of(layer), ops.cache_scales(layer)
     _store_kv[len(qkv), layer.kv_heads](
         q=q, qkv=qkv, angles=angles, slots=batch.slots_of(layer), **cache.arguments, gains=layer.gains,
         positions=batch.positions, q_weight=q_norm and q_norm.weight, k_weight=k_norm and k_norm.weight,
+        key_scale=key_scale, value_scale=value_scale,
         eps=q_norm.eps if q_norm else 0.0, GROUP=group, KV_HEADS=layer.kv_heads, DIM=layer.head_dim,
         HALF=0 if angles is None else angles.shape[1] // 2, BLOCK=batch.block_size,
         ROWS=triton.next_power_of_2(group + 2), WIDTH=triton.next_power_of_2(layer.head_dim),
     )  # fmt: skip
 
 
-def store_latent(
-    q: Tensor, qk: Tensor, layer: Attention, angles: Tensor | None, batch: Batch, cache: LayerCache
-) -> None:
+def store_latent(q: Tensor, qk: Tensor, layer: Attention, angles: Tensor | None, ops: "GpuOps") -> None:
     """Like `store_kv`. There may be a hundred wide heads, so each has a program of its own."""
     assert angles is not None
+    batch, cache = ops.batch, ops.cache_of(layer)
     _store_latent[len(qk), layer.heads + 1](
         q=q, qk=qk, angles=angles, slots=batch.slots_of(layer), **cache.arguments, HEADS=layer.heads,
         DIM=layer.head_dim, HALF=angles.shape[1] // 2, BLOCK=batch.block_size,
-        WIDTH=triton.next_power_of_2(layer.head_dim),
+        WIDTH=triton.next_power_of_2(layer.head_dim), key_scale=ops.cache_scales(layer)[0],
     )  # fmt: skip
 
 
 @triton.jit
 def _store_kv(
     q, qkv, angles, slots, cache, scales, block_stride, scale_stride, gains, positions, q_weight, k_weight, eps,
+    key_scale, value_scale,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr,
     ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
@@ -80,12 +85,14 @@ def _store_kv(
         scale = tl.maximum(tl.max(tl.abs(x), 1)[:, None] / 127, 1e-30)
         tl.store(scales + slot // BLOCK * scale_stride + at, scale, stored)
         x = tl.floor(x / scale + 0.5)
+    elif cache.dtype.element_ty == tl.float8e4nv:
+        x = to_e4m3(x / tl.where(rows == GROUP, key_scale, value_scale))
     tl.store(cache + slot // BLOCK * block_stride + at * DIM + dims, x.to(cache.dtype.element_ty), stored & live)
 
 
 @triton.jit
 def _store_latent(
-    q, qk, angles, slots, cache, scales, block_stride, scale_stride,
+    q, qk, angles, slots, cache, scales, block_stride, scale_stride, key_scale,
     HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
@@ -105,5 +112,7 @@ def _store_latent(
             scale = tl.maximum(tl.max(tl.abs(x), 0) / 127, 1e-30)
             tl.store(scales + slot // BLOCK * scale_stride + slot % BLOCK, scale)
             x = tl.floor(x / scale + 0.5)
+        if cache.dtype.element_ty == tl.float8e4nv:
+            x = to_e4m3(x / key_scale).to(tl.float32)
         target = cache + slot // BLOCK * block_stride + slot % BLOCK * DIM
         tl.store(target + dims, x.to(cache.dtype.element_ty), dims < DIM)

@@ -1,22 +1,63 @@
 """The gated delta rule: a convolution over all tokens at once, a scan for each panel of state, and the gated norm.
 
-The scan takes tokens one by one, with its panel in registers, so its sums are the same however a sequence is cut. Each
-sequence's prepared rows are preceded by REPLAY more, for the accepted drafts that its state has yet to see.
+The plain scan takes tokens one by one, with its panel in registers, so its sums are the same however a sequence is cut.
+Each sequence's prepared rows are preceded by REPLAY more, for the accepted drafts that its state has yet to see.
 """
 
 # mypy: allow-untyped-defs
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from halimede.kernels.batch import Batch
-from halimede.kernels.layers import PANEL, DeltaRule
+from halimede.kernels.gpu.attention.delta_chunks import scan_chunks
+from halimede.kernels.gpu.attention.delta_state import piece, seen
+from halimede.kernels.gpu.card import Card
+from halimede.kernels.gpu.choice import Candidate, DeltaCase, Size
+from halimede.kernels.layers import PANEL, DeltaRule, DeltaShape
+
+if TYPE_CHECKING:
+    from halimede.kernels.gpu.ops import GpuOps
+
+_CHUNKS = [(32, 32, 4), (64, 32, 8), (32, 64, 8), (16, 16, 4)]  # tokens, columns and warps
+_FEW_TOKENS = 8  # beyond one for each sequence
 
 
-def delta_rule(x: Tensor, layer: DeltaRule, batch: Batch, sequences: int, cache: Tensor) -> Tensor:
-    """`cache` is [blocks, float32s]. A sequence whose first slot is negative is padding, and changes nothing."""
+class DeltaScan:
+    """A candidate takes the operations, the shape, and the kernels' common arguments."""
+
+    name = "delta"
+
+    def candidates(self, case: DeltaCase, card: Card, size: Size) -> list[Candidate]:
+        found = [
+            Candidate(f"chunks of {tokens}x{columns} warps={warps}", partial(_by_chunks, tokens, columns, warps))
+            for tokens, columns, warps in _CHUNKS
+            if size.prompt and not case.invariant and (tokens < 64 or card.shared_bytes > 128 << 10)
+        ]
+        return [*found, Candidate("token by token", _by_token)]
+
+
+def _by_token(ops: "GpuOps", shape: DeltaShape, arguments: dict[str, Any]) -> None:
+    grid = ops.context.sequences, shape.key_heads, shape.group * triton.cdiv(shape.value_dim, PANEL)
+    _scan[grid](**arguments, DEPTH=triton.next_power_of_2(shape.key_dim), COLUMNS=PANEL, num_warps=1)
+
+
+def _by_chunks(
+    tokens: int, columns: int, warps: int, ops: "GpuOps", shape: DeltaShape, arguments: dict[str, Any]
+) -> None:
+    exact = ops.kernels.dtype == torch.float32 or ops.kernels.card.capability < 80
+    scan_chunks[ops.context.sequences, shape.value_heads, triton.cdiv(shape.value_dim, columns)](
+        **arguments, DEPTH=triton.next_power_of_2(max(shape.key_dim, 16)), PANEL=PANEL, COLUMNS=columns,
+        LEVELS=tokens.bit_length() - 1, PRECISION="ieee" if exact else "tf32", num_warps=warps, num_stages=1,
+    )  # fmt: skip
+
+
+def delta_rule(ops: "GpuOps", x: Tensor, layer: DeltaRule) -> Tensor:
+    """A sequence whose first slot is negative is padding, and changes nothing."""
+    batch, sequences, cache = ops.batch, ops.context.sequences, ops.cache.view(torch.float32)
     s, group, wide = layer.shape, batch.groups[-1], triton.next_power_of_2
     row, out = s.channels + 2 * s.group, x.new_empty(len(x), s.value_heads * s.value_dim)
     mixed = x.new_empty(len(x) + sequences * group.replay, s.key_heads, row, dtype=torch.float32)
@@ -31,28 +72,15 @@ def delta_rule(x: Tensor, layer: DeltaRule, batch: Batch, sequences: int, cache:
         mixed=mixed, x=x, conv=layer.conv, rates=layer.rates, biases=layer.biases, sequences=sequences, **common,
         TAPS=s.taps, SEQUENCES=wide(len(batch.lengths)), WIDTH=wide(row),
     )  # fmt: skip
-    _scan[sequences, s.key_heads, s.group * triton.cdiv(s.value_dim, PANEL)](
-        results=results, mixed=mixed, drafts=batch.drafts, **common, DEPTH=wide(s.key_dim), COLUMNS=PANEL, num_warps=1
-    )
+    case = DeltaCase(DeltaScan.name, ops.kernels.dtype_name, ops.kernels.precision.batch_invariant, s, group.span)
+    prompt = len(x) > sequences + _FEW_TOKENS
+    ops.run(case, case.size_of(len(x), prompt), s, dict(results=results, mixed=mixed, drafts=batch.drafts, **common))
     _remember[sequences, s.key_heads](x=x, drafts=batch.drafts, **common, TAPS=s.taps, WIDTH=wide(row))
     _gated_norm[len(x), s.value_heads](
         out=out, results=results, z=x[:, s.key_heads * s.channels :], weight=layer.norm.weight, eps=layer.norm.eps,
         STRIDE=x.stride(0), HEADS=s.value_heads, DIM=s.value_dim, WIDTH=wide(s.value_dim),
     )  # fmt: skip
     return out
-
-
-@triton.jit
-def _piece(cache, table, places, block_stride, piece, page, PAGES: tl.constexpr):
-    block = tl.load(table + tl.load(places + 2 * piece) * PAGES + page).to(tl.int64)
-    return cache + block * block_stride + tl.load(places + 2 * piece + 1)
-
-
-@triton.jit
-def _seen(cache, table, places, block_stride, start, PAGES: tl.constexpr, SPAN: tl.constexpr, REPLAY: tl.constexpr):
-    """The tokens that the stored state has seen."""
-    header = tl.load(_piece(cache, table, places, block_stride, 0, tl.maximum(start - 1, 0) // SPAN, PAGES))
-    return tl.minimum(tl.maximum(header.to(tl.int32, bitcast=True), tl.maximum(start - REPLAY, 0)), start)
 
 
 @triton.jit
@@ -73,7 +101,7 @@ def _token(
     row = x + (position - start).to(tl.int64) * (2 * HEADS * (DK + GROUP * DV + GROUP))
     new = tl.load(row + tl.where(at < CHANNELS, columns, gates), source >= start, other=0.0)
     slot, page = tl.maximum(position, 0) % RING, tl.maximum(start - 1, 0) // SPAN
-    ring = _piece(cache, table, places, block_stride, 1 + slot, page, PAGES)
+    ring = piece(cache, table, places, block_stride, 1 + slot, page, PAGES)
     return new.to(tl.float32) + tl.load(ring + at, (source >= 0) & (source < start), other=0.0)
 
 
@@ -84,7 +112,7 @@ def _convolve(
     PIECES: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
     TAPS: tl.constexpr, SEQUENCES: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
-    """Leaves q, k and v as the scan takes them, then each value head's step size, then its decay."""
+    """Leaves q, k and v as the scan takes them, then each value head's step size, then the log of its decay."""
     CHANNELS: tl.constexpr = 2 * DK + GROUP * DV
     row, head = tl.program_id(0), tl.program_id(1)
     every = tl.arange(0, SEQUENCES)
@@ -94,7 +122,7 @@ def _convolve(
     start = tl.load(lengths + sequence) - (tl.load(starts + sequence + 1) - first)
     position = start + row - first - (sequence + 1) * REPLAY
     table, places = tables + sequence.to(tl.int64) * TABLE_ROWS * PAGES, places + head * PIECES * 2
-    if position < _seen(cache, table, places, block_stride, start, PAGES, SPAN, REPLAY):
+    if position < seen(cache, table, places, block_stride, start, PAGES, SPAN, REPLAY):
         return
     x += first.to(tl.int64) * (2 * HEADS * (DK + GROUP * DV + GROUP))
     at = tl.arange(0, WIDTH)
@@ -114,7 +142,7 @@ def _convolve(
     time = inputs + tl.load(biases + own, decays, other=0.0)
     small = tl.exp(-tl.abs(time))  # softplus, with log(1 + small) as a series where 1 + small would round
     time = tl.maximum(time, 0.0) + tl.where(small < 1e-2, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
-    gates = tl.where(decays, tl.exp(-tl.load(rates + own, decays, other=0.0) * time), 1 / (1 + tl.exp(-inputs)))
+    gates = tl.where(decays, -tl.load(rates + own, decays, other=0.0) * time, 1 / (1 + tl.exp(-inputs)))
     target = mixed + (row.to(tl.int64) * HEADS + head) * (CHANNELS + 2 * GROUP)
     tl.store(target + at, tl.where(at < CHANNELS, sums, gates), at < CHANNELS + 2 * GROUP)
 
@@ -136,20 +164,20 @@ def _scan(
     table, places = tables + sequence.to(tl.int64) * TABLE_ROWS * PAGES, places + head * PIECES * 2
     own, rows, columns = panel // PANELS, tl.arange(0, DEPTH), panel % PANELS * COLUMNS + tl.arange(0, COLUMNS)
     cells, inside = rows[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :], (rows < DK)[:, None]
-    source = _piece(cache, table, places, block_stride, 1 + RING + panel, tl.maximum(start - 1, 0) // SPAN, PAGES)
+    source = piece(cache, table, places, block_stride, 1 + RING + panel, tl.maximum(start - 1, 0) // SPAN, PAGES)
     state = tl.load(source + cells, (rows < tl.where(start > 0, DK, 0))[:, None], other=0.0)
-    for position in range(_seen(cache, table, places, block_stride, start, PAGES, SPAN, REPLAY), end):
+    for position in range(seen(cache, table, places, block_stride, start, PAGES, SPAN, REPLAY), end):
         token = (first + position - start).to(tl.int64)
         row = mixed + ((token + (sequence + 1) * REPLAY) * HEADS + head) * (CHANNELS + 2 * GROUP)
         q, k = tl.load(row + rows, rows < DK, other=0.0), tl.load(row + DK + rows, rows < DK, other=0.0)
         v = tl.load(row + 2 * DK + own * DV + columns, columns < DV, other=0.0)
-        state *= tl.load(row + CHANNELS + GROUP + own)
+        state *= tl.exp(tl.load(row + CHANNELS + GROUP + own))
         state += k[:, None] * ((v - tl.sum(k[:, None] * state, 0)) * tl.load(row + CHANNELS + own))[None, :]
         target = results + ((token * HEADS + head) * GROUP + own) * DV + columns
         tl.store(target, tl.sum(q[:, None] * state, 0), columns < tl.where(position >= start, DV, 0))
         if real & ((position + 1 == kept) | ((position + 1) % SPAN == 0)):
             tl.store(
-                _piece(cache, table, places, block_stride, 1 + RING + panel, position // SPAN, PAGES) + cells,
+                piece(cache, table, places, block_stride, 1 + RING + panel, position // SPAN, PAGES) + cells,
                 state,
                 inside,
             )
@@ -176,13 +204,13 @@ def _remember(
         page = (end - 1) // SPAN - back
         stop, oldest = tl.minimum((page + 1) * SPAN, end), tl.where(page * SPAN < start, start, start - (TAPS - 1))
         header = tl.minimum(stop, kept).to(tl.float32, bitcast=True)
-        tl.store(_piece(cache, table, places, block_stride, 0, page, PAGES), header)
+        tl.store(piece(cache, table, places, block_stride, 0, page, PAGES), header)
         for position in range(tl.maximum(tl.maximum(stop - RING, oldest), 0), stop):
             inputs = _token(
                 x, cache, table, places, block_stride, head, position, start, PAGES, SPAN, RING, HEADS, GROUP, DK, DV,
                 WIDTH,
             )  # fmt: skip
-            ring = _piece(cache, table, places, block_stride, 1 + position % RING, page, PAGES)
+            ring = piece(cache, table, places, block_stride, 1 + position % RING, page, PAGES)
             tl.store(ring + at, inputs, at < 2 * DK + GROUP * (DV + 2))
 
 

@@ -1,0 +1,56 @@
+"""Gives each operation the candidate that was chosen for it."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from loguru import logger
+
+from halimede.kernels.gpu.card import Card
+from halimede.kernels.gpu.choice import Candidate, Case, KernelChoice, Operation, Size
+
+if TYPE_CHECKING:
+    from halimede.kernels.gpu.ops import GpuOps
+
+
+class Selector:
+    def __init__(
+        self, card: Card, operations: Iterable[Operation], choice: KernelChoice, only: Candidate | None = None
+    ) -> None:
+        """`only` is for trying that candidate."""
+        self.card, self.operations, self._choice, self._only = card, list(operations), choice, only
+        self._ranked: dict[tuple[Case, Size], list[Candidate]] = {}
+
+    def choosing(self, choice: KernelChoice, only: Candidate | None = None) -> "Selector":
+        return Selector(self.card, self.operations, choice, only)
+
+    def candidates(self, case: Case, size: Size) -> list[Candidate]:
+        operation = next(each for each in self.operations if each.name == case.operation)
+        offered = operation.candidates(case, self.card, size)
+        last = offered[-1]
+        return [*{each.name: each for each in offered if each.name != last.name}.values(), last]
+
+    def chosen(self, case: Case, size: Size) -> Candidate:
+        return self._rank(case, size)[0]
+
+    def run(self, ops: "GpuOps", case: Case, size: Size, *arguments: object) -> Any:
+        """One that was never tried may not compile here. The next then takes its place."""
+        ranked = self._rank(case, size)
+        while True:
+            try:
+                return ranked[0].run(ops, *arguments)
+            except Exception as error:  # whatever a compiler or a library raises
+                if len(ranked) == 1 or "out of memory" in str(error).lower():
+                    raise
+                logger.warning(
+                    "Dropped the kernel {} for {} at {} rows: {!r:.300}", ranked.pop(0).name, case, size, error
+                )
+
+    def _rank(self, case: Case, size: Size) -> list[Candidate]:
+        if self._only:
+            return [self._only]
+        if (case, size) not in self._ranked:
+            offered, name = self.candidates(case, size), self._choice.names.get(str(case), {}).get(str(size))
+            names = [each.name for each in offered]
+            first = names.index(name) if name in names else -1 if self._choice.portable or case.invariant else 0
+            self._ranked[case, size] = [offered[first]] if case.invariant else offered[first:]
+        return self._ranked[case, size]
