@@ -1,4 +1,4 @@
-"""Small cases that between them reach every kind of candidate. Only a process that has Triton imports this."""
+"""Small cases that between them reach every kind of candidate."""
 
 import torch
 

@@ -1,5 +1,6 @@
 """The back end for accelerators: which methods it has, and what their kernels share."""
 
+import os
 from typing import Any
 
 import torch
@@ -34,6 +35,7 @@ ATTENTION_BACKENDS: list[AttentionBackend[Any, Tensor, Any]] = [
     TunedAttention(),
 ]
 _COUNTERS = 1 << 16
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.10 stops fusing multiplies and adds unless asked
 
 
 class GpuKernels(EagerKernels):

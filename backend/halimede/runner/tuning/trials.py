@@ -160,7 +160,7 @@ class AttentionTrial(Trial):
         sinks = self.random(case.heads) + 2 if case.sinks else None
         self._layer = self.kernels.add_attention(replace(layer, latent=case.latent, sinks=sinks, ahead=case.ahead))
         self._end = min(case.longest, 600 if card.interpreted else self.most + 300)
-        self.shared, self._pages = min(self.shared, self._end), group.covering(self._end)
+        self.shared, self._pages = min(7 if card.interpreted else self.shared, self._end), group.covering(self._end)
         blocks = max(self._pages, 0 if card.interpreted else _CACHE_BYTES // self.kernels.layout.block_bytes)
         self._cache, self._blocks = self.kernels.layout.allocate(blocks), torch.randperm(blocks).tolist()
         values, scales = self.kernels.layout.views(self._cache, self._layer)

@@ -22,7 +22,7 @@ from halimede.kernels.layers import PANEL, DeltaRule, DeltaShape
 if TYPE_CHECKING:
     from halimede.kernels.gpu.ops import GpuOps
 
-_CHUNKS = [(32, 32, 4), (64, 32, 8), (32, 64, 8), (16, 16, 4)]  # tokens, columns and warps
+_CHUNKS = [(16, 32, 4), (16, 64, 8), (32, 16, 8), (32, 32, 8)]  # tokens, columns and warps. The longer ones spill
 _FEW_TOKENS = 8  # beyond one for each sequence
 
 
@@ -35,7 +35,7 @@ class DeltaScan:
         found = [
             Candidate(f"chunks of {tokens}x{columns} warps={warps}", partial(_by_chunks, tokens, columns, warps))
             for tokens, columns, warps in _CHUNKS
-            if size.prompt and not case.invariant and (tokens < 64 or card.shared_bytes > 128 << 10)
+            if size.prompt and not case.invariant
         ]
         return [*found, Candidate("token by token", _by_token)]
 

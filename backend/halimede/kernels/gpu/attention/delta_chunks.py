@@ -57,10 +57,8 @@ def scan_chunks(
         logs = tl.load(rows + CHANNELS + GROUP + own, live, other=0.0)
         # Each span is summed by itself: a difference of two long sums would lose the small ones.
         spans = tl.cumsum(tl.where(times[:, None] > times[None, :], logs[:, None], 0.0), 0)
-        fades, since = (
-            tl.where(times[:, None] >= times[None, :], tl.exp(spans), 0.0),
-            tl.exp(tl.cumsum(logs, 0))[:, None],
-        )
+        fades = tl.where(times[:, None] >= times[None, :], tl.exp(spans), 0.0)
+        since = tl.exp(tl.cumsum(logs, 0))[:, None]
         inverse = _inverse(beta * fades * tl.dot(k, tl.trans(k), input_precision=PRECISION), LEVELS, PRECISION)
         u = tl.dot(inverse, beta * (v - since * tl.dot(k, state, input_precision=PRECISION)), input_precision=PRECISION)
         q = tl.load(rows[:, None] + dims[None, :], wide, other=0.0)

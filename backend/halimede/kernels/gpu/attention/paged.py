@@ -255,10 +255,8 @@ def _attend(
             UNROLLED: tl.constexpr = 4 if BLOCK_M * WIDTH <= 2048 else 1  # so that loads overlap
             for piece in range(0, pieces, UNROLLED):
                 for index in tl.static_range(UNROLLED):
-                    source, held = (
-                        partials + (at * segments + piece + index) * (DIM + 4),
-                        tl.where(piece + index < pieces, live, False),
-                    )
+                    source = partials + (at * segments + piece + index) * (DIM + 4)
+                    held = tl.where(piece + index < pieces, live, False)
                     more = tl.load(
                         source[:, None] + dims, held[:, None] & (dims < DIM), other=0.0, cache_modifier=".cg"
                     )

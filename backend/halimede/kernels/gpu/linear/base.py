@@ -90,7 +90,8 @@ def tiles(case: ProductCase, card: Card, size: Size, itemsize: int, depth: int =
         k = depth or row_bytes // itemsize
         stage_bytes = k * (m * itemsize + n * (weight_bits or 8 * itemsize) // 8)
         tile = Tile(m, n, k, warps, min(stages, card.shared_bytes * 7 // 8 // stage_bytes))
-        if tile.stages >= 2:
+        two_sums = case.operation == "fp8" and case.block < case.depth  # a block's, and the whole
+        if tile.stages >= 2 and m * n <= (2048 if two_sums else 4096) * warps:
             found += _with_parts(tile, case, card, size)
     return found
 

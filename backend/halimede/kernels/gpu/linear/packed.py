@@ -2,8 +2,8 @@
 
 A step is four planes of SPAN inputs. A word of `low`, which is [steps, outputs, SPAN], holds the codes of four inputs
 that lie SPAN apart. One shift and one mask then give a plane, in the registers where the dot wants it, two codes to a
-register. At 5 and 6 bits, a byte of `high` has two more bits of each. `scales` is [groups, outputs, 2]: a scale, and
-either minus the zero or, where there is a min, the middle code's value, which keeps the rounding of both small.
+register. At 5 and 6 bits, a byte of `high` has two more bits of each. `scales` is [steps, outputs, groups, 2]: a
+scale, and either minus the zero or, where there is a min, the middle code's value, which keeps both roundings small.
 """
 
 # mypy: allow-untyped-defs
@@ -23,7 +23,7 @@ from halimede.kernels.gpu.choice import Candidate, ProductCase, Size
 from halimede.kernels.gpu.linear import base
 from halimede.kernels.gpu.linear.base import DeviceLinear, DeviceProduct
 from halimede.kernels.gpu.linear.tiled import Tile, launch, load_inputs
-from halimede.kernels.gpu.linear.unpacking import SPAN, widen_plane
+from halimede.kernels.gpu.linear.unpacking import FP4_PLACES, SPAN, widen_plane
 from halimede.kernels.linear import PackedWeights, Segment
 from halimede.kernels.memory import WeightMemory
 from halimede.kernels.weights.formats import Format, Part, Quantized
@@ -45,22 +45,17 @@ class PackedLinear(DeviceLinear):
     def load(self, parts: Sequence[Part], gated: bool, memory: WeightMemory) -> dict[str, Tensor]:
         quantized = [part for part in parts if isinstance(part, Quantized)]
         first = quantized[0]
-        steps, lines, group = (
-            triton.cdiv(first.depth, _STEP),
-            len(parts) * len(first),
-            _group(first.format, first.block),
-        )
+        steps, lines = triton.cdiv(first.depth, _STEP), len(parts) * len(first)
+        group = _group(first.format, first.block)
         tensors = {"low": memory.take((steps, lines, SPAN.value), torch.int32 if first.bits == 8 else torch.int16)}
         if first.bits in (5, 6):
             tensors["high"] = memory.take((steps, lines, SPAN.value), torch.uint8)
-        tensors["scales"] = memory.take((steps * _STEP // group, lines, 2), memory.dtype)
+        tensors["scales"] = memory.take((steps, lines, _STEP // group, 2), memory.dtype)
         height = max(_SLAB // first.depth, 1)
         for index, part in enumerate(quantized):
             for start in range(0, len(part), height):
-                slab, line = (
-                    part[start : start + height].map(lambda values: values.to(memory.device)),
-                    index * len(part) + start,
-                )
+                slab = part[start : start + height].map(lambda values: values.to(memory.device))
+                line = index * len(part) + start
                 for name, values in _repacked(slab, steps, group).items():
                     tensors[name][:, line : line + len(slab)] = values.transpose(0, 1)
         return tensors if first.order is None else tensors | {"order": memory.copy(first.order)}
@@ -104,8 +99,15 @@ def _repacked(part: Quantized, steps: int, group: int) -> dict[str, Tensor]:
         offsets = scales * (1 << part.bits - 1) - by_group(part.mins) * by_group(part.min_multipliers)
     pairs = torch.stack([scales, offsets], dim=2)
     codes = F.pad(part.codes, (0, steps * _STEP - part.depth)).view(len(part), steps, 4, SPAN.value).int()
-    packed = {"scales": F.pad(pairs, (0, 0, 0, steps * _STEP // group - pairs.shape[1]))}
-    packed["low"] = joined(codes, 8) if part.bits == 8 else joined(codes & 15, 4)
+    pairs = F.pad(pairs, (0, 0, 0, steps * _STEP // group - pairs.shape[1]))
+    packed = {"scales": pairs.unflatten(1, (steps, -1))}
+    if part.floats:
+        packed["low"] = torch.zeros_like(codes[:, :, 0])
+        for plane, places in enumerate(FP4_PLACES):
+            for bit, place in enumerate(reversed(places)):
+                packed["low"] |= (codes[:, :, plane] >> bit & 1) << place
+    else:
+        packed["low"] = joined(codes, 8) if part.bits == 8 else joined(codes & 15, 4)
     return packed | {"high": joined(codes >> 4, 2)} if part.bits in (5, 6) else packed
 
 
@@ -138,14 +140,15 @@ def _widened(weights: PackedWeights, rows: Tensor | None, dtype: torch.dtype) ->
 
 
 @triton.jit
-def _load_step(weights, high, lines, all_lines, step):
-    cells = lines * SPAN + tl.arange(0, SPAN)[None, :]
-    first = step.to(tl.int64) * all_lines * SPAN
-    words = tl.load(weights + first + cells)
+def _load_step(weights, high, scales, lines, all_lines, step, GROUP: tl.constexpr):
+    GROUPS: tl.constexpr = 4 * SPAN // GROUP
+    first, cells = step.to(tl.int64) * all_lines, lines * SPAN + tl.arange(0, SPAN)[None, :]
+    words = tl.load(weights + first * SPAN + cells)
+    pairs = tl.load(scales + first * GROUPS + (lines * GROUPS + tl.arange(0, GROUPS)[None, :]))
     if high is not None:
-        return words, tl.load(high + first + cells)
+        return words, tl.load(high + first * SPAN + cells), pairs
     else:
-        return words, words
+        return words, words, pairs
 
 
 @triton.jit
@@ -158,12 +161,10 @@ def _packed_loop(
     tl.assume(steps > 0)  # or ptxas may wait after every wgmma
     for index in tl.range(steps, num_stages=STAGES):
         step = first + index
-        words, tops = _load_step(weights, high, lines, all_lines, step)
+        words, tops, pairs = _load_step(weights, high, scales, lines, all_lines, step, GROUP)
         for plane in tl.static_range(4):
             right = load_inputs(xs, step * BLOCK_K + plane * SPAN, inputs, SPAN, RAGGED)
-            left = widen_plane(
-                words, tops, scales, lines, all_lines, step, plane, BITS, KIND, GROUP, NATIVE, right.dtype
-            )
+            left = widen_plane(words, tops, pairs, plane, BITS, KIND, NATIVE, right.dtype)
             sums = tl.dot(left, tl.trans(right), sums, input_precision="ieee")
     return sums
 
@@ -176,10 +177,8 @@ def _widen(
     lines = places.to(tl.int64)
     if rows is not None:
         lines = tl.load(rows + places).to(tl.int64)
-    words, tops = _load_step(weights, high, lines, all_lines, step)
+    words, tops, pairs = _load_step(weights, high, scales, lines, all_lines, step, GROUP)
     target = out + (places.to(tl.int64) * tl.num_programs(1) + step) * (4 * SPAN) + tl.arange(0, SPAN)[None, :]
     for plane in tl.static_range(4):
-        values = widen_plane(
-            words, tops, scales, lines, all_lines, step, plane, BITS, KIND, GROUP, False, out.dtype.element_ty
-        )
+        values = widen_plane(words, tops, pairs, plane, BITS, KIND, False, out.dtype.element_ty)
         tl.store(target + plane * SPAN, values)

@@ -9,6 +9,23 @@ import triton
 import triton.language as tl
 
 SPAN = tl.constexpr(64)
+# For each plane of E2M1 codes, where a word has their four bits, from the highest. Three of the planes are then one
+# shift away from where a bfloat16 has its sign, the end of its exponent and the start of its fraction.
+FP4_PLACES = (15, 8, 7, 6), (12, 5, 4, 3), (9, 2, 1, 0), (14, 11, 10, 13)
+
+
+@triton.constexpr_function
+def fp4_moves(plane, half):
+    """The (shift to the left, mask) pairs that together put a plane's bits into a 16-bit float."""
+    masks: dict[int, int] = {}
+    for source, target in zip(FP4_PLACES[plane], (15, 11, 10, 9) if half else (15, 8, 7, 6), strict=True):
+        masks[target - source] = masks.get(target - source, 0) | 1 << target
+    return tuple(masks.items())
+
+
+@triton.constexpr_function
+def fp4_place(plane, bit):
+    return FP4_PLACES[plane][bit]
 
 
 @triton.constexpr_function
@@ -23,9 +40,11 @@ def paired_assembly(plane, bits, kind, half):
         "prmt.b32 s, $3, $4, 0x5410",
     ]
     if kind == "floats":
-        lines += [f"shl.b32 t, $1, {12 - 4 * plane}", f"shr.u32 v, t, {3 if half else 6}", "and.b32 t, t, 0x80008000"]
-        lines += [f"lop3.b32 v, v, {0x0E000E00 if half else 0x01C001C0}, t, 0xea", f"mov.b32 c, {unit * 0x10001}"]
-        lines += [f"{fma} v, v, c, zero", f"{fma} $0, v, s, zero"]
+        lines.append("mov.b32 v, 0")
+        for shift, mask in fp4_moves(plane, half):
+            lines.append(f"shl.b32 t, $1, {shift}" if shift >= 0 else f"shr.u32 t, $1, {-shift}")
+            lines.append(f"lop3.b32 v, t, {mask * 0x10001}, v, 0xea")
+        lines += [f"mov.b32 c, {unit * 0x10001}", f"{fma} v, v, c, zero", f"{fma} $0, v, s, zero"]
     else:
         lines += [f"shr.u32 v, $1, {4 * plane}", f"lop3.b32 v, v, 0x000f000f, {magic * 0x10001}, 0xea"]
         if bits > 4:
@@ -41,18 +60,28 @@ def paired_assembly(plane, bits, kind, half):
 
 
 @triton.jit
+def _half_of(pairs, WHICH: tl.constexpr):
+    """The first or the second half of the columns. A single column is both."""
+    if pairs.shape[1] == 1:
+        return pairs
+    else:
+        halves = tl.split(tl.permute(tl.reshape(pairs, [pairs.shape[0], 2, pairs.shape[1] // 2]), [0, 2, 1]))
+        return halves[WHICH]
+
+
+@triton.jit
 def widen_plane(
-    words, tops, scales, lines, all_lines, step, PLANE: tl.constexpr, BITS: tl.constexpr, KIND: tl.constexpr,
-    GROUP: tl.constexpr, PAIRED: tl.constexpr, dtype: tl.constexpr,
+    words, tops, step_scales, PLANE: tl.constexpr, BITS: tl.constexpr, KIND: tl.constexpr, PAIRED: tl.constexpr,
+    dtype: tl.constexpr,
 ):  # fmt: skip
-    """[lines, SPAN]"""
-    own = scales + (step * (4 * SPAN // GROUP) + PLANE * SPAN // GROUP).to(tl.int64) * all_lines
-    pairs = tl.load(own + lines)
-    for group in tl.static_range(1, SPAN // GROUP):
-        pairs = tl.where(tl.arange(0, SPAN)[None, :] // GROUP == group, tl.load(own + group * all_lines + lines), pairs)
+    """[lines, SPAN]. `step_scales` is [lines, groups]."""
+    own = _half_of(_half_of(step_scales, PLANE // 2), PLANE % 2)
+    spread = tl.broadcast_to(own[:, :, None], [own.shape[0], own.shape[1], SPAN // own.shape[1]])
+    pairs = tl.reshape(spread, words.shape)
     if PAIRED:
         ASSEMBLY: tl.constexpr = paired_assembly(PLANE, BITS, KIND, dtype == tl.float16)
-        return tl.inline_asm_elementwise(ASSEMBLY, "=r,r,r,r,r", [words, tops.to(tl.int16), pairs], dtype, True, 2)
+        halves = tl.inline_asm_elementwise(ASSEMBLY, "=r,r,r,r,r", [words, tops.to(tl.int16), pairs], tl.int16, True, 2)
+        return halves.to(dtype, bitcast=True)
     else:
         HALF: tl.constexpr = tl.int32 if dtype == tl.float32 else tl.int16
         scale = pairs.to(HALF).to(dtype, bitcast=True).to(tl.float32)
@@ -62,7 +91,10 @@ def widen_plane(
         if BITS == 5 or BITS == 6:
             codes |= (tops.to(tl.int32) >> 2 * PLANE & 3) << 4
         if KIND == "floats":
-            bits = ((codes & 8) << 12 | (codes & 7) << 9).to(tl.uint16)
+            bits = tl.zeros_like(codes)
+            for bit in tl.static_range(4):
+                bits |= (words.to(tl.int32) >> fp4_place(PLANE, bit) & 1) << (12 - bit if bit else 15)
+            bits = bits.to(tl.uint16)
             values = bits.to(tl.float16, bitcast=True).to(tl.float32) * 16384.0 * scale
         else:
             values = (codes | 0x4B000000).to(tl.float32, bitcast=True)  # 2^23 more, without a slow conversion
