@@ -49,7 +49,7 @@ bench: $(INSTALLED)
 GPU_PYTHON ?= 3.12
 gpu-wheels:
 	python3 -m pip download --quiet --dest $(or $(WHEELS),wheels) --only-binary :all: --python-version $(GPU_PYTHON) \
-		--platform manylinux2014_$(shell uname -m) loguru msgspec psutil pydantic llguidance pillow pytest pytest-xdist
+		--platform manylinux2014_$(shell uname -m) filelock loguru msgspec psutil pydantic llguidance pillow pytest pytest-xdist
 	python3 -m pip download --quiet --dest $(or $(WHEELS),wheels) --no-deps peft accelerate
 
 # It installs nothing, so that it runs offline: without .venv it takes the machine's own Python, and unpacks WHEELS.

@@ -11,9 +11,10 @@ RUN apt-get update \
 ARG MORE_PACKAGES=""
 RUN [ -z "$MORE_PACKAGES" ] || pip install --break-system-packages --no-cache-dir $MORE_PACKAGES
 
-# The Python backend uses the system's Python, so the packages go there.
+# The Python backend uses the system's Python, so the packages go there. torch is the version that the tests ran on.
 COPY . /opt/halimede
-RUN PIP_BREAK_SYSTEM_PACKAGES=1 PIP_NO_CACHE_DIR=1 /opt/halimede/build/build.sh -p /opt/tritonserver \
+RUN pip install --break-system-packages --no-cache-dir --constraint /opt/halimede/build/constraints.txt torch \
+    && PIP_BREAK_SYSTEM_PACKAGES=1 PIP_NO_CACHE_DIR=1 /opt/halimede/build/build.sh -p /opt/tritonserver \
     && /opt/halimede/docker/prepare.sh
 
 USER 10001

@@ -47,7 +47,8 @@ class Device:
 
     @property
     def settings(self):
-        return {"device": self.name, "kernels": "gpu"}
+        """Each operation gets its likeliest candidate, at once. `test_candidates.py` tries the others."""
+        return {"device": self.name, "kernels": "gpu", "tuning_seconds": 0}
 
     def run(self, function, *arguments):
         return _run("card" if self.real else "interpreter", function, arguments)

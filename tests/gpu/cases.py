@@ -1,20 +1,13 @@
 """Small cases that between them reach every kind of candidate."""
 
-import torch
-
-from halimede.kernels.gpu.choice import AttentionCase, DeltaCase, ProductCase
+from halimede.kernels.gpu.choice import AttentionCase, DeltaCase
 from halimede.kernels.layers import DeltaShape
-from halimede.kernels.weights.samples import random_quantized
 
 
-def product(dtype, invariant, form=None, outputs=80, inputs=512, block=None, **options):
-    if form is None:
-        return ProductCase("unquantized", dtype, invariant, outputs, inputs, **options)
-    part = random_quantized(form, 1, inputs, torch.Generator())
-    method = "fp8" if form == "fp8" else "packed"
-    return ProductCase(
-        method, dtype, invariant, outputs, inputs, part.format, part.depth, block or part.block, **options
-    )
+def product(dtype, invariant, form=None, outputs=80, inputs=512, **options):
+    from halimede.runner.tuning.trials import product_case
+
+    return product_case(form, dtype, outputs, inputs, invariant, **options)
 
 
 def attention(dtype, invariant, heads=(4, 2, 64), cache=None, block_size=16, **options):

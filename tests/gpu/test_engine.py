@@ -7,7 +7,7 @@ from tests.gpu.toy import CONTROLS, Toy
 
 pytestmark = pytest.mark.gpu
 long = pytest.mark.long
-LIMITS = {"float32": 2e-3, "float16": 0.05, "int8": 0.15, "bfloat16": 0.4}  # on a token's log-probability
+LIMITS = {"float32": 2e-3, "float16": 0.05, "int8": 0.15, "fp8": 0.3, "bfloat16": 0.4}  # on a token's log-probability
 HALF = {"dtype": "float16"}
 CRAMPED = {"swap_space": 0.1, "num_blocks": 2}
 
@@ -35,6 +35,8 @@ def toy(tmp_path, device):
                 {"tensor_parallel_size": 2},
                 {"pipeline_parallel_size": 2},
                 {"in_process": False},
+                {"tuning_seconds": 20},
+                HALF | {"kv_cache_dtype": "fp8"},
             )
         ),
     ],

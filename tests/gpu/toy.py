@@ -11,7 +11,8 @@ from safetensors.torch import save_file
 
 from halimede.config.engine import EngineConfig
 from halimede.llm.assemble import start_engine
-from halimede.measure.gpu_check.speed import TOY, generate
+from halimede.measure.gpu_check.shapes import LLAMA_3_8B, toy
+from halimede.measure.gpu_check.speed import generate
 from halimede.protocol.params import SamplingParams
 from halimede.protocol.request import EngineRequest
 
@@ -99,4 +100,4 @@ def write_toy_model(folder):
     }
     folder.mkdir(exist_ok=True)
     save_file({name: weight.bfloat16() for name, weight in weights.items()}, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(TOY))
+    (folder / "config.json").write_text(json.dumps(toy(LLAMA_3_8B)))

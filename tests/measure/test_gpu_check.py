@@ -11,16 +11,27 @@ import pytest
 import torch
 
 from halimede.measure.gpu_check import speed, stages
+from tests.elsewhere import compiled
 
 
-def test_speed_is_held_to_its_targets(tmp_path):
-    race = speed.Race("cuda", torch.device("cuda"), "bfloat16", tmp_path)
-    judges = dict(race.stages()["speed, transformers"])
-    assert judges["streams = 1"]() == (False, "a side was not timed")
-    race.save("limits", [1e12, 1e15])  # so that one stream's 128 steps, of 15 GB each, take at least 1.92 s
-    for ours, passes in ((2.7, True), (2.8, False)):
-        race.save("halimede", [ours] * 3), race.save("transformers", [8.2] * 3)
-        assert judges["streams = 1"]()[0] is judges["streams = 256"]()[0] is passes
+@pytest.mark.parametrize(
+    ("limits", "stream", "load"),
+    [(["NVIDIA H100 80GB HBM3", 2.9e12, 700e12], 270, 29000), (["NVIDIA L40S", 0.75e12, 395e12], 67.5, 14500)],
+)
+def test_speed_is_held_to_targets_that_are_scaled_to_the_card(tmp_path, limits, stream, load):
+    table = speed.SpeedTable("cuda", torch.device("cuda"), "bfloat16", tmp_path)
+    _, (_, one), (_, full) = table.checks("FP8")
+    assert one() == (False, "it was not timed")
+    table.save("limits", limits)
+    for factor in (1.01, 0.99):
+        table.save("FP8", {"1": stream * factor, "1024": load * factor})
+        assert one()[0] is full()[0] is (factor > 1)
+
+
+def test_the_same_bits_may_cost_a_twentieth(tmp_path):
+    table = speed.SpeedTable("cuda", torch.device("cuda"), "bfloat16", tmp_path)
+    table.save("16 bits", {"1": 104, "256": 106}), table.save("batch-invariant", {"1": 100, "256": 100})
+    assert [judge()[0] for _, judge in table.checks("batch-invariant")[1:]] == [True, False]
 
 
 def test_without_a_gpu_it_says_so_and_fails():
@@ -47,3 +58,28 @@ def test_a_stage_that_crashes_or_hangs_keeps_its_results(tmp_path, ending, fate)
     _, first, last = map(json.loads, (tmp_path / "lines").read_text().splitlines())
     assert first == {"check": "first", "passed": True, "detail": "fine"}
     assert last["passed"] is False and fate in last["detail"] and report.end() == 1
+
+
+def untuned_cases():
+    """Those that a layer of the table runs at its real size, and that the tuner was not told of."""
+    from unittest import mock
+
+    from halimede.kernels.gpu.selector import Selector
+    from halimede.measure.gpu_check import layers
+    from halimede.measure.gpu_check.limits import Limits
+    from halimede.measure.gpu_check.offline import CARDS, compiling_for
+
+    ran, timer = set(), layers.LayerTimer(torch.device("meta"), CARDS["sm_90"])
+    with (
+        compiling_for("sm_90", build=False),
+        mock.patch.object(Selector, "run", lambda selector, ops, case, *_: ran.add(case)),
+        mock.patch.object(layers, "seconds_for", lambda work, device: (work(), 12e-6)[1]),
+    ):
+        wanted = list(layers.layers("bfloat16", CARDS["sm_90"]))
+        verdicts = {layer.title: timer.judge(layer, Limits("a card", 3e12, 790e12))[0] for layer in wanted}
+    return ran ^ {case for layer in wanted for case in layer.cases}, verdicts
+
+
+def test_the_layers_that_are_timed_are_those_that_were_tuned():
+    untuned, verdicts = compiled(untuned_cases)
+    assert untuned == set() and verdicts["QKV, FP8"] and not verdicts["output, FP8"]  # 12 µs, against 14.3 and 11.6

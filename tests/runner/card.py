@@ -133,7 +133,7 @@ def plugged_in(card, fault=None):
         mock.patch.object(platform, "choose_device", lambda *_: torch.device("meta")),
         mock.patch.object(platform, "find_fault", lambda *_: fault),
         mock.patch.object(tune, "choose_kernels", lambda _, needs, *rest: card.needs.extend(needs) or KernelChoice()),
-        mock.patch.object(tune, "_count_workers", lambda model: 1),
+        mock.patch.object(tune, "count_workers", lambda device: 1),
         mock.patch.object(KernelInterface, "__getitem__", lambda kernel, grid: lambda **a: card.launch(kernel, a)),
     ):
         yield card

@@ -10,7 +10,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from halimede.kernels.backend import Precision
 from halimede.kernels.batch import StepContext
 from halimede.kernels.gpu.backend import GpuKernels
-from halimede.kernels.gpu.choice import AttentionCase, Case, DeltaCase, ProductCase, Size
+from halimede.kernels.gpu.choice import AttentionCase, Case, DeltaCase, Size
 from halimede.kernels.layers import Attention, DeltaShape, Linear, Norm
 from halimede.kernels.weights.formats import LazyWeight, Part
 from halimede.kernels.weights.samples import random_quantized
@@ -28,7 +28,7 @@ from halimede.measure.gpu_check.offline import CARDS, Launch, compiling_for
 from halimede.models.layers import MLP, Block, Hidden, SelfAttention
 from halimede.protocol.cache import CacheGroup
 from halimede.runner.step.batch import BatchLimits, StagedWriter
-from halimede.runner.tuning.trials import make_trial
+from halimede.runner.tuning.trials import make_trial, product_case
 
 _TARGET, _META = "sm_90", torch.device("meta")
 _MOST_INSTRUCTIONS, _MOST_LAUNCHES = 4, 9
@@ -45,23 +45,41 @@ class Loop:
         return sum(bool(re.match(pattern, operation)) for operation in self.operations)
 
 
+class Report(NamedTuple):
+    title: str
+    size: Size
+    tile: str
+    instructions: float  # for each weight of a 4-bit loop; else 0
+    spills: int
+    wide_loads: int | None  # asynchronous ones. None if the loop waits on its own state, and not on memory
+    wgmma: bool
+
+    @property
+    def met(self) -> bool:
+        lean = self.instructions <= _MOST_INSTRUCTIONS and not self.spills
+        return lean and self.wide_loads != 0 and (self.wgmma or self.size.rows <= 256)
+
+    def cells(self) -> list[object]:
+        instructions, loads = f"{self.instructions:.2f}" if self.instructions else "", self.wide_loads
+        found = [instructions, self.spills, "" if loads is None else loads, "yes" if self.wgmma else "no"]
+        return [self.title, self.size, self.tile, *found, "met" if self.met else "MISSED"]
+
+
 def main() -> int:
     argparse.ArgumentParser(prog="binaries", description=__doc__).parse_args()
-    table = PrettyTable(
-        ["kernel", "rows", "tile", "instructions a weight", "spills", "wide async loads", "wgmma", "verdict"]
-    )
+    reports = [report(*kernel) for kernel in kernels()]
+    columns = ["kernel", "rows", "tile", "instructions a weight", "spills", "wide async loads", "wgmma", "verdict"]
+    table = PrettyTable(columns)
     table.set_style(TableStyle.MARKDOWN)
     table.align = "l"
-    table.add_rows([_report(*kernel) for kernel in _kernels()])
+    table.add_rows([each.cells() for each in reports])
     print(f"Triton {triton.__version__}, {_TARGET}\n\n{table}\n")
-    met = all(row[-1] == "met" for row in table.rows)
+    met = all(each.met for each in reports)
     for form in (None, "fp8", "AWQ"):
-        launches = layer_launches(form)
-        met &= len(launches) <= _MOST_LAUNCHES
-        verdict = "met" if len(launches) <= _MOST_LAUNCHES else "MISSED"
-        print(
-            f"A dense layer's decode, {form or 'bfloat16'}: {len(launches)} launches, {verdict} ({', '.join(launches)})"
-        )
+        names = layer_launches(form)
+        met &= len(names) <= _MOST_LAUNCHES
+        verdict = "met" if len(names) <= _MOST_LAUNCHES else "MISSED"
+        print(f"A dense layer's decode, {form or 'bfloat16'}: {len(names)} launches, {verdict} ({', '.join(names)})")
     return int(not met)
 
 
@@ -83,17 +101,17 @@ def inner_loops(cubin: bytes) -> list[Loop]:
     return [loops[a, b] for a, b in spans if not any(a <= c and d <= b and (c, d) != (a, b) for c, d in spans)]
 
 
-def _kernels() -> Iterator[tuple[str, Case, Size]]:
+def kernels() -> Iterator[tuple[str, Case, Size]]:
     gated: dict[str, Any] = {"activation": "silu", "gated": True}
     for form in ("AWQ", "Q4_0", "Q4_K", "MXFP4", "fp8", None):
         for rows in (16, 4096):
             yield (
                 f"{form or 'bfloat16'}, gate and up",
-                _product(form, 28672, 4096, prequantized=form == "fp8", **gated),
+                product_case(form, "bfloat16", 28672, 4096, prequantized=form == "fp8", **gated),
                 Size(rows),
             )
-        yield f"{form or 'bfloat16'}, down", _product(form, 4096, 14336), Size(16)
-    experts = _product("MXFP4", 5760, 2880, experts=32, top_k=4, shared_input=True, **gated)
+        yield f"{form or 'bfloat16'}, down", product_case(form, "bfloat16", 4096, 14336), Size(16)
+    experts = product_case("MXFP4", "bfloat16", 5760, 2880, experts=32, top_k=4, shared_input=True, **gated)
     yield from (("MXFP4, experts", experts, Size(rows)) for rows in (16, 4096))
     for cache in ("bfloat16", "float8_e4m3fn"):
         case = AttentionCase("attention", "bfloat16", False, 32, 8, 128, cache, 16, 8192)
@@ -105,14 +123,7 @@ def _kernels() -> Iterator[tuple[str, Case, Size]]:
     yield "delta rule", DeltaCase("delta", "bfloat16", False, DeltaShape(16, 32, 128, 128, 4), 512), Size(1024, True)
 
 
-def _product(form: str | None, outputs: int, inputs: int, **options: Any) -> ProductCase:
-    if form is None:
-        return ProductCase("unquantized", "bfloat16", False, outputs, inputs, **options)
-    part, method = random_quantized(form, 1, inputs, torch.Generator()), "fp8" if form == "fp8" else "packed"
-    return ProductCase(method, "bfloat16", False, outputs, inputs, part.format, part.depth, part.block, **options)
-
-
-def _report(title: str, case: Case, size: Size) -> list[object]:
+def report(title: str, case: Case, size: Size) -> Report:
     """Of the likeliest candidate that is ours."""
     trial = make_trial(case, _META, CARDS[_TARGET])
     name = next(each.name for each in trial.kernels.selector.candidates(case, size) if "warps" in each.name)
@@ -120,22 +131,10 @@ def _report(title: str, case: Case, size: Size) -> list[object]:
     with compiling_for(_TARGET) as launches:
         trial.workload(size, size.rows)()
     launch = next(each for each in launches if each.name in ("_matmul", "_attend", "scan_chunks"))
-    loops, prompt = inner_loops(launch.binary.asm["cubin"]), size.rows > 256
-    each = _instructions_for_a_weight(launch, loops)
+    loops = inner_loops(launch.binary.asm["cubin"])
+    loads = None if isinstance(case, DeltaCase) else max(loop.count(r"LDGSTS\S*\.128|UTMALDG") for loop in loops)
     spills, wgmma = sum(loop.count("LDL|STL") for loop in loops), all(loop.count(r"\wGMMA") for loop in loops)
-    loads = max(loop.count(r"LDGSTS\S*\.128|UTMALDG") for loop in loops)
-    streams = not isinstance(case, DeltaCase)  # whose loop waits on its own state, not on memory
-    met = each <= _MOST_INSTRUCTIONS and not spills and (loads or not streams) and (wgmma or not prompt)
-    return [
-        title,
-        size,
-        name,
-        f"{each:.2f}" if each else "",
-        spills,
-        loads,
-        "yes" if wgmma else "no",
-        "met" if met else "MISSED",
-    ]
+    return Report(title, size, name, _instructions_for_a_weight(launch, loops), spills, loads, wgmma)
 
 
 def _instructions_for_a_weight(launch: Launch, loops: list[Loop]) -> float:
@@ -161,19 +160,19 @@ class _TorchLaunches(TorchDispatchMode):
 def layer_launches(form: str | None, rows: int = 1) -> list[str]:
     """With the candidates that are the likeliest on that card."""
     writer = StagedWriter(BatchLimits(rows, rows, (CacheGroup.full(16, 8192),), 1), _META)
-    kernels = GpuKernels(writer.batch, Precision(torch.bfloat16, torch.bfloat16), card=CARDS[_TARGET])
+    backend = GpuKernels(writer.batch, Precision(torch.bfloat16, torch.bfloat16), card=CARDS[_TARGET])
 
     def matrix(outputs: int, inputs: int, **options: Any) -> Any:
         part: Part = torch.empty(outputs, inputs, dtype=torch.bfloat16, device=_META)
         if form:
             row = random_quantized(form, 1, inputs, torch.Generator())
             part = row.map(lambda values: values.to(_META).expand(outputs, -1))
-        return kernels.matrices.load(Linear(LazyWeight("", (outputs, inputs), lambda: [part]), **options))
+        return backend.matrices.load(Linear(LazyWeight("", (outputs, inputs), lambda: [part]), **options))
 
-    norm, core = Norm(torch.empty(4096, device=_META), 1e-5), kernels.add_attention(Attention(32, 8, 128, 1.0))
+    norm, core = Norm(torch.empty(4096, device=_META), 1e-5), backend.add_attention(Attention(32, 8, 128, 1.0))
     mlp = MLP(matrix(28672, 4096, activation="silu", gated=True), matrix(4096, 14336))
     block = Block(norm, SelfAttention(matrix(6144, 4096), core, matrix(4096, 4096)), norm, mlp)
-    ops, x = kernels.ops(StepContext(rows, rows), kernels.layout.allocate(1)), kernels.buffer(rows, 4096)
+    ops, x = backend.ops(StepContext(rows, rows), backend.layout.allocate(1)), backend.buffer(rows, 4096)
     angles = torch.empty(rows, 128, device=_META)
     with compiling_for(_TARGET, build=False) as launches, _TorchLaunches(launches):
         block.finish(ops, *block.attend(ops, Hidden(x, x), angles))

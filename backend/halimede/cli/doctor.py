@@ -1,6 +1,7 @@
 """halimede doctor: what this machine has, and what is wrong with it."""
 
 import argparse
+import os
 import platform
 import shutil
 from collections.abc import Iterator
@@ -78,6 +79,8 @@ def _hardware(name: str) -> Iterator[Finding]:
         )
     slow = "torch, which is slower: the CPU kernels need Linux on AArch64, or on x86-64 with AVX2"
     yield "kernels", "cpu" if HOST else slow, not HOST
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        yield from _choices(torch.device("cpu"))
 
 
 def _accelerator(kind: str, count: int) -> Iterator[Finding]:

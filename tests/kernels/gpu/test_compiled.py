@@ -2,9 +2,10 @@
 
 import contextlib
 import importlib
+import inspect
 import pkgutil
-from types import SimpleNamespace
-from unittest import mock
+import re
+from functools import partial
 
 import pytest
 import torch
@@ -13,9 +14,10 @@ from halimede.kernels import gpu
 from halimede.kernels.backend import Precision
 from halimede.runner.selftest.cases import SELF_TESTS
 from tests.elsewhere import compiled
+from tests.gpu.cases import EXPERTS, GATED, attention, make_case, product
 
-TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
-SHARED_MEMORY = {"sm_80": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}  # for sm_80, what sm_86 and sm_89 have
+long = pytest.mark.long
+TARGETS = ["sm_90", "gfx942", *(pytest.param(name, marks=long) for name in ("sm_80", "sm_89", "sm_100"))]
 EVERY_KERNEL = [
     "residual with RMSNorm",
     "experts, few rows",
@@ -27,86 +29,97 @@ EVERY_KERNEL = [
     "gated delta rule",
     "LoRA adapters",
 ]
-HELPERS = {
-    "_weights",
-    "_inputs",
-    "_sample",
-    "_select",
-    "_weigh",
-    "_favour",
-    "_piece",
-    "_seen",
-    "_token",
-}  # are compiled into the kernels that call them
+REAL_SHAPES = {
+    "floats": product("bfloat16", False, None, 4096, 4096, **GATED),
+    "floats, fixed order": product("bfloat16", True, None, 4096, 4096),
+    "fp8 by block": product("bfloat16", False, "fp8", 4096, 4096),
+    "fp8 by channel": product("bfloat16", False, "fp8", 4096, 4096, block=4096, **GATED),
+    "AWQ": product("float16", False, "AWQ", 4096, 4096),
+    "Q6_K": product("bfloat16", False, "Q6_K", 4096, 4096),
+    "int8": product("bfloat16", False, "int8", 4096, 4096),
+    "MXFP4, experts": product("bfloat16", False, "MXFP4", 5760, 2880, shared_input=True, **EXPERTS, **GATED),
+    "attention": attention("bfloat16", False, (32, 8, 128)),
+    "attention, fixed order": attention("bfloat16", True, (32, 8, 128), window=500, sinks=True),
+    "attention, heads of 256": attention("bfloat16", False, (8, 4, 256), cache="int8"),
+    "attention, fp8 cache": attention("bfloat16", False, (32, 8, 128), cache="float8_e4m3fn"),
+    "latent attention": attention("bfloat16", False, (128, 1, 576), latent=512),
+    "delta rule": make_case("delta rule", "bfloat16"),
+}
 
 
-def build(target, dtype, names, every_variant=False):
-    """(kernel, bytes of binary, bytes of shared memory, whether it uses matrix units), and all kernels' names."""
-    from triton.backends.compiler import GPUTarget
-    from triton.runtime import JITFunction, driver
+def faults(launches, target):
+    from halimede.measure.gpu_check.offline import CARDS
+
+    for name, _, binary in launches:
+        text = binary.asm["amdgcn" if target == "gfx942" else "ptx"]
+        if binary.metadata.shared > CARDS[target].shared_bytes:
+            yield f"{name} takes {binary.metadata.shared} bytes of shared memory"
+        if name in ("_attend", "_matmul", "_shrink", "_expand") and not ("mma" in text or "mfma" in text):
+            yield f"{name} uses no matrix units"
+
+
+def build_self_tests(target, dtype, names):
+    """The faults, and the kernels that have a launcher but were not launched."""
+    from triton.runtime import JITFunction
 
     from halimede.kernels.gpu.backend import GpuKernels
+    from halimede.measure.gpu_check.offline import CARDS, compiling_for
 
-    built, run = [], JITFunction.run
-
-    def compile_only(kernel, *arguments, grid, warmup, **options):
-        if every_variant or kernel.__name__ not in [name for name, *_ in built]:
-            binary = run(kernel, *arguments, grid=grid, warmup=True, **options)
-            text = binary.asm["amdgcn" if target == "gfx942" else "ptx"]
-            built.append((kernel.__name__, len(binary.kernel), binary.metadata.shared, "mma" in text or "mfma" in text))
-
-    driver.set_active(
-        SimpleNamespace(
-            get_current_device=lambda: target,
-            get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget(*TARGETS[target]),
-        )
-    )
-    with (
-        mock.patch.object(JITFunction, "run", compile_only),
-        mock.patch.object(torch.version, "hip", "6" if target == "gfx942" else None),
-    ):
+    with compiling_for(target) as launches:
         for test in (test for test in SELF_TESTS if test.name in names):
-            harness = test.harness(GpuKernels, torch.device("cpu"), Precision(dtype, dtype))
-            harness.kernels.dtype = harness.matrices.memory.dtype = dtype
+            make = partial(GpuKernels, card=CARDS[target], portable=True)
+            harness = test.harness(make, torch.device("cpu"), Precision(dtype, dtype))
             with contextlib.suppress(IndexError, RuntimeError) if test.name == "sampling" else contextlib.nullcontext():
                 list(test.run(harness))  # its tokens are never written, and may be anything
-    modules = [importlib.import_module(f"{gpu.__name__}.{found.name}") for found in pkgutil.iter_modules(gpu.__path__)]
-    return built, {name for each in modules for name, value in vars(each).items() if isinstance(value, JITFunction)}
+    modules = [importlib.import_module(found.name) for found in pkgutil.walk_packages(gpu.__path__, f"{gpu.__name__}.")]
+    kernels = {value for each in modules for value in vars(each).values() if isinstance(value, JITFunction)}
+    source = "".join(map(inspect.getsource, modules))
+    launched = {each.__name__ for each in kernels if re.search(rf"\b{each.__name__}\[", source)}
+    return list(faults(launches, target)), launched - {launch.name for launch in launches}
 
 
-def check(built, target):
-    for name, size, shared, matrix_units in built:
-        assert size > 1000 and shared <= SHARED_MEMORY[target], name
-        assert matrix_units == (name in ("_attend", "_matmul", "_shrink", "_expand")), name
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=long)], ids=str)
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_compiles(target, dtype):
-    built, kernels = compiled(build, target, dtype, EVERY_KERNEL)
-    assert {name for name, *_ in built} == kernels - HELPERS
-    check(built, target)
+    found, left_out = compiled(build_self_tests, target, dtype, EVERY_KERNEL)
+    assert found == [] and left_out == {"scan_chunks"}  # which is among the candidates below
 
 
+def build_candidates(target, case, every):
+    """The faults by candidate: of every one of ours, or of the likeliest for the fewest rows."""
+    from halimede.measure.gpu_check.offline import CARDS, compiling_for
+    from halimede.runner.tuning.trials import make_trial
+
+    trial, found = make_trial(case, torch.device("meta"), CARDS[target]), {}
+    for size in case.sizes if every else case.sizes[:1]:
+        ours = [each.name for each in trial.kernels.selector.candidates(case, size) if not each.name.endswith("mm")]
+        for name in ours if every else ours[:1]:
+            if (name, size.prompt) not in found:
+                trial.use(size, name)
+                with compiling_for(target) as launches:
+                    trial.workload(size, size.rows)()
+                found[name, size.prompt] = list(faults(launches, target))
+    return found
+
+
+@pytest.mark.parametrize("every", [False, pytest.param(True, marks=long)], ids=["the likeliest", "all"])
+@pytest.mark.parametrize("name", REAL_SHAPES)
 @pytest.mark.parametrize("target", TARGETS)
-def test_the_int8_variants_compile(target):
-    built, _ = compiled(build, target, torch.bfloat16, ["int8, one row", "attention, int8 cache"])
-    assert {"_matmul", "_store_kv", "_attend"} <= {name for name, *_ in built}
-    check(built, target)
+def test_the_candidates_compile_and_fit(target, name, every):
+    if name == "attention, fp8 cache" and target in ("sm_80", "gfx942"):
+        pytest.skip("such a card gets an int8 cache")
+    found = compiled(build_candidates, target, REAL_SHAPES[name], every)
+    assert found and {candidate: own for candidate, own in found.items() if own} == {}
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize(
-    "name", ["Q4_K, one row", "8-bit act-order, one row", "fp8, one row", "AWQ, experts", "matmul, fixed order"]
-)
-def test_the_packed_variants_compile(target, name):
-    built, _ = compiled(build, target, torch.float16, [name])
-    assert "_matmul" in {name for name, *_ in built}
-    check(built, target)
+def reports(titles):
+    from halimede.benchmarks import binaries
+
+    rows = [binaries.report(*kernel) for kernel in binaries.kernels() if kernel[0] in titles and kernel[2].rows <= 32]
+    return rows, {form: len(binaries.layer_launches(form)) for form in (None, "fp8", "AWQ")}
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_the_variants_of_the_newer_families_compile(target):
-    for name in "latent attention", "attention, sinks, gains and an image", "experts in groups, by sigmoid":
-        check(compiled(build, target, torch.bfloat16, [name])[0], target)
+def test_the_benchmark_finds_the_loops_and_the_launches():
+    (row,), launches = compiled(reports, ["AWQ, gate and up"])
+    assert 2 < row.instructions <= 4 and row.wide_loads and row.wgmma and not row.spills
+    assert launches == {None: 9, "fp8": 9, "AWQ": 8}

@@ -82,11 +82,14 @@ class EagerOps(Ops[Tensor]):
         self, x: Tensor, matrix: Matrix, routes: object = None, rows: int | None = None, activates: bool = False
     ) -> Tensor:
         """The product and its bias. `rows` is for routes that read a row of x several times."""
-        out = x.new_empty(rows or len(x), matrix.outputs >> (activates and matrix.gated))
+        out = self.product_rows(x, rows or len(x), matrix.outputs >> (activates and matrix.gated))
         product = Product(matrix, x, out, routes, activates=activates)
         for segment in matrix.segments:
             segment.method.apply(self, segment, product)
         return product.out
+
+    def product_rows(self, like: Tensor, count: int, width: int) -> Tensor:
+        return like.new_empty(count, width)
 
     def call(self, function: Callable[..., object], *rows: Tensor) -> None:
         function(*rows)

@@ -53,6 +53,10 @@ class GpuOps(EagerOps):
         self.activate(y, matrix, out := y.new_empty(len(y), y.shape[1] >> matrix.gated))
         return out
 
+    def product_rows(self, like: Tensor, count: int, width: int) -> Tensor:
+        """With room after them for the rows that `Fp8Rows` adds."""
+        return like.new_empty(count + -count % 4, width).narrow(0, 0, count)
+
     def mlp(self, x: Tensor, up: Matrix, down: Matrix) -> Tensor:
         self._next_matrix = down if len(up.segments) == 1 else None
         inner = self.linear(x, up)

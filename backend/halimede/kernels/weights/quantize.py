@@ -38,6 +38,21 @@ def to_fp8(weight: Tensor) -> Quantized:
     return _in_slabs(weight, convert, bits=8, floats=True)
 
 
+def to_zero_points(weight: Tensor) -> Quantized:
+    """The form of AWQ and GPTQ, without their calibration: 4 bits, with a scale and a zero for each 128 inputs."""
+
+    def convert(groups: Tensor) -> dict[str, Tensor]:
+        rows = groups.flatten(1)
+        blocks = rows.unflatten(1, (-1, math.gcd(rows.shape[1], 128)))
+        low, high = blocks.amin(dim=-1).clamp(max=0), blocks.amax(dim=-1).clamp(min=0)
+        scales = ((high - low) / 15).clamp(min=2**-24).half()
+        zeros = (-low / scales).round_().clamp_(0, 15)
+        codes = (blocks / scales[..., None]).round_().add_(zeros[..., None]).clamp_(0, 15)
+        return {"codes": codes.to(torch.uint8).flatten(1), "scales": scales, "zeros": zeros.to(torch.uint8)}
+
+    return _in_slabs(weight, convert, bits=4)
+
+
 def to_searched(weight: Tensor, bits: int, mins: bool) -> Quantized:
     """Each GROUP's scale, and its min if it has one, are those of the least squared error among some tries."""
     depth = weight.shape[1] + -weight.shape[1] % GROUP

@@ -12,13 +12,15 @@ import torch
 
 from halimede.config.devices import find_devices
 from halimede.config.host import cpu_count
-from halimede.measure.gpu_check.speed import Race
+from halimede.measure.gpu_check.speed import RUNS, SpeedTable
 from halimede.measure.gpu_check.stages import CheckLog, run_checks, run_stage, run_tests
 from halimede.protocol.errors import LoadError
 from halimede.runner.loading.platform import has_bfloat16
 
 _SECONDS = 8 * 60 - 15  # the rest is for starting and stopping
-_SPEED_SECONDS = 4 * 60  # of those, kept on a device for the stages that need it alone
+_TEST_SECONDS = 180  # of those, on a device
+_TUNING_SHARE = 0.4  # of a stage's time
+_SHARES = {"layers": 2.0} | {name: 0.6 if "layers" in name else 1.0 for name in RUNS}  # of the time that is left
 
 
 def main() -> int:
@@ -29,7 +31,7 @@ def main() -> int:
     parser.add_argument(
         "--output", type=Path, default=Path("results/gpu-check.jsonl"), help="gets each line as it comes"
     )
-    parser.add_argument("--stage", nargs=2, help=argparse.SUPPRESS)  # its name, and the folder that stages share
+    parser.add_argument("--stage", nargs=3, help=argparse.SUPPRESS)  # its name, the shared folder, the time to tune
     args, deadline = parser.parse_args(), time.monotonic() + _SECONDS
     name = "cpu" if args.interpret else args.device
     os.environ |= {"TRITON_INTERPRET": str(int(args.interpret)), "HF_HUB_OFFLINE": "1"}  # before either is imported
@@ -44,24 +46,28 @@ def main() -> int:
     device = torch.device(kind)
     dtype = "bfloat16" if kind != "cpu" and has_bfloat16(device) else "float16"  # the interpreter cannot multiply it
     if args.stage:
-        stage, folder = args.stage
-        run_checks(Race(name, device, dtype, Path(folder)).stages()[stage])
+        stage, folder, seconds = args.stage
+        run_checks(SpeedTable(name, device, dtype, Path(folder), float(seconds)).checks(stage))
         return 0
 
     title = "Triton's interpreter" if args.interpret else f"{count} x {torch.get_device_module(kind).get_device_name()}"
+    titles = {"tests": "tests"} | {stage: f"speed, {stage}" for stage in _SHARES}
+    if not (chosen := [stage for stage in titles if args.only in titles[stage]]):
+        parser.error(f"--only: the stages are {json.dumps(list(titles.values()))}")
+    report = CheckLog(args.output, f"{title}, torch {torch.__version__}")
+    if chosen[0] == "tests":
+        marks = "gpu and not long" if args.interpret else "gpu"
+        arguments = ["tests/gpu", "-q", "-m", marks, f"--device={name}", f"-n={min(cpu_count(), 12)}"]
+        alone = args.interpret or len(chosen) == 1
+        run_tests(arguments, deadline if alone else time.monotonic() + _TEST_SECONDS, report)
+        chosen.pop(0)
     with tempfile.TemporaryDirectory() as folder:
-        stages = ["tests", *Race(name, device, dtype, Path(folder)).stages()]
-        if not (chosen := [stage for stage in stages if args.only in stage]):
-            parser.error(f"--only: the stages are {json.dumps(stages)}")
-        report = CheckLog(args.output, f"{title}, torch {torch.__version__}")
-        for stage in chosen:
-            if stage == "tests":
-                marks = "gpu and not long" if args.interpret else "gpu"
-                arguments = ["tests/gpu", "-q", "-m", marks, f"--device={name}", f"-n={min(cpu_count(), 12)}"]
-                run_tests(arguments, deadline - _SPEED_SECONDS * (not args.interpret and len(chosen) > 1), report)
-            else:
-                command = [sys.executable, "-m", __package__, *sys.argv[1:], "--stage", stage, folder]
-                run_stage(stage, command, deadline, report)
+        for index, stage in enumerate(chosen):
+            seconds = (
+                max(deadline - time.monotonic(), 0) * _SHARES[stage] / sum(map(_SHARES.__getitem__, chosen[index:]))
+            )
+            own = ["--stage", stage, folder, str(seconds * _TUNING_SHARE)]
+            run_stage(titles[stage], [sys.executable, "-m", __package__, *sys.argv[1:], *own], deadline, report)
     return report.end()
 
 

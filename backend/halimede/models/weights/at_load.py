@@ -5,11 +5,11 @@ import re
 import torch
 
 from halimede.kernels.weights.formats import Part
-from halimede.kernels.weights.quantize import to_fp8, to_int8, to_searched
+from halimede.kernels.weights.quantize import to_fp8, to_int8, to_searched, to_zero_points
 
 # Few weights, and each matters: routers, gates, positions, and what expands a latent.
 _SMALL = re.compile(r"(\.gate|router|shared_expert_gate|in_proj_(a|b|ba)|wpe|kv_b_proj)\.weight$")
-_TABLES = re.compile(r"embed_tokens|lm_head|wte")
+TABLES = re.compile(r"embed_tokens|lm_head|wte")
 
 
 def quantize(method: str, dtype: torch.dtype, layers: int, tied: bool, name: str, weight: torch.Tensor) -> Part:
@@ -22,12 +22,14 @@ def quantize(method: str, dtype: torch.dtype, layers: int, tied: bool, name: str
         return weight
     if method == "fp8":
         return to_fp8(weight)
+    if method == "awq":  # for dummy weights
+        return to_zero_points(weight)
     bits = _bits(name, layers, tied)
     return to_searched(weight, bits, mins=bits == 4)
 
 
 def _bits(name: str, layers: int, tied: bool) -> int:
-    if _TABLES.search(name):
+    if TABLES.search(name):
         return 6 if tied or "lm_head" in name else 4
     layer = int(found[1]) if (found := re.search(r"\.(\d+)\.", name)) else 0
     if "v_proj" in name:

@@ -1,7 +1,6 @@
 """A checkpoint's weights as a model asks for them: by name, and only a rank's slices. It hides how they are stored."""
 
 import math
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import torch
 
 from halimede.kernels.weights.formats import GROUP, LazyWeight, Origin, Part, Quantized
-from halimede.models.weights.files import Stored, slices
+from halimede.models.weights.files import Stored
 from halimede.protocol.errors import LoadError
 
 Reader = Callable[[range, range], Part]
@@ -118,24 +117,6 @@ class Weights(ABC):
         spoiled = any(not values.isfinite().all() for values in (part.scales, part.mins) if values is not None)
         if spoiled or (part.floats and part.bits == 8 and (part.codes & 127 == 127).any()):
             raise LoadError(f"{self.source}: {name} has a scale or a weight that is not finite")
-
-
-class RandomWeights(Weights):
-    """Weights for `--load-format dummy`: the same on every run and under every layout."""
-
-    def __init__(self, source: Path, dtype: torch.dtype) -> None:
-        super().__init__(source, {})
-        self.dtype = dtype
-
-    def read(self, name: str, shape: tuple[int, ...], *parts: range) -> torch.Tensor:
-        if len(shape) == 1:
-            return torch.full(shape, float(name.endswith("weight")))[slices(parts)]
-        # Drawing billions of numbers takes minutes, so rows are overlapping windows of one short random run.
-        run = torch.randn(sum(shape), generator=torch.Generator().manual_seed(zlib.crc32(name.encode()))) * 0.02
-        return run.to(self.dtype).as_strided(shape, [1] * len(shape))[slices(parts)].contiguous()
-
-    def reader(self, name: str, shape: tuple[int, ...], expert: int | None, transposed: bool) -> tuple[Reader, int]:
-        return lambda rows, columns: self.read(f"{name} {expert}" if expert else name, shape[-2:], rows, columns), 0
 
 
 def around(inputs: range, unit: int) -> range:

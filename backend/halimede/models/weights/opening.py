@@ -10,20 +10,23 @@ from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import AT_LOAD, EngineConfig
 from halimede.config.quantization import check_quantization
 from halimede.models.weights import at_load
-from halimede.models.weights.base import RandomWeights, Weights
+from halimede.models.weights.base import Weights
+from halimede.models.weights.dummy import RandomWeights, quantize_repeating
 from halimede.models.weights.files import weight_files
 from halimede.models.weights.safetensors import CheckpointWeights
+
+_DUMMY_METHODS = {"fp8": "fp8", "awq": "awq", "gptq": "awq"}
 
 
 def open_weights(config: EngineConfig, checkpoint: Checkpoint) -> Weights:
     stored, weights = check_quantization(config, checkpoint), None
-    method = config.quantization if config.quantization in AT_LOAD and not stored else None
+    method: str | None = config.quantization if config.quantization in AT_LOAD and not stored else None
     if config.load_format == "dummy":
         named = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
         weights = RandomWeights(
             checkpoint.path, getattr(torch, named if named in ("float32", "float16") else "bfloat16")
         )
-        method = method if stored is None else "fp8" if stored.method == "fp8" else "int4"
+        method = method if stored is None else _DUMMY_METHODS.get(stored.method, "int4")
     elif stored and stored.method == "gguf":
         from halimede.models.weights.gguf import GgufWeights
 
@@ -33,7 +36,9 @@ def open_weights(config: EngineConfig, checkpoint: Checkpoint) -> Weights:
         dtype = found.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
         layers = checkpoint.text_config.get("num_hidden_layers") or checkpoint.text_config.get("n_layer") or 1
         found.quantize = partial(at_load.quantize, method, dtype, layers, "lm_head.weight" not in found)
-        found.least_unit = 256 if method == "int4" else found.least_unit
+        found.least_unit = {"int4": 256, "awq": 128}.get(method, found.least_unit)
+        if weights:
+            found.quantize = partial(quantize_repeating, found.quantize)
     return found
 
 

@@ -46,13 +46,9 @@ class TuningRecord(msgspec.Struct):
             for size, name in sizes.items():
                 known = self.outcomes.get(case, {}).get(size, {})
                 own, dropped = known.get(name), sum(bool(outcome.fault) for outcome in known.values())
-                state = (
-                    f"{own.seconds * 1e6:.1f} µs"
-                    if own and own.seconds
-                    else "checked"
-                    if own and own.bits
-                    else "unchecked"
-                )
+                state = "checked" if own and own.bits else "unchecked"
+                if own and own.seconds:
+                    state = f"{own.seconds * 1e6:.1f} µs"
                 yield f"  up to {size}: {name} ({state}; {len(known)} tried, {dropped} dropped)"
 
 

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +22,7 @@ from halimede.kernels.layers import Attention, DeltaRule, Linear, Norm
 from halimede.kernels.reference.backend import activate
 from halimede.kernels.reference.delta import delta_rule
 from halimede.kernels.weights.formats import LazyWeight, Part, Quantized
-from halimede.kernels.weights.samples import random_codes
+from halimede.kernels.weights.samples import random_codes, random_quantized
 from halimede.protocol.cache import CacheGroup
 from halimede.protocol.step import Chunk
 from halimede.runner.selftest.harness import tolerance
@@ -29,17 +30,22 @@ from halimede.runner.step.batch import BatchLimits, StagedWriter
 
 _SHARED_TOKENS = 253  # every size runs these, so that their bits can be compared. It fills no tile evenly
 _DISTINCT_ROWS = 509  # of weights, which then repeat. It is prime, so a wrong place seldom has the right value
-_CONTEXT, _CACHE_BYTES = 2048, 256 << 20
+_CONTEXT = 2048
 _FP8_SUMS = 2**-6  # Hopper's tensor cores keep only 14 bits of a running sum of FP8 products
+
+
+class Room(NamedTuple):
+    rows: int = 0  # if there may be more than the case's largest size has
+    cache_bytes: int = 256 << 20
 
 
 class Trial(ABC):
     def __init__(
-        self, case: Case, device: torch.device, card: Card, groups: tuple[CacheGroup, ...], cache: str
+        self, case: Case, device: torch.device, card: Card, room: Room, groups: tuple[CacheGroup, ...], cache: str
     ) -> None:
         self._case, self.device, self.dtype = case, device, getattr(torch, case.dtype)
         self.shared = 37 if card.interpreted else _SHARED_TOKENS
-        self.most = max(size.rows for size in case.sizes)
+        self.most = max(room.rows, *(size.rows for size in case.sizes))
         self.writer = StagedWriter(BatchLimits(self.most, 256, groups, 1), device)
         self.kernels = GpuKernels(
             self.writer.batch, Precision(self.dtype, getattr(torch, cache), case.invariant), card=card
@@ -75,8 +81,8 @@ class Trial(ABC):
 
 
 class ProductTrial(Trial):
-    def __init__(self, case: ProductCase, device: torch.device, card: Card) -> None:
-        super().__init__(case, device, card, (CacheGroup.full(16, 16),), case.dtype)
+    def __init__(self, case: ProductCase, device: torch.device, card: Card, room: Room) -> None:
+        super().__init__(case, device, card, room, (CacheGroup.full(16, 16),), case.dtype)
         self.case, count, self._fan = case, max(case.experts, 1), max(case.top_k, 1)
         distinct: Part = (self.random(_DISTINCT_ROWS, case.inputs) / case.inputs**0.5).to(self.dtype)
         if case.format:
@@ -92,7 +98,7 @@ class ProductTrial(Trial):
             weight = LazyWeight("", (case.outputs, case.inputs), lambda: [distinct[lines]])
             return Linear(weight, bias if case.biased else None, case.activation, case.gated, limit=1.5)
 
-        self._matrix = self.kernels.matrices.load_experts(list(map(expert, self._lines, self._bias)))
+        self.matrix = self.kernels.matrices.load_experts(list(map(expert, self._lines, self._bias)))
         self._chosen = self.random(self.most, count).topk(self._fan).indices.int()
         self._x_rows = 1 if case.shared_input else self._fan  # for a token
         self._x = torch.empty(0)
@@ -105,7 +111,7 @@ class ProductTrial(Trial):
         places = places[(places < self.shared * self._fan) | (places % 13 == 0) | (places >= len(found) - 3)]
         experts = self._chosen.flatten()[places].long()
         sums = self._x[places // (self._fan // self._x_rows)].float() @ self._weights.T
-        wanted = activate(sums.gather(1, self._lines[experts]) + self._bias[experts], self._matrix)
+        wanted = activate(sums.gather(1, self._lines[experts]) + self._bias[experts], self.matrix)
         return found[places] + found.sum(dtype=torch.float32).mul(0).to(found.dtype), wanted  # a NaN anywhere counts
 
     def workload(self, size: Size, rows: int) -> Callable[[], object]:
@@ -142,7 +148,7 @@ class ProductTrial(Trial):
 
         def run() -> Tensor:
             ops.fp8_copy = copy
-            return ops.multiply(x, self._matrix, routes, (stop - start) * self._fan, activates=True)
+            return ops.multiply(x, self.matrix, routes, (stop - start) * self._fan, activates=True)
 
         return run
 
@@ -153,15 +159,15 @@ class ProductTrial(Trial):
 class AttentionTrial(Trial):
     """All sizes are checked on the last tokens of one sequence."""
 
-    def __init__(self, case: AttentionCase, device: torch.device, card: Card) -> None:
+    def __init__(self, case: AttentionCase, device: torch.device, card: Card, room: Room) -> None:
         group = CacheGroup.full(case.block_size, case.longest)
-        super().__init__(case, device, card, (group,), case.cache)
+        super().__init__(case, device, card, room, (group,), case.cache)
         layer = Attention(case.heads, case.kv_heads, case.head_dim, case.head_dim**-0.5, case.window or None)
         sinks = self.random(case.heads) + 2 if case.sinks else None
         self._layer = self.kernels.add_attention(replace(layer, latent=case.latent, sinks=sinks, ahead=case.ahead))
         self._end = min(case.longest, 600 if card.interpreted else self.most + 300)
         self.shared, self._pages = min(7 if card.interpreted else self.shared, self._end), group.covering(self._end)
-        blocks = max(self._pages, 0 if card.interpreted else _CACHE_BYTES // self.kernels.layout.block_bytes)
+        blocks = max(self._pages, 0 if card.interpreted else room.cache_bytes // self.kernels.layout.block_bytes)
         self._cache, self._blocks = self.kernels.layout.allocate(blocks), torch.randperm(blocks).tolist()
         values, scales = self.kernels.layout.views(self._cache, self._layer)
         values.copy_(
@@ -205,10 +211,10 @@ class AttentionTrial(Trial):
 
 
 class DeltaTrial(Trial):
-    def __init__(self, case: DeltaCase, device: torch.device, card: Card) -> None:
+    def __init__(self, case: DeltaCase, device: torch.device, card: Card, room: Room) -> None:
         shape, longest = case.shape, max(size.rows for size in case.sizes) + 1
         self._state = CacheGroup(case.span, -(-longest // case.span), reach=1, recurrent=True)
-        super().__init__(case, device, card, (CacheGroup.full(2 * longest, longest), self._state), case.dtype)
+        super().__init__(case, device, card, room, (CacheGroup.full(2 * longest, longest), self._state), case.dtype)
         conv, heads = self.random(shape.key_heads, shape.taps, shape.channels) / 2, shape.value_heads
         norm, places = Norm(1 + self.random(shape.value_dim) / 4, 1e-6), self.kernels.layout.place_state(shape)
         self._layer = DeltaRule(shape, conv, self.random(heads).abs() / 4, self.random(heads), norm, places)
@@ -241,10 +247,22 @@ class DeltaTrial(Trial):
         return self.kernels.ops(self.writer.write_chunks(chunks), cache)
 
 
-def make_trial(case: Case, device: torch.device, card: Card) -> Trial:
+def make_trial(case: Case, device: torch.device, card: Card, room: Room | None = None) -> Trial:
+    room = room or Room()
     if isinstance(case, ProductCase):
-        return ProductTrial(case, device, card)
+        return ProductTrial(case, device, card, room)
     if isinstance(case, AttentionCase):
-        return AttentionTrial(case, device, card)
+        return AttentionTrial(case, device, card, room)
     assert isinstance(case, DeltaCase)
-    return DeltaTrial(case, device, card)
+    return DeltaTrial(case, device, card, room)
+
+
+def product_case(
+    form: str | None, dtype: str, outputs: int, inputs: int, invariant: bool = False, **options: Any
+) -> ProductCase:
+    """For one of the sample forms, or for floats."""
+    if form is None:
+        return ProductCase("unquantized", dtype, invariant, outputs, inputs, **options)
+    part, method = random_quantized(form, 1, inputs, torch.Generator()), "fp8" if form == "fp8" else "packed"
+    options.setdefault("block", part.block)
+    return ProductCase(method, dtype, invariant, outputs, inputs, part.format, part.depth, **options)

@@ -52,10 +52,10 @@ def _tune(config: EngineConfig, model: Model, deadline: float, exchange: Callabl
     choice = KernelChoice()
     if len(ranks) == 1 or alike[0] == parallel.pp_rank * parallel.tp_size + parallel.tp_rank:
         needs = _merged([need for rank in alike for need in ranks[rank][1]])
-        command = [sys.executable, "-m", "halimede.runner.tuning.worker", config.device, str(kernels.device.index)]
+        command = worker_command(config.device, kernels.device)
         # Replicas search one after another, and under batch_invariant a later one must not change the choice.
         further = bool(config.tuning_seconds) and not (config.batch_invariant and config.data_parallel_size > 1)
-        choice = choose_kernels(kernels.selector, needs, command, deadline, further, _count_workers(model))
+        choice = choose_kernels(kernels.selector, needs, command, deadline, further, count_workers(kernels.device))
     choice = msgspec.msgpack.decode(exchange(msgspec.msgpack.encode(choice))[alike[0]], type=KernelChoice)
     kernels.selector = kernels.selector.choosing(choice)
 
@@ -127,9 +127,12 @@ def _merged(needs: Sequence[Need]) -> list[Need]:
     return list({need.case: need for need in sorted(needs, key=lambda need: need.rows)}.values())
 
 
-def _count_workers(model: Model) -> int:
+def worker_command(setting: str, device: torch.device) -> list[str]:
+    return [sys.executable, "-m", "halimede.runner.tuning.worker", setting, str(device.index or 0)]
+
+
+def count_workers(device: torch.device) -> int:
     """Each takes a core to compile, and a context and a layer's inputs of the device's memory."""
-    device = model.kernels.device
     if device.type == "cpu":
         return 1
     free, _ = torch.get_device_module(device).mem_get_info(device.index)

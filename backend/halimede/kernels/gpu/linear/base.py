@@ -124,7 +124,7 @@ def through_library(
     """`multiply` writes the product and its bias into the tensor that it is given."""
     out, matrix = product.columns(segment), product.matrix
     if product.activates and matrix.transforms:
-        whole = out.new_empty(len(out), segment.weights.outputs)
+        whole = ops.product_rows(out, len(out), segment.weights.outputs)
         multiply(whole)
         ops.activate(whole, matrix, out)
     else:

@@ -82,8 +82,8 @@ def _library(ops: "GpuOps", segment: Segment, product: DeviceProduct) -> None:
     own = x_scales.T if len(scales) > 1 else x_scales.view(-1, 1)
 
     def multiply(out: Tensor) -> None:
-        direct = out.is_contiguous() and len(out) == len(x)
-        whole = out if direct else out.new_empty(len(x), out.shape[1])
+        direct = out.stride(0) == out.shape[1]
+        whole = out.as_strided((len(x), out.shape[1]), out.stride()) if direct else out.new_empty(len(x), out.shape[1])
         torch._scaled_mm(x, codes, scale_a=own, scale_b=scales, out_dtype=out.dtype, out=whole)
         if segment.bias is not None:
             torch.add(whole[: len(out)], segment.bias[0], out=out)

@@ -17,7 +17,7 @@ FP4_PLACES = (15, 8, 7, 6), (12, 5, 4, 3), (9, 2, 1, 0), (14, 11, 10, 13)
 @triton.constexpr_function
 def fp4_moves(plane, half):
     """The (shift to the left, mask) pairs that together put a plane's bits into a 16-bit float."""
-    masks: dict[int, int] = {}
+    masks = {}
     for source, target in zip(FP4_PLACES[plane], (15, 11, 10, 9) if half else (15, 8, 7, 6), strict=True):
         masks[target - source] = masks.get(target - source, 0) | 1 << target
     return tuple(masks.items())
