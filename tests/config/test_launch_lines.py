@@ -60,7 +60,7 @@ NAMES = {"served_model_name": "a", "served_model_aliases": ("b", "c")}
         ("--served-model-name a m", {"served_model_name": "a"}),
         ("m --max-model-len -1 --block-size 1 --load-format fastsafetensors --no-enable-prompt-embeds", {}),
         ("m --runner generate --no-enable-lora", {"runner": "generate", "enable_lora": False}),
-        ("m --kv-cache-dtype fp8 --num-gpu-blocks-override 9", {"kv_cache_dtype": "int8", "num_blocks": 9}),
+        ("m --kv-cache-dtype fp8 --num-gpu-blocks-override 9", {"kv_cache_dtype": "fp8", "num_blocks": 9}),
         ("m --structured-outputs-config.reasoning_parser qwen3", {"reasoning_parser": "qwen3"}),
         ("m --chat-template '{{ a.b }}' --seed -1", {"chat_template": "{{ a.b }}", "seed": -1}),
     ],

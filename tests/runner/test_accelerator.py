@@ -31,7 +31,8 @@ from tests.runner.card import GIB, Card, HostUse, NoHost, plugged_in
 from tests.runner.driver import open_runner
 
 SMALL = {"max_num_seqs": 2, "max_num_batched_tokens": 32, "kv_cache_dtype": "auto"}
-LAYER = ["_add_norm", "_store_kv", "_attend", "_merge", "_add_norm", "_activate"]
+LAYER = ["_add_norm", "_store_kv", "_attend", "_add_norm", "_activate"]
+HEAD = ["_add_norm", "_summarize", "_tally", "_shortlist", "_draw"]
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +43,7 @@ def model(tmp_path_factory):
 def test_the_graphed_region_never_touches_the_host(model):
     with plugged_in(Card()) as card, open_runner(model, **SMALL) as runner:
         before, after, two, one = card.graphs
-        assert [graph.launches for graph in card.graphs] == [LAYER[:2], LAYER[4:], LAYER, LAYER]
+        assert [graph.launches for graph in card.graphs] == [LAYER[:2], LAYER[3:], LAYER + HEAD, LAYER + HEAD]
         assert runner.model.kernels.precision.cache == torch.bfloat16
         assert (runner.capabilities.depth, runner.capabilities.pending_tokens) == (2, True)
         for chunks in ([[5]], [[5], [6]], [[5, 6]], [[5], [5, 6, 7]]):
@@ -91,7 +92,7 @@ def test_defaults_follow_the_device(model, gib, settings, tokens, sequences):
 @pytest.mark.parametrize(
     ("family", "settings", "kernel"),
     [
-        ("mixtral", {"quantization": "int8", "kv_cache_dtype": "int8"}, "_gather_members"),
+        ("mixtral", {"quantization": "int8", "kv_cache_dtype": "int8"}, "_route"),
         ("qwen3", {"attn": "flash-attn"}, "_store_kv"),  # through torch's own varlen_attn
     ],
 )
@@ -155,7 +156,8 @@ def test_sampling_reads_nothing_back_before_its_results():
 def test_the_cache_takes_what_the_largest_step_leaves(model, card, settings, gib):
     settings = SMALL | {"num_blocks": None, "max_num_seqs": 1 << 20, "max_num_batched_tokens": 2} | settings
     with plugged_in(Card(**card)) as card, open_runner(model, **settings) as runner:
-        assert runner.step.compiled.caches[0].nbytes == gib * GIB
+        logits = 0 if "enforce_eager" in settings else 16384  # two rows of 1,003 in a graph, in whole blocks
+        assert runner.step.compiled.caches[0].nbytes == gib * GIB - logits
         assert bool(card.graphs) != ("enforce_eager" in settings)
 
 

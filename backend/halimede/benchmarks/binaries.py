@@ -20,11 +20,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from halimede.kernels.backend import Precision
 from halimede.kernels.batch import StepContext
 from halimede.kernels.gpu.backend import GpuKernels
-from halimede.kernels.gpu.choice import AttentionCase, Case, DeltaCase, Size
+from halimede.kernels.gpu.choice import AttentionCase, DeltaCase, KernelCase, Size
 from halimede.kernels.layers import Attention, DeltaShape, Linear, Norm
 from halimede.kernels.weights.formats import LazyWeight, Part
 from halimede.kernels.weights.samples import random_quantized
-from halimede.measure.gpu_check.offline import CARDS, Launch, compiling_for
+from halimede.measure.gpu_check.offline import CARDS, KernelLaunch, compiling_for
 from halimede.models.layers import MLP, Block, Hidden, SelfAttention
 from halimede.protocol.cache import CacheGroup
 from halimede.runner.step.batch import BatchLimits, StagedWriter
@@ -45,7 +45,7 @@ class Loop:
         return sum(bool(re.match(pattern, operation)) for operation in self.operations)
 
 
-class Report(NamedTuple):
+class LoopReport(NamedTuple):
     title: str
     size: Size
     tile: str
@@ -101,7 +101,7 @@ def inner_loops(cubin: bytes) -> list[Loop]:
     return [loops[a, b] for a, b in spans if not any(a <= c and d <= b and (c, d) != (a, b) for c, d in spans)]
 
 
-def kernels() -> Iterator[tuple[str, Case, Size]]:
+def kernels() -> Iterator[tuple[str, KernelCase, Size]]:
     gated: dict[str, Any] = {"activation": "silu", "gated": True}
     for form in ("AWQ", "Q4_0", "Q4_K", "MXFP4", "fp8", None):
         for rows in (16, 4096):
@@ -123,7 +123,7 @@ def kernels() -> Iterator[tuple[str, Case, Size]]:
     yield "delta rule", DeltaCase("delta", "bfloat16", False, DeltaShape(16, 32, 128, 128, 4), 512), Size(1024, True)
 
 
-def report(title: str, case: Case, size: Size) -> Report:
+def report(title: str, case: KernelCase, size: Size) -> LoopReport:
     """Of the likeliest candidate that is ours."""
     trial = make_trial(case, _META, CARDS[_TARGET])
     name = next(each.name for each in trial.kernels.selector.candidates(case, size) if "warps" in each.name)
@@ -134,10 +134,10 @@ def report(title: str, case: Case, size: Size) -> Report:
     loops = inner_loops(launch.binary.asm["cubin"])
     loads = None if isinstance(case, DeltaCase) else max(loop.count(r"LDGSTS\S*\.128|UTMALDG") for loop in loops)
     spills, wgmma = sum(loop.count("LDL|STL") for loop in loops), all(loop.count(r"\wGMMA") for loop in loops)
-    return Report(title, size, name, _instructions_for_a_weight(launch, loops), spills, loads, wgmma)
+    return LoopReport(title, size, name, _instructions_for_a_weight(launch, loops), spills, loads, wgmma)
 
 
-def _instructions_for_a_weight(launch: Launch, loops: list[Loop]) -> float:
+def _instructions_for_a_weight(launch: KernelLaunch, loops: list[Loop]) -> float:
     given = launch.arguments
     if given.get("BITS") != 4:
         return 0
@@ -145,13 +145,13 @@ def _instructions_for_a_weight(launch: Launch, loops: list[Loop]) -> float:
 
 
 class _TorchLaunches(TorchDispatchMode):
-    def __init__(self, launches: list[Launch]) -> None:
+    def __init__(self, launches: list[KernelLaunch]) -> None:
         super().__init__()
         self._launches = launches
 
     def __torch_dispatch__(self, operation: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         if not (operation.is_view or "empty" in operation.__name__):
-            self._launches.append(Launch(operation.__name__, {}, None))
+            self._launches.append(KernelLaunch(operation.__name__, {}, None))
         if "out" in (kwargs or {}):  # not all of these can run on the meta device
             return kwargs["out"]
         return operation(*args, **kwargs or {})

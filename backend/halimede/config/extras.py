@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 MODULES = {
     "gateway": ("fastapi", "starlette", "uvicorn"),
-    "engine": ("torch", "numba", "llvmlite", "safetensors", "PIL"),
+    "engine": ("torch", "numba", "llvmlite", "safetensors", "PIL", "filelock"),
     "video": ("av",),
     "mooncake": ("mooncake", "aiohttp", "vllm_router"),
 }

@@ -13,12 +13,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from halimede.kernels.gpu.card import Card
+from halimede.kernels.gpu.card import CardProperties
 from halimede.kernels.gpu.choice import Size
 from tests.elsewhere import interpreted
 from tests.gpu.cases import EXPERTS, GATED, attention, product
 
-HOPPER = Card("NVIDIA H100", 90, 132, 227 << 10, interpreted=True)
+HOPPER = CardProperties("NVIDIA H100", 90, 132, 227 << 10, interpreted=True)
 
 
 def flash_attn_varlen_func(

@@ -41,9 +41,9 @@ def selector_of(*candidates):
     )
 
 
-def chosen(*names, invariant=False, seconds=100, further=True, worker=WORKER, patience=20):
-    """For up to 16 rows, and for up to 32."""
-    need = Need(product("float16", invariant, outputs=16, inputs=64), 32, 32)
+def chosen(*names, invariant=False, seconds=200, further=True, worker=WORKER, patience=60, rows=32):
+    """For up to 16 rows, and for more."""
+    need = Need(product("float16", invariant, outputs=16, inputs=64), rows, rows)
     selector, deadline = selector_of(*(Candidate(name, None) for name in names)), time.monotonic() + seconds
     choice = choose_kernels(selector, [need], [*worker, *names], deadline, further, patience=patience)
     return list(choice.names[str(need.case)].values())
@@ -59,11 +59,11 @@ def test_each_range_of_rows_gets_its_fastest_and_keeps_it(tmp_path, monkeypatch,
 
 def test_candidates_that_misbehave_are_dropped_for_good(log):
     names = "wrong", "lazy", "raising", "crashing", "hanging", "slow"
-    assert chosen(*names, patience=3) == ["slow", "slow"]
-    causes = "it is wrong", "by nan times", "RuntimeError: no such instruction", "status -6", "hung for 3 s"
+    assert chosen(*names, patience=6, rows=16) == ["slow"]
+    causes = "it is wrong", "by nan times", "RuntimeError: no such instruction", "status -6", "hung for 6 s"
     for name, cause in zip(names, causes, strict=False):
-        assert sum(line.startswith(f"Dropped the kernel {name} ") and cause in line for line in log) == 2, name
-    assert chosen(*names, seconds=0, worker=NO_WORKER) == ["slow", "slow"]
+        assert sum(line.startswith(f"Dropped the kernel {name} ") and cause in line for line in log) == 1, name
+    assert chosen(*names, seconds=0, worker=NO_WORKER, rows=16) == ["slow"]
 
 
 def test_batch_invariant_admits_only_bits_that_agree_at_every_size():

@@ -13,7 +13,7 @@ from halimede.kernels.eager.attention import TorchAttention
 from halimede.kernels.eager.backend import EagerKernels
 from halimede.kernels.gpu.attention.backends import FlashAttention, TunedAttention
 from halimede.kernels.gpu.attention.delta import DeltaScan
-from halimede.kernels.gpu.card import Card, find_card
+from halimede.kernels.gpu.card import CardProperties, find_card
 from halimede.kernels.gpu.choice import KernelChoice
 from halimede.kernels.gpu.interpreter import mend_interpreter
 from halimede.kernels.gpu.linear.floats import UnquantizedLinear
@@ -50,7 +50,7 @@ class GpuKernels(EagerKernels):
         adapters: AdapterRoom | None = None,
         attn: str = "default",
         portable: bool = False,
-        card: Card | None = None,
+        card: CardProperties | None = None,
     ) -> None:
         """With `portable`, each operation starts with the candidate that runs anywhere, not with the likeliest."""
         dtype, backends = precision.weights, ATTENTION_BACKENDS

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 
-class Card(NamedTuple):
+class CardProperties(NamedTuple):
     name: str
     capability: int  # of an NVIDIA card, such as 90; else 0
     processors: int
@@ -23,16 +23,16 @@ class Card(NamedTuple):
         return self.capability >= 80
 
 
-INTERPRETER = Card("Triton's interpreter", 0, 2, 1 << 20, interpreted=True)
+INTERPRETER = CardProperties("Triton's interpreter", 0, 2, 1 << 20, interpreted=True)
 
 
-def find_card(device: torch.device) -> Card:
+def find_card(device: torch.device) -> CardProperties:
     """Other vendors' cards appear as cuda too, and state capabilities that mean something else."""
     if device.type == "cpu":
         return INTERPRETER
     about = torch.get_device_module(device).get_device_properties(device.index or 0)
     nvidia = about.name.startswith(("NVIDIA", "Tesla"))
-    return Card(
+    return CardProperties(
         about.name,
         10 * about.major + about.minor if nvidia else 0,
         getattr(about, "multi_processor_count", 32),

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
 
-from halimede.kernels.gpu.card import Card
+from halimede.kernels.gpu.card import CardProperties
 from halimede.kernels.layers import Activation, DeltaShape
 from halimede.kernels.weights.formats import Format
 
@@ -20,7 +20,7 @@ class Size(NamedTuple):
         return f"{self.rows} in prompts" if self.prompt else str(self.rows)
 
 
-class Case(Struct, frozen=True, tag=True):
+class KernelCase(Struct, frozen=True, tag=True):
     """One operation at one shape. It holds all that the tuner needs to make inputs for it."""
 
     operation: str  # the name of the method or backend that offers the candidates
@@ -42,7 +42,7 @@ class Case(Struct, frozen=True, tag=True):
         return " ".join([self.operation, *words])
 
 
-class ProductCase(Case, frozen=True):
+class ProductCase(KernelCase, frozen=True):
     outputs: int
     inputs: int
     format: Format | None = None
@@ -61,7 +61,7 @@ class ProductCase(Case, frozen=True):
         return _PRODUCT_SIZES
 
 
-class AttentionCase(Case, frozen=True):
+class AttentionCase(KernelCase, frozen=True):
     heads: int
     kv_heads: int
     head_dim: int
@@ -78,7 +78,7 @@ class AttentionCase(Case, frozen=True):
         return _ATTENTION_SIZES
 
 
-class DeltaCase(Case, frozen=True):
+class DeltaCase(KernelCase, frozen=True):
     shape: DeltaShape
     span: int
 
@@ -101,7 +101,7 @@ class Candidate(NamedTuple):
 class Operation(Protocol):
     name: Any
 
-    def candidates(self, case: Any, card: Card, size: Size) -> list[Candidate]:
+    def candidates(self, case: Any, card: CardProperties, size: Size) -> list[Candidate]:
         """The likeliest first. The last runs anywhere, and is the same at every size, so it has one order of sums."""
 
 

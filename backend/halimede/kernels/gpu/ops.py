@@ -13,7 +13,7 @@ from torch import Tensor
 from halimede.kernels.eager.backend import EagerOps
 from halimede.kernels.gpu import lora, rowwise
 from halimede.kernels.gpu.attention import delta, store
-from halimede.kernels.gpu.choice import Case, Size
+from halimede.kernels.gpu.choice import KernelCase, Size
 from halimede.kernels.gpu.linear.base import DeviceLinear, DeviceProduct
 from halimede.kernels.gpu.linear.tiled import ExpertRoutes
 from halimede.kernels.gpu.rowwise import Fp8Rows
@@ -35,7 +35,7 @@ class GpuOps(EagerOps):
     fp8_copy: Fp8Copy | None = None  # the latest
     _next_matrix: Matrix | None = None
 
-    def run(self, case: Case, size: Size, *arguments: object) -> Any:
+    def run(self, case: KernelCase, size: Size, *arguments: object) -> Any:
         return self.kernels.selector.run(self, case, size, *arguments)
 
     def embed(self, table: Matrix, ids: Tensor, first: int = 0, scale: float = 1.0) -> Tensor:

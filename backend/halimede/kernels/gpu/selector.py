@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from loguru import logger
 
-from halimede.kernels.gpu.card import Card
-from halimede.kernels.gpu.choice import Candidate, Case, KernelChoice, Operation, Size
+from halimede.kernels.gpu.card import CardProperties
+from halimede.kernels.gpu.choice import Candidate, KernelCase, KernelChoice, Operation, Size
 
 if TYPE_CHECKING:
     from halimede.kernels.gpu.ops import GpuOps
@@ -14,25 +14,25 @@ if TYPE_CHECKING:
 
 class Selector:
     def __init__(
-        self, card: Card, operations: Iterable[Operation], choice: KernelChoice, only: Candidate | None = None
+        self, card: CardProperties, operations: Iterable[Operation], choice: KernelChoice, only: Candidate | None = None
     ) -> None:
         """`only` is for trying that candidate."""
         self.card, self.operations, self._choice, self._only = card, list(operations), choice, only
-        self._ranked: dict[tuple[Case, Size], list[Candidate]] = {}
+        self._ranked: dict[tuple[KernelCase, Size], list[Candidate]] = {}
 
     def choosing(self, choice: KernelChoice, only: Candidate | None = None) -> "Selector":
         return Selector(self.card, self.operations, choice, only)
 
-    def candidates(self, case: Case, size: Size) -> list[Candidate]:
+    def candidates(self, case: KernelCase, size: Size) -> list[Candidate]:
         operation = next(each for each in self.operations if each.name == case.operation)
         offered = operation.candidates(case, self.card, size)
         last = offered[-1]
         return [*{each.name: each for each in offered if each.name != last.name}.values(), last]
 
-    def chosen(self, case: Case, size: Size) -> Candidate:
+    def chosen(self, case: KernelCase, size: Size) -> Candidate:
         return self._rank(case, size)[0]
 
-    def run(self, ops: "GpuOps", case: Case, size: Size, *arguments: object) -> Any:
+    def run(self, ops: "GpuOps", case: KernelCase, size: Size, *arguments: object) -> Any:
         """One that was never tried may not compile here. The next then takes its place."""
         ranked = self._rank(case, size)
         while True:
@@ -45,7 +45,7 @@ class Selector:
                     "Dropped the kernel {} for {} at {} rows: {!r:.300}", ranked.pop(0).name, case, size, error
                 )
 
-    def _rank(self, case: Case, size: Size) -> list[Candidate]:
+    def _rank(self, case: KernelCase, size: Size) -> list[Candidate]:
         if self._only:
             return [self._only]
         if (case, size) not in self._ranked:

@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 import torch
 
 from halimede.kernels.batch import StepContext
-from halimede.kernels.gpu.card import Card
+from halimede.kernels.gpu.card import CardProperties
 from halimede.kernels.gpu.choice import AnyCase, AttentionCase, KernelChoice, ProductCase
 from halimede.kernels.moe import Experts
 from halimede.measure.gpu_check.limits import Limits
 from halimede.measure.gpu_check.stages import Verdict
 from halimede.runner.tuning.needs import Need
 from halimede.runner.tuning.timing import seconds_for
-from halimede.runner.tuning.trials import ProductTrial, Room, Trial, make_trial, product_case
+from halimede.runner.tuning.trials import ProductTrial, Trial, TrialRoom, make_trial, product_case
 from halimede.runner.tuning.tune import choose_kernels, count_workers, worker_command
 
 _ROWS = (1, 32, 256, 8192)
-_ROOM = Room(_ROWS[-1], cache_bytes=1 << 30)
+_ROOM = TrialRoom(_ROWS[-1], cache_bytes=1 << 30)
 # Microseconds at each of those, in 16 bits and in FP8.
 _PRODUCTS = {
     "QKV": (6144, 4096, (19.9, 22.1, 24.3, 531), (14.3, 14.3, 16.6, 325)),
@@ -36,13 +36,13 @@ _GPT_OSS_EXPERTS = 60, 201, 356, 3087
 _GATED: dict[str, Any] = {"activation": "silu", "gated": True}
 
 
-class Layer(NamedTuple):
+class TimedLayer(NamedTuple):
     title: str
     cases: tuple[AnyCase, ...]  # experts have two
     published: Mapping[int, float]  # microseconds, by rows
 
 
-def layers(dtype: str, card: Card) -> Iterator[Layer]:
+def layers(dtype: str, card: CardProperties) -> Iterator[TimedLayer]:
     """On the interpreter they are a 64th as wide."""
     shrink = 64 if card.interpreted else 1
 
@@ -63,24 +63,24 @@ def layers(dtype: str, card: Card) -> Iterator[Layer]:
         for title, (outputs, inputs, *times) in _PRODUCTS.items():
             options = _GATED if title == "gate and up" else {}
             case = product(form, outputs, inputs, prequantized=bool(form) and outputs > inputs, **options)
-            yield Layer(f"{title}, {kind}", (case,), dict(zip(_ROWS, times[index], strict=True)))
+            yield TimedLayer(f"{title}, {kind}", (case,), dict(zip(_ROWS, times[index], strict=True)))
         if card.fp8 or not form:
             heads, cache = (2, 1, 32) if card.interpreted else (32, 8, 128), "float8_e4m3fn" if form else dtype
             attention = partial(AttentionCase, "attention", dtype, False, *heads, cache, 16)
             *decodes, prompt = zip(_ROWS, _ATTENTION[index], strict=True)
-            yield Layer(f"decode attention at 1,024 tokens, {kind}", (attention(1024),), dict(decodes))
-            yield Layer(f"prompt attention, {kind}", (attention(8192),), dict([prompt]))
+            yield TimedLayer(f"decode attention at 1,024 tokens, {kind}", (attention(1024),), dict(decodes))
+            yield TimedLayer(f"prompt attention, {kind}", (attention(8192),), dict([prompt]))
         published = dict(zip(_ROWS, _QWEN_EXPERTS[index], strict=True))
-        yield Layer(f"Qwen3-30B-A3B's experts, {kind}", experts(form, 2048, 768, 128, 8), published)
+        yield TimedLayer(f"Qwen3-30B-A3B's experts, {kind}", experts(form, 2048, 768, 128, 8), published)
     published = dict(zip(_ROWS, _GPT_OSS_EXPERTS, strict=True))
-    yield Layer("gpt-oss-20b's experts, MXFP4", experts("MXFP4", 2880, 2880, 32, 4), published)
+    yield TimedLayer("gpt-oss-20b's experts, MXFP4", experts("MXFP4", 2880, 2880, 32, 4), published)
 
 
 class LayerTimer:
-    def __init__(self, device: torch.device, card: Card) -> None:
+    def __init__(self, device: torch.device, card: CardProperties) -> None:
         self._device, self._card, self._choice = device, card, KernelChoice()
 
-    def tune(self, name: str, wanted: list[Layer], seconds: float) -> Verdict:
+    def tune(self, name: str, wanted: list[TimedLayer], seconds: float) -> Verdict:
         """`name` is the `device` setting."""
         needs = [Need(case, _ROWS[-1], 256) for layer in wanted for case in layer.cases]
         selector, began = make_trial(needs[0].case, self._device, self._card).kernels.selector, time.monotonic()
@@ -88,7 +88,7 @@ class LayerTimer:
         self._choice = choose_kernels(selector, needs, command, began + seconds, further=True, workers=workers)
         return True, f"{time.monotonic() - began:.0f} s"
 
-    def judge(self, layer: Layer, limits: Limits) -> Verdict:
+    def judge(self, layer: TimedLayer, limits: Limits) -> Verdict:
         trials = [make_trial(case, self._device, self._card, _ROOM) for case in layer.cases]
         kernels, passed, cells = trials[0].kernels, True, []
         kernels.selector = kernels.selector.choosing(self._choice)

@@ -10,32 +10,32 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from halimede.kernels.gpu.card import Card
+from halimede.kernels.gpu.card import CardProperties
 
 CARDS = {
-    "sm_80": Card("NVIDIA A100", 80, 108, 163 << 10),
-    "sm_89": Card("NVIDIA L40S", 89, 142, 99 << 10),
-    "sm_90": Card("NVIDIA H100", 90, 132, 227 << 10),
-    "sm_100": Card("NVIDIA B200", 100, 148, 227 << 10),
-    "gfx942": Card("AMD Instinct MI300X", 0, 304, 64 << 10),
+    "sm_80": CardProperties("NVIDIA A100", 80, 108, 163 << 10),
+    "sm_89": CardProperties("NVIDIA L40S", 89, 142, 99 << 10),
+    "sm_90": CardProperties("NVIDIA H100", 90, 132, 227 << 10),
+    "sm_100": CardProperties("NVIDIA B200", 100, 148, 227 << 10),
+    "gfx942": CardProperties("AMD Instinct MI300X", 0, 304, 64 << 10),
 }
 
 
-class Launch(NamedTuple):
+class KernelLaunch(NamedTuple):
     name: str
     arguments: dict[str, Any]
     binary: Any  # Triton's CompiledKernel
 
 
 @contextmanager
-def compiling_for(target: str, build: bool = True) -> Iterator[list[Launch]]:
+def compiling_for(target: str, build: bool = True) -> Iterator[list[KernelLaunch]]:
     """Launches are listed instead of run, so their tensors may be on the meta device."""
-    capability, launches, run = CARDS[target].capability, list[Launch](), JITFunction.run
+    capability, launches, run = CARDS[target].capability, list[KernelLaunch](), JITFunction.run
     chip = GPUTarget("cuda", capability, 32) if capability else GPUTarget("hip", target, 64)
 
     def compile_only(kernel: Any, *, grid: object, warmup: bool, **arguments: Any) -> None:
         binary = run(kernel, grid=grid, warmup=True, **arguments) if build else None
-        launches.append(Launch(kernel.__name__, arguments, binary))
+        launches.append(KernelLaunch(kernel.__name__, arguments, binary))
 
     absent = SimpleNamespace(
         get_current_device=lambda: target, get_current_stream=lambda device: 0, get_current_target=lambda: chip

@@ -31,7 +31,7 @@ class Load(NamedTuple):
     published: float = 0  # the best of the peers there
 
 
-class Run(NamedTuple):
+class ModelRun(NamedTuple):
     shape: shapes.Shape
     settings: dict[str, Any]
     loads: tuple[Load, ...]
@@ -39,17 +39,17 @@ class Run(NamedTuple):
 
 _UNJUDGED = Load(1), Load(256)
 RUNS = {
-    "16 bits": Run(shapes.LLAMA_3_8B, {}, (Load(1, 170, 158), Load(256))),
-    "FP8": Run(
+    "16 bits": ModelRun(shapes.LLAMA_3_8B, {}, (Load(1, 170, 158), Load(256))),
+    "FP8": ModelRun(
         shapes.LLAMA_3_8B,
         {"quantization": "fp8", "kv_cache_dtype": "fp8"},
         (Load(1, 270, 227), Load(1024, 29000, 28035)),
     ),
-    "4 bits": Run(shapes.LLAMA_3_8B | shapes.AWQ, {}, (Load(1, 380, 255), Load(32))),
-    "batch-invariant": Run(shapes.LLAMA_3_8B, {"batch_invariant": True}, _UNJUDGED),
-    "MoE, 4 layers": Run(shapes.QWEN3_30B_A3B, {}, _UNJUDGED),
-    "hybrid, 4 layers": Run(shapes.QWEN3_5_27B, {}, _UNJUDGED),
-    "latent, 4 layers": Run(shapes.DEEPSEEK_V3, {}, _UNJUDGED),
+    "4 bits": ModelRun(shapes.LLAMA_3_8B | shapes.AWQ, {}, (Load(1, 380, 255), Load(32))),
+    "batch-invariant": ModelRun(shapes.LLAMA_3_8B, {"batch_invariant": True}, _UNJUDGED),
+    "MoE, 4 layers": ModelRun(shapes.QWEN3_30B_A3B, {}, _UNJUDGED),
+    "hybrid, 4 layers": ModelRun(shapes.QWEN3_5_27B, {}, _UNJUDGED),
+    "latent, 4 layers": ModelRun(shapes.DEEPSEEK_V3, {}, _UNJUDGED),
 }
 
 

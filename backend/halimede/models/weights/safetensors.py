@@ -13,8 +13,13 @@ from halimede.models.weights.files import FLOATS, TensorFiles
 from halimede.models.weights.layer import StoredLayer
 from halimede.protocol.errors import LoadError
 
-# The kernels work scales for activations out from the values that they meet. Only an FP8 cache reads those of K and V.
-_CALIBRATIONS = ("input_scale", "input_zero_point", "output_scale", "k_scale", "v_scale", "q_scale", "kv_scale")
+# The kernels work scales for activations out from the values that they meet.
+_CALIBRATIONS = ("input_scale", "input_zero_point", "output_scale", "q_scale")
+_CACHE_SCALES = (
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+)  # only an FP8 cache reads them, and 16-bit checkpoints have them too
 
 
 class CheckpointWeights(Weights):
@@ -22,6 +27,7 @@ class CheckpointWeights(Weights):
         self.files, self._quantization = TensorFiles(folder), quantization
         super().__init__(folder, self.files.stored)
         self._read |= {name for name in self._stored if quantization and name.endswith(_CALIBRATIONS)}
+        self._read |= {name for name in self._stored if name.endswith(_CACHE_SCALES)}
         if quantization and not any(stored.dtype not in FLOATS.values() for stored in self._stored.values()):
             raise LoadError(
                 f"{folder}: its quantization_config names {quantization.method}, but no tensor is quantized"

@@ -6,11 +6,11 @@ from msgspec import Struct
 from torch import Tensor
 
 from halimede.kernels.gpu.backend import GpuKernels
-from halimede.kernels.gpu.choice import AnyCase, AttentionCase, Candidate, Case, KernelChoice, ProductCase, Size
+from halimede.kernels.gpu.choice import AnyCase, AttentionCase, Candidate, KernelCase, KernelChoice, ProductCase, Size
 from halimede.kernels.gpu.ops import GpuOps
 from halimede.kernels.gpu.selector import Selector
 from halimede.runner.memory.rehearsal import rehearse
-from halimede.runner.model import Model
+from halimede.runner.model import Model, short_of_memory
 
 
 class Need(Struct, frozen=True):
@@ -34,7 +34,7 @@ class _Listing(Selector):
         super().__init__(real.card, real.operations, KernelChoice())
         self.rows: dict[Any, int] = {}
 
-    def run(self, ops: GpuOps, case: Case, size: Size, *arguments: Any) -> Tensor | None:
+    def run(self, ops: GpuOps, case: KernelCase, size: Size, *arguments: Any) -> Tensor | None:
         most = len(ops.batch.logits_indices) if ops.picked else ops.batch.max_tokens
         self.rows[case] = max(self.rows.get(case, 0), most)
         if isinstance(case, AttentionCase):
@@ -42,7 +42,7 @@ class _Listing(Selector):
             return queries.new_zeros(len(queries), layer.heads * layer.value_dim)
         return None
 
-    def chosen(self, case: Case, size: Size) -> Candidate:
+    def chosen(self, case: KernelCase, size: Size) -> Candidate:
         return self.candidates(case, size)[-1]
 
 
@@ -51,7 +51,8 @@ def find_needs(model: Model, kernels: GpuKernels) -> list[Need]:
     real = kernels.selector
     kernels.selector = listing = _Listing(real)
     try:
-        rehearse(model, briefly=True)
+        with short_of_memory("the largest step", "lower max_num_batched_tokens, max_num_seqs or max_model_len"):
+            rehearse(model, briefly=True)
     finally:
         kernels.selector = real
     return [Need(case, rows, len(kernels.batch.lengths)) for case, rows in listing.rows.items()]

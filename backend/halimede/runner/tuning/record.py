@@ -13,7 +13,7 @@ from loguru import logger
 
 from halimede.config.caches import cache_home
 from halimede.kernels import gpu
-from halimede.kernels.gpu.card import Card
+from halimede.kernels.gpu.card import CardProperties
 from halimede.kernels.gpu.choice import Outcomes
 
 
@@ -23,7 +23,7 @@ class TuningRecord(msgspec.Struct):
     chosen: dict[str, dict[str, str]] = {}  # by case and size. It is only shown: a start chooses from the outcomes
 
     @classmethod
-    def read(cls, card: Card) -> "TuningRecord":
+    def read(cls, card: CardProperties) -> "TuningRecord":
         about, path = describe(card), record_path(card)
         try:
             record = msgspec.json.decode(path.read_bytes(), type=cls)
@@ -34,7 +34,7 @@ class TuningRecord(msgspec.Struct):
             return cls(about)
         return record if record.about == about else cls(about)
 
-    def write(self, card: Card) -> None:
+    def write(self, card: CardProperties) -> None:
         """Only the holder of the lock may."""
         unfinished = record_path(card).with_suffix(".part")
         unfinished.write_bytes(msgspec.json.format(msgspec.json.encode(self), indent=1))
@@ -52,13 +52,13 @@ class TuningRecord(msgspec.Struct):
                 yield f"  up to {size}: {name} ({state}; {len(known)} tried, {dropped} dropped)"
 
 
-def describe(card: Card) -> str:
+def describe(card: CardProperties) -> str:
     sources = b"".join(file.read_bytes() for file in sorted(Path(gpu.__file__).parent.rglob("*.py")))
     parts = [card.name, f"{card.processors} processors", f"torch {torch.__version__}", f"triton {triton.__version__}"]
     parts += [f"flash-attn {found.version}" for found in metadata.distributions(name="flash-attn")]
     return ", ".join([*parts, f"kernels {hashlib.sha256(sources).hexdigest()[:12]}"])
 
 
-def record_path(card: Card) -> Path:
+def record_path(card: CardProperties) -> Path:
     name, digest = re.sub(r"\W+", "-", card.name), hashlib.sha256(describe(card).encode()).hexdigest()[:12]
     return cache_home() / "tuning" / f"{name}-{digest}.json"

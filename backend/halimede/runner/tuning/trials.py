@@ -14,8 +14,8 @@ from halimede.kernels.backend import Precision
 from halimede.kernels.batch import StepContext
 from halimede.kernels.eager.attention import TorchAttention
 from halimede.kernels.gpu.backend import GpuKernels
-from halimede.kernels.gpu.card import Card
-from halimede.kernels.gpu.choice import AttentionCase, Case, DeltaCase, KernelChoice, ProductCase, Size
+from halimede.kernels.gpu.card import CardProperties
+from halimede.kernels.gpu.choice import AttentionCase, DeltaCase, KernelCase, KernelChoice, ProductCase, Size
 from halimede.kernels.gpu.linear.tiled import ExpertRoutes
 from halimede.kernels.gpu.ops import Fp8Copy, GpuOps
 from halimede.kernels.layers import Attention, DeltaRule, Linear, Norm
@@ -34,14 +34,20 @@ _CONTEXT = 2048
 _FP8_SUMS = 2**-6  # Hopper's tensor cores keep only 14 bits of a running sum of FP8 products
 
 
-class Room(NamedTuple):
+class TrialRoom(NamedTuple):
     rows: int = 0  # if there may be more than the case's largest size has
     cache_bytes: int = 256 << 20
 
 
 class Trial(ABC):
     def __init__(
-        self, case: Case, device: torch.device, card: Card, room: Room, groups: tuple[CacheGroup, ...], cache: str
+        self,
+        case: KernelCase,
+        device: torch.device,
+        card: CardProperties,
+        room: TrialRoom,
+        groups: tuple[CacheGroup, ...],
+        cache: str,
     ) -> None:
         self._case, self.device, self.dtype = case, device, getattr(torch, case.dtype)
         self.shared = 37 if card.interpreted else _SHARED_TOKENS
@@ -81,7 +87,7 @@ class Trial(ABC):
 
 
 class ProductTrial(Trial):
-    def __init__(self, case: ProductCase, device: torch.device, card: Card, room: Room) -> None:
+    def __init__(self, case: ProductCase, device: torch.device, card: CardProperties, room: TrialRoom) -> None:
         super().__init__(case, device, card, room, (CacheGroup.full(16, 16),), case.dtype)
         self.case, count, self._fan = case, max(case.experts, 1), max(case.top_k, 1)
         distinct: Part = (self.random(_DISTINCT_ROWS, case.inputs) / case.inputs**0.5).to(self.dtype)
@@ -159,7 +165,7 @@ class ProductTrial(Trial):
 class AttentionTrial(Trial):
     """All sizes are checked on the last tokens of one sequence."""
 
-    def __init__(self, case: AttentionCase, device: torch.device, card: Card, room: Room) -> None:
+    def __init__(self, case: AttentionCase, device: torch.device, card: CardProperties, room: TrialRoom) -> None:
         group = CacheGroup.full(case.block_size, case.longest)
         super().__init__(case, device, card, room, (group,), case.cache)
         layer = Attention(case.heads, case.kv_heads, case.head_dim, case.head_dim**-0.5, case.window or None)
@@ -211,7 +217,7 @@ class AttentionTrial(Trial):
 
 
 class DeltaTrial(Trial):
-    def __init__(self, case: DeltaCase, device: torch.device, card: Card, room: Room) -> None:
+    def __init__(self, case: DeltaCase, device: torch.device, card: CardProperties, room: TrialRoom) -> None:
         shape, longest = case.shape, max(size.rows for size in case.sizes) + 1
         self._state = CacheGroup(case.span, -(-longest // case.span), reach=1, recurrent=True)
         super().__init__(case, device, card, room, (CacheGroup.full(2 * longest, longest), self._state), case.dtype)
@@ -247,8 +253,8 @@ class DeltaTrial(Trial):
         return self.kernels.ops(self.writer.write_chunks(chunks), cache)
 
 
-def make_trial(case: Case, device: torch.device, card: Card, room: Room | None = None) -> Trial:
-    room = room or Room()
+def make_trial(case: KernelCase, device: torch.device, card: CardProperties, room: TrialRoom | None = None) -> Trial:
+    room = room or TrialRoom()
     if isinstance(case, ProductCase):
         return ProductTrial(case, device, card, room)
     if isinstance(case, AttentionCase):

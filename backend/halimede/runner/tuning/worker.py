@@ -10,8 +10,8 @@ import msgspec
 import torch
 
 from halimede.config.devices import find_devices
-from halimede.kernels.gpu.card import Card, find_card
-from halimede.kernels.gpu.choice import Case, Outcome
+from halimede.kernels.gpu.card import CardProperties, find_card
+from halimede.kernels.gpu.choice import KernelCase, Outcome
 from halimede.runner.tuning.attempts import Attempt, AttemptResult
 from halimede.runner.tuning.timing import seconds_for
 from halimede.runner.tuning.trials import Trial, make_trial
@@ -22,9 +22,9 @@ _PR_SET_PDEATHSIG = 1
 class Bench:
     """It keeps the latest case's inputs."""
 
-    def __init__(self, device: torch.device, card: Card) -> None:
+    def __init__(self, device: torch.device, card: CardProperties) -> None:
         self._device, self._card = device, card
-        self._trials: dict[Case, Trial] = {}
+        self._trials: dict[KernelCase, Trial] = {}
 
     def attempt(self, attempt: Attempt) -> AttemptResult:
         begun = False
@@ -77,6 +77,7 @@ def main() -> None:
     torch.get_device_module(device).set_device(device)
     bench = Bench(device, find_card(device))
     torch.zeros(1, device=device)
+    torch.use_deterministic_algorithms(False)  # its first call imports for seconds, which is no candidate's time
     answers.write(b"\n")
     for line in sys.stdin.buffer:
         answers.write(msgspec.json.encode(bench.attempt(msgspec.json.decode(line, type=Attempt))) + b"\n")

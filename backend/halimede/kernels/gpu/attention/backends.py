@@ -11,7 +11,7 @@ from halimede.kernels.attention import AttentionBackend
 from halimede.kernels.backend import Precision
 from halimede.kernels.gpu.attention import flash, paged
 from halimede.kernels.gpu.attention.paged import AttentionTile, padded
-from halimede.kernels.gpu.card import Card
+from halimede.kernels.gpu.card import CardProperties
 from halimede.kernels.gpu.choice import AttentionCase, Candidate, Size
 from halimede.kernels.layers import Attention
 from halimede.protocol.errors import LoadError
@@ -48,7 +48,7 @@ class TunedAttention(AttentionBackend["GpuOps", Tensor, None]):
         )  # fmt: skip
         return ops.run(case, case.size_of(context.tokens, context.tokens > context.sequences), queries, layer)
 
-    def candidates(self, case: AttentionCase, card: Card, size: Size) -> list[Candidate]:
+    def candidates(self, case: AttentionCase, card: CardProperties, size: Size) -> list[Candidate]:
         width = padded(case.latent or case.head_dim)
         shapes = _LATENT_TILES if case.latent else _PROMPT_TILES if size.prompt else _DECODE_TILES
         tiles = [tile for shape in shapes if _fits(tile := AttentionTile(*shape), case, card, size)][:_MOST_TILES]
@@ -66,7 +66,7 @@ class TunedAttention(AttentionBackend["GpuOps", Tensor, None]):
         return ours
 
 
-def _fits(tile: AttentionTile, case: AttentionCase, card: Card, size: Size) -> bool:
+def _fits(tile: AttentionTile, case: AttentionCase, card: CardProperties, size: Size) -> bool:
     width, itemsize = padded(case.latent or case.head_dim), getattr(torch, case.dtype).itemsize
     key_bytes = max(itemsize, getattr(torch, case.cache).itemsize) * (case.head_dim if case.latent else 2 * width)
     buffers = tile.stages if card.capability >= 90 or not card.capability else tile.stages - 1

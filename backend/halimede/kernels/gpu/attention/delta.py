@@ -15,7 +15,7 @@ from torch import Tensor
 
 from halimede.kernels.gpu.attention.delta_chunks import scan_chunks
 from halimede.kernels.gpu.attention.delta_state import piece, seen
-from halimede.kernels.gpu.card import Card
+from halimede.kernels.gpu.card import CardProperties
 from halimede.kernels.gpu.choice import Candidate, DeltaCase, Size
 from halimede.kernels.layers import PANEL, DeltaRule, DeltaShape
 
@@ -31,7 +31,7 @@ class DeltaScan:
 
     name = "delta"
 
-    def candidates(self, case: DeltaCase, card: Card, size: Size) -> list[Candidate]:
+    def candidates(self, case: DeltaCase, card: CardProperties, size: Size) -> list[Candidate]:
         found = [
             Candidate(f"chunks of {tokens}x{columns} warps={warps}", partial(_by_chunks, tokens, columns, warps))
             for tokens, columns, warps in _CHUNKS

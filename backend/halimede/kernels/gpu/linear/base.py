@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 
-from halimede.kernels.gpu.card import Card
+from halimede.kernels.gpu.card import CardProperties
 from halimede.kernels.gpu.choice import Candidate, ProductCase, Size
 from halimede.kernels.gpu.linear.tiled import ExpertRoutes, Tile
 from halimede.kernels.linear import LinearMethod, PackedWeights, Product, Segment
@@ -36,7 +36,7 @@ class DeviceLinear(LinearMethod["GpuOps", Tensor, ExpertRoutes]):
     takes_fp8 = False  # some of its candidates do
 
     @abstractmethod
-    def candidates(self, case: ProductCase, card: Card, size: Size) -> list[Candidate]: ...
+    def candidates(self, case: ProductCase, card: CardProperties, size: Size) -> list[Candidate]: ...
 
     @abstractmethod
     def rows_of(self, weights: PackedWeights, rows: Tensor, dtype: torch.dtype) -> Tensor:
@@ -83,7 +83,9 @@ def rows_each(case: ProductCase, size: Size) -> int:
     return min(size.rows, 2 * size.rows * case.top_k // case.experts) if case.experts else size.rows
 
 
-def tiles(case: ProductCase, card: Card, size: Size, itemsize: int, depth: int = 0, weight_bits: int = 0) -> list[Tile]:
+def tiles(
+    case: ProductCase, card: CardProperties, size: Size, itemsize: int, depth: int = 0, weight_bits: int = 0
+) -> list[Tile]:
     """`itemsize` is of the inputs. A method may fix a step's `depth`, and keep narrower weights in shared memory."""
     rows, found = rows_each(case, size), []
     for m, n, row_bytes, warps, stages in next(shapes for most, shapes in _TILES.items() if rows <= most):
@@ -100,7 +102,7 @@ def portable_tile(itemsize: int, depth: int = 0) -> Tile:
     return Tile(32, 64, depth or 128 // itemsize, 4, 2)
 
 
-def _with_parts(tile: Tile, case: ProductCase, card: Card, size: Size) -> list[Tile]:
+def _with_parts(tile: Tile, case: ProductCase, card: CardProperties, size: Size) -> list[Tile]:
     """The likelier first. The parts follow from the matrix alone, so all sizes can have one order of sums."""
     steps, parts = triton.cdiv(case.depth or case.inputs, tile.k), 1
     while (

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halimede.kernels.gpu.card import Card
+from halimede.kernels.gpu.card import CardProperties
 from halimede.kernels.gpu.choice import Candidate, ProductCase, Size
 from halimede.kernels.gpu.linear import base
 from halimede.kernels.gpu.linear.base import DeviceLinear, DeviceProduct
@@ -40,7 +40,7 @@ class UnquantizedLinear(DeviceLinear):
     def rows_of(self, weights: PackedWeights, rows: Tensor, dtype: torch.dtype) -> Tensor:
         return weights.tensors["weights"].index_select(0, rows)
 
-    def candidates(self, case: ProductCase, card: Card, size: Size) -> list[Candidate]:
+    def candidates(self, case: ProductCase, card: CardProperties, size: Size) -> list[Candidate]:
         itemsize = getattr(torch, case.dtype).itemsize
         tiles = [*base.tiles(case, card, size, itemsize), base.portable_tile(itemsize)]
         ours = [Candidate(str(tile), partial(_tiled, tile)) for tile in tiles]

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halimede.kernels.gpu.card import Card
+from halimede.kernels.gpu.card import CardProperties
 from halimede.kernels.gpu.choice import Candidate, ProductCase, Size
 from halimede.kernels.gpu.linear import base
 from halimede.kernels.gpu.linear.base import DeviceLinear, DeviceProduct
@@ -52,7 +52,7 @@ class Fp8Linear(DeviceLinear):
         values = weights.tensors["codes"].index_select(0, rows).view(E4M3).float().unflatten(1, (-1, weights.block))
         return (values * weights.tensors["scales"].index_select(1, rows).T[..., None]).flatten(1).to(dtype)
 
-    def candidates(self, case: ProductCase, card: Card, size: Size) -> list[Candidate]:
+    def candidates(self, case: ProductCase, card: CardProperties, size: Size) -> list[Candidate]:
         itemsize, blocked = getattr(torch, case.dtype).itemsize, case.block < case.depth
         step = math.gcd(case.block, _BLOCK) if blocked else 0
         shapes = [

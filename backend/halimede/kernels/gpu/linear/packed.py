@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halimede.kernels.gpu.card import Card
+from halimede.kernels.gpu.card import CardProperties
 from halimede.kernels.gpu.choice import Candidate, ProductCase, Size
 from halimede.kernels.gpu.linear import base
 from halimede.kernels.gpu.linear.base import DeviceLinear, DeviceProduct
@@ -63,7 +63,7 @@ class PackedLinear(DeviceLinear):
     def rows_of(self, weights: PackedWeights, rows: Tensor, dtype: torch.dtype) -> Tensor:
         return _widened(weights, rows, dtype)
 
-    def candidates(self, case: ProductCase, card: Card, size: Size) -> list[Candidate]:
+    def candidates(self, case: ProductCase, card: CardProperties, size: Size) -> list[Candidate]:
         assert case.format
         itemsize, bits = getattr(torch, case.dtype).itemsize, case.format.bits
         shapes, found = base.tiles(case, card, size, itemsize, _STEP, weight_bits=bits + 3), []
