@@ -41,7 +41,7 @@ def on_both(precision, build, chunks, x, block_size=16):
             cache = torch.full((80, k.layout.block_bytes), 255, dtype=torch.uint8)  # NaN wherever nothing was written
             run = k.compile(lambda ops, operation=operation, rows=rows: Body([operation(ops, ops.wrap(rows))]), cache)
             for step in chunks:
-                rows.copy_(x)
+                rows.copy_(x.roll(-step[0].start, 0))
                 result = run(writer.write_chunks(step)).outputs[0].clone()
         results.append(result)
     return results

@@ -284,7 +284,8 @@ class Arena:
         if contender.kind == "transformers":
             python, model = Path(sys.executable), _checkpoint(self._model(contender)).path
         assert python and model
-        library = self._keep((contender.kind, model), lambda: Library(python, contender.kind, model, cpu_count()))
+        name = "-".join(filter(None, [contender.kind, contender.products]))
+        library = self._keep((name, model), lambda: Library(python, name, model, cpu_count()))
         self.versions[contender.kind] = library.version
         return library
 
@@ -321,6 +322,7 @@ class Arena:
             "--quantization=int4": contender.int4,
             "--kv-cache-dtype=int8": contender.int8_cache,
             f"--speculative-tokens={SPECULATIVE_TOKENS}": contender.speculative,
+            f"--cpu-products={contender.products}": bool(contender.products),
             "--self-draft": contender.draft == "self",
         }
         if contender.draft not in ("", "self"):

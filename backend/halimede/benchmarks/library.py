@@ -1,4 +1,4 @@
-"""Runs a peer that is a library: `python library.py {openvino,transformers} MODEL THREADS`.
+"""Runs a peer that is a library: `python library.py {openvino,transformers,transformers-bfloat16} MODEL THREADS`.
 
 A line of input is {"prompts": [[id, ...], ...], "tokens": n}, and its answer {"seconds": s, "tokens": all generated}.
 This file imports nothing of Halimede's, because it runs in the peer's own environment.
@@ -31,12 +31,12 @@ def load_openvino(model: str, threads: int) -> tuple[Generate, str]:
     return generate, genai.__version__
 
 
-def load_transformers(model: str, threads: int) -> tuple[Generate, str]:
+def load_transformers(model: str, threads: int, dtype: str = "float32") -> tuple[Generate, str]:
     import torch
     import transformers
 
     torch.set_num_threads(threads)
-    network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
     network.generation_config.eos_token_id = None
 
     @torch.inference_mode()
@@ -52,7 +52,10 @@ def main() -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # the libraries print their own notes
     name, model, threads = sys.argv[1:]
-    generate, version = {"openvino": load_openvino, "transformers": load_transformers}[name](model, int(threads))
+    if name == "openvino":
+        generate, version = load_openvino(model, int(threads))
+    else:
+        generate, version = load_transformers(model, int(threads), *name.split("-")[1:])
     print(json.dumps({"version": version}), file=answers)
     for line in sys.stdin:
         call = json.loads(line)

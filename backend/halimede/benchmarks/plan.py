@@ -37,12 +37,13 @@ class Contender:
     hybrid: bool = False  # runs a model with recurrent layers
     int8: bool = False
     int4: bool = False
-    gguf: str = ""  # the type of the GGUF file that it serves, if that is a 4-bit one
+    gguf: str = ""  # the type of the GGUF file that it serves, if that is of the third model
     int8_cache: bool = False
     speculative: bool = False
     largest: bool = False  # runs the third model at 16 bits
     draft: Literal["", "small", "small-int8", "self", "random"] = ""  # small is the first model
     ranks: int = 1
+    products: Literal["", "float32", "bfloat16"] = ""  # unless they are the default
 
 
 Side = tuple[Contender, Workload]
@@ -100,14 +101,32 @@ def _versus(
     return Comparison(name, title or _title(workload), (ours, workload), (theirs, workload), rule, target)
 
 
-def _only_avx2() -> bool:
-    flags = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
-    return "avx2" in flags and "avx512f" not in flags
+def _has(flag: str) -> bool:
+    return sys.platform == "linux" and flag in Path("/proc/cpuinfo").read_text().split()
+
+
+def _matrix_unit() -> list[Comparison]:
+    """The largest model in bfloat16. A host without a matrix unit has only the row for one stream."""
+    ours, one = Contender("Halimede 16-bit", "triton", largest=True), Workload("rate", 1, 16, 32)
+    plan = [_versus("bfloat16-llama", ours, replace(LLAMA_CPP, largest=True), one, 1.5)]
+    if not (_has("amx_bf16") or (_has("avx512_bf16") and _has("sse4a"))):
+        return plan
+    exact = replace(ours, label="with float32 products", products="float32")
+    peers = {"transformers": Contender("transformers bfloat16", "transformers", largest=True, products="bfloat16")}
+    if _has("amx_bf16"):
+        peers["openvino"] = Contender("OpenVINO 16-bit", "openvino", largest=True)
+    loads = {"32": Workload("rate", 32, 16, 24)} | {str(n): Workload("first_token", 1, n, 1) for n in (256, 1024)}
+    for name, peer in peers.items():
+        plan += [_versus(f"bfloat16-{name}-{key}", ours, peer, workload, 1.3) for key, workload in loads.items()]
+    for key, workload in ({"1": one} | loads).items():
+        plan.append(replace(_versus(f"bfloat16-float32-{key}", ours, exact, workload, 1), rule=">="))
+    sides = (ours, replace(PERPLEXITY, requests=16)), (exact, replace(PERPLEXITY, requests=16))
+    return [*plan, Comparison("bfloat16-perplexity", "Perplexity on GSM8K", *sides, "<=", 1.003, 1, noisy=False)]
 
 
 def _four_bits() -> list[Comparison]:
     """The third and largest model, on the same file as llama.cpp."""
-    one, wide = Workload("rate", 1, 16, 48), not _only_avx2()
+    one, wide = Workload("rate", 1, 16, 48), _has("avx512f") or not _has("avx2")
     loads = {
         "1": (one, 1.5),
         "8": (Workload("rate", 8, 16, 24), 3 if wide else 2),
@@ -118,9 +137,13 @@ def _four_bits() -> list[Comparison]:
         ours = Contender(f"Halimede {kind.upper()}", "triton", gguf=kind)
         theirs = Contender(f"llama.cpp {kind.upper()}", "llama.cpp", gguf=kind)
         for key, (workload, target) in loads.items():
-            plan.append(_versus(f"{kind}-{key}", ours, theirs, workload, target))
+            on_tiles = kind == "q4_k_m" and key != "1" and _has("amx_int8")
+            plan.append(_versus(f"{kind}-{key}", ours, theirs, workload, 3.5 if on_tiles else target))
         sides = (ours, replace(one, kind="reading")), (replace(OURS, label="the machine"), Workload("bandwidth"))
         plan.append(Comparison(f"{kind}-bandwidth", "Weights read while decoding", *sides, ">=", 0.85))
+
+    eight = Contender("Halimede Q8_0", "triton", gguf="q8_0")
+    plan.append(_versus("q8_0-1", eight, replace(eight, label="llama.cpp Q8_0", kind="llama.cpp"), one, 1.5))
 
     int4, allowed = Contender("Halimede int4", "triton", int4=True), replace(ours, label="allowed")
     for title, workload in (("Size", Workload("size")), ("Perplexity", replace(PERPLEXITY, requests=16))):
@@ -171,7 +194,8 @@ def _host() -> list[Comparison]:
 
 
 def _comparisons() -> list[Comparison]:
-    plan = _four_bits() + [_versus(f"llama-{key}", OURS, LLAMA_CPP, workload, 1.5) for key, workload in MAIN.items()]
+    plan = _four_bits() + _matrix_unit()
+    plan += [_versus(f"llama-{key}", OURS, LLAMA_CPP, workload, 1.5) for key, workload in MAIN.items()]
     for streams in (1, 8):
         workload = Workload("rate", streams, 16, 32)
         ours, theirs = replace(OURS, large=True), replace(LLAMA_CPP, large=True)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from halimede.config.devices import VENDORS, collectives, find_devices, installed_plugins
 from halimede.config.host import available_memory, cpu_count
+from halimede.config.numa import numa_nodes
 from halimede.protocol.errors import LoadError
 from halimede.serving.triton import programs
 
@@ -54,7 +55,8 @@ def _hardware(name: str) -> Iterator[Finding]:
     except Exception as error:  # a broken build, or a plug-in that torch loads by itself
         yield "torch", f"cannot be imported: {error}", True
         return
-    yield "host", f"{cpu_count()} cores, {available_memory() / 2**30:.1f} GiB available", False
+    nodes = f" on {len(numa_nodes())} NUMA nodes" * (len(numa_nodes()) > 1)
+    yield "host", f"{cpu_count()} cores{nodes}, {available_memory() / 2**30:.1f} GiB available", False
     present = set()
     for other in installed_plugins() if name == "auto" else [name]:
         try:
@@ -68,7 +70,7 @@ def _hardware(name: str) -> Iterator[Finding]:
         yield from _accelerator(kind, count)
         return
 
-    from halimede.kernels.cpu.runtime.target import HOST
+    from halimede.kernels.cpu.runtime.target import HOST, MATRIX_UNIT
 
     yield "device", "cpu", False
     if name == "auto" and not torch.cuda.is_available() and (tool := shutil.which("nvidia-smi")):
@@ -79,6 +81,11 @@ def _hardware(name: str) -> Iterator[Finding]:
         )
     slow = "torch, which is slower: the CPU kernels need Linux on AArch64, or on x86-64 with AVX2"
     yield "kernels", "cpu" if HOST else slow, not HOST
+    if HOST:
+        from halimede.kernels.cpu.matrix_unit import matrix_unit_fault
+
+        fault = matrix_unit_fault()
+        yield "matrix unit", f"none: {fault}" if fault else MATRIX_UNIT, bool(fault) and MATRIX_UNIT != "none"
     if os.environ.get("TRITON_INTERPRET") == "1":
         yield from _choices(torch.device("cpu"))
 

@@ -73,6 +73,9 @@ class EngineConfig(BaseModel):
     attn: Literal["default", "paged-attn", "flash-attn", "torch"] = Field(
         default="default", description="the gpu kernels' attention; flash-attn makes 256 the default block size"
     )
+    cpu_products: Literal["auto", "float32", "bfloat16"] = Field(
+        default="auto", description="auto: bfloat16 on a CPU with a matrix unit; float32 has the same bits on every CPU"
+    )
     threads: int | None = Field(default=None, ge=1, description="CPU threads of each rank (default: its share)")
     enforce_eager: bool = Field(default=False, description="do not capture CUDA graphs; no effect on CPU")
     batch_invariant: bool = Field(

@@ -26,6 +26,7 @@ class Precision:
     weights: torch.dtype  # of those that are not quantized
     cache: torch.dtype
     batch_invariant: bool = False  # sums keep one order whatever the batch, as they always do in the CPU kernels
+    bfloat16_products: bool = False  # on a CPU's matrix unit; otherwise a CPU multiplies in float32
 
 
 @dataclass

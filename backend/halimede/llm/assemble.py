@@ -17,6 +17,7 @@ from halimede.config.extras import MissingExtra, require_torch
 from halimede.config.kv_transfer import read_transfer
 from halimede.config.layout import Layout, plan_layout
 from halimede.config.lora import named_adapters
+from halimede.config.numa import numa_nodes, suggest_layout
 from halimede.config.speculation import open_draft, read_speculation
 from halimede.engine.engine import Engine
 from halimede.engine.replica import Fuse
@@ -85,6 +86,9 @@ def _start(config: EngineConfig, checkpoint: Checkpoint, layout: Layout, in_proc
     if not is_native(config, checkpoint):  # transformers' code is given no images
         checkpoint = replace(checkpoint, text_only=True)
     config, accelerated = with_device_defaults(config, checkpoint, layout), accelerator(config) is not None
+    heads = checkpoint.text_config.get("num_attention_heads") or 1
+    if not accelerated and (advice := suggest_layout(len(numa_nodes()), len(layout.devices), heads)):
+        logger.info(advice)
 
     def promised() -> int:
         return sum(engine.promised_bytes for engine in _engines.copy() if engine.config is not config)

@@ -15,6 +15,7 @@ from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.host import cpu_count
 from halimede.config.layout import Layout
+from halimede.config.numa import numa_nodes, place_ranks
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Brief:
     link: int  # these two are file descriptors
     memory: int
     promised: int
+    cores: list[int]  # that it keeps to if it runs on the CPU; none for any
 
 
 class RankProcesses:
@@ -35,20 +37,21 @@ class RankProcesses:
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint, layout: Layout) -> None:
         self._config, self._checkpoint, self._layout = config, checkpoint, layout
         self.by_rank: dict[int, subprocess.Popen[bytes]] = {}
+        places = place_ranks(numa_nodes(), len(layout.devices), cpu_count(), config.threads)
+        self._places = dict(zip(layout.devices, places, strict=True))
 
     def start(self, replica: int, connections: dict[int, socket.socket], promised: int = 0) -> None:
-        threads = self._config.threads or max(1, cpu_count() // len(self._layout.devices))
-        config = self._config.model_dump() | {"model": str(self._checkpoint.path.resolve()), "threads": threads}
-        path = os.pathsep.join(map(os.path.abspath, sys.path))
-        environment = os.environ | {"PYTHONPATH": path, "PYTHONSAFEPATH": "1", "OMP_NUM_THREADS": str(threads)}
-        memory = _shared_memory()
+        path, memory = os.pathsep.join(map(os.path.abspath, sys.path)), _shared_memory()
         try:
             for rank, connection in connections.items():
+                cores, threads = self._places[replica, rank]
+                config = self._config.model_dump() | {"model": str(self._checkpoint.path.resolve()), "threads": threads}
+                environment = os.environ | {"PYTHONPATH": path, "PYTHONSAFEPATH": "1", "OMP_NUM_THREADS": str(threads)}
                 command = [sys.executable, "-m", "halimede.workers.rank", f"replica={replica}", f"rank={rank}"]
                 self.by_rank[rank] = process = subprocess.Popen(
                     command, stdin=subprocess.PIPE, env=environment, pass_fds=(connection.fileno(), memory)
                 )
-                brief = Brief(config, replica, rank, link=connection.fileno(), memory=memory, promised=promised)
+                brief = Brief(config, replica, rank, connection.fileno(), memory, promised, sorted(cores or ()))
                 assert process.stdin
                 with contextlib.suppress(BrokenPipeError), process.stdin:  # its death shows on its link
                     process.stdin.write(json.dumps(asdict(brief)).encode())

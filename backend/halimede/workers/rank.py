@@ -80,6 +80,8 @@ def _load(config: EngineConfig, brief: Brief, link: Connection) -> "ModelRunner"
     tp, index = config.tensor_parallel_size, layout.devices[replica, rank]
     parallel = ParallelState(rank % tp, tp, rank // tp, config.pipeline_parallel_size)
     device, communicator = choose_device(config, index), None
+    if device.type == "cpu" and brief.cores:  # before the threads that compute are started, which inherit it
+        os.sched_setaffinity(0, brief.cores)
 
     address = link.receive().address
     host = link.socket.getsockname()[0] if layout.node else None

@@ -9,9 +9,11 @@ from torch import Tensor
 from halimede.kernels.backend import Forwarded, Kernels, ModelCode, Precision, RunBody
 from halimede.kernels.batch import Batch, StepContext
 from halimede.kernels.cpu.attention.backends import PagedAttention, PagedLatentAttention, PanelCacheLayout
+from halimede.kernels.cpu.linear.bfloat16 import Bfloat16Linear
 from halimede.kernels.cpu.linear.dense import FloatLinear
 from halimede.kernels.cpu.linear.quantized import QuantizedLinear
 from halimede.kernels.cpu.linear.store import CpuMatrixStore
+from halimede.kernels.cpu.matrix_unit import rows_for_tiles
 from halimede.kernels.cpu.moe import CpuMoe
 from halimede.kernels.cpu.ops import CpuOps
 from halimede.kernels.cpu.runtime.pool import Pool
@@ -22,7 +24,7 @@ from halimede.kernels.weights.lora import AdapterRoom
 
 LINEAR_METHODS = [
     FloatLinear(),
-    QuantizedLinear(),
+    QuantizedLinear(rows_for_tiles),
 ]
 ATTENTION_BACKENDS = [
     PagedAttention(),
@@ -41,7 +43,8 @@ class CpuKernels(Kernels):
         super().__init__(batch, precision, ATTENTION_BACKENDS)
         self.pool = threads if isinstance(threads, Pool) else Pool(threads)
         self.layout = PanelCacheLayout(batch.groups, precision.cache, self.device)
-        self.matrices = CpuMatrixStore(LINEAR_METHODS, precision.weights, adapters, self.pool.threads)
+        methods = [Bfloat16Linear(), *LINEAR_METHODS] if precision.bfloat16_products else LINEAR_METHODS
+        self.matrices = CpuMatrixStore(methods, precision.weights, adapters, self.pool.threads)
         self.moe, self.sampler = CpuMoe(), CpuSampler(self.pool, len(batch.logits_indices))
         self.activations = Activations()
 

@@ -9,7 +9,7 @@ from halimede.kernels.cpu.linear.dense import float_block
 from halimede.kernels.cpu.linear.panels import Jobs
 from halimede.kernels.cpu.runtime.compiler import Argument, native
 from halimede.kernels.cpu.runtime.pool import Grid, Kernel
-from halimede.kernels.cpu.runtime.recording import ROW_BLOCK, Buffer, integers
+from halimede.kernels.cpu.runtime.recording import Buffer, integers
 from halimede.kernels.cpu.runtime.simd import LANES, Ptr, as_ints, fma, load_first, splat, store_first
 from halimede.kernels.moe import Experts, MoeMethod
 
@@ -26,10 +26,10 @@ class CpuMoe(MoeMethod["CpuOps", Buffer, SortedPairs]):
     def route(self, ops: "CpuOps", logits: Buffer, layer: Experts) -> tuple[Buffer, Buffer]:
         chosen, shares = ops.new(logits, layer.top_k, torch.int32), ops.new(logits, layer.top_k)
         ops.launch(
-            route, Grid(logits.count, ROW_BLOCK), chosen=chosen.tensor, shares=shares.tensor, logits=logits.tensor,
-            experts=layer.count, top_k=layer.top_k, normalize=layer.normalize, sigmoid=layer.sigmoid,
-            bias=torch.zeros(layer.count) if layer.bias is None else layer.bias, groups=layer.groups,
-            top_groups=layer.top_groups,
+            route, Grid(logits.count, ops.recording.row_block), chosen=chosen.tensor, shares=shares.tensor,
+            logits=logits.tensor, experts=layer.count, top_k=layer.top_k, normalize=layer.normalize,
+            sigmoid=layer.sigmoid, bias=torch.zeros(layer.count) if layer.bias is None else layer.bias,
+            groups=layer.groups, top_groups=layer.top_groups,
         )  # fmt: skip
         return chosen, shares
 

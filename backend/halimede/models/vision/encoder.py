@@ -20,6 +20,7 @@ class Encoder(ABC):
         """A patch has `patch` pixels a side, and a token `merge` patches a side."""
         self._weights, self._kernels = weights, kernels
         self.patch, self.merge = patch, merge
+        self.operands = torch.bfloat16 if kernels.precision.bfloat16_products else kernels.dtype  # of products
 
     def __call__(self, arrays: dict[str, Any]) -> Tensor:
         """[levels, tokens, the text model's width]. Level 0 stands in for the tokens' embeddings."""
@@ -55,7 +56,14 @@ class Encoder(ABC):
         """Several names give their outputs side by side. A convolution over whole patches is such a layer too."""
         weight = torch.cat([self.read(name + ".weight", *shape).flatten(1) for name in names])
         bias = torch.cat([self.read(name + ".bias", shape[0]) for name in names]) if biased else None
-        return lambda x: F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+        operands = self.operands
+
+        def apply(x: Tensor) -> Tensor:
+            return F.linear(x.to(operands), weight.to(operands), None if bias is None else bias.to(operands)).to(
+                x.dtype
+            )
+
+        return apply
 
     def norm(self, name: str, width: int, eps: float = 1e-6) -> Layer:
         """It folds its input into rows of `width`."""
@@ -83,6 +91,7 @@ class Encoder(ABC):
 @dataclass
 class EncoderBlock:
     heads: int
+    operands: torch.dtype
     attention_norm: Layer
     qkv: Layer
     out: Layer
@@ -94,12 +103,13 @@ class EncoderBlock:
         q, k, v = self.qkv(self.attention_norm(x)).view(len(x), 3, self.heads, -1).unbind(1)
         if angles is not None:
             q, k = _rotate(q, angles[:, None]), _rotate(k, angles[:, None])
+        q, k, v = (part.to(self.operands) for part in (q, k, v))
         if windows is None:
             mixed = _attend(q[None], k[None], v[None])[0]
         else:
-            mixed, real = torch.empty_like(x), windows >= 0
+            mixed, real = torch.empty_like(x, dtype=self.operands), windows >= 0
             mixed[windows[real]] = _attend(q[windows], k[windows], v[windows], real[:, None, None])[real]
-        x = x + self.out(mixed)
+        x = x + self.out(mixed.to(x.dtype))
         return x + self.mlp(self.mlp_norm(x))
 
 

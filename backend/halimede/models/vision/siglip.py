@@ -31,6 +31,7 @@ class Siglip(Encoder):
         width = s.hidden_size
         return EncoderBlock(
             s.num_attention_heads,
+            self.operands,
             self.norm(prefix + "layer_norm1", width, s.layer_norm_eps),
             self.linear(*(f"{prefix}self_attn.{part}_proj" for part in "qkv"), shape=(width, width)),
             self.linear(prefix + "self_attn.out_proj", shape=(width, width)),

@@ -61,9 +61,9 @@ class Platform:
         weights, cache = " and ".join(common) or _name(self.precision.weights), _name(self.precision.cache)
         kernels, lazy = str(self.kind), block_bytes * (self.device.type == "cpu")
         if self.kind == "cpu":
-            from halimede.kernels.cpu.runtime.target import TARGET  # a GPU host need not have LLVM
+            from halimede.kernels.cpu.runtime.target import MATRIX_UNIT, TARGET  # a GPU host need not have LLVM
 
-            kernels = TARGET.name
+            kernels = MATRIX_UNIT if self.precision.bfloat16_products else TARGET.name
         return Footprint(str(self.device), kernels, weights, cache, weight_bytes, block_bytes, lazy)
 
     def writer(self, limits: BatchLimits) -> BatchWriter:
@@ -94,9 +94,13 @@ def choose_platform(
 ) -> Platform:
     device = choose_device(config, index)
     precision = _choose_precision(config, stored, device)
-    if not causal and device.type == "cpu" and config.kv_cache_dtype == "auto":  # an encoder keeps next to nothing
-        precision = replace(precision, cache=torch.float32)
     kind = _choose_kernels(config, device, precision, communicator)
+    precision = replace(precision, bfloat16_products=_on_matrix_unit(config, precision, kind, communicator))
+    if device.type == "cpu" and config.kv_cache_dtype == "auto":
+        if precision.bfloat16_products:
+            precision = replace(precision, cache=torch.bfloat16)
+        elif not causal:  # an encoder keeps next to nothing
+            precision = replace(precision, cache=torch.float32)
     if kind != "gpu" and config.attn in ("flash-attn", "torch"):
         logger.warning("attn {} has no effect on the {} kernels", config.attn, kind)
     if config.batch_invariant and (kind == "reference" or (kind == "gpu" and config.attn in ("flash-attn", "torch"))):
@@ -137,6 +141,25 @@ def _choose_precision(config: EngineConfig, stored: torch.dtype, device: torch.d
     elif config.kv_cache_dtype != "auto":
         cache = getattr(torch, config.kv_cache_dtype)
     return Precision(weights, cache, config.batch_invariant)
+
+
+def _on_matrix_unit(config: EngineConfig, precision: Precision, kind: Kind, communicator: Communicator | None) -> bool:
+    """All the ranks of a replica decide alike, so that their caches have one type."""
+    if config.cpu_products == "float32":
+        return False
+    if kind != "cpu":
+        fault: str | None = f"the {kind} kernels are in use"
+    elif precision.weights != torch.bfloat16:
+        fault = f"the weights are {_name(precision.weights)}; set dtype to bfloat16"
+    else:
+        from halimede.kernels.cpu.matrix_unit import matrix_unit_fault
+
+        fault = matrix_unit_fault()
+    if communicator and not communicator.minimum(int(fault is None)):
+        fault = fault or "another rank's processor has no matrix unit"
+    if fault and config.cpu_products == "bfloat16":
+        raise LoadError(f"cpu_products: bfloat16 is not possible, since {fault}")
+    return fault is None
 
 
 def _fp8_cache(config: EngineConfig, device: torch.device) -> torch.dtype:

@@ -122,7 +122,7 @@ class TransformersModel(Model):
 
     def _open_kernels(self, device: torch.device) -> Platform:
         # torch's threads do the matmuls here, and a second pool of spinning threads would fight them for the cores.
-        config = self._config.model_copy(update={"threads": 1, "enforce_eager": True})
+        config = self._config.model_copy(update={"threads": 1, "enforce_eager": True, "cpu_products": "float32"})
         tokens, full = config.max_num_batched_tokens, CacheGroup.full(config.block_size, self.checkpoint.max_model_len)
         platform = choose_platform(config, self._forward.model.dtype, device.index or 0)
         choose_device(config, self._forward.device.index or 0)  # the first stays the current one

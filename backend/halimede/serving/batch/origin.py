@@ -39,7 +39,7 @@ _NEUTRAL = {
 }
 _PLACES = {"model", "revision", "tokenizer", "lora_modules", "load_format"}  # it is their files that count
 _NOT_IN_0_2 = {
-    *("scheduling_policy", "max_logprobs", "max_tokenize_tokens", "tuning_seconds"),
+    *("scheduling_policy", "max_logprobs", "max_tokenize_tokens", "tuning_seconds", "cpu_products"),
     *("enable_log_requests", "enable_log_outputs", "max_log_len"),
 }
 _DESCRIPTIONS = (  # the small files of a model or a tokenizer

@@ -86,6 +86,7 @@ class Pixtral(Encoder):
         width, activation = s.hidden_size, F.silu if s.hidden_act == "silu" else F.gelu
         return EncoderBlock(
             s.num_attention_heads,
+            self.operands,
             self.rms_norm(prefix + "attention_norm", width, _EPS),
             self.linear(*(f"{prefix}attention.{part}_proj" for part in "qkv"), shape=(width, width), biased=False),
             self.linear(prefix + "attention.o_proj", shape=(width, width), biased=False),

@@ -65,6 +65,7 @@ class QwenEncoder(Encoder):
         width = s.hidden_size
         return EncoderBlock(
             s.num_heads,
+            self.operands,
             self.load_norm(prefix + "norm1", width),
             self.linear(prefix + "attn.qkv", shape=(3 * width, width)),
             self.linear(prefix + "attn.proj", shape=(width, width)),

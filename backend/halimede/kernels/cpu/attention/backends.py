@@ -1,5 +1,6 @@
 """The CPU's attention backends: the layout of the cache that they read, their plan, and their launches."""
 
+import math
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from halimede.kernels.cpu.attention import latent, paged
 from halimede.kernels.cpu.attention.paged import PAGE, SEGMENT, SPLIT_TOKENS
 from halimede.kernels.cpu.runtime.compiler import Argument
 from halimede.kernels.cpu.runtime.pool import NO_FLOATS, Grid
-from halimede.kernels.cpu.runtime.recording import ROW_BLOCK, Buffer, integers, scratch
+from halimede.kernels.cpu.runtime.recording import Buffer, integers, scratch
 from halimede.kernels.cpu.runtime.simd import LANES
 from halimede.kernels.layers import Attention
 from halimede.protocol.cache import UNLIMITED
@@ -48,11 +49,13 @@ def store_kv(ops: "CpuOps", qkv: Buffer, layer: Attention, angles: Buffer | None
     common.update(dim=layer.head_dim, slots=ops.batch.slots_of(layer))
     common.update(angles=angles.tensor if angles else NO_FLOATS, rotated=angles.width if angles else 0)
     if layer.latent:
-        ops.launch(latent.store_latent, Grid(qkv.count, ROW_BLOCK), qk=qkv.tensor, heads=layer.heads, **common)
+        ops.launch(
+            latent.store_latent, Grid(qkv.count, ops.recording.row_block), qk=qkv.tensor, heads=layer.heads, **common
+        )
         return
     q_norm, k_norm = layer.q_norm, layer.k_norm
     ops.launch(
-        paged.store_kv, Grid(qkv.count, ROW_BLOCK, layer.kv_heads), **common, qkv=qkv.tensor,
+        paged.store_kv, Grid(qkv.count, ops.recording.row_block, layer.kv_heads), **common, qkv=qkv.tensor,
         group=layer.heads // layer.kv_heads, kv_heads=layer.kv_heads, positions=ops.batch.positions,
         gains=NO_FLOATS if layer.gains is None else layer.gains, gained=layer.gains is not None,
         q_weight=q_norm.weight if q_norm else NO_FLOATS, k_weight=k_norm.weight if k_norm else NO_FLOATS,
@@ -89,11 +92,12 @@ class PagedAttention(AttentionBackend["CpuOps", Buffer, AttentionJobs]):
         batch, out, table = ops.batch, ops.new(queries, layer.heads * layer.value_dim), ops.batch.table_of(layer)
         common: dict[str, Argument] = {"out": out.tensor, "positions": batch.positions, "partials": plan.partials}
         reading = ops.kernels.layout.arguments(ops.cache, layer) | common
-        reading |= {"tables": table, "table_stride": table.stride(0), "jobs": plan.table}
+        reading |= {"tables": table, "table_stride": table.stride(0), "jobs": plan.table, "rounded": _operands(ops)}
         self.attend(ops, queries, layer, plan, reading)
+        parts = math.gcd(layer.heads, 16) if ops.kernels.pool.many else 1
         ops.launch(
-            paged.finish, Grid(plan.split_rows, 4), **common, **_visible(ops, layer), heads=layer.heads,
-            dim=layer.value_dim, skipped=(layer.head_dim - layer.value_dim) % LANES,
+            paged.finish, Grid(plan.split_rows, 4, parts), **common, **_visible(ops, layer), heads=layer.heads,
+            parts=parts, dim=layer.value_dim, skipped=(layer.head_dim - layer.value_dim) % LANES,
         )  # fmt: skip
         return out
 
@@ -115,10 +119,18 @@ class PagedLatentAttention(PagedAttention):
     def attend(
         self, ops: "CpuOps", queries: Buffer, layer: Attention, plan: AttentionJobs, reading: dict[str, Argument]
     ) -> None:
+        heads = math.gcd(layer.heads, LANES) if ops.kernels.pool.many else layer.heads  # of a task
         ops.launch(
-            latent.attend, Grid(plan.number, 1), **reading, qk=queries.tensor, heads=layer.heads, dim=layer.head_dim,
-            latent=layer.latent, scale=layer.scale,
+            latent.attend, Grid(plan.number, 1, layer.heads // heads), **reading, qk=queries.tensor, heads=heads,
+            all_heads=layer.heads, dim=layer.head_dim, latent=layer.latent, scale=layer.scale,
         )  # fmt: skip
+
+
+def _operands(ops: "CpuOps") -> Tensor:
+    """Only its type counts. A cache that is more exact than bfloat16, or has scales, keeps float32 products."""
+    precision = ops.kernels.precision
+    rounded = precision.bfloat16_products and precision.cache == torch.bfloat16
+    return torch.empty(1, dtype=torch.bfloat16 if rounded else torch.float32)
 
 
 def _visible(ops: "CpuOps", layer: Attention) -> dict[str, Argument]:

@@ -18,9 +18,19 @@ from halimede.kernels.cpu.attention.paged import (
     soften,
     whole_lanes,
 )
-from halimede.kernels.cpu.linear.tiles import matmul
+from halimede.kernels.cpu.attention.products import product
 from halimede.kernels.cpu.rowwise import copy
-from halimede.kernels.cpu.runtime.simd import LANES, Ptr, as_floats, as_longs, is_int8, load, load_first, store
+from halimede.kernels.cpu.runtime.simd import (
+    LANES,
+    Ptr,
+    as_floats,
+    as_kind_of,
+    as_longs,
+    is_int8,
+    load,
+    load_first,
+    store,
+)
 
 _RUN = 3 * PAGE  # tokens that are widened at a time
 
@@ -44,11 +54,11 @@ def store_latent(
 
 
 def attend(
-    index: int, _: int, __: int, scratch: Ptr, out: Ptr, qk: Ptr, heads: int, dim: int, latent: int,
+    index: int, _: int, part: int, scratch: Ptr, out: Ptr, qk: Ptr, all_heads: int, heads: int, dim: int, latent: int,
     cache: Ptr, block_stride: int, page_size: int, block_size: int, tables: Ptr, table_stride: int,
-    jobs: Ptr, positions: Ptr, partials: Ptr, scale: float,
+    jobs: Ptr, positions: Ptr, partials: Ptr, rounded: Ptr, scale: float,
 ) -> None:  # fmt: skip
-    """One job. Its values start at the panel that holds the latent's first dimension."""
+    """One job, for so many `heads`. Its values start at the panel that holds the latent's first dimension."""
     job = jobs + 4 * index
     blocks, start, tokens, only = tables + job[0] * table_stride, job[1], job[2] - job[1], job[3]
     rows, position, depth = tokens * heads, positions[start], whole_lanes(dim)
@@ -64,9 +74,11 @@ def attend(
     keys = as_longs(merged + rows * size)
     values = keys + PAGES
     query_panels = values + PAGES * panels
+    room, first_head = as_kind_of(query_panels + whole_lanes(columns // LANES), rounded), part * heads
 
     for row in range(columns):
-        panel, head = row // LANES * dim * LANES, qk + ((start + row // heads) * (heads + 1) + row % heads) * dim
+        panel = row // LANES * dim * LANES
+        head = qk + ((start + row // heads) * (all_heads + 1) + first_head + row % heads) * dim
         query_panels[row // LANES] = panel
         for at in range(dim):
             queries[panel + at * LANES + row % LANES] = head[at] * np.float32(scale) if row < rows else 0
@@ -88,22 +100,23 @@ def attend(
                 key = cache + (keys[(first + token) // PAGE] + token % PAGE * LANES)
                 for at in range(0, depth, LANES):
                     store(widened + (token * depth + at), load(key + at * PAGE))
-            matmul(
-                turned, columns, widened, depth, count, queries, query_panels, query_panels, columns // LANES, dim, dim
-            )
+            product(
+                room, turned, columns, widened, depth, count, queries, query_panels, query_panels, columns // LANES,
+                dim, dim, 0,
+            )  # fmt: skip
             for row in range(rows):
                 for token in range(count):
                     scores[row * SEGMENT + first + token] = turned[token * columns + row]
         for row in range(rows):
             seen, summary = position + row // heads + 1 - base, fresh + (row * size + padded)
             soften(scores + row * SEGMENT, pages, 0, seen, summary, cache + depth * PAGE, keys)
-        matmul(fresh, size, scores, SEGMENT, rows, cache, values, values, panels, length, PAGE)
+        product(room, fresh, size, scores, SEGMENT, rows, cache, values, values, panels, length, PAGE, base)
         for row in range(rows):
             merge(merged + row * size, fresh + row * size, padded)
 
     for row in range(rows):
-        state = merged + row * size
+        state, own = merged + row * size, (start + row // heads) * all_heads + first_head + row % heads
         if only < 0:
-            conclude(out + (start * heads + row) * latent, state + skipped, latent, state[padded + 1])
+            conclude(out + own * latent, state + skipped, latent, state[padded + 1])
         else:
-            copy(partials + ((only * SPLIT_TOKENS + start) * heads + row) * size, fresh + row * size, size)
+            copy(partials + (only * SPLIT_TOKENS * all_heads + own) * size, fresh + row * size, size)

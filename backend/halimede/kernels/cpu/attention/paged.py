@@ -11,7 +11,7 @@ import math
 
 import numpy as np
 
-from halimede.kernels.cpu.linear.tiles import matmul
+from halimede.kernels.cpu.attention.products import product
 from halimede.kernels.cpu.rowwise import copy, normalize
 from halimede.kernels.cpu.runtime.compiler import native
 from halimede.kernels.cpu.runtime.simd import (
@@ -19,6 +19,7 @@ from halimede.kernels.cpu.runtime.simd import (
     Ptr,
     absolute,
     as_floats,
+    as_kind_of,
     as_longs,
     exp,
     fma,
@@ -129,9 +130,13 @@ def segments(first_position: int, last_position: int, window: int) -> tuple[int,
 def attend(
     index: int, _: int, kv_head: int, scratch: Ptr, out: Ptr, qkv: Ptr, group: int, kv_heads: int, dim: int,
     cache: Ptr, block_stride: int, page_size: int, block_size: int, tables: Ptr, table_stride: int,
-    jobs: Ptr, positions: Ptr, ahead: Ptr, window: int, partials: Ptr, sinks: Ptr, sunk: int, scale: float,
+    jobs: Ptr, positions: Ptr, ahead: Ptr, window: int, partials: Ptr, sinks: Ptr, sunk: int,
+    rounded: Ptr, scale: float,
 ) -> None:  # fmt: skip
-    """One job, for all the query heads of one KV head. A state is a row's weighted values, maximum and sum."""
+    """One job, for all the query heads of one KV head. A state is a row's weighted values, maximum and sum.
+
+    Operands are rounded to the kind of `rounded`.
+    """
     job = jobs + 4 * index
     blocks, start, tokens, only = tables + job[0] * table_stride, job[1], job[2] - job[1], job[3]
     rows, padded, position = tokens * group, whole_lanes(dim), positions[start]
@@ -145,6 +150,7 @@ def attend(
     values = keys + 2 * PAGES
     value_panels = values + PAGES
     next_keys = value_panels + PAGES * panels
+    room = as_kind_of(next_keys + PAGES * panels, rounded)
 
     for row in range(rows):
         head = qkv + ((start + row // group) * (group + 2) * kv_heads + kv_head * group + row % group) * dim
@@ -170,12 +176,12 @@ def attend(
                 for at in range(0, dim * PAGE, 2 * PAGE):
                     prefetch(cache + (keys[page] + at))
 
-        matmul(scores, SEGMENT, queries, padded, rows, cache, keys, values, pages, dim, dim)
+        product(room, scores, SEGMENT, queries, padded, rows, cache, keys, values, pages, dim, dim, 0)
         for row in range(rows):
             seen, summary = position + row // group + 1 - base, fresh + (row * size + padded)
             scales, stop = cache + (dim + padded) * PAGE, seen + ahead[start + row // group]
             soften(scores + row * SEGMENT, pages, seen - window, stop, summary, scales, keys)
-        matmul(fresh, size, scores, SEGMENT, rows, cache, value_panels, next_keys, panels, length, PAGE)
+        product(room, fresh, size, scores, SEGMENT, rows, cache, value_panels, next_keys, panels, length, PAGE, base)
         for row in range(rows):
             merge(merged + row * size, fresh + row * size, padded)
 
@@ -188,12 +194,12 @@ def attend(
 
 
 def finish(
-    start: int, stop: int, _: int, merged: Ptr, out: Ptr, heads: int, dim: int, skipped: int,
+    start: int, stop: int, part: int, merged: Ptr, out: Ptr, heads: int, parts: int, dim: int, skipped: int,
     positions: Ptr, ahead: Ptr, window: int, partials: Ptr, sinks: Ptr, sunk: int,
 ) -> None:  # fmt: skip
     """Merges the segments that separate jobs computed. A state may have `skipped` values before the `dim` wanted."""
     padded = whole_lanes(skipped + dim)
-    for head in range(start * heads, stop * heads):
+    for head in range(start * heads + part, stop * heads, parts):
         begin(merged, padded, sinks + head % heads, sunk)
         position = positions[head // heads]
         first, last = segments(position, position + ahead[head // heads], window)

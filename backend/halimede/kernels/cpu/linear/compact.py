@@ -53,8 +53,8 @@ def encode(weight: torch.Tensor) -> Coded | None:
     return Coded(merged, scales, places, weight[outputs, inputs].float() / scales[outputs])
 
 
-def emit_rows(b: ir.IRBuilder, unit: ir.Value) -> Iterator[ir.Value]:
-    """A unit's rows as floats. Each is emitted only when it is asked for, which keeps few registers busy."""
+def emit_pairs(b: ir.IRBuilder, unit: ir.Value) -> Iterator[ir.Value]:
+    """A unit's rows as bfloat16s, two to a word. Each is emitted when asked for, which keeps few registers busy."""
     halves, words = ir.VectorType(I16, 2 * LANES), ir.VectorType(I32, LANES)
 
     def word(index: int) -> ir.Value:
@@ -63,16 +63,28 @@ def emit_rows(b: ir.IRBuilder, unit: ir.Value) -> Iterator[ir.Value]:
     def each(value: int) -> ir.Value:
         return simd.constant(halves, value)
 
-    def rows(codes: ir.Value) -> Iterator[ir.Value]:
-        pair = b.bitcast(b.or_(b.and_(codes, each(_KEPT)), each(_IMPLIED)), words)
-        yield b.bitcast(b.shl(pair, simd.constant(words, 16)), VECTOR)
-        yield b.bitcast(b.and_(pair, simd.constant(words, -0x10000)), VECTOR)
+    def restored(codes: ir.Value) -> ir.Value:
+        return b.bitcast(b.or_(b.and_(codes, each(_KEPT)), each(_IMPLIED)), words)
 
     for index in range(3):
-        yield from rows(word(index))
+        yield restored(word(index))
     top = b.and_(b.shl(word(0), each(1)), each(-0x1000))
     middle, low = b.and_(b.lshr(word(1), each(3)), each(0xF00)), b.and_(b.lshr(word(2), each(7)), each(0xFF))
-    yield from rows(b.ashr(b.or_(b.or_(top, middle), low), each(4)))
+    yield restored(b.ashr(b.or_(b.or_(top, middle), low), each(4)))
+
+
+def emit_rows(b: ir.IRBuilder, unit: ir.Value) -> Iterator[ir.Value]:
+    """The same as floats."""
+    for pair in emit_pairs(b, unit):
+        yield b.bitcast(b.shl(pair, simd.constant(pair.type, 16)), VECTOR)
+        yield b.bitcast(b.and_(pair, simd.constant(pair.type, -0x10000)), VECTOR)
+
+
+@primitive(types.none, Pointer, Pointer)
+def decode_unit(b: ir.IRBuilder, out: ir.Value, unit: ir.Value) -> None:
+    """Writes a unit's rows as in a panel of pairs."""
+    for index, pair in enumerate(list(emit_pairs(b, b.bitcast(unit, I32.as_pointer())))):
+        simd.write(b, b.gep(out, [I64(2 * index * LANES)]), pair)
 
 
 @primitive(types.none, Pointer, Pointer)

@@ -51,7 +51,7 @@ class FloatLinear(PanelLinear):
     `strays`, and those: 32 x input + column in the strip, then a float32's bits.
     """
 
-    name = "float"
+    name, paired = "float", False
 
     def supports(self, part: Part) -> bool:
         return isinstance(part, Tensor)
@@ -60,7 +60,7 @@ class FloatLinear(PanelLinear):
         first = parts[0]
         assert isinstance(first, Tensor)
         count, inputs = 2 * count_strips(len(first), gated) * len(parts), first.shape[1]
-        if first.dtype == torch.bfloat16 and (tensors := _compact(parts, gated, count, inputs, memory)):
+        if first.dtype == torch.bfloat16 and (tensors := pack_compact(parts, gated, count, inputs, memory)):
             return tensors
         panels = memory.take((count, inputs * LANES), first.dtype)
         for place, slab in slabs(parts, gated, inputs):
@@ -70,14 +70,22 @@ class FloatLinear(PanelLinear):
     def apply(self, ops: "CpuOps", segment: Segment, product: Product[Buffer, Jobs]) -> None:
         x = product.x
         launch(
-            ops, linear, segment, product, float_block(x.width), x=x.tensor, depth=x.width, **_named(segment.weights)
+            ops,
+            linear,
+            segment,
+            product,
+            float_block(x.width),
+            x=x.tensor,
+            depth=x.width,
+            **named_weights(segment.weights),
         )
 
     def embed(self, ops: "CpuOps", weights: PackedWeights, ids: Tensor, first: int, scale: float) -> Buffer:
         out = ops.new(ops.wrap(ids[:, None]), weights.inputs)
         return ops.each_row(
-            embed, out, width=out.width, ids=ids, first=first, count=weights.outputs, scale=scale, **_named(weights)
-        )
+            embed, out, width=out.width, ids=ids, first=first, count=weights.outputs, scale=scale, paired=self.paired,
+            **named_weights(weights),
+        )  # fmt: skip
 
 
 def float_block(inputs: int) -> int:
@@ -85,12 +93,14 @@ def float_block(inputs: int) -> int:
     return block_rows(4 * inputs, SINGLE_ROWS, _BLOCK_BYTES)
 
 
-def _named(weights: PackedWeights) -> dict[str, Argument]:
+def named_weights(weights: PackedWeights) -> dict[str, Argument]:
     absent: dict[str, Argument] = {"scales": NO_FLOATS, "firsts": NO_INTEGERS, "strays": NO_INTEGERS}
     return {**absent, **weights.tensors, "panel_size": weights.tensors["panels"].shape[1]}
 
 
-def _compact(parts: Sequence[Part], gated: bool, count: int, inputs: int, memory: WeightMemory) -> dict[str, Tensor]:
+def pack_compact(
+    parts: Sequence[Part], gated: bool, count: int, inputs: int, memory: WeightMemory
+) -> dict[str, Tensor]:
     """Empty if the weights do not suit the format."""
     words, scales = memory.take((count, inputs // UNIT * UNIT_WORDS), torch.int32), torch.empty(count, LANES)
     strips, strays = [], []
@@ -161,7 +171,7 @@ def _widened_matmul(sums: Ptr, x: Ptr, rows: int, depth: int, strip: Ptr, panel_
 
 def embed(
     start: int, stop: int, _: int, scratch: Ptr, out: Ptr, width: int, ids: Ptr, first: int, count: int,
-    panels: Ptr, panel_size: int, scales: Ptr, firsts: Ptr, strays: Ptr, scale: float,
+    panels: Ptr, panel_size: int, scales: Ptr, firsts: Ptr, strays: Ptr, paired: int, scale: float,
 ) -> None:  # fmt: skip
     """Reads rows back out of the packed form, so that a tied table is held once."""
     for row in range(start, stop):
@@ -174,6 +184,8 @@ def embed(
                 if depth % UNIT == 0:
                     widen_unit(scratch, panel + depth // UNIT * UNIT_WORDS)
                 value = scratch[depth % UNIT * LANES + column] * scales[index]
+            elif paired:
+                value = panel[(depth // 2 * LANES + column) * 2 + depth % 2]
             else:
                 value = lane(load(panel + depth * LANES), column)
             out[row * width + depth] = value * np.float32(scale)
@@ -181,5 +193,5 @@ def embed(
             strip, own = divmod(index, 2 * LANES)
             for stray in range(firsts[strip], firsts[strip + 1]):
                 depth, column = divmod(strays[2 * stray], 2 * LANES)
-                if column == own:
+                if column == own and depth < width:
                     out[row * width + depth] = as_floats(strays)[2 * stray + 1] * scales[index] * np.float32(scale)

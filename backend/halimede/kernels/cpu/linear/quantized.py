@@ -1,12 +1,13 @@
 """Quantized weights in panels. Activations are rounded to 8 bits, so that each group's sum is an exact integer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from halimede.kernels.cpu.linear.integer_tiles import MOST_TILES, on_tiles
 from halimede.kernels.cpu.linear.panels import (
     Jobs,
     PanelLinear,
@@ -40,7 +41,7 @@ from halimede.kernels.cpu.runtime.simd import (
 from halimede.kernels.cpu.runtime.target import TARGET
 from halimede.kernels.linear import PackedWeights, Product, Segment
 from halimede.kernels.memory import WeightMemory
-from halimede.kernels.weights.formats import GROUP, Part, Quantized
+from halimede.kernels.weights.formats import GROUP, Format, Part, Quantized
 
 if TYPE_CHECKING:
     from halimede.kernels.cpu.ops import CpuOps
@@ -52,6 +53,10 @@ _BLOCK_BYTES = 700 << 10  # of activations in a task: these tiles are fast enoug
 
 class QuantizedLinear(PanelLinear):
     name = "quantized"
+
+    def __init__(self, rows_for_tiles: Callable[[Format, int], int]) -> None:
+        """That gives the fewest rows of a task that go to AMX, for a format and its block."""
+        self._rows_for_tiles = rows_for_tiles
 
     def supports(self, part: Part) -> bool:
         return isinstance(part, Quantized)
@@ -81,7 +86,8 @@ class QuantizedLinear(PanelLinear):
         records = product.shared[form]
         launch(
             ops, linear, segment, product, block_rows(records.width, TILE_ROWS, _BLOCK_BYTES), x=records.tensor,
-            rows=x.count, record=layout.record, **_named(weights),
+            rows=x.count, record=layout.record, tiles_from=self._rows_for_tiles(weights.format, weights.block),
+            **_named(weights),
         )  # fmt: skip
 
     def embed(self, ops: "CpuOps", weights: PackedWeights, ids: Tensor, first: int, scale: float) -> Buffer:
@@ -144,7 +150,7 @@ def _round(record: Ptr, low: Vec, high: Vec, zero: int, halves: int) -> None:
 
 
 def linear(
-    start: int, stop: int, strip: int, sums: Ptr, x: Ptr, rows: Ptr, record: int,
+    start: int, stop: int, strip: int, sums: Ptr, x: Ptr, rows: Ptr, record: int, tiles_from: int,
     panels: Ptr, panel_bytes: int, blocks: int, groups: int,
     out: Ptr, stride: int, outputs: int, bias: Ptr, activation: int, gated: int, jobs: Ptr, expert_strips: int,
     terms: Ptr, terms_stride: int, adapters: Ptr, scale: float, limit: float,
@@ -153,23 +159,37 @@ def linear(
     if not expert_strips:  # blocks of rows meet between tiles
         start, stop = min(start + -start % TILE_ROWS, rows[0]), min(stop + -stop % TILE_ROWS, rows[0])
     start, stop, strip, stored = locate(start, stop, strip, jobs, expert_strips)
-    weights, depth = panels + 2 * stored * panel_bytes, blocks * groups
-    first, tiles = start // TILE_ROWS, (stop + TILE_ROWS - 1) // TILE_ROWS - start // TILE_ROWS
-    near = _NEAR_LEAD and stop - start <= 2 and tiles == 1 and panel_bytes > _LONG_PANEL
-    lead = _NEAR_LEAD if near else 2 * panel_bytes
-    for index in range(tiles):  # between them, they prefetch a strip's worth at an even pace
-        begin, end = max(start, (first + index) * TILE_ROWS), min(stop, (first + index + 1) * TILE_ROWS)
-        share = (panel_bytes << FRACTION) // tiles
-        tile(
-            end - begin, sums + (begin - start) * 2 * LANES,
-            x + ((first + index) * depth * TILE_ROWS + begin % TILE_ROWS) * record,
-            weights, panel_bytes, blocks, groups, (lead << FRACTION) + index * share, share // depth,
-        )  # fmt: skip
+    weights = panels + 2 * stored * panel_bytes
+    strip_sums(start, stop, sums, x, record, stop - start >= tiles_from, weights, panel_bytes, blocks, groups)
     bias, one = bias + 2 * stored * LANES, splat(1)
     finish(
-        out, stride, outputs, sums, start, stop, strip, bias, activation, gated, scale, limit, one, one,
-        terms, terms_stride, adapters,
+        out, stride, outputs, sums + start % TILE_ROWS * 2 * LANES, start, stop, strip, bias, activation, gated, scale,
+        limit, one, one, terms, terms_stride, adapters,
     )  # fmt: skip
+
+
+@native
+def strip_sums(
+    start: int, stop: int, sums: Ptr, x: Ptr, record: int, amx: bool, weights: Ptr, panel_bytes: int, blocks: int,
+    groups: int,
+) -> None:  # fmt: skip
+    """`sums` begins with the first row of `start`'s tile. Between them, the tiles prefetch a strip at an even pace."""
+    first, tiles = start // TILE_ROWS, (stop + TILE_ROWS - 1) // TILE_ROWS - start // TILE_ROWS
+    near = _NEAR_LEAD and stop - start <= 2 and tiles == 1 and panel_bytes > _LONG_PANEL
+    lead, depth = _NEAR_LEAD if near else 2 * panel_bytes, blocks * groups
+    for index in range(0, tiles, MOST_TILES if amx else 1):
+        share, row = (panel_bytes << FRACTION) // tiles, (first + index) * TILE_ROWS
+        own, inputs = sums + index * TILE_ROWS * 2 * LANES, x + row * depth * record
+        ahead = (lead << FRACTION) + index * share
+        if amx:
+            count = min(tiles - index, MOST_TILES)
+            on_tiles(count, own, inputs, weights, panel_bytes, blocks, groups, ahead, count * share // depth)
+        else:
+            skipped, height = max(start - row, 0), min(stop, row + TILE_ROWS) - max(start, row)
+            tile(
+                height, own + skipped * 2 * LANES, inputs + skipped * record, weights, panel_bytes, blocks, groups,
+                ahead, share // depth,
+            )  # fmt: skip
 
 
 def embed(

@@ -34,6 +34,8 @@ _HEIGHTS = [height for height in (1, 2, 3, 4, 5, 6, 8, 10, 12) if height <= TILE
 _UNROLLED = 4  # sums; with more, a whole group's code is too long for the processor's cache of decoded instructions
 _N = types.int64
 
+Factors = tuple[ir.Value, ir.Value | None]
+
 
 @primitive(types.none, _N, Pointer, Pointer, Pointer, _N, _N, _N, _N, _N)
 def tile(b: ir.IRBuilder, height: ir.Value, sums: ir.Value, x: ir.Value, strip: ir.Value, *sizes: ir.Value) -> None:
@@ -90,24 +92,44 @@ def _add_group(b: ir.IRBuilder, layout: PanelLayout, homes: list[list[ir.Value]]
     with simd.loop(b, I64(runs)) as run:
         sums = _float_sums(b, rows, codes) if layout.fp8 else _integer_sums(b, layout, rows, codes, run, runs)
         simd.fence(b)
-        factors = [_factors(b, layout, *each, run) for each in zip(headers, groups, strict=True)]
+        factors = [run_factors(b, layout, *each, run) for each in zip(headers, groups, strict=True)]
         for row, own_sums, own_homes in zip(rows, sums, homes, strict=True):
-            own = None if layout.fp8 else simd.broadcast(b, simd.read(b, _at(b, row, SCALE), F32))
-            for value, (scale, offset), home in zip(own_sums, factors, own_homes, strict=True):
-                if own is not None:
-                    value, scale = b.sitofp(value, VECTOR), b.fmul(scale, own)
-                chain = simd.fused(b, value, scale, simd.read(b, home, VECTOR))
-                if offset is not None:
-                    chain = simd.fused(b, offset, simd.broadcast(b, simd.read(b, _at(b, row, TOTAL), F32)), chain)
-                simd.write(b, home, chain)
+            extend_chains(b, layout, row, own_sums, factors, own_homes)
+
+
+def extend_chains(
+    b: ir.IRBuilder, layout: PanelLayout, record: ir.Value, sums: list[ir.Value], factors: list[Factors],
+    homes: list[ir.Value],
+) -> None:  # fmt: skip
+    """Adds one row's scaled sums of a run, for each panel."""
+    own = None if layout.fp8 else simd.broadcast(b, simd.read(b, _at(b, record, SCALE), F32))
+    for value, (scale, offset), home in zip(sums, factors, homes, strict=True):
+        if own is not None:
+            value, scale = b.sitofp(value, VECTOR), b.fmul(scale, own)
+        chain = simd.fused(b, value, scale, simd.read(b, home, VECTOR))
+        if offset is not None:
+            chain = simd.fused(b, offset, simd.broadcast(b, simd.read(b, _at(b, record, TOTAL), F32)), chain)
+        simd.write(b, home, chain)
+
+
+def sum_start(b: ir.IRBuilder, layout: PanelLayout, record: ir.Value, run: ir.Value) -> ir.Value:
+    place = b.add(I64(STARTS), b.mul(run, I64(4)))
+    return simd.broadcast(b, simd.read(b, b.gep(record, [place]), I32) if layout.zero else I32(0))
+
+
+def find_group(
+    b: ir.IRBuilder, layout: PanelLayout, panel: ir.Value, group: ir.Value, groups: ir.Value
+) -> tuple[ir.Value, ir.Value]:
+    """Its block's header, and its own start. A block has `groups`."""
+    block_bytes = b.add(I64(layout.header), b.mul(groups, I64(layout.group)))
+    header = b.gep(panel, [b.mul(b.udiv(group, groups), block_bytes)])
+    return header, b.gep(header, [b.add(I64(layout.header), b.mul(b.urem(group, groups), I64(layout.group)))])
 
 
 def _integer_sums(
     b: ir.IRBuilder, layout: PanelLayout, rows: list[ir.Value], codes: list[ir.Value], run: ir.Value, runs: int
 ) -> list[list[ir.Value]]:
-    place = b.add(I64(STARTS), b.mul(run, I64(4)))
-    starts = [simd.read(b, b.gep(row, [place]), I32) if layout.zero else I32(0) for row in rows]
-    sums = [[simd.broadcast(b, start)] * len(codes) for start in starts]
+    sums = [[sum_start(b, layout, row, run)] * len(codes) for row in rows]
 
     def add(pair: ir.Value, words: int) -> None:
         inputs = [partial(_input_word, b, b.gep(row, [b.mul(pair, I64(8))])) for row in rows]
@@ -171,9 +193,7 @@ def emit_fp8(b: ir.IRBuilder, address: ir.Value) -> ir.Value:
     return b.fpext(b.bitcast(b.and_(bits, constant(shorts, -0x4001)), ir.VectorType(ir.HalfType(), LANES)), VECTOR)
 
 
-def _factors(
-    b: ir.IRBuilder, layout: PanelLayout, header: ir.Value, group: ir.Value, run: ir.Value
-) -> tuple[ir.Value, ir.Value | None]:
+def run_factors(b: ir.IRBuilder, layout: PanelLayout, header: ir.Value, group: ir.Value, run: ir.Value) -> Factors:
     """A run's scales, and what is taken off each of its weights."""
     form, offset = layout.format, None
     scale = simd.read_vector(b, header, form.scale_dtype)
@@ -193,12 +213,10 @@ def _factors(
 def widen_group(b: ir.IRBuilder, out: ir.Value, panel: ir.Value, group: ir.Value, groups: ir.Value) -> None:
     """out[32, 16] = the weights of one of a panel's groups. A block has `groups`."""
     layout = PanelLayout(panel.format)
-    block_bytes = b.add(I64(layout.header), b.mul(groups, I64(layout.group)))
-    header = b.gep(panel, [b.mul(b.udiv(group, groups), block_bytes)])
-    start = b.gep(header, [b.add(I64(layout.header), b.mul(b.urem(group, groups), I64(layout.group)))])
+    header, start = find_group(b, layout, panel, group, groups)
     codes, zero = _at(b, start, layout.codes), constant(SUMS, layout.zero + layout.dots.shift)
     for index in range(GROUP):
-        scale, offset = _factors(b, layout, header, start, I64(index * layout.runs // GROUP))
+        scale, offset = run_factors(b, layout, header, start, I64(index * layout.runs // GROUP))
         if layout.fp8:
             value = emit_fp8(b, _at(b, codes, index * LANES))
         else:

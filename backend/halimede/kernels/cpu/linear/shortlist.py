@@ -5,7 +5,8 @@ With w an output's weights and x the row, and primes for their rounded forms, by
     |w.x - w'.x'| <= |w - w'| |x'| + |w| |x - x'|
 
 An output is ruled out if its estimate plus this bound is below another's estimate minus its own. The rest are computed
-in full, so the largest logit and its place are exactly those of the whole head.
+in full, so the largest logit and its place are exactly those of the whole head. Where the head itself rounds x to
+bfloat16, that distance counts too.
 """
 
 import math
@@ -29,6 +30,7 @@ from halimede.kernels.cpu.runtime.simd import (
     load,
     load_first,
     maximum,
+    round_to_bfloat16,
     splat,
     total,
 )
@@ -63,6 +65,7 @@ class Shortlist:
         ops.launch(
             choose_strips, Grid(x.count), count=self._listed, jobs=jobs, estimates=out.tensor, outputs=out.width,
             x=x.tensor, width=x.width, norms=norms, padded=norms.shape[1], scale=head.scale,
+            rounds=ops.kernels.precision.bfloat16_products,
         )  # fmt: skip
         return ops.multiply(x, head, Jobs(self._listed, Buffer(jobs.view(-1, 3), self._listed), listed=True), out=out)
 
@@ -116,20 +119,22 @@ def make_estimate(weight: Part) -> tuple[Quantized, torch.Tensor]:
 
 def choose_strips(
     _: int, rows: int, __: int, scratch: Ptr, count: Ptr, jobs: Ptr, estimates: Ptr, outputs: int, x: Ptr, width: int,
-    norms: Ptr, padded: int, scale: float,
+    norms: Ptr, padded: int, rounds: int, scale: float,
 ) -> None:  # fmt: skip
     """Lists a job for each strip that some row cannot rule out. A NaN rules nothing out."""
     strips = padded // (2 * LANES)
     for strip in range(strips):
         scratch[strip] = 0
     for row in range(rows):
-        squares, steps = splat(0), 0.0
+        squares, lost, steps = splat(0), splat(0), 0.0
         for at in range(0, width, GROUP):
             low = load_first(x + (row * width + at), width - at)
             high = load_first(x + (row * width + at + LANES), width - at - LANES)
             squares = fma(high, high, fma(low, low, squares))
             steps += GROUP * (largest(maximum(absolute(low), absolute(high))) / 254) ** 2  # half a step, at worst
-        moved = math.sqrt(steps) * scale * 1.001
+            low, high = low - round_to_bfloat16(low), high - round_to_bfloat16(high)
+            lost = fma(high, high, fma(low, low, lost))
+        moved = (math.sqrt(steps) + rounds * math.sqrt(total(lost))) * scale * 1.001
         length = math.sqrt(total(squares)) * scale * 1.001 + moved
 
         own, floor = estimates + row * outputs, splat(-math.inf)

@@ -30,7 +30,7 @@ class CpuMatrixStore(MatrixStore):
         self._cache: WeightCache | None = None
 
     def keep_packed(self, source: str) -> None:
-        self._cache = WeightCache(source, self.memory, self._threads)
+        self._cache = WeightCache(f"{source} {list(self._methods)}", self.memory, self._threads)
 
     def finish(self, complete: bool) -> None:
         if self._cache and complete:

@@ -14,11 +14,12 @@ import numba
 import torch
 from loguru import logger
 from numba import types
+from numba.extending import overload
 
 from halimede.config.caches import cache_home
 from halimede.config.progress import Progress
 from halimede.kernels.cpu.runtime.simd import Pointer
-from halimede.kernels.cpu.runtime.target import TARGET
+from halimede.kernels.cpu.runtime.target import MATRIX_UNIT, TARGET
 from halimede.kernels.sampling import HUGE, NONE_ALLOWED, NOT_FINITE, WATERMARK_BIAS
 from halimede.kernels.weights.formats import FP4_DOUBLED, GROUP, Format
 
@@ -43,6 +44,21 @@ Argument = torch.Tensor | Formatted | int | float
 def native(function: F) -> F:
     """A function that kernels call."""
     return cast(F, numba.njit(**_UNWRAPPED, **_OPTIONS)(function))
+
+
+def by_kind(**functions: Callable[..., None]) -> Callable[..., None]:
+    """A function that kernels call. The kind of its first pointer chooses one of these, and no other is compiled."""
+
+    def either(*arguments: object) -> None:
+        raise NotImplementedError
+
+    @overload(either, jit_options=cast(Any, _OPTIONS), strict=False)
+    def choose(*kinds: Any) -> Any:
+        first = kinds[0] if isinstance(kinds[0], Pointer) else kinds[0][0]  # Numba may hand them over as one tuple
+        chosen = functions[first.kind]
+        return lambda *kinds: chosen(*kinds)
+
+    return either
 
 
 def type_of(argument: Argument) -> types.Type:
@@ -104,7 +120,7 @@ def _cache_folder() -> Path | None:
     """Numba notices changes to a kernel's own file only, so the folder is named after all that kernels are made of."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in sources) + str(_CONSTANTS).encode()).hexdigest()
-    folder = cache_home() / "kernels" / f"{TARGET.name}-{digest[:16]}"
+    folder = cache_home() / "kernels" / f"{TARGET.name}-{MATRIX_UNIT}-{digest[:16]}"
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     if os.access(folder, os.W_OK):

@@ -8,6 +8,7 @@ client takes costs only its share.
 import struct
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ Kernel = Callable[..., None]
 NO_FLOATS, NO_INTEGERS = torch.empty(1), torch.empty(1, dtype=torch.int32)
 """For a pointer that a call does not read."""
 
+_MANY_THREADS = 16  # from here on, small calls too are cut into several tasks
 _SCRATCH_BYTES = 64 << 20  # of address space for each thread; only what is used is committed
 
 # A call is a row of int64s: this header, the integer and pointer arguments, then the float ones.
@@ -82,7 +84,7 @@ class Pool:
     """The thread that calls `run` is one of the `threads`."""
 
     def __init__(self, threads: int) -> None:
-        self.threads = threads
+        self.threads, self.many = threads, threads >= _MANY_THREADS
         self._memory = lazy_bytes((threads + 1) * _SCRATCH_BYTES, huge_pages=False)
         self._shared = self._memory.data_ptr()
         self._lead = compiled(_lead, *[types.int64] * 4).ctypes
@@ -104,6 +106,13 @@ class Pool:
 
     def _serve(self, index: int) -> None:
         self._follow(self._shared, self.threads, index)
+
+
+def single_task(kernel: Kernel, count: int = 1, /, **named: Argument) -> Callable[[], None]:
+    """A call on so many rows, to be run on the caller's thread."""
+    program = Program()
+    program.add(kernel, Grid(torch.tensor([count], dtype=torch.int32)), **named)
+    return partial(Pool(1).run, program.seal())
 
 
 @primitive(types.none, Pointer, types.int64, types.int64, types.int64, types.int64)

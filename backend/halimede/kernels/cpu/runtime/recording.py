@@ -11,8 +11,6 @@ from halimede.kernels.cpu.runtime.compiler import Argument
 from halimede.kernels.cpu.runtime.pool import Grid, Kernel, Pool, Program
 from halimede.kernels.memory import lazy_tensor
 
-ROW_BLOCK = 16  # rows in a task that treats each alone
-
 
 class Buffer:
     """Rows of a recording. It is no tensor, so a torch operation in a model fails instead of being left out.
@@ -49,13 +47,14 @@ class Activations:
 class CallRecording:
     def __init__(self, pool: Pool) -> None:
         self._pool, self._program = pool, Program()
+        self.row_block = 4 if pool.many else 16  # in a task that treats each row alone
         self._parts: list[Callable[[], object]] = []
 
     def launch(self, kernel: Kernel, grid: Grid, /, **arguments: Argument) -> None:
         self._program.add(kernel, grid, **arguments)
 
     def each_row(self, kernel: Kernel, out: Buffer, /, **arguments: Argument) -> Buffer:
-        self._program.add(kernel, Grid(out.count, ROW_BLOCK), out=out.tensor, **arguments)
+        self._program.add(kernel, Grid(out.count, self.row_block), out=out.tensor, **arguments)
         return out
 
     def call(self, function: Callable[[], object]) -> None:

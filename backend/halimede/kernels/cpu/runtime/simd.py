@@ -199,6 +199,14 @@ def _cast(kind: str) -> Any:
 
 
 as_floats, as_bytes, as_ints, as_longs = map(_cast, ("float32", "uint8", "int32", "int64"))
+as_bfloat16 = _cast("bfloat16")
+
+
+def _recast(_: Any, source: Any, model: Any) -> Any:
+    return model(source, model), lambda _, b, __, args: b.bitcast(args[0], args[1].type)
+
+
+as_kind_of: Any = intrinsic(_recast)
 
 
 @primitive(types.boolean, Pointer)
@@ -310,6 +318,11 @@ total, largest = _fold(ir.IRBuilder.fadd), _fold(_larger)
 @primitive(vector, vector)
 def absolute(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return call(b, "llvm.fabs.v16f32", VECTOR, x)
+
+
+@primitive(vector, vector)
+def round_to_bfloat16(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return widen(b, narrow(b, x, "bfloat16"), "bfloat16")
 
 
 @primitive(vector, vector)

@@ -52,6 +52,15 @@ def _dots() -> str:
     return "plain" if TARGET.name == "neon" else "avx2"
 
 
+def _matrix_unit() -> str:
+    """Intel's vectors multiply bfloat16 no faster than float32, and AMD's twice as fast."""
+    if not TARGET.name == HOST == "avx512":
+        return "none"
+    if all(_features.get(name) for name in ("amx-tile", "amx-bf16", "amx-int8")):
+        return "amx"
+    return "avx512-bf16" if _features.get("avx512bf16") and _features.get("sse4a") else "none"  # only AMD has SSE4a
+
+
 HOST = _host()
 """None where these kernels cannot run."""
 
@@ -63,3 +72,11 @@ TARGET = TARGETS[_chosen]
 
 DOTS = _dots()
 """The instructions that multiply bytes and add them up. Each gives the same sums."""
+
+MATRIX_UNIT = os.environ.get("HALIMEDE_CPU_MATRIX_UNIT") or _matrix_unit()
+"""What multiplies bfloat16. `amx-model` is AMX in software: slow, and for tests."""
+
+_possible = ["none", "amx-model", *["amx"] * (HOST != "neon"), *["avx512-bf16"] * bool(_features.get("avx512bf16"))]
+if MATRIX_UNIT not in _possible:
+    raise LoadError(f"HALIMEDE_CPU_MATRIX_UNIT: {MATRIX_UNIT!r} is not one of {', '.join(_possible)}")
+AMX = MATRIX_UNIT.startswith("amx")
