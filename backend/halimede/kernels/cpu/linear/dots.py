@@ -11,6 +11,9 @@ from halimede.kernels.cpu.runtime import simd
 from halimede.kernels.cpu.runtime.simd import I8, I16, I32, LANES, constant
 
 BYTES, SHORTS, SUMS = ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES), ir.VectorType(I32, LANES)
+_SDOT = (
+    ".arch_extension dotprod\nsdot $0.4s, $2.16b, $3.16b"  # LLVM would refuse it for a processor that it cannot name
+)
 
 
 class Dots:
@@ -81,7 +84,7 @@ class Dots:
         if self._isa == "vnni":
             return simd.call(b, "llvm.x86.avx512.vpdpbusd.512", SUMS, sums, *(b.bitcast(v, SUMS) for v in (weights, x)))
         if self._isa == "sdot":
-            return _split(b, "llvm.aarch64.neon.sdot.v4i32.v16i8", SUMS, 4, sums, weights, x)
+            return _split(b, _SDOT, SUMS, 4, sums, weights, x)
         products = b.mul(b.sext(x, simd.like(x, I16)), b.zext(weights, simd.like(x, I16)))
         for start in range(4):
             sums = b.add(sums, b.sext(simd.shuffle(b, products, products, range(start, 4 * LANES, 4)), SUMS))
@@ -113,7 +116,13 @@ def _split(b: ir.IRBuilder, name: str, result: ir.VectorType, count: int, *value
         return simd.shuffle(b, value, value, range(index * size, (index + 1) * size))
 
     narrow = ir.VectorType(result.element, result.count // count)
-    parts = [simd.call(b, name, narrow, *(piece(value, index) for value in values)) for index in range(count)]
+
+    def emit(*pieces: ir.Value) -> ir.Value:
+        if name != _SDOT:
+            return simd.call(b, name, narrow, *pieces)
+        return b.asm(ir.FunctionType(narrow, [each.type for each in pieces]), name, "=w,0,w,w", pieces, False)
+
+    parts = [emit(*(piece(value, index) for value in values)) for index in range(count)]
     while len(parts) > 1:
         parts = [simd.shuffle(b, x, y, range(2 * x.type.count)) for x, y in zip(parts[::2], parts[1::2], strict=True)]
     return parts[0]

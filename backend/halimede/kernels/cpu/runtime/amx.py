@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 from functools import cache
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba.core import cgutils
 
 from halimede.kernels.cpu.runtime import simd
@@ -19,9 +19,6 @@ from halimede.kernels.cpu.runtime.target import MATRIX_UNIT
 ROWS, ROW_BYTES = 16, 64
 _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
 _WORDS = ir.VectorType(I32, LANES)
-
-if MATRIX_UNIT == "amx":
-    binding.initialize_native_asmparser()  # without it, LLVM ends the process at the first instruction
 
 
 @cache

@@ -1,5 +1,6 @@
 """The vector unit that kernels are compiled for."""
 
+import ctypes
 import os
 import platform
 import sys
@@ -30,7 +31,7 @@ TARGETS = {
     "neon": CpuTarget("neon", 6, 3, 4, 4, 1),
 }
 
-
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 _features = binding.get_host_cpu_features() if sys.platform == "linux" else {}
 
 
@@ -46,7 +47,7 @@ def _host() -> str | None:
 
 def _dots() -> str:
     if HOST == "neon":
-        return "sdot" if _features.get("dotprod") else "plain"
+        return "sdot" if ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP else "plain"  # LLVM does not list it
     if TARGET.name == HOST == "avx512":
         return "vnni" if _features.get("avx512vnni") else "avx512"
     return "plain" if TARGET.name == "neon" else "avx2"
@@ -80,3 +81,6 @@ _possible = ["none", "amx-model", *["amx"] * (HOST != "neon"), *["avx512-bf16"] 
 if MATRIX_UNIT not in _possible:
     raise LoadError(f"HALIMEDE_CPU_MATRIX_UNIT: {MATRIX_UNIT!r} is not one of {', '.join(_possible)}")
 AMX = MATRIX_UNIT.startswith("amx")
+
+if MATRIX_UNIT == "amx" or DOTS == "sdot":
+    binding.initialize_native_asmparser()  # without it, LLVM ends the process at the first inline instruction
