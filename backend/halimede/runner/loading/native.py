@@ -119,4 +119,6 @@ def _capabilities(decoder: Decoder, platform: Platform) -> Capabilities:
         can = replace(
             can, chunking=decoder.causal, prefix_reuse=decoder.causal and pooling.of_last_token, speculation=False
         )
-    return replace(can, free_rows=_DEVICE_FREE_ROWS, depth=2) if platform.queued else can
+    if platform.queued:
+        return replace(can, free_rows=_DEVICE_FREE_ROWS, depth=2)
+    return replace(can, free_rows=2 * can.free_rows) if platform.precision.bfloat16_products else can

@@ -62,7 +62,7 @@ def _in_bfloat16(
                     _interleave(target + (count - 1) * LANES, source + (count - 1) * LANES, False)
         direct = width == 2 and not (AMX and rows % SPARE_ROWS)  # otherwise it would write more than `out` has
         sums, stride = (out + first * LANES, out_stride) if direct else (spare, 2 * LANES)
-        multiply(sums, stride, room, step, rows, pairs, padded * LANES, padded, False, pairs, 0, 0)
+        multiply(sums, stride, room, step, rows, pairs, padded * LANES, padded, False, pairs, 0)
         for row in range(0 if direct else rows):
             for panel in range(width):
                 store(out + (row * out_stride + (first + panel) * LANES), load(spare + (2 * row + panel) * LANES))

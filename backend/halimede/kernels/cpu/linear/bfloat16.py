@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from halimede.kernels.cpu.ops import CpuOps
 
 _BLOCK_BYTES = (1 if AMX else 4) << 20  # of inputs in a task. AMX is fast enough to need them in the level 2 cache
+_UNIT_BYTES = 2 * 4 * UNIT_WORDS  # of both panels
 _NEAR_PIECE, _FAR_PIECE = 256, 2048  # inputs of a strip that are decoded for AMX: 16 KB for few rows, and else 128 KB
 
 
@@ -111,9 +112,8 @@ def linear(
     if AMX and is_int32(panels):
         _decoded_product(sums, left, step, stop - start, right, panel_size, depth)
     else:
-        size = panel_size * (4 if is_int32(panels) else 2)
-        ahead = right + 2 * panel_size
-        multiply(sums, 2 * LANES, left, step, stop - start, right, panel_size, depth, False, ahead, panel_size, size)
+        ahead, size = right + 2 * panel_size, 2 * panel_size * (4 if is_int32(panels) else 2)
+        multiply(sums, 2 * LANES, left, step, stop - start, right, panel_size, depth, False, ahead, size)
 
     first_scale = second_scale = splat(1)
     if is_int32(panels):
@@ -140,17 +140,15 @@ def _decoded_product(sums: Ptr, left: Ptr, step: int, rows: int, strip: Ptr, pan
     piece, pairs = _NEAR_PIECE if few else _FAR_PIECE, as_bfloat16(sums + (rows + SPARE_ROWS) * 2 * LANES)
     for first in range(0, depth, piece):
         length, source = min(depth - first, piece), strip + first // UNIT * UNIT_WORDS
-        size, ahead = length // UNIT * UNIT_WORDS * 4, as_bytes(source + 2 * panel_size)
+        size, ahead = length // UNIT * _UNIT_BYTES, as_bytes(strip + 2 * panel_size) + first // UNIT * _UNIT_BYTES
         early = size // 2 if few else 0
         for unit in range(length // UNIT):
             for panel in range(2):
-                decode_unit(
-                    pairs + (panel * piece + unit * UNIT) * LANES, source + panel * panel_size + unit * UNIT_WORDS
-                )
-                if few:
-                    prefetch(ahead + (4 * panel * panel_size + unit * 2 * UNIT_WORDS))
-                    prefetch(ahead + (4 * panel * panel_size + unit * 2 * UNIT_WORDS + UNIT_WORDS))
+                target = pairs + (panel * piece + unit * UNIT) * LANES
+                decode_unit(target, source + (panel * panel_size + unit * UNIT_WORDS))
+            for at in range(0, _UNIT_BYTES // 2 if few else 0, 64):
+                prefetch(ahead + (unit * _UNIT_BYTES // 2 + at))
         multiply(
             sums, 2 * LANES, left + first // BLOCK * step, step, rows, pairs, piece * LANES, length, first > 0,
-            ahead + early, 4 * panel_size, size - early,
+            ahead + early, size - early,
         )  # fmt: skip

@@ -28,11 +28,11 @@ _WORDS, _N = ir.VectorType(I32, LANES), types.int64
 @native
 def multiply(
     sums: Ptr, stride: int, left: Ptr, block_stride: int, rows: int, right: Ptr, panel_size: int, depth: int,
-    resume: bool, ahead: Ptr, ahead_size: int, ahead_bytes: int,
+    resume: bool, ahead: Ptr, ahead_bytes: int,
 ) -> None:  # fmt: skip
     """sums[rows, 32] = left @ right, added to what is there if it is to `resume`. The depth is whole blocks.
 
-    Meanwhile it prefetches so many bytes of the two panels `ahead`, at an even pace.
+    Meanwhile it prefetches so many bytes from `ahead` on, at an even pace.
     """
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
     share, row = (ahead_bytes << FRACTION) // tiles, 0
@@ -40,7 +40,7 @@ def multiply(
         height = min(rows - row, TILE_ROWS) if AMX else (rows - row) // (tiles - tile)
         _tile(
             height, sums + row * stride, stride, left + row * BLOCK, block_stride, right, panel_size, depth, resume,
-            ahead, ahead_size, tile * share, share * BLOCK // depth,
+            ahead, tile * share, share * BLOCK // depth,
         )  # fmt: skip
         row += height
 
@@ -55,12 +55,11 @@ class _Operands(NamedTuple):
     depth: ir.Value
     resume: ir.Value
     ahead: ir.Value
-    ahead_size: ir.Value
     lead: ir.Value  # where prefetching starts, and how far it goes for each block
     pace: ir.Value
 
 
-@primitive(types.none, _N, Pointer, _N, Pointer, _N, Pointer, _N, _N, types.boolean, Pointer, _N, _N, _N)
+@primitive(types.none, _N, Pointer, _N, Pointer, _N, Pointer, _N, _N, types.boolean, Pointer, _N, _N)
 def _tile(b: ir.IRBuilder, height: ir.Value, *values: ir.Value) -> None:
     """Jumps to code that is unrolled for this height."""
     step, end = amx.ROWS if AMX else 1, b.append_basic_block()
@@ -90,8 +89,7 @@ def _emit_tiles(b: ir.IRBuilder, count: int, given: _Operands) -> None:
                 tiles.multiply("tdpbf16ps", 2 * row + panel, 4 + row, 6 + panel)
         start, lines = b.add(given.lead, b.mul(block, given.pace)), b.lshr(given.pace, I64(FRACTION + 6))
         with simd.loop(b, b.add(lines, I64(1))) as line:
-            position = b.add(start, b.shl(line, I64(FRACTION + 6)))
-            simd.prefetch_at(b, _panels(b, given.ahead, given.ahead_size), position)
+            simd.prefetch_run(b, given.ahead, b.add(start, b.shl(line, I64(FRACTION + 6))), I64(0), [0])
     for tile, home in homes.items():
         tiles.store(tile, home, stride)
 
@@ -104,7 +102,7 @@ def _emit_dots(b: ir.IRBuilder, height: int, given: _Operands) -> None:
         for cell, home in every:
             b.store(simd.read(b, home, VECTOR), cell)
     compacted, turns = given.right.kind == "int32", BLOCK // UNIT
-    lines, step = 3 if compacted else 4, b.udiv(given.pace, I64(turns))
+    lines, step = 6 if compacted else 8, b.udiv(given.pace, I64(turns))
     with simd.loop(b, b.udiv(given.depth, I64(UNIT))) as turn:
         block, place = b.udiv(turn, I64(turns)), b.urem(turn, I64(turns))
         left = b.gep(given.left, [b.add(b.mul(block, given.block_stride), b.mul(place, I64(UNIT)))])
@@ -112,9 +110,8 @@ def _emit_dots(b: ir.IRBuilder, height: int, given: _Operands) -> None:
         units = [b.gep(panel, [offset]) for panel in _panels(b, given.right, given.panel_size)]
         pairs = [(compact.emit_pairs if compacted else _stored_pairs)(b, unit) for unit in units]
         for index, weights in enumerate(zip(*pairs, strict=True)):
-            if index < lines:
-                position = b.add(b.add(given.lead, b.mul(turn, step)), b.mul(b.udiv(step, I64(lines)), I64(index)))
-                simd.prefetch_at(b, _panels(b, given.ahead, given.ahead_size), position)
+            own = range(2 * index, min(2 * index + 2, lines))
+            simd.prefetch_run(b, given.ahead, b.add(given.lead, b.mul(turn, step)), b.udiv(step, I64(lines)), own)
             for row in range(height):
                 x = simd.broadcast(b, simd.read(b, b.gep(left, [I64(row * BLOCK + 2 * index)]), I32))
                 for cell, weight in zip(cells[row], weights, strict=True):

@@ -78,7 +78,7 @@ class _Strip:
             self.tiles.load(6 + index, b.gep(self.weights, [I64(index * 8)]), I64(WORD))
         with simd.loop(b, b.add(b.lshr(self.pace, I64(FRACTION + 6)), I64(1))) as line:
             position = b.add(b.add(self.lead, b.mul(group, self.pace)), b.shl(line, I64(FRACTION + 6)))
-            simd.prefetch_at(b, self.panels, position)
+            simd.prefetch_run(b, self.panels[0], position, I64(0), [0])
 
     def _multiply(self, step: ir.Value, pair: ir.Value) -> None:
         b, tiles, (group, run) = self.b, self.tiles, self._split(step)

@@ -19,7 +19,7 @@ from halimede.kernels.cpu.linear.panels import (
     slabs,
 )
 from halimede.kernels.cpu.linear.quantized_layout import SCALE, STARTS, TILE_ROWS, TOTAL, PanelLayout, fill
-from halimede.kernels.cpu.linear.quantized_tiles import tile, widen_group
+from halimede.kernels.cpu.linear.quantized_tiles import ONE_STREAM, tile, widen_group
 from halimede.kernels.cpu.runtime.compiler import Argument, Formatted, native
 from halimede.kernels.cpu.runtime.pool import NO_INTEGERS
 from halimede.kernels.cpu.runtime.recording import Buffer
@@ -178,7 +178,7 @@ def strip_sums(
     near = _NEAR_LEAD and stop - start <= 2 and tiles == 1 and panel_bytes > _LONG_PANEL
     lead, depth = _NEAR_LEAD if near else 2 * panel_bytes, blocks * groups
     for index in range(0, tiles, MOST_TILES if amx else 1):
-        share, row = (panel_bytes << FRACTION) // tiles, (first + index) * TILE_ROWS
+        share, row = (panel_bytes << FRACTION + ONE_STREAM) // tiles, (first + index) * TILE_ROWS
         own, inputs = sums + index * TILE_ROWS * 2 * LANES, x + row * depth * record
         ahead = (lead << FRACTION) + index * share
         if amx:

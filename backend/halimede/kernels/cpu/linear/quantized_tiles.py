@@ -32,6 +32,7 @@ from halimede.kernels.weights.formats import FP4_DOUBLED, GROUP
 _HEIGHTS = [height for height in (1, 2, 3, 4, 5, 6, 8, 10, 12) if height <= TILE_ROWS]  # others take the next one up
 
 _UNROLLED = 4  # sums; with more, a whole group's code is too long for the processor's cache of decoded instructions
+ONE_STREAM = TARGET.quantized_panels == 2  # of prefetches, through the strip. Otherwise each panel has one
 _N = types.int64
 
 Factors = tuple[ir.Value, ir.Value | None]
@@ -76,6 +77,13 @@ def emit_strip(b: ir.IRBuilder, layout: PanelLayout, height: int, width: int, *v
 
 def _prefetch(b: ir.IRBuilder, layout: PanelLayout, panels: list[ir.Value], *values: ir.Value) -> None:
     lead, pace, turn = values
+    if ONE_STREAM:
+        lines = -(-2 * (layout.group + layout.header) // 64)
+        start, step = b.add(lead, b.mul(turn, pace)), b.udiv(pace, I64(lines))
+        simd.prefetch_run(b, panels[0], start, step, [0])
+        with b.if_then(b.icmp_signed(">", pace, I64(64 << FRACTION))):
+            simd.prefetch_run(b, panels[0], start, step, range(1, lines))
+        return
     lines = -(-(layout.group + layout.header) // 64)
     start, step = b.add(lead, b.mul(turn, pace)), b.udiv(pace, I64(lines))
     simd.prefetch_at(b, panels, start)

@@ -5,7 +5,7 @@ narrows. LLVM splits a vector over as many registers as the host needs. Nothing 
 """
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,6 +13,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from halimede.kernels.cpu.runtime.target import AMD
 
 LANES = 16
 FRACTION = 8  # a position to prefetch is kept in 1/256 bytes
@@ -235,8 +237,15 @@ def prefetch_at(b: ir.IRBuilder, starts: list[ir.Value], position: ir.Value) -> 
         _emit_prefetch(b, b.gep(b.bitcast(start, I8.as_pointer()), [offset]))
 
 
-def _emit_prefetch(b: ir.IRBuilder, address: ir.Value) -> None:
-    call(b, "llvm.prefetch.p0", ir.VoidType(), b.bitcast(address, I8.as_pointer()), I32(0), I32(2), I32(1))
+def prefetch_run(b: ir.IRBuilder, start: ir.Value, position: ir.Value, step: ir.Value, lines: Iterable[int]) -> None:
+    """For weights. One stream through a strip is read faster than a stream through each of its panels."""
+    for line in lines:
+        offset = b.lshr(b.add(position, b.mul(step, I64(line))), I64(FRACTION))
+        _emit_prefetch(b, b.gep(b.bitcast(start, I8.as_pointer()), [offset]), 3 if AMD else 2)
+
+
+def _emit_prefetch(b: ir.IRBuilder, address: ir.Value, locality: int = 2) -> None:
+    call(b, "llvm.prefetch.p0", ir.VoidType(), b.bitcast(address, I8.as_pointer()), I32(0), I32(locality), I32(1))
 
 
 # Vectors

@@ -33,6 +33,7 @@ TARGETS = {
 
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 _features = binding.get_host_cpu_features() if sys.platform == "linux" else {}
+AMD = bool(_features.get("sse4a"))  # which no other maker has
 
 
 def _host() -> str | None:
@@ -59,7 +60,7 @@ def _matrix_unit() -> str:
         return "none"
     if all(_features.get(name) for name in ("amx-tile", "amx-bf16", "amx-int8")):
         return "amx"
-    return "avx512-bf16" if _features.get("avx512bf16") and _features.get("sse4a") else "none"  # only AMD has SSE4a
+    return "avx512-bf16" if _features.get("avx512bf16") and AMD else "none"
 
 
 HOST = _host()
