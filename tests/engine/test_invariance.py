@@ -44,7 +44,7 @@ class Limited:
         return self._runner.propose(plan, masks)
 
 
-@pytest.fixture(scope="module", params=["float16", "int8"])
+@pytest.fixture(scope="module", params=["auto", "int8"])
 def model(request, tiny_model):
     settings = {"num_blocks": 64, "swap_space": 0.01, "kv_cache_dtype": request.param, "kernels": "cpu"}
     config = EngineConfig(model=str(tiny_model), self_draft=True, **settings)

@@ -134,3 +134,11 @@ def test_an_accelerators_only_rank_is_a_process_that_can_be_replaced(tiny_model,
         (before,) = ranks_of()
         assert interrupted(engine, lambda: ranks_of()[before].kill()).error.kind is ErrorKind.UNAVAILABLE
         assert results(engine) == one_rank and engine.stats().restarts == 1
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_on_a_host_with_numa_nodes_each_rank_keeps_to_its_own(tiny_model, monkeypatch):
+    nodes = [frozenset([core]) for core in sorted(os.sched_getaffinity(0))[:2]]
+    monkeypatch.setattr("halimede.workers.process.numa_nodes", lambda: nodes)
+    with open_engine(tiny_model, tensor_parallel_size=2, threads=1):
+        assert sorted(rank.cpu_affinity() for rank in ranks_of().values()) == [sorted(node) for node in nodes]

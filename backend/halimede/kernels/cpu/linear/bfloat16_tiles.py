@@ -115,9 +115,15 @@ def _emit_dots(b: ir.IRBuilder, height: int, given: _Operands) -> None:
             for row in range(height):
                 x = simd.broadcast(b, simd.read(b, b.gep(left, [I64(row * BLOCK + 2 * index)]), I32))
                 for cell, weight in zip(cells[row], weights, strict=True):
-                    b.store(simd.call(b, "llvm.x86.avx512bf16.dpbf16ps.512", VECTOR, b.load(cell), weight, x), cell)
+                    b.store(_dot(b, b.load(cell), weight, x), cell)
     for cell, home in every:
         simd.write(b, home, b.load(cell))
+
+
+def _dot(b: ir.IRBuilder, sums: ir.Value, weights: ir.Value, inputs: ir.Value) -> ir.Value:
+    """As assembly, which keeps its place. LLVM would move its own instruction after all the loads, and spill those."""
+    kind = ir.FunctionType(VECTOR, [VECTOR, _WORDS, _WORDS])
+    return b.asm(kind, "vdpbf16ps $3, $2, $0", "=v,0,v,v", [sums, weights, inputs], side_effect=True)
 
 
 def _stored_pairs(b: ir.IRBuilder, unit: ir.Value) -> Iterator[ir.Value]:

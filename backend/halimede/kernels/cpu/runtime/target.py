@@ -83,5 +83,5 @@ if MATRIX_UNIT not in _possible:
     raise LoadError(f"HALIMEDE_CPU_MATRIX_UNIT: {MATRIX_UNIT!r} is not one of {', '.join(_possible)}")
 AMX = MATRIX_UNIT.startswith("amx")
 
-if MATRIX_UNIT == "amx" or DOTS == "sdot":
+if MATRIX_UNIT in ("amx", "avx512-bf16") or DOTS == "sdot":
     binding.initialize_native_asmparser()  # without it, LLVM ends the process at the first inline instruction
