@@ -48,7 +48,7 @@ def test_a_unit_that_is_wrong_is_not_used(tiny_model):
         mock.patch.multiple(matrix_unit, MATRIX_UNIT="amx-model", _error=lambda: 0.25),
         mock.patch.object(matrix_unit, "matrix_unit_fault", matrix_unit.matrix_unit_fault.__wrapped__),
     ):
-        with open_runner(tiny_model, cpu_products="auto") as runner:
+        with open_runner(tiny_model, kv_cache_dtype="auto") as runner:
             assert not runner.model.kernels.precision.bfloat16_products
         with pytest.raises(LoadError, match=r"wrong here, by 0\.25"), open_runner(tiny_model, cpu_products="bfloat16"):
             pass

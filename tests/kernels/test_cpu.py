@@ -202,7 +202,7 @@ def test_a_torch_operation_cannot_slip_into_a_recording():
 
 
 FORMATS = [{"kv_cache_dtype": "float16"}, {"kv_cache_dtype": "int8", "quantization": "int8"}]
-FORMATS += [{"quantization": "int4"}]
+FORMATS = [formats | {"cpu_products": "float32"} for formats in [*FORMATS, {"quantization": "int4"}]]
 
 
 @pytest.mark.parametrize("formats", FORMATS, ids=["16-bit", "int8", "int4"])

@@ -1,4 +1,7 @@
-"""With 64 threads, one row gives every heavy kernel enough tasks. The shapes are one layer of large models."""
+"""With 64 threads, one row gives every heavy kernel enough tasks. The shapes are one layer of large models.
+
+A product with few outputs, such as a router's, has one task for each 32 of them.
+"""
 
 import json
 from unittest import mock
@@ -12,7 +15,7 @@ from halimede.protocol.params import SamplingParams
 from halimede.protocol.step import Chunk, SamplingMetadata, StepPlan
 from tests.runner.driver import all_logits, open_runner, random_tokens
 
-CONTEXT = 2048
+CONTEXT = 4096
 SMALL = {"vocab_size": 4096, "num_hidden_layers": 1, "intermediate_size": 2048, "dtype": "bfloat16"}
 MODELS = {
     "dense": shapes.LLAMA_3_8B | SMALL,
@@ -30,7 +33,7 @@ def test_products_and_attention_have_a_task_for_each_thread(tmp_path, name):
         launches.append((kernel.__name__, grid, arguments))
         add(program, kernel, grid, **arguments)
 
-    settings = {"load_format": "dummy", "threads": 64, "max_model_len": CONTEXT, "cpu_products": "auto"}
+    settings = {"load_format": "dummy", "threads": 64, "max_model_len": CONTEXT, "kv_cache_dtype": "auto"}
     with mock.patch.object(Program, "add", noting), open_runner(tmp_path, **settings) as runner:
         draw = SamplingMetadata(SamplingParams(temperature=0, logprobs=0), 0, 0)
         runner.submit(StepPlan.of([Chunk(0, [5], CONTEXT - 2, range(CONTEXT // 16), draw)]))
@@ -38,7 +41,7 @@ def test_products_and_attention_have_a_task_for_each_thread(tmp_path, name):
     heavy = [
         (kernel, -(-int(grid.rows) // grid.block) * grid.parts)
         for kernel, grid, arguments in launches
-        if int(grid.rows) and (kernel == "attend" or (kernel == "linear" and arguments["outputs"] >= 512))
+        if int(grid.rows) and (kernel == "attend" or (kernel == "linear" and arguments["outputs"] > 512))
     ]
     assert len(heavy) >= 6 and [each for each in heavy if each[1] < 64] == []
 

@@ -20,7 +20,7 @@ STORED, SEEING = ["gguf", "W4A16"], ["qwen3_5", "gemma3", "idefics3"]  # recurre
 CHOICES = {
     "model": ["llama", "gemma3_text", "deepseek_v3", "qwen3_next", "gpt_oss", *STORED, *SEEING],
     "quantization": [None, "int8", "int4", "fp8"],
-    "kv_cache_dtype": ["auto", "int8"],
+    "kv_cache_dtype": ["auto", "int8"],  # both go with the host's matrix unit, if it has one
     "adapters": [False, True, True],
     "draft": [None, "ngram", "model", "self"],
     "tp": [1, 2],

@@ -16,8 +16,7 @@ _SCORED = SamplingMetadata(SamplingParams(temperature=0, logprobs=0), 0, 0)  # s
 
 @contextlib.contextmanager
 def open_runner(model, **settings):
-    exact = {"kv_cache_dtype": "float32", "cpu_products": "float32"}
-    config = EngineConfig(model=str(model), **{"num_blocks": 256} | exact | settings)
+    config = EngineConfig(model=str(model), **{"kv_cache_dtype": "float32", "num_blocks": 256} | settings)
     with contextlib.closing(ModelRunner(config, open_checkpoint(config))) as runner:
         yield runner
 

@@ -190,7 +190,8 @@ class EngineConfig(BaseModel):
     )
     kv_cache_dtype: Literal["auto", "float32", "float16", "bfloat16", "int8", "fp8"] = Field(
         default="auto",
-        description="auto is the weights' type, but float16 for a CPU's float32 products; fp8 is int8 on a device without it",
+        description="auto is the weights' type, or float16 on a CPU without a matrix unit; "
+        "fp8 is int8 on a device without it",
     )
     enable_prefix_caching: bool = Field(default=True, description="reuse the KV blocks of earlier prompts")
     swap_space: float = Field(default=0, ge=0, description="GiB of host memory on each rank for preempted requests")

@@ -144,8 +144,8 @@ def _choose_precision(config: EngineConfig, stored: torch.dtype, device: torch.d
 
 
 def _on_matrix_unit(config: EngineConfig, precision: Precision, kind: Kind, communicator: Communicator | None) -> bool:
-    """All the ranks of a replica decide alike, so that their caches have one type."""
-    if config.cpu_products == "float32":
+    """A replica's ranks decide alike, so that their caches have one type. A float32 cache asks for exactness."""
+    if config.cpu_products == "float32" or (config.cpu_products == "auto" and precision.cache == torch.float32):
         return False
     if kind != "cpu":
         fault: str | None = f"the {kind} kernels are in use"
