@@ -2,6 +2,7 @@
 
 import math
 from contextlib import closing
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -34,7 +35,7 @@ def test_perplexity_is_that_of_transformers(arena, tiny_model):
         with torch.no_grad():
             loss += oracle(ids, labels=ids).loss.item() * (ids.numel() - 1)
         count += ids.numel() - 1
-    measured = arena.measure(plan.OURS, Workload("perplexity", requests=3), 0)
+    measured = arena.measure(replace(plan.OURS, products="float32"), Workload("perplexity", requests=3), 0)
     assert measured == pytest.approx(math.exp(loss / count), rel=2e-3)  # the server's cache is float16
 
 

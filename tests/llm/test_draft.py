@@ -120,7 +120,7 @@ def test_ranks(tiny_model, plain, layout, ranks, monkeypatch):
     found, accepted = answers(tiny_model, speculative_config=draft, num_blocks=12, **layout)
     assert accepted > 0.3
     if "tensor_parallel_size" in layout:  # its sums differ from one rank's in their last bits
-        found, plain = ([outputs[0].token_ids for outputs in side] for side in (found, plain))
+        plain = answers(tiny_model, **layout)[0]
     assert found == plain
 
 

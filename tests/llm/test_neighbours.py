@@ -10,6 +10,7 @@ import pytest
 from loguru import logger
 
 from halimede import LLM, ErrorKind, InvalidRequest, Processor, RequestError, SamplingParams
+from halimede.engine.images import EncoderCache
 from halimede.llm.frontend import Frontend
 from halimede.models.vision.encoder import Encoder
 from halimede.processing import grammar
@@ -137,6 +138,7 @@ def test_an_encoder_out_of_memory_fails_its_request_alone(image_model, monkeypat
     def fail(*_):
         raise RuntimeError("CUDA out of memory")
 
+    monkeypatch.setattr(EncoderCache, "poll", lambda _: [])  # the next request comes before the failure is cleared
     with LLM(image_model) as llm:
         with monkeypatch.context() as patch, pytest.raises(RequestError, match=r"internal: an image .*out of memory"):
             patch.setattr(Encoder, "__call__", fail)

@@ -103,6 +103,9 @@ class EncoderCache(Gate):
     def _hold(self, seq: Sequence, item: Media) -> _Entry | None:
         """None while the images of more urgent sequences fill the room."""
         entry = self._entries.pop(item.digest, None)
+        if entry and entry.error and seq not in entry.holders:  # an earlier request's failure is not this one's
+            self._executor.forget([entry.key])
+            entry = None
         if entry is None:
             ahead = (other for other in self._entries.values() if any(holder < seq for holder in other.holders))
             if sum(other.tokens for other in ahead) > self._room:

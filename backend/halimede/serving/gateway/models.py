@@ -158,3 +158,7 @@ async def _describe(client: EngineClient) -> schema.Description:
         return (await asyncio.wait_for(ask(), ANSWER_SECONDS))["description"]
     except asyncio.TimeoutError:
         raise RequestError(ErrorKind.UNAVAILABLE, "the engine does not answer") from None
+    except RequestError as error:
+        if error.kind is not ErrorKind.INTERNAL:
+            raise
+        raise RequestError(ErrorKind.UNAVAILABLE, f"the engine does not answer: {error.message}") from None
