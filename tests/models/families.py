@@ -47,7 +47,38 @@ LATENT = {
     "rope_parameters": YARN | {"mscale": 0.9, "mscale_all_dim": 0.7},
     **GROUPED,
 }
+INDEXED = LATENT | {"q_lora_rank": 48, "index_n_heads": 20, "index_head_dim": 24, "index_topk": 40}
+GEMMA_4 = {
+    **{"head_dim": 16, "global_head_dim": 32, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 3.0},
+    **{"layer_types": ["sliding_attention", "sliding_attention", "full_attention"], **WINDOW},
+    **{"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    **{"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 40},
+    "rope_parameters": {
+        "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.5, "rope_theta": 50000.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+    },
+}
 CASES = {
+    "gemma4_text": GEMMA_4,
+    "deepseek_v32": INDEXED,
+    "glm_moe_dsa": INDEXED | {"indexer_types": ["full", "shared", "full"]},
+    "glm4_moe_lite": LATENT | {"q_lora_rank": 48, "mlp_layer_types": ["sparse", "dense", "sparse"]},
+    "minimax_m2": {"head_dim": 24, "num_local_experts": 6, "num_experts_per_tok": 3, "rotary_dim": 12, **ROPE},
+    "llama4_text": {
+        **{"head_dim": 24, "num_local_experts": 4, "intermediate_size_mlp": 72, "interleave_moe_layer_step": 2},
+        **{"no_rope_layers": [1, 0, 1], "attention_chunk_size": 40, "floor_scale": 30, "attn_scale": 0.3, **ROPE},
+    },
+    "nemotron_h": {
+        **{"hybrid_override_pattern": "MEM*-", "head_dim": 24, "mamba_num_heads": 6, "mamba_head_dim": 20},
+        **{"n_groups": 2, "ssm_state_size": 12, "moe_latent_size": 32, "moe_shared_expert_intermediate_size": 72},
+        **{"n_routed_experts": 6, "moe_intermediate_size": 40, "routed_scaling_factor": 1.5, "chunk_size": 16},
+    },
+    "granitemoehybrid": {
+        **{"layer_types": ["linear_attention", "full_attention", "linear_attention"], "mamba_chunk_size": 16},
+        **{"mamba_n_heads": 32, "mamba_d_state": 12, "mamba_proj_bias": True, "shared_intermediate_size": 72},
+        **{"embedding_multiplier": 3, "residual_multiplier": 0.5, "attention_multiplier": 0.2, "logits_scaling": 2},
+        **{"num_local_experts": 4, "position_embedding_type": "rope", **ROPE},
+    },
     "llama": {"attention_bias": True, "mlp_bias": True, **ROPE},
     "mistral": {"head_dim": 24, **WINDOW, **ROPE},
     "ministral": {"head_dim": 16, "layer_types": MIXED, **WINDOW, **ROPE},
@@ -99,6 +130,8 @@ RENAMED = {  # transformers has these under another name, and other keys
 }
 NEWER = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "deepseek_v2", "deepseek_v3", "kimi_k2", "gemma3_text"]
 NEWER += ["gpt_oss", "phi3", "glm4_moe", "ministral3", "internlm3"]
+NEWER += ["gemma4_text", "deepseek_v32", "glm_moe_dsa", "glm4_moe_lite", "minimax_m2", "llama4_text", "nemotron_h"]
+NEWER += ["granitemoehybrid"]
 
 
 def build_case(path, kind):

@@ -5,8 +5,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from halimede import LLM, SamplingParams
+from halimede.config.checkpoint import open_checkpoint
+from halimede.config.engine import EngineConfig
 from halimede.config.vision import VISION_FAMILIES
-from halimede.models.registry import FAMILIES
+from halimede.models.registry import FAMILIES, is_native
 from halimede.protocol.errors import LoadError
 from tests.checkpoints import load_oracle, make_checkpoint, oracle_logits
 from tests.models.families import CASES, NEWER, PROMPTS, changed_copy, distance
@@ -22,10 +24,12 @@ def test_every_text_family_has_a_case():
 @pytest.mark.parametrize("layout", [{}, {"tp": 2}, {"pp": 2}, {"kernels": "reference"}], ids=str)
 @pytest.mark.parametrize("kind", CASES)
 def test_family_matches_its_reference(case, kind, layout):
+    config = EngineConfig(model=str(case(kind)[0]))
+    assert is_native(config, open_checkpoint(config))
     assert distance(*case(kind), **layout) < 1e-3
 
 
-@pytest.mark.parametrize("kind", [kind for kind in CASES if kind != "gpt2"])
+@pytest.mark.parametrize("kind", [kind for kind in CASES if kind not in ("gpt2", "nemotron_h")])
 def test_a_wrong_rope_base_is_noticed(case, kind, tmp_path):
     path, expected = case(kind)
     rope = CASES[kind].get("rope_parameters", {})
@@ -40,7 +44,22 @@ def test_a_window_that_is_one_too_wide_is_noticed(case, kind, tmp_path):
     assert distance(changed_copy(path, tmp_path, sliding_window=25), expected) > 1e-2
 
 
-@pytest.mark.parametrize("kind", ["qwen3_moe", "glm4", "gpt2", "qwen3_5_text", "qwen3_next", "deepseek_v3", "gpt_oss"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "qwen3_moe",
+        "glm4",
+        "gpt2",
+        "qwen3_5_text",
+        "qwen3_next",
+        "deepseek_v3",
+        "gpt_oss",
+        "minimax_m2",
+        "nemotron_h",
+        "granitemoehybrid",
+        "gemma4_text",
+    ],
+)
 def test_uneven_shares(case, kind):
     assert distance(*case(kind), tp=3, pp=2) < 1e-3
 
@@ -106,7 +125,7 @@ def test_config_as_published(case, tmp_path, kind, unsaid, said):
 
 
 def test_a_variant_that_only_transformers_follows_runs_there(case, tmp_path):
-    copy = changed_copy(case("gemma3_text")[0], tmp_path, final_logit_softcapping=2.0)
+    copy = changed_copy(case("gemma3_text")[0], tmp_path, attn_logit_softcapping=2.0, final_logit_softcapping=2.0)
     oracle = load_oracle(copy)
     assert distance(copy, [oracle_logits(oracle, prompt) for prompt in PROMPTS]) < 1e-3
 

@@ -18,7 +18,7 @@ DEVICE_SHARE, HOST_SHARE = 0.9, 0.25  # of memory, unless gpu_memory_utilization
 
 AT_LOAD = ("int4", "int8", "fp8")
 _Stored = Literal[  # vLLM's names. It has several for one format, since they also choose its kernel
-    "gguf", "awq", "awq_marlin", "gptq", "gptq_marlin", "gptq_bitblas", "moe_wna16", "auto-round", "compressed-tensors",
+    "gguf", "awq", "awq_marlin", "gptq", "gptq_marlin", "gptq_bitblas", "moe_wna16", "auto-round", "compressed-tensors", "modelopt", "modelopt_fp4", "modelopt_mixed",
     "mxfp4",
 ]  # fmt: skip
 SAMPLING_DEFAULTS = (

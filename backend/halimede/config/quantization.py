@@ -10,8 +10,16 @@ from halimede.config.hub import MODELOPT_CONFIG
 from halimede.config.text import read_json
 from halimede.protocol.errors import LoadError
 
-_METHODS = ("awq", "gptq", "compressed-tensors", "fp8", "mxfp4")
-_COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mxfp4-pack-quantized")
+_METHODS = ("awq", "gptq", "compressed-tensors", "fp8", "mxfp4", "modelopt")
+_COMPRESSED_FORMATS = (
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "mxfp4-pack-quantized",
+    "nvfp4-pack-quantized",
+)
+_MODELOPT_ALGORITHMS = ("fp8", "fp8_per_channel_per_token", "mxfp8", "nvfp4", "w4a16_nvfp4")
 _KNOWN = f"{', '.join(_METHODS)} and GGUF are; or use --quantization int4 on the 16-bit model"
 _ALSO_NAMES = {"moe_wna16": ("awq", "gptq"), "auto-round": ("awq", "gptq")}
 
@@ -37,8 +45,10 @@ def stored_quantization(checkpoint: Checkpoint) -> Quantization | None:
                 raise checkpoint.refusal(f"in its config.json, {key}: {error}") from None
     if (file := checkpoint.path / MODELOPT_CONFIG).exists():
         settings = read_json(file).get("quantization")
-        if not isinstance(settings, dict) or settings.get("quant_algo"):
-            raise checkpoint.refusal(f"its {file.name} marks it as quantized by ModelOpt, which is not read: {_KNOWN}")
+        try:
+            return _modelopt(settings) if not isinstance(settings, dict) or settings.get("quant_algo") else None
+        except (ValueError, TypeError, AttributeError) as error:
+            raise checkpoint.refusal(f"in its {file.name}, quantization: {error}") from None
     return None
 
 
@@ -66,6 +76,8 @@ def _read(settings: dict[str, Any]) -> Quantization:
         raise ValueError(f"the method {method!s:.80} is not read: {_KNOWN}")
     if method == "compressed-tensors":
         return _compressed(settings)
+    if method == "modelopt":
+        return _modelopt(settings.get("quantization") or settings)
     if method in ("awq", "gptq"):
         _expect(settings, "bits", (4,) if method == "awq" else (4, 8), default=settings.get("w_bit", 4))
     if method == "awq":
@@ -89,6 +101,14 @@ def _compressed(settings: dict[str, Any]) -> Quantization:
         _expect(weights, "num_bits", (8, 4))
         spans += [weights.get("group_size"), *(weights.get("block_structure") or ())]
     return Quantization("compressed-tensors", _spans(spans))
+
+
+def _modelopt(settings: dict[str, Any]) -> Quantization:
+    """Its other algorithms scale or rotate the inputs too."""
+    mixed = _expect(settings, "quant_algo", (*_MODELOPT_ALGORITHMS, "mixed_precision")) == "mixed_precision"
+    for layer in (settings.get("quantized_layers") or {}).values() if mixed else ():
+        _expect(layer, "quant_algo", _MODELOPT_ALGORITHMS)
+    return Quantization("modelopt")
 
 
 def _expect(settings: dict[str, Any], key: str, choices: tuple[Any, ...], default: Any = None) -> Any:

@@ -10,7 +10,7 @@ from halimede.kernels.weights.formats import Weight
 if TYPE_CHECKING:
     from halimede.kernels.linear import Matrix
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "swiglu_oai"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "swiglu_oai"]
 """gpt-oss's is always gated: gate * sigmoid(1.702 gate) * (value + 1), with the gate at most `Linear.limit`, and the
 value within it either way."""
 
@@ -53,6 +53,17 @@ class Norm:
 
 
 @dataclass
+class GroupNorm:
+    """An RMSNorm over each of a row's `groups` equal runs. Its weight is as wide as the row."""
+
+    norm: Norm
+    groups: int
+    size: int  # what a group's sum of squares is divided by
+    shared: int = 0  # if ranks hold parts of one group: the number of groups in the whole row
+    first: int = 0  # this rank's first group among those
+
+
+@dataclass
 class Rope:
     table: torch.Tensor  # [positions, rotated dims]: cosines, then sines
     axes: torch.Tensor  # [rotated dims]: the row of Batch.rope_positions that each column follows
@@ -73,6 +84,8 @@ class Attention:
     sinks: torch.Tensor | None = None  # [heads]: a logit that takes its share of each softmax, and has no value
     gains: torch.Tensor | None = None  # [positions]: a factor on the queries
     ahead: bool = False  # Batch.ahead may be other than zero
+    chunked: bool = False  # windows lie end to end, and a token sees only those before it in its own
+    top_k: int = 0  # if so, a token sees only the at most so many that `Ops.select_tokens` last chose for it
     key_scale: float = 1.0  # of an FP8 cache
     value_scale: float = 1.0
     place: Place = _NOWHERE  # these two come from `Kernels.add_attention`
@@ -86,6 +99,8 @@ class Attention:
     def kind(self) -> str:
         if self.latent:
             return "latent attention"
+        if self.chunked:
+            return "attention in chunks"
         if self.ahead:
             return "attention within images"
         return "attention" if self.sinks is None else "attention sinks"
@@ -128,11 +143,18 @@ class DeltaRule:
 
     q, k, v = silu(conv(q, k, v)), with k of length 1, and q of length key_dim ** -0.5
     S *= exp(-rate * softplus(a + bias));  S += k (sigmoid(b) * (v - k.T S)).T;  out = norm(S.T q) * silu(z)
+
+    With `skips` it is Mamba-2 (Dao and Gu, 2024), whose C, B and x are q, k and v. They keep their lengths, b equals
+    a, and with step = softplus(a + bias):
+
+    S = exp(-rate * step) * S + k (step * v).T;  out = (S.T q + skip * v) * silu(z)
     """
 
     shape: DeltaShape
     conv: torch.Tensor  # [key heads, taps, channels], the oldest tap first
     rates: torch.Tensor  # [value heads]
     biases: torch.Tensor  # [value heads]
-    norm: Norm
+    norm: Norm | None
     places: torch.Tensor  # from `CacheLayout.place_state`
+    skips: torch.Tensor | None = None  # [value heads]
+    conv_bias: torch.Tensor | None = None  # [key heads, channels]; given with `skips`

@@ -21,6 +21,7 @@ class Experts:
     bias: Tensor | None = None  # [experts]: added to the scores for the choice, and not for the shares
     groups: int = 1  # equal runs of experts. A group's score is its best, or with `sigmoid` the sum of its best two
     top_groups: int = 1  # experts are chosen from this many groups
+    gains: Tensor | None = None  # [experts]: a last factor on each one's share
 
     @property
     def count(self) -> int:

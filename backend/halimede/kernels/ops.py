@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol
 
 from torch import Tensor
 
-from halimede.kernels.layers import Attention, DeltaRule, Norm, Rope
+from halimede.kernels.layers import Attention, DeltaRule, GroupNorm, Norm, Rope
 from halimede.kernels.linear import Matrix, Rows
 from halimede.kernels.moe import Experts
 from halimede.kernels.weights.lora import Lora
@@ -43,6 +43,10 @@ class Ops(ABC, Generic[Rows]):
         """`add_norm`, where x is this rank's part of a sum."""
         return self.add_norm(self.all_reduce(x), residual, norm)
 
+    def group_norm(self, x: Rows, layer: GroupNorm) -> Rows:
+        squares = self.mean_squares(x, layer)
+        return self.divide_by_roots(x, self.all_reduce(squares) if layer.shared else squares, layer)
+
     def mlp(self, x: Rows, up: Matrix, down: Matrix) -> Rows:
         return self.linear(self.linear(x, up), down)
 
@@ -51,7 +55,7 @@ class Ops(ABC, Generic[Rows]):
 
     def attend(self, queries: Rows, layer: Attention) -> Rows:
         backend = self.kernels.attention_backends[layer.backend]
-        key = layer.backend, layer.heads, layer.kv_heads, layer.head_dim, layer.window
+        key = layer.backend, layer.heads, layer.kv_heads, layer.head_dim, layer.window, layer.top_k
         if key not in self._plans:
             self._plans[key] = backend.plan(self, layer)
         return backend.run(self, queries, layer, self._plans[key])
@@ -94,6 +98,25 @@ class Ops(ABC, Generic[Rows]):
     def add(self, x: Rows, y: Rows) -> Rows: ...
 
     @abstractmethod
+    def scale(self, x: Rows, factor: float) -> Rows: ...
+
+    @abstractmethod
+    def soft_cap(self, x: Rows, cap: float) -> Rows:
+        """cap * tanh(x / cap)"""
+
+    @abstractmethod
+    def largest(self, x: Rows) -> Rows:
+        """Each row's largest value."""
+
+    @abstractmethod
+    def mean_squares(self, x: Rows, layer: GroupNorm) -> Rows:
+        """In float32, for each group. Those of other ranks are 0."""
+
+    @abstractmethod
+    def divide_by_roots(self, x: Rows, squares: Rows, layer: GroupNorm) -> Rows:
+        """The rest of `group_norm`."""
+
+    @abstractmethod
     def add_norm(self, x: Rows, residual: Rows | None, norm: Norm) -> tuple[Rows, Rows]:
         """norm(x + residual), and that sum. `residual` may be overwritten."""
 
@@ -106,6 +129,13 @@ class Ops(ABC, Generic[Rows]):
         """Normalises and rotates Q and K, writes K and V to the cache, and gives the queries. `qkv` may be overwritten.
 
         RoPE pairs dimension i with i + half of the rotated ones, which come first in a head.
+        """
+
+    @abstractmethod
+    def select_tokens(self, queries: Rows, weights: Rows, indexer: Attention) -> None:
+        """Chooses the `top_k` tokens that each one sees in the layers that follow. Of equals, it takes the earlier.
+
+        The indexer's keys are cached as a latent's are. A token scores the sum of weight * relu(q . k) over its heads.
         """
 
     @abstractmethod

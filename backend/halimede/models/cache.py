@@ -4,6 +4,8 @@ A block holds `block_size` tokens of the layers that keep everything. A page of 
 as its layers fill, so one pool serves them all with little waste.
 """
 
+import math
+
 from halimede.config.engine import EngineConfig
 from halimede.config.speculation import read_speculation
 from halimede.kernels.layers import DeltaShape
@@ -23,7 +25,9 @@ def cache_groups(model: ModelConfig, config: EngineConfig, length: int, itemsize
     if windows and not keeping and not speculation.draft:  # a draft model's cache follows the first group's blocks
         return (full._replace(reach=windows[0] - 1),)
     if keeping and 2 * len(windows) > keeping:
-        groups.append(full._replace(width=-(-len(windows) // keeping), reach=windows[0] - 1))
+        sizes = {layer: math.prod(model.kv_shape(layer)) for layer in attending}
+        sliding = sum(size for layer, size in sizes.items() if (model.window(layer) or length) < length)
+        groups.append(full._replace(width=-(-sliding // (sum(sizes.values()) - sliding)), reach=windows[0] - 1))
     if recurrent := model.num_hidden_layers - len(attending):
         replay, ranks = speculation.tokens + 1 if speculation.tokens else 0, config.tensor_parallel_size
         kv_values, shape, span = 2 * max(keeping, 1) * model.head_dim, model.delta_shape, config.block_size

@@ -14,6 +14,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
+    "relu2": "relu2",
 }
 
 S = TypeVar("S", bound="ModelConfig")
@@ -67,6 +68,15 @@ class ModelConfig(BaseModel):
     def window(self, layer: int) -> int | None:
         """How many tokens a layer's attention sees, if not all."""
         return None
+
+    def kv_shape(self, layer: int) -> tuple[int, int]:
+        """A layer's KV heads, and their size."""
+        return self.num_key_value_heads, self.head_dim
+
+    @property
+    def stage_starts(self) -> list[int]:
+        """The layers that need nothing from the one before but the hidden state."""
+        return list(range(self.num_hidden_layers))
 
     def recurrent(self, layer: int) -> bool:
         """Whether a layer has a state of `delta_shape` in place of attention."""

@@ -49,6 +49,7 @@ class Decoder(ABC):
     whole_images: ClassVar[bool] = False  # an image's tokens see each other, as `Batch.ahead` says
     embedding_scale = 1.0
     logit_scale = 1.0
+    logit_cap: float | None = None
     rope_axes: ClassVar[int] = 1
     features: FeatureCache | None = None  # on the stages of an image model that add any
     can_defer = True  # see `forward`
@@ -63,7 +64,7 @@ class Decoder(ABC):
         head_cost = (
             0 if checkpoint.pooling else _HEAD_SHARE * config.vocab_size * config.hidden_size / config.layer_cost
         )
-        self.layers = stage_layers(parallel, config.num_hidden_layers, head_cost)
+        self.layers = stage_layers(parallel, config.num_hidden_layers, head_cost, config.stage_starts)
         roots = [root for root in _ROOTS if root + "norm.weight" in weights]
         if roots:
             root = roots[0]
@@ -91,9 +92,9 @@ class Decoder(ABC):
         self.ropes = self.load_ropes()
         progress, self.blocks = Progress("Preparing the weights", len(self.layers), "layers"), []
         for index in self.layers:
-            prefix = f"{self.layer_prefix}.{index}."
-            self.blocks.append(self.load_block(prefix, index))
-            self.refuse_unread(prefix)
+            prefixes = self.layer_prefixes(index)
+            self.blocks.append(self.load_block(prefixes[0], index))
+            self.refuse_unread(*prefixes)
             progress.advance()
         tied = self.config.tie_word_embeddings and not self.checkpoint.pooling
         if self.parallel.last:
@@ -111,6 +112,10 @@ class Decoder(ABC):
 
     @abstractmethod
     def load_norm(self, name: str) -> Norm: ...
+
+    def layer_prefixes(self, index: int) -> list[str]:
+        """The starts of the names of a layer's tensors."""
+        return [f"{self.layer_prefix}.{index}."]
 
     def load_ropes(self) -> list[Rope | None]:
         return [self.load_rope()]
@@ -157,7 +162,10 @@ class Decoder(ABC):
     def logits(self, ops: Ops[Rows], hidden: Hidden[Rows]) -> Rows:
         """This rank's columns of them. For a pooling model, all of the last hidden state."""
         x, _ = hidden.norm(ops, self.final_norm)
-        return x if self.head is None else ops.head(x, self.head)
+        if self.head is None:
+            return x
+        logits = ops.head(x, self.head)
+        return ops.soft_cap(logits, self.logit_cap) if self.logit_cap else logits
 
     def load_classifier(self, labels: int) -> list[Dense]:
         """What turns a pooled hidden state into the labels' logits."""
@@ -201,7 +209,7 @@ class Decoder(ABC):
         if self.parallel.first:
             self.refuse_unread(embedding, *self.input_modules)
         elsewhere = [embedding, *self.input_modules]
-        elsewhere += [f"{self.layer_prefix}.{index}." for index in range(self.config.num_hidden_layers)]
+        elsewhere += [prefix for index in range(self.config.num_hidden_layers) for prefix in self.layer_prefixes(index)]
         elsewhere += [self.mtp_names.block] if self.mtp_names else []
 
         def matters(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""DeepSeek-V2 and V3, and Kimi K2: latent attention, and many small experts that are chosen by groups.
+"""DeepSeek-V2 and V3, Kimi K2 and GLM-4.7-Flash: latent attention, and many small experts that are chosen by groups.
 
 A token's keys and values are all projections of one latent, and only that is cached, with one rotated key. The
 projections are absorbed: each head's query goes through the key's, and what it gathers through the value's.
@@ -16,7 +16,7 @@ from halimede.kernels.ops import Ops
 from halimede.kernels.weights.formats import LazyWeight, Part, Quantized
 from halimede.models.config import ModelConfig
 from halimede.models.decoder import MtpNames
-from halimede.models.layers import FeedForward, Mixer
+from halimede.models.layers import FeedForward
 from halimede.models.llama import Llama
 from halimede.models.moe import GroupedMoEConfig, load_grouped_moe
 from halimede.models.mtp import layer_after_the_last
@@ -54,6 +54,14 @@ class DeepseekV3Config(DeepseekConfig):
     routed_scaling_factor: PositiveFloat = 2.5
 
 
+class Glm4MoeLiteConfig(DeepseekConfig):
+    rms_norm_eps: PositiveFloat = 1e-5
+    num_experts_per_tok: PositiveInt = 4
+    first_k_dense_replace: NonNegativeInt = 1
+    norm_topk_prob: bool = True
+    routed_scaling_factor: PositiveFloat = 1.8
+
+
 @dataclass
 class Bottleneck:
     down: Matrix
@@ -61,6 +69,20 @@ class Bottleneck:
 
     def __call__(self, ops: Ops[Rows], x: Rows) -> Rows:
         return ops.add_norm(ops.linear(x, self.down), None, self.norm)[0]
+
+
+@dataclass
+class Indexer:
+    """Chooses the tokens that sparse attention sees. Every rank has all of it."""
+
+    queries: Matrix
+    key: Bottleneck
+    weights: Matrix
+    core: Attention
+
+    def __call__(self, ops: Ops[Rows], x: Rows, query_latent: Rows, angles: Rows | None) -> None:
+        qk = ops.concat(ops.linear(query_latent, self.queries), self.key(ops, x))
+        ops.select_tokens(ops.store_kv(qk, self.core, angles), ops.linear(x, self.weights), self.core)
 
 
 @dataclass
@@ -74,9 +96,12 @@ class LatentAttention:
     core: Attention
     absorbed_value: Matrix
     out: Matrix
+    indexer: Indexer | None = None
 
     def __call__(self, ops: Ops[Rows], x: Rows, angles: Rows | None) -> Rows:
         heads, source = self.core.heads, self.query_latent(ops, x) if self.query_latent else x
+        if self.indexer:
+            self.indexer(ops, x, source, angles)
         q = ops.linear_heads(ops.linear(source, self.q_nope), self.absorbed_key, heads)
         q = ops.concat(ops.linear(source, self.q_rope), q, heads)
         key = ops.concat(ops.linear(x, self.k_rope), self.latent(ops, x))
@@ -88,7 +113,7 @@ class DeepseekV3(Llama):
     config: DeepseekConfig
     ships_code = True
 
-    def load_mixer(self, block: str, index: int) -> Mixer:
+    def load_mixer(self, block: str, index: int) -> LatentAttention:
         s, prefix, heads = self.config, block + "self_attn.", self.heads
         nope, rope, value, rank = s.qk_nope_head_dim, s.qk_rope_head_dim, s.v_head_dim, s.kv_lora_rank
 
@@ -146,6 +171,10 @@ class DeepseekV2(DeepseekV3):
     @classmethod
     def follows(cls, config: dict[str, Any]) -> bool:
         return not config.get("norm_topk_prob")  # which its own code and transformers' read differently
+
+
+class Glm4MoeLite(DeepseekV3):
+    config_class = Glm4MoeLiteConfig
 
 
 def _transposed(weight: LazyWeight) -> LazyWeight:

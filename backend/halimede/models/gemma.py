@@ -20,6 +20,7 @@ class Gemma3Config(WindowConfig):
     query_pre_attn_scalar: PositiveFloat = 256
     sliding_window: int | None = 4096
     sliding_window_pattern: PositiveInt = 6
+    final_logit_softcapping: PositiveFloat | None = None
     rope_theta: PositiveFloat = 1e6
     rope_local_base_freq: PositiveFloat = 1e4
     tie_word_embeddings: bool = True
@@ -35,11 +36,11 @@ class Gemma3(Llama):
 
     @classmethod
     def follows(cls, config: dict[str, Any]) -> bool:
-        others = "attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"
+        others = "attn_logit_softcapping", "use_bidirectional_attention"
         return not any(map(config.get, others))
 
     def load(self) -> None:
-        self.embedding_scale = self.config.hidden_size**0.5
+        self.embedding_scale, self.logit_cap = self.config.hidden_size**0.5, self.config.final_logit_softcapping
         super().load()
 
     def load_block(self, prefix: str, index: int) -> Block:

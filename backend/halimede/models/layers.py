@@ -87,8 +87,11 @@ class MoE:
     shared: FeedForward | None = None  # an expert that every token passes
     shared_gate: Matrix | None = None
 
+    def routed(self, ops: Ops[Rows], x: Rows) -> Rows:
+        return ops.experts(x, ops.linear(x, self.router), self.experts)
+
     def __call__(self, ops: Ops[Rows], x: Rows) -> Rows:
-        routed = ops.experts(x, ops.linear(x, self.router), self.experts)
+        routed = self.routed(ops, x)
         if self.shared is None:
             return routed
         shared = self.shared(ops, x)
@@ -134,6 +137,16 @@ class SandwichBlock(Block):
         x, residual = ops.add_norm(x, residual, self.mlp_norm)
         x, _ = ops.reduce_add_norm(self.mlp(ops, x), None, self.after_mlp)
         return Hidden(x, residual)
+
+
+class MixerBlock(Block):
+    """A layer with no MLP."""
+
+    def __init__(self, norm: Norm, mixer: Mixer) -> None:
+        self.attention_norm, self.attention = norm, mixer
+
+    def finish(self, ops: Ops[Rows], x: Rows, residual: Rows) -> Hidden[Rows]:
+        return Hidden(ops.linear(x, self.attention.out), residual, partial=True)
 
 
 class PostNormBlock(Block):

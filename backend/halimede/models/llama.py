@@ -85,8 +85,8 @@ class Llama(Decoder):
     def load_rope(self) -> Rope:
         return self.make_rope(self.rope_settings)
 
-    def make_rope(self, settings: dict[str, Any]) -> Rope:
-        dims, trained = self.rotated_dims, self.config.max_position_embeddings
+    def make_rope(self, settings: dict[str, Any], dims: int = 0) -> Rope:
+        dims, trained = dims or self.rotated_dims, self.config.max_position_embeddings
         table = rope_table(settings, dims, trained, self.checkpoint.max_model_len)
         return Rope(self.kernels.constant(table), self.kernels.constant(torch.zeros(dims), torch.int32))
 

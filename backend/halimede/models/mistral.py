@@ -9,7 +9,7 @@ from halimede.kernels.layers import Attention
 from halimede.models.config import WindowConfig
 from halimede.models.layers import MoE
 from halimede.models.llama import Llama
-from halimede.models.moe import MoEConfig, load_moe
+from halimede.models.moe import MIXTRAL_NAMES, MoEConfig, load_moe
 from halimede.protocol.errors import LoadError
 
 
@@ -59,4 +59,4 @@ class Mixtral(Llama):
     def load_mlp(self, block: str, index: int) -> MoE:
         if block + "mlp.gate.weight" in self.weights:
             return load_moe(self, self.config, block + "mlp.")
-        return load_moe(self, self.config, block + "block_sparse_moe.", ("w1", "w3", "w2"))
+        return load_moe(self, self.config, block + "block_sparse_moe.", MIXTRAL_NAMES)

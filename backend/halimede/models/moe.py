@@ -1,6 +1,6 @@
 """Loads a mixture of experts: a plain one, or DeepSeek's with groups and shared experts."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -10,7 +10,7 @@ from halimede.kernels.weights.formats import stack
 from halimede.models.config import ModelConfig
 from halimede.models.layers import FeedForward, MoE
 from halimede.models.llama import Llama
-from halimede.models.sharding import column_share
+from halimede.models.sharding import column_share, scaled
 
 
 class MoEConfig(ModelConfig):
@@ -36,6 +36,7 @@ class MoEConfig(ModelConfig):
 class GroupedMoEConfig(MoEConfig):
     n_shared_experts: NonNegativeInt = 1
     first_k_dense_replace: NonNegativeInt = 0
+    mlp_layer_types: tuple[Literal["dense", "sparse"], ...] = ()  # where it is given, it wins
     moe_layer_freq: Literal[1] = 1
     scoring_func: Literal["softmax", "sigmoid"] = "sigmoid"
     topk_method: Literal["greedy", "group_limited_greedy", "noaux_tc"] = "noaux_tc"
@@ -53,51 +54,73 @@ class GroupedMoEConfig(MoEConfig):
             raise ValueError("scoring_func sigmoid and topk_method noaux_tc go only with each other")
         return self
 
+    def is_dense(self, layer: int) -> bool:
+        if layer < len(self.mlp_layer_types):
+            return self.mlp_layer_types[layer] == "dense"
+        return layer < self.first_k_dense_replace
+
     @property
     def mlp_width(self) -> int:
         return (self.num_experts_per_tok + self.n_shared_experts) * self.moe_intermediate_size
 
 
+class MoENames(NamedTuple):
+    """Of the tensors, after a prefix. Without a gate, the experts are plain MLPs."""
+
+    router: str = "gate.weight"
+    ups: tuple[str, ...] = ("gate_proj", "up_proj")  # these two are for experts that are stored one by one
+    down: str = "down_proj"
+    stacked_up: str = "experts.gate_up_proj"
+    stacked_down: str = "experts.down_proj"
+
+
+USUAL_NAMES, MIXTRAL_NAMES = MoENames(), MoENames(ups=("w1", "w3"), down="w2")
+
+
 def load_grouped_moe(model: Llama, s: GroupedMoEConfig, prefix: str, index: int) -> FeedForward:
-    if index < s.first_k_dense_replace:
+    if s.is_dense(index):
         return model.load_dense(prefix, s.intermediate_size)
     moe = load_moe(model, s, prefix)
-    moe.experts.groups, moe.experts.top_groups = s.n_group, s.topk_group
-    if s.scoring_func == "sigmoid":
-        bias = model.weights.read(prefix + "gate.e_score_correction_bias", (s.num_experts,))
-        moe.experts.sigmoid, moe.experts.bias = True, model.kernels.constant(bias)
+    group_experts(model, s, prefix, moe.experts)
     if s.n_shared_experts:
         moe.shared = model.load_dense(prefix + "shared_experts.", s.n_shared_experts * s.moe_intermediate_size)
     return moe
 
 
-def load_moe(
-    model: Llama, s: MoEConfig, prefix: str, names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
-) -> MoE:
-    """Experts are stored one by one under `names`, or stacked, as transformers holds them in memory."""
-    weights, experts = model.weights, prefix + "experts."
-    count, size, hidden = s.num_experts, s.moe_intermediate_size, s.hidden_size
-    if experts + "gate_up_proj" in weights:
-        up, down = (experts + "gate_up_proj", (count, 2 * size, hidden)), (experts + "down_proj", (count, hidden, size))
-        # One of the two is not square, and tells which way round both are stored.
+def group_experts(model: Llama, s: GroupedMoEConfig, prefix: str, experts: Experts) -> None:
+    experts.groups, experts.top_groups = s.n_group, s.topk_group
+    if s.scoring_func == "sigmoid":
+        bias = model.weights.read(prefix + "gate.e_score_correction_bias", (s.num_experts,))
+        experts.sigmoid, experts.bias = True, model.kernels.constant(bias)
+
+
+def load_moe(model: Llama, s: MoEConfig, prefix: str, names: MoENames = USUAL_NAMES, width: int = 0) -> MoE:
+    """Experts are stored one by one, or stacked as transformers holds them. `width` is the hidden size if 0."""
+    weights, count, size, hidden = model.weights, s.num_experts, s.moe_intermediate_size, width or s.hidden_size
+    if prefix + names.stacked_up in weights:
+        up = prefix + names.stacked_up, (count, len(names.ups) * size, hidden)
+        down = prefix + names.stacked_down, (count, hidden, size)
+        # With a gate, one of the two is not square, and tells which way round both are stored.
         turned = any(
             shape[1] != shape[2] and weights.shape(name) == (count, *shape[:0:-1]) for name, shape in (up, down)
         )
         part = column_share(model.parallel, size, weights.cut_unit(*down, 0, turned))
-        halves = (part, range(size + part.start, size + part.stop))
+        halves = [scaled(part, 1, first) for first in range(0, up[1][1], size)]
         ups = [stack([weights.matrix(*up, half, None, index, turned) for half in halves]) for index in range(count)]
         downs = [weights.matrix(*down, None, part, index, turned) for index in range(count)]
     else:
-        gates, values, outs = ([f"{experts}{index}.{name}.weight" for index in range(count)] for name in names)
-        part = column_share(model.parallel, size, weights.cut_unit(outs[0], (hidden, size)))
-        pairs = zip(gates, values, strict=True)
-        ups = [stack([weights.matrix(name, (size, hidden), part) for name in pair]) for pair in pairs]
-        downs = [weights.matrix(name, (hidden, size), inputs=part) for name in outs]
+        experts = [f"{prefix}experts.{index}." for index in range(count)]
+        part = column_share(model.parallel, size, weights.cut_unit(f"{experts[0]}{names.down}.weight", (hidden, size)))
+        ups = [
+            stack([weights.matrix(f"{e}{name}.weight", (size, hidden), part) for name in names.ups]) for e in experts
+        ]
+        downs = [weights.matrix(f"{expert}{names.down}.weight", (hidden, size), inputs=part) for expert in experts]
+    gated, scale = len(names.ups) == 2, s.routed_scaling_factor * model.branch_scale
     return MoE(
-        model.matrices.load(Linear(weights.matrix(prefix + "gate.weight", (count, hidden)))),
+        model.matrices.load(Linear(weights.matrix(prefix + names.router, (count, s.hidden_size)))),
         Experts(
-            model.matrices.load_experts([Linear(weight, activation=s.activation, gated=True) for weight in ups]),
-            model.matrices.load_experts([Linear(weight, scale=s.routed_scaling_factor) for weight in downs]),
+            model.matrices.load_experts([Linear(weight, activation=s.activation, gated=gated) for weight in ups]),
+            model.matrices.load_experts([Linear(weight, scale=scale) for weight in downs]),
             s.num_experts_per_tok,
             s.norm_topk_prob,
         ),

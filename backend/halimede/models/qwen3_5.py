@@ -14,7 +14,7 @@ from halimede.models.decoder import MtpNames
 from halimede.models.layers import FeedForward, Mixer
 from halimede.models.llama import Llama
 from halimede.models.moe import MoEConfig, load_moe
-from halimede.models.sharding import head_shares
+from halimede.models.sharding import head_shares, scaled
 
 Parts = list[tuple[str, int, range]]
 
@@ -104,7 +104,7 @@ class Qwen3_5(Llama):
         )
         inputs = self.matrices.load(self.read_column_parallel(self.delta_inputs(prefix, s, keys, values), False))
         out = self.load_row_parallel(
-            prefix + "out_proj", s.value_heads * s.value_dim, _scaled(values, s.value_dim), False
+            prefix + "out_proj", s.value_heads * s.value_dim, scaled(values, s.value_dim), False
         )
         return DeltaNet(inputs, core, out)
 
@@ -112,7 +112,7 @@ class Qwen3_5(Llama):
         """q, k, v, z, b and a, for these heads."""
         return [
             *((prefix + "in_proj_qkv", s.key_heads * s.channels, part) for part in _qkv_columns(s, keys, values)),
-            (prefix + "in_proj_z", s.value_heads * s.value_dim, _scaled(values, s.value_dim)),
+            (prefix + "in_proj_z", s.value_heads * s.value_dim, scaled(values, s.value_dim)),
             *((prefix + name, s.value_heads, values) for name in ("in_proj_b", "in_proj_a")),
         ]
 
@@ -124,7 +124,7 @@ class Qwen3_5(Llama):
     def _query_halves(self, prefix: str, half: int) -> Parts:
         """q_proj has each head's query, and then its gate."""
         dim, size = self.config.head_dim, 2 * self.config.num_attention_heads * self.config.head_dim
-        return [(prefix + "q_proj", size, _scaled(range(2 * h + half, 2 * h + half + 1), dim)) for h in self.heads]
+        return [(prefix + "q_proj", size, scaled(range(2 * h + half, 2 * h + half + 1), dim)) for h in self.heads]
 
 
 class Qwen3_5MoeConfig(MoEConfig, Qwen3_5Config):
@@ -165,15 +165,11 @@ class Qwen3Next(Qwen3_5Moe):
                     at, own = head * sum(sizes) + sum(sizes[:index]), range(size)
                     if name == "in_proj_ba" or index >= 2:  # a rank may have only some of a key head's values
                         first = max(values.start - head * s.group, 0)
-                        own = _scaled(range(first, first + len(values) // len(keys)), size // s.group)
+                        own = scaled(range(first, first + len(values) // len(keys)), size // s.group)
                     parts.append((prefix + name, s.key_heads * sum(sizes), range(at + own.start, at + own.stop)))
         return parts
 
 
 def _qkv_columns(s: DeltaShape, keys: range, values: range) -> list[range]:
     width = s.key_heads * s.key_dim
-    return [_scaled(keys, s.key_dim), _scaled(keys, s.key_dim, width), _scaled(values, s.value_dim, 2 * width)]
-
-
-def _scaled(heads: range, dim: int, first: int = 0) -> range:
-    return range(first + heads.start * dim, first + heads.stop * dim)
+    return [scaled(keys, s.key_dim), scaled(keys, s.key_dim, width), scaled(values, s.value_dim, 2 * width)]

@@ -6,15 +6,21 @@ from halimede.config.quantization import stored_quantization
 from halimede.config.vision import VISION_FAMILIES, vision_class
 from halimede.models.bert import Bert, Roberta
 from halimede.models.decoder import Decoder
-from halimede.models.deepseek import DeepseekV2, DeepseekV3
+from halimede.models.deepseek import DeepseekV2, DeepseekV3, Glm4MoeLite
+from halimede.models.deepseek_sparse import DeepseekV32, GlmMoeDsa
 from halimede.models.gemma import Gemma3
+from halimede.models.gemma4 import Gemma4
 from halimede.models.glm import Glm, Glm4, Glm4Moe
 from halimede.models.gpt2 import Gpt2
 from halimede.models.gpt_oss import GptOss
+from halimede.models.granite_hybrid import GraniteHybrid
 from halimede.models.internlm import InternLm3
 from halimede.models.llama import Llama
+from halimede.models.llama4 import Llama4
 from halimede.models.minicpm import Fm9g7b, MiniCpm
+from halimede.models.minimax import MiniMaxM2
 from halimede.models.mistral import Ministral3, Mistral, Mixtral
+from halimede.models.nemotron import NemotronH
 from halimede.models.phi import Phi3
 from halimede.models.qwen import Qwen2, Qwen3, Qwen3Moe
 from halimede.models.qwen3_5 import Qwen3_5, Qwen3_5Moe, Qwen3Next
@@ -35,7 +41,15 @@ FAMILIES: dict[str, type[Decoder]] = {
     "deepseek_v2": DeepseekV2,
     "deepseek_v3": DeepseekV3,
     "kimi_k2": DeepseekV3,
+    "deepseek_v32": DeepseekV32,
+    "glm_moe_dsa": GlmMoeDsa,
+    "glm4_moe_lite": Glm4MoeLite,
     "gemma3_text": Gemma3,
+    "gemma4_text": Gemma4,
+    "llama4_text": Llama4,
+    "minimax_m2": MiniMaxM2,
+    "nemotron_h": NemotronH,
+    "granitemoehybrid": GraniteHybrid,
     "gpt_oss": GptOss,
     "phi3": Phi3,
     "internlm3": InternLm3,
@@ -47,6 +61,8 @@ FAMILIES: dict[str, type[Decoder]] = {
     "fm9g": MiniCpm,
     "fm9g7b": Fm9g7b,
 }
+TEXT_HALVES: dict[str, type[Decoder]] = {"gemma4": Gemma4, "llama4": Llama4, "kimi_k25": DeepseekV3}
+"""Of models whose image encoders are not run."""
 ENCODER_FAMILIES: dict[str, type[Decoder]] = {
     "bert": Bert,
     **dict.fromkeys(("roberta", "xlm-roberta", "camembert"), Roberta),
@@ -98,7 +114,7 @@ def family(checkpoint: Checkpoint) -> type[Decoder]:
 def check_layout(checkpoint: Checkpoint, tp: int, pp: int) -> None:
     """Refuse a layout that would leave a rank with nothing. No weights are read."""
     config = family(checkpoint).config_class.read(checkpoint.text_config)
-    heads, layers = config.most_ranks, config.num_hidden_layers
+    heads, layers = config.most_ranks, len(config.stage_starts)
     if tp > heads:
         raise LoadError(f"tensor_parallel_size: {tp} is too many for {heads} heads; the choices are 1 to {heads}")
     if pp > layers:
@@ -109,7 +125,7 @@ def _find(checkpoint: Checkpoint) -> type[Decoder] | None:
     kind = checkpoint.config.get("model_type")
     if kind is None and checkpoint.config.get("architectures") == ["MiniCPMForCausalLM"]:  # as MiniCPM4 has it
         kind = "minicpm"
-    found = FAMILIES.get(str(kind)) or ENCODER_FAMILIES.get(str(kind))
+    found = FAMILIES.get(str(kind)) or TEXT_HALVES.get(str(kind)) or ENCODER_FAMILIES.get(str(kind))
     if str(kind) in VISION_FAMILIES:
         found = vision_class(VISION_FAMILIES[str(kind)].model)
     return found if found and found.follows(checkpoint.text_config) else None

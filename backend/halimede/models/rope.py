@@ -42,13 +42,19 @@ def rope_table(settings: Settings, dims: int, trained_length: int, length: int) 
 
 
 def unpaired(projection: Linear, heads: int, dim: int, rotated: int) -> Linear:
-    """For a model that rotates adjacent outputs together, in its first `heads` heads. The kernels pair i with i + half.
+    """For a model that rotates adjacent outputs together in so many heads. The kernels pair i with i + half."""
+    return reorder_heads(projection, heads, unpaired_order(dim, rotated))
 
-    Reordering Q and K alike leaves their products as they were. No head may lie across two parts of the weight.
-    """
+
+def unpaired_order(dim: int, rotated: int) -> list[int]:
+    return [*range(0, rotated, 2), *range(1, rotated, 2), *range(rotated, dim)]
+
+
+def reorder_heads(projection: Linear, heads: int, head: list[int]) -> Linear:
+    """Reordering Q and K alike leaves their products as they were. No head may lie across two parts of the weight."""
     weight = projection.weight
     assert isinstance(weight, LazyWeight)
-    head, order = [*range(0, rotated, 2), *range(1, rotated, 2), *range(rotated, dim)], torch.arange(weight.shape[0])
+    order, dim = torch.arange(weight.shape[0]), len(head)
     order[: heads * dim] = order[: heads * dim].view(heads, dim)[:, head].flatten()
     parts = [rows - rows.min() for rows in order.split([len(origin.rows) for origin in weight.origins])]
     return Linear(weight.reordered(*parts), None if projection.bias is None else projection.bias[order])

@@ -1,5 +1,6 @@
 """Which heads, MLP columns and layers a rank holds. Sizes need not divide evenly."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 from halimede.kernels.weights.formats import GROUP
@@ -18,6 +19,11 @@ def head_shares(parallel: ParallelState, heads: int, kv_heads: int) -> tuple[ran
     return range(head * group + part.start, head * group + part.stop), range(head, head + 1)
 
 
+def scaled(heads: range, dim: int, first: int = 0) -> range:
+    """The columns of these heads."""
+    return range(first + heads.start * dim, first + heads.stop * dim)
+
+
 def column_share(parallel: ParallelState, columns: int, unit: int = GROUP) -> range:
     """Cut between blocks of scales where there are enough, so that every layout has the same quantized weights."""
     return parallel.share(
@@ -25,10 +31,18 @@ def column_share(parallel: ParallelState, columns: int, unit: int = GROUP) -> ra
     )
 
 
-def stage_layers(parallel: ParallelState, layers: int, head_cost: float) -> range:
-    """A stage's layers, at least one. The last stage also runs the output head, which costs `head_cost` layers."""
-    if parallel.pp_size == 1:
+def stage_layers(parallel: ParallelState, layers: int, head_cost: float, starts: Sequence[int]) -> range:
+    """A stage's layers, at least one. The last stage also runs the output head, which costs `head_cost` layers.
+
+    A stage begins at the nearest of `starts` that leaves one for each of the others.
+    """
+    stages = parallel.pp_size
+    if stages == 1:
         return range(layers)
-    last = min(max(round((layers + head_cost) / parallel.pp_size - head_cost), 1), layers - parallel.pp_size + 1)
-    cuts = [(layers - last) * stage // (parallel.pp_size - 1) for stage in range(parallel.pp_size)]
+    last = min(max(round((layers + head_cost) / stages - head_cost), 1), layers - stages + 1)
+    cuts = [0]
+    for stage in range(1, stages):
+        free = [start for start in starts[: len(starts) - (stages - 1 - stage)] if start > cuts[-1]]
+        even = (layers - last) * stage // (stages - 1)
+        cuts.append(min(free, key=lambda start: abs(start - even)))
     return range(*list(pairwise([*cuts, layers]))[parallel.pp_rank])

@@ -30,6 +30,7 @@ class CpuMoe(MoeMethod["CpuOps", Buffer, SortedPairs]):
             logits=logits.tensor, experts=layer.count, top_k=layer.top_k, normalize=layer.normalize,
             sigmoid=layer.sigmoid, bias=torch.zeros(layer.count) if layer.bias is None else layer.bias,
             groups=layer.groups, top_groups=layer.top_groups,
+            gains=torch.ones(layer.count) if layer.gains is None else layer.gains,
         )  # fmt: skip
         return chosen, shares
 
@@ -70,7 +71,7 @@ def _sort(
 
 def route(
     start: int, stop: int, _: int, scratch: Ptr, chosen: Ptr, shares: Ptr, logits: Ptr, experts: int, top_k: int,
-    normalize: int, sigmoid: int, bias: Ptr, groups: int, top_groups: int,
+    normalize: int, sigmoid: int, bias: Ptr, groups: int, top_groups: int, gains: Ptr,
 ) -> None:  # fmt: skip
     """Each row's experts, best first, and their shares."""
     ranks, size = scratch + experts, experts // groups
@@ -99,6 +100,7 @@ def route(
             taken += scratch[chosen[place]]
         for place in range(row * top_k, (row + 1) * top_k):
             shares[place] = scratch[chosen[place]] / (taken if normalize else 1.0 if sigmoid else whole)
+            shares[place] *= gains[chosen[place]]
 
 
 @native

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from halimede.kernels.batch import StepContext
 from halimede.kernels.cpu import moe, rowwise
-from halimede.kernels.cpu.attention import backends, delta
+from halimede.kernels.cpu.attention import backends, delta, sparse
 from halimede.kernels.cpu.linear import lora
 from halimede.kernels.cpu.linear.panels import Jobs
 from halimede.kernels.cpu.linear.shortlist import Shortlist
 from halimede.kernels.cpu.runtime import collective
 from halimede.kernels.cpu.runtime.pool import NO_FLOATS, Grid
 from halimede.kernels.cpu.runtime.recording import Buffer, CallRecording, integers
-from halimede.kernels.layers import Attention, DeltaRule, Norm, Rope
+from halimede.kernels.layers import Attention, DeltaRule, GroupNorm, Norm, Rope
 from halimede.kernels.linear import Matrix, Product
 from halimede.kernels.ops import Ops, TensorParallel
 
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 class CpuOps(Ops[Buffer]):
     kernels: "CpuKernels"
+    selection: sparse.Selection  # the latest
 
     def __init__(self, kernels: "CpuKernels", cache: Tensor, peers: TensorParallel | None, picked: bool) -> None:
         super().__init__(kernels, cache, peers, picked)
@@ -113,6 +114,29 @@ class CpuOps(Ops[Buffer]):
     def add(self, x: Buffer, y: Buffer) -> Buffer:
         return self.each_row(rowwise.add, self.new(x, x.width), x=x.tensor, y=y.tensor, width=x.width)
 
+    def scale(self, x: Buffer, factor: float) -> Buffer:
+        return self.each_row(rowwise.scale, self.new(x, x.width), x=x.tensor, width=x.width, factor=factor)
+
+    def soft_cap(self, x: Buffer, cap: float) -> Buffer:
+        return self.each_row(rowwise.soft_cap, self.new(x, x.width), x=x.tensor, width=x.width, cap=cap)
+
+    def largest(self, x: Buffer) -> Buffer:
+        return self.each_row(rowwise.row_maxima, self.new(x, 1), x=x.tensor, width=x.width)
+
+    def mean_squares(self, x: Buffer, layer: GroupNorm) -> Buffer:
+        out = self.new(x, layer.shared or layer.groups)
+        return self.each_row(
+            rowwise.mean_squares, out, stride=out.width, first=layer.first, x=x.tensor, groups=layer.groups,
+            length=x.width // layer.groups, size=layer.size,
+        )  # fmt: skip
+
+    def divide_by_roots(self, x: Buffer, squares: Buffer, layer: GroupNorm) -> Buffer:
+        return self.each_row(
+            rowwise.divide_by_roots, self.new(x, x.width), x=x.tensor, groups=layer.groups,
+            length=x.width // layer.groups, squares=squares.tensor[:, layer.first :], stride=squares.width,
+            weight=layer.norm.weight, eps=layer.norm.eps,
+        )  # fmt: skip
+
     def add_norm(self, x: Buffer, residual: Buffer | None, norm: Norm) -> tuple[Buffer, Buffer]:
         out, total = self.new(x, x.width), residual or x
         self.each_row(
@@ -132,6 +156,9 @@ class CpuOps(Ops[Buffer]):
     def store_kv(self, qkv: Buffer, layer: Attention, angles: Buffer | None) -> Buffer:
         backends.store_kv(self, qkv, layer, angles)
         return qkv
+
+    def select_tokens(self, queries: Buffer, weights: Buffer, indexer: Attention) -> None:
+        self.selection = sparse.record(self, queries, weights, indexer)
 
     def delta_rule(self, x: Buffer, layer: DeltaRule) -> Buffer:
         return delta.record(self, x, layer)

@@ -72,6 +72,61 @@ def gated_by(x: Vec, logits: Vec) -> Vec:
     return x / (exp(if_less(88, power, 88, power)) + 1)
 
 
+def scale(start: int, stop: int, _: int, __: Ptr, out: Ptr, x: Ptr, width: int, factor: float) -> None:
+    for at in range(start * width, stop * width, LANES):
+        store_first(out + at, stop * width - at, load_first(x + at, stop * width - at) * factor)
+
+
+def soft_cap(start: int, stop: int, _: int, __: Ptr, out: Ptr, x: Ptr, width: int, cap: float) -> None:
+    """tanh(z) is 2 sigmoid(2 z) - 1."""
+    for at in range(start * width, stop * width, LANES):
+        logits = load_first(x + at, stop * width - at) * (2 / cap)
+        store_first(out + at, stop * width - at, gated_by(splat(2 * cap), logits) - cap)
+
+
+def row_maxima(start: int, stop: int, _: int, __: Ptr, out: Ptr, x: Ptr, width: int) -> None:
+    for row in range(start, stop):
+        out[row] = x[row * width]
+        for at in range(row * width, (row + 1) * width):
+            out[row] = max(out[row], x[at])
+
+
+def mean_squares(
+    start: int,
+    stop: int,
+    _: int,
+    __: Ptr,
+    out: Ptr,
+    stride: int,
+    first: int,
+    x: Ptr,
+    groups: int,
+    length: int,
+    size: int,
+) -> None:
+    for row in range(start, stop):
+        for group in range(stride):
+            out[row * stride + group] = 0
+        for group in range(groups):
+            squares, source = splat(0), x + (row * groups + group) * length
+            for at in range(0, length, LANES):
+                values = load_first(source + at, length - at)
+                squares = fma(values, values, squares)
+            out[row * stride + first + group] = total(squares) / size
+
+
+def divide_by_roots(
+    start: int, stop: int, _: int, __: Ptr, out: Ptr, x: Ptr, groups: int, length: int, squares: Ptr, stride: int,
+    weight: Ptr, eps: float,
+) -> None:  # fmt: skip
+    for row in range(start, stop):
+        for group in range(groups):
+            factor, first = 1 / math.sqrt(squares[row * stride + group] + eps), (row * groups + group) * length
+            for at in range(0, length, LANES):
+                values, own = load_first(x + (first + at), length - at), weight + (group * length + at)
+                store_first(out + (first + at), length - at, values * factor * load_first(own, length - at))
+
+
 def concat(
     start: int, stop: int, _: int, __: Ptr, out: Ptr, x: Ptr, first: int, y: Ptr, second: int, heads: int
 ) -> None:

@@ -42,9 +42,9 @@ class TorchAttention(AttentionBackend[EagerOps, Tensor, list[_Group]]):
             kv = values[tables] if scales is None else values[tables] * scales[tables]
             kv = kv.to(q.dtype).permute(2, 0, 4, 1, 3, 5).flatten(3, 4)  # [K or V, sequence, head, position, dim]
             own, seen = batch.positions[rows][..., None], torch.arange(kv.shape[3], device=q.device)
-            mask = (seen <= own + batch.ahead[rows][..., None]) & (
-                seen > own - min(layer.window or len(seen), len(seen))
-            )
+            window = min(layer.window or len(seen), len(seen))
+            first = own // window * window if layer.chunked else own - window + 1
+            mask = (seen >= first) & (seen <= own + batch.ahead[rows][..., None])
             kv = kv.masked_fill(~mask.any(dim=1)[:, None, :, None], 0)  # what no query sees may be NaN
             # A KV head's query heads become more rows of one head, so that K and V are not copied for each.
             queries = q[rows].unflatten(2, (layer.kv_heads, -1)).transpose(1, 2)  # [sequence, head, row, query, dim]

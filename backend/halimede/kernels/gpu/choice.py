@@ -72,6 +72,7 @@ class AttentionCase(KernelCase, frozen=True):
     window: int = 0
     sinks: bool = False
     ahead: bool = False
+    chunked: bool = False
 
     @property
     def sizes(self) -> Sequence[Size]:
@@ -81,6 +82,7 @@ class AttentionCase(KernelCase, frozen=True):
 class DeltaCase(KernelCase, frozen=True):
     shape: DeltaShape
     span: int
+    mamba: bool = False
 
     @property
     def sizes(self) -> Sequence[Size]:

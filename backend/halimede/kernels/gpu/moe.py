@@ -31,9 +31,9 @@ class GpuMoe(MoeMethod[EagerOps, Tensor, ExpertRoutes]):
         shares = torch.empty_like(chosen, dtype=torch.float32)
         routes = ExpertRoutes(chosen, chosen.new_empty(layer.count, len(logits)), self._counts[: layer.count])
         _route[(len(logits),)](
-            **routes._asdict(), shares=shares, logits=logits, bias=layer.bias, EXPERTS=layer.count, TOP_K=layer.top_k,
-            NORMALIZE=layer.normalize, SIGMOID=layer.sigmoid, GROUPS=layer.groups, TOP_GROUPS=layer.top_groups,
-            WIDTH=triton.next_power_of_2(layer.count), num_warps=1,
+            **routes._asdict(), shares=shares, logits=logits, bias=layer.bias, gains=layer.gains, EXPERTS=layer.count,
+            TOP_K=layer.top_k, NORMALIZE=layer.normalize, SIGMOID=layer.sigmoid, GROUPS=layer.groups,
+            TOP_GROUPS=layer.top_groups, WIDTH=triton.next_power_of_2(layer.count), num_warps=1,
         )  # fmt: skip
         self._routes.append(routes)
         return chosen, shares
@@ -60,8 +60,8 @@ class GpuMoe(MoeMethod[EagerOps, Tensor, ExpertRoutes]):
 
 @triton.jit
 def _route(
-    chosen, members, counts, shares, logits, bias, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, NORMALIZE: tl.constexpr,
-    SIGMOID: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, WIDTH: tl.constexpr,
+    chosen, members, counts, shares, logits, bias, gains, EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
+    NORMALIZE: tl.constexpr, SIGMOID: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0)
     experts = tl.arange(0, WIDTH)
@@ -98,6 +98,8 @@ def _route(
     taken = places < TOP_K
     if NORMALIZE:
         odds /= tl.sum(tl.where(taken, odds, 0.0), 0) + 1e-20
+    if gains is not None:
+        odds *= tl.load(gains + experts, taken, other=0.0)
     tl.store(chosen + token * TOP_K + places, experts, taken)
     tl.store(shares + token * TOP_K + places, odds, taken)
     earlier = tl.atomic_add(counts + experts, 1, taken, sem="relaxed")

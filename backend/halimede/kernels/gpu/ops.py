@@ -12,12 +12,12 @@ from torch import Tensor
 
 from halimede.kernels.eager.backend import EagerOps
 from halimede.kernels.gpu import lora, rowwise
-from halimede.kernels.gpu.attention import delta, store
+from halimede.kernels.gpu.attention import delta, sparse, store
 from halimede.kernels.gpu.choice import KernelCase, Size
 from halimede.kernels.gpu.linear.base import DeviceLinear, DeviceProduct
 from halimede.kernels.gpu.linear.tiled import ExpertRoutes
 from halimede.kernels.gpu.rowwise import Fp8Rows
-from halimede.kernels.layers import Attention, DeltaRule, Norm, Rope
+from halimede.kernels.layers import Attention, DeltaRule, GroupNorm, Norm, Rope
 from halimede.kernels.linear import Matrix, Product
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ class Fp8Copy(NamedTuple):
 class GpuOps(EagerOps):
     kernels: "GpuKernels"
     fp8_copy: Fp8Copy | None = None  # the latest
+    selection: sparse.SelectedSlots  # the latest
     _next_matrix: Matrix | None = None
 
     def run(self, case: KernelCase, size: Size, *arguments: object) -> Any:
@@ -112,6 +113,21 @@ class GpuOps(EagerOps):
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return torch.add(x, y)
 
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return torch.mul(x, factor)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return x.to(torch.float32, copy=True).div_(cap).tanh_().mul_(cap).to(x.dtype)
+
+    def largest(self, x: Tensor) -> Tensor:
+        return x.amax(dim=1, keepdim=True)
+
+    def mean_squares(self, x: Tensor, layer: GroupNorm) -> Tensor:
+        return rowwise.mean_squares(x, layer)
+
+    def divide_by_roots(self, x: Tensor, squares: Tensor, layer: GroupNorm) -> Tensor:
+        return rowwise.divide_by_roots(x, squares, layer)
+
     def rotary(self, rope: Rope) -> Tensor:
         positions = self.batch.rope_positions[:, : self.rows]
         if len(positions) == 1:
@@ -128,6 +144,12 @@ class GpuOps(EagerOps):
         run = store.store_latent if layer.latent else store.store_kv
         run(queries, qkv, layer, None if angles is None else angles.contiguous(), self)
         return queries
+
+    def select_tokens(self, queries: Tensor, weights: Tensor, indexer: Attention) -> None:
+        self.selection = sparse.select(self, queries, weights, indexer)
+
+    def attend(self, queries: Tensor, layer: Attention) -> Tensor:
+        return sparse.attend(self, queries, layer) if layer.top_k else super().attend(queries, layer)
 
     def delta_rule(self, x: Tensor, layer: DeltaRule) -> Tensor:
         return delta.delta_rule(self, x, layer)

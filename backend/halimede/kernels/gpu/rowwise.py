@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halimede.kernels.layers import Norm
+from halimede.kernels.layers import GroupNorm, Norm
 from halimede.kernels.linear import Matrix
 
 _COLUMNS = 1024
@@ -58,6 +58,24 @@ def gate(x: Tensor, logits: Tensor) -> Tensor:
     return out
 
 
+def mean_squares(x: Tensor, layer: GroupNorm) -> Tensor:
+    out, length = x.new_empty(len(x), layer.shared or layer.groups, dtype=torch.float32), x.shape[1] // layer.groups
+    _mean_squares[out.shape](
+        out=out, x=x, size=layer.size, FIRST=layer.first, GROUPS=layer.groups, LENGTH=length,
+        WIDTH=triton.next_power_of_2(length),
+    )  # fmt: skip
+    return out
+
+
+def divide_by_roots(x: Tensor, squares: Tensor, layer: GroupNorm) -> Tensor:
+    out = torch.empty_like(x)
+    _divide_by_roots[len(x), triton.cdiv(x.shape[1], _COLUMNS)](
+        out=out, x=x, squares=squares, weight=layer.norm.weight, eps=layer.norm.eps, FIRST=layer.first,
+        STRIDE=squares.shape[1], SIZE=x.shape[1], LENGTH=x.shape[1] // layer.groups, COLUMNS=_COLUMNS,
+    )  # fmt: skip
+    return out
+
+
 def _named(fp8: Fp8Rows | None) -> dict[str, object]:
     if fp8 is None:
         return dict(codes=None, scales=None, padded_rows=0, GROUP=0)
@@ -76,6 +94,8 @@ def activated(x, values, limit, KIND: tl.constexpr):
         x = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
     elif KIND == "relu":
         x = tl.where(x < 0, 0.0, x)  # a maximum would hide NaN
+    elif KIND == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
     elif KIND == "swiglu_oai":
         x = tl.where(x > limit, limit, x)
         x = x / (1 + tl.exp(-1.702 * x))
@@ -159,3 +179,23 @@ def _gate(out, x, logits, SIZE: tl.constexpr, GATES: tl.constexpr, COLUMNS: tl.c
     odds = tl.exp(-tl.load(logits + row * GATES + columns % GATES, live, other=0.0).to(tl.float32))
     gated = tl.load(x + row * SIZE + columns, live, other=0.0).to(tl.float32) / (1 + odds)
     tl.store(out + row * SIZE + columns, gated.to(out.dtype.element_ty), live)
+
+
+@triton.jit
+def _mean_squares(out, x, size, FIRST: tl.constexpr, GROUPS: tl.constexpr, LENGTH: tl.constexpr, WIDTH: tl.constexpr):
+    row, group, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) - FIRST, tl.arange(0, WIDTH)
+    live = columns < tl.where((group >= 0) & (group < GROUPS), LENGTH, 0)
+    values = tl.load(x + (row * GROUPS + group) * LENGTH + columns, live, other=0.0).to(tl.float32)
+    tl.store(out + row * tl.num_programs(1) + tl.program_id(1), tl.sum(values * values, 0) / size)
+
+
+@triton.jit
+def _divide_by_roots(
+    out, x, squares, weight, eps, FIRST: tl.constexpr, STRIDE: tl.constexpr, SIZE: tl.constexpr, LENGTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    live = columns < SIZE
+    roots = tl.sqrt(tl.load(squares + row * STRIDE + FIRST + columns // LENGTH, live, other=1.0) + eps)
+    values = tl.load(x + row * SIZE + columns, live, other=0.0).to(tl.float32) / roots
+    tl.store(out + row * SIZE + columns, (values * tl.load(weight + columns, live)).to(out.dtype.element_ty), live)

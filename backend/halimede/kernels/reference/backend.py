@@ -12,12 +12,13 @@ from halimede.kernels.batch import Batch, StepContext
 from halimede.kernels.eager.attention import TorchAttention
 from halimede.kernels.eager.backend import EagerKernels, EagerOps
 from halimede.kernels.eager.sampler import TorchSampler
-from halimede.kernels.layers import Attention, DeltaRule, Norm, Rope
+from halimede.kernels.layers import Attention, DeltaRule, GroupNorm, Norm, Rope
 from halimede.kernels.linear import Matrix
 from halimede.kernels.moe import Experts, MoeMethod
 from halimede.kernels.ops import TensorParallel
 from halimede.kernels.reference.delta import delta_rule
 from halimede.kernels.reference.linear import Counts, WidenedLinear
+from halimede.kernels.reference.sparse import attend_slots, select_slots
 from halimede.kernels.weights.lora import AdapterRoom
 
 _ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
@@ -26,6 +27,7 @@ _ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
+    "relu2": lambda x: F.relu(x).square(),
 }
 
 
@@ -81,6 +83,23 @@ class ReferenceOps(EagerOps):
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
 
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return (cap * torch.tanh(x.float() / cap)).to(x.dtype)
+
+    def largest(self, x: Tensor) -> Tensor:
+        return x.max(dim=1, keepdim=True).values
+
+    def mean_squares(self, x: Tensor, layer: GroupNorm) -> Tensor:
+        own = x.float().unflatten(1, (layer.groups, -1)).square().sum(dim=2) / layer.size
+        return F.pad(own, (layer.first, max(layer.shared - layer.first - layer.groups, 0)))
+
+    def divide_by_roots(self, x: Tensor, squares: Tensor, layer: GroupNorm) -> Tensor:
+        roots = (squares[:, layer.first : layer.first + layer.groups, None] + layer.norm.eps).sqrt()
+        return ((x.unflatten(1, (layer.groups, -1)) / roots).flatten(1) * layer.norm.weight).to(x.dtype)
+
     def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         total = x if residual is None else x + residual
         return _normalize(total, norm), total
@@ -107,6 +126,12 @@ class ReferenceOps(EagerOps):
         values[block, :, offset] = kv.to(values.dtype)
         return q
 
+    def select_tokens(self, queries: Tensor, weights: Tensor, indexer: Attention) -> None:
+        self.selection = select_slots(self, queries, weights, indexer)
+
+    def attend(self, queries: Tensor, layer: Attention) -> Tensor:
+        return attend_slots(self, queries, layer, self.selection) if layer.top_k else super().attend(queries, layer)
+
     def delta_rule(self, x: Tensor, layer: DeltaRule) -> Tensor:
         return delta_rule(x, layer, self.batch, self.context.sequences, self.cache.view(torch.float32))
 
@@ -130,7 +155,9 @@ class ReferenceMoe(MoeMethod[EagerOps, Tensor, tuple[Tensor, Counts]]):
             ranks = torch.where(allowed[..., None], grouped, -torch.inf).flatten(1)
         chosen = ranks.topk(layer.top_k).indices
         shares = scores.gather(1, chosen)
-        return chosen, shares / (shares.sum(dim=-1, keepdim=True) + 1e-20) if layer.normalize else shares
+        if layer.normalize:
+            shares = shares / (shares.sum(dim=-1, keepdim=True) + 1e-20)
+        return chosen, shares if layer.gains is None else shares * layer.gains[chosen]
 
     def dispatch(
         self, ops: EagerOps, x: Tensor, chosen: Tensor, shares: Tensor, layer: Experts

@@ -48,8 +48,10 @@ def delta_rule(x: Tensor, layer: DeltaRule, batch: Batch, sequences: int, cache:
     for i in range(sequences):
         own, pages = inputs[starts[i] : starts[i + 1]], _Pages(layer, batch, i, cache.shape[1])
         outputs += _run(own, lengths[i], drafts[i], layer, batch, pages, cache.view(-1))
-    normed = F.rms_norm(torch.stack(outputs), (s.value_dim,), layer.norm.weight, layer.norm.eps)
-    return (normed.flatten(1) * F.silu(z)).to(x.dtype)
+    results = torch.stack(outputs)
+    if layer.norm:
+        results = F.rms_norm(results, (s.value_dim,), layer.norm.weight, layer.norm.eps)
+    return (results.flatten(1) * F.silu(z)).to(x.dtype)
 
 
 def _run(
@@ -65,17 +67,24 @@ def _run(
     old = cache[pages.inputs(max(start - 1, 0), earlier)]
     inputs = torch.cat([torch.where(earlier[:, None, None] >= 0, old, 0), inputs])
 
-    mixed = F.silu((inputs[..., : s.channels].unfold(0, s.taps, 1) * layer.conv.transpose(1, 2)).sum(dim=-1))
+    mixed = (inputs[..., : s.channels].unfold(0, s.taps, 1) * layer.conv.transpose(1, 2)).sum(dim=-1)
+    mixed = F.silu(mixed if layer.conv_bias is None else mixed + layer.conv_bias)
     q, k, v = mixed.split([s.key_dim, s.key_dim, s.group * s.value_dim], dim=-1)
-    q, k = (_unit(each).repeat_interleave(s.group, dim=1)[..., None] for each in (q, k))
+    if layer.skips is None:
+        q, k = _unit(q) * s.key_dim**-0.5, _unit(k)
+    q, k = (each.repeat_interleave(s.group, dim=1)[..., None] for each in (q, k))
     b, a = (each.flatten(1) for each in inputs[s.taps - 1 :, :, s.channels :].chunk(2, dim=-1))
-    v, decays = v.reshape(len(v), -1, s.value_dim), torch.exp(-layer.rates * F.softplus(a + layer.biases))
+    v, steps = v.reshape(len(v), -1, s.value_dim), F.softplus(a + layer.biases)
 
     outputs, kept = [], start if drafts else end
     for row, position in enumerate(range(seen, end)):
-        state = state * decays[row, :, None, None]
-        state = state + k[row] * ((v[row] - (k[row] * state).sum(dim=1)) * b[row, :, None].sigmoid())[:, None]
-        outputs.append((q[row] * state).sum(dim=1) * s.key_dim**-0.5)
+        state = state * torch.exp(-layer.rates * steps[row])[:, None, None]
+        if layer.skips is None:
+            state = state + k[row] * ((v[row] - (k[row] * state).sum(dim=1)) * b[row, :, None].sigmoid())[:, None]
+            outputs.append((q[row] * state).sum(dim=1))
+        else:
+            state = state + k[row] * (v[row] * steps[row, :, None])[:, None]
+            outputs.append((q[row] * state).sum(dim=1) + layer.skips[:, None] * v[row])
         if position + 1 == kept or (position + 1) % group.span == 0:
             cache[pages.state(position)] = state
         if position + 1 == end or (position + 1) % group.span == 0:

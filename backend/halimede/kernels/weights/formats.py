@@ -47,7 +47,8 @@ class Quantized:
     """weight = scale * multiplier * (code - zero) - min * min_multiplier, where all but the scale may be absent.
 
     A block of inputs shares a scale, and either a zero or a min. With neither, zero is the middle code. Multipliers
-    give a block's runs of 16 or 32 scales of their own. With `floats`, a code stands for an E4M3 or E2M1 number.
+    give a block's runs of 16 or 32 scales of their own. With `floats`, a code stands for an E4M3 or E2M1 number,
+    and a multiplier's byte for an E4M3 one.
     """
 
     bits: int
@@ -81,6 +82,13 @@ class Quantized:
         offset: Literal["none", "zeros", "mins"] = "none" if self.mins is None else "mins"
         scale_dtype = str(self.scales.dtype).removeprefix("torch.")
         return Format(self.bits, self.floats, offset if self.zeros is None else "zeros", run, scale_dtype)
+
+    @property
+    def factors(self) -> Tensor | None:
+        """What the multipliers stand for."""
+        if self.multipliers is None or not self.floats:
+            return self.multipliers
+        return self.multipliers.view(torch.float8_e4m3fn)
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -121,7 +129,7 @@ class Quantized:
             weight = self.codes.view(torch.float8_e4m3fn).float()
         else:
             weight = (torch.tensor(FP4_DOUBLED, device=self.codes.device) / 2)[self.codes.long()]
-        weight *= spread(self.scales) * (1 if self.multipliers is None else spread(self.multipliers))
+        weight *= spread(self.scales) * (1 if self.factors is None else spread(self.factors))
         if self.mins is not None:
             weight -= spread(self.mins) * (1 if self.min_multipliers is None else spread(self.min_multipliers))
         if self.order is None:

@@ -16,6 +16,7 @@ FORMS: dict[str, tuple[int, int, int, str, torch.dtype]] = {  # bits, block, run
     "8-bit act-order": (8, 64, 0, "zeros", torch.float16),
     "fp8": (8, 128, 0, "floats", torch.float32),
     "MXFP4": (4, 32, 0, "floats", torch.bfloat16),
+    "NVFP4": (4, 256, 16, "floats", torch.float32),
 }
 
 
@@ -43,7 +44,9 @@ def random_codes(
 
     codes, step = whole(0, 1 << bits, 1, torch.uint8), 3 / (1 << bits)
     if form.floats:
-        return Quantized(bits, codes.masked_fill(codes & 127 == 127, 0), scales(step), inputs, floats=True)
+        factors = whole(88, 112, run, torch.int8) if run else None  # from 16 to 120
+        codes = codes.masked_fill(codes & 127 == 127, 0)
+        return Quantized(bits, codes, scales(step), inputs, multipliers=factors, floats=True)
     zeros = whole(0, 1 << bits, block, torch.uint8) if offset == "zeros" else None
     multipliers, others = (whole(-127, 128, run, torch.int8) if run else None for _ in range(2))
     if offset == "mins":

@@ -115,6 +115,7 @@ class Weights(ABC):
 
     def _check_finite(self, name: str, part: Quantized) -> None:
         spoiled = any(not values.isfinite().all() for values in (part.scales, part.mins) if values is not None)
+        spoiled |= part.floats and part.multipliers is not None and bool((part.multipliers & 127 == 127).any())
         if spoiled or (part.floats and part.bits == 8 and (part.codes & 127 == 127).any()):
             raise LoadError(f"{self.source}: {name} has a scale or a weight that is not finite")
 

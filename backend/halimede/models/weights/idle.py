@@ -4,7 +4,9 @@ import re
 
 from halimede.config.checkpoint import Checkpoint
 
-TOWER = re.compile(r"(model\.)?(visual|vision_\w+|audio_\w+|embed_(vision|audio)|multi_modal_projector|connector)\.")
+TOWER = re.compile(
+    r"(model\.)?(visual|vision_\w+|audio_\w+|embed_(vision|audio)|multi_modal_projector|mm_projector|connector)\."
+)
 """The start of a name in an encoder of images or sound."""
 
 # Buffers that older libraries saved, and that config.json implies. The last are causal masks.

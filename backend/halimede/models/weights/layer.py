@@ -23,6 +23,7 @@ class StoredLayer:
     name: str
     shape: tuple[int, ...]
     expert: int | None
+    transposed: bool = False  # its codes and its grid of scales have the inputs first, as its floats would
 
     def has(self, name: str) -> bool:
         return name in self.files.stored

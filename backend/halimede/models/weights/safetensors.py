@@ -14,12 +14,9 @@ from halimede.models.weights.layer import StoredLayer
 from halimede.protocol.errors import LoadError
 
 # The kernels work scales for activations out from the values that they meet.
-_CALIBRATIONS = ("input_scale", "input_zero_point", "output_scale", "q_scale")
-_CACHE_SCALES = (
-    ".k_scale",
-    ".v_scale",
-    ".kv_scale",
-)  # only an FP8 cache reads them, and 16-bit checkpoints have them too
+_CALIBRATIONS = ("input_scale", "input_global_scale", "activation_scale", "input_zero_point", "output_scale", "q_scale")
+# Only an FP8 cache reads these, and 16-bit checkpoints have them too.
+_CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale")
 
 
 class CheckpointWeights(Weights):
@@ -46,7 +43,7 @@ class CheckpointWeights(Weights):
 
     def reader(self, name: str, shape: tuple[int, ...], expert: int | None, transposed: bool) -> tuple[Reader, int]:
         if self._quantization and (dialect := self._dialect(name)):
-            return dialect(StoredLayer(self, self.files, self._quantization, name, shape, expert))
+            return dialect(StoredLayer(self, self.files, self._quantization, name, shape, expert, transposed))
         self.expect(name, (*shape[:-2], shape[-1], shape[-2]) if transposed else shape, *FLOATS.values())
 
         def read(rows: range, columns: range) -> Tensor:
@@ -67,6 +64,8 @@ class CheckpointWeights(Weights):
         method, stored = self._quantization.method, self._stored
         if name.removesuffix("weight") + "qweight" in stored and method in ("awq", "gptq"):
             return packed.awq if method == "awq" else packed.gptq
+        if f"{name}_scale_2" in stored or f"{name}_global_scale" in stored:
+            return scaled.nvfp4
         if f"{name}_packed" in stored:
             return scaled.mxfp4 if stored[f"{name}_packed"].dtype == torch.uint8 else packed.compressed
         if f"{name}_blocks" in stored:

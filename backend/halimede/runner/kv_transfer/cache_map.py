@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from halimede.kernels.cache import Runs
+from halimede.kernels.cache import CacheLayout, Runs
 from halimede.kernels.layers import Attention, DeltaRule
 from halimede.models.decoder import Decoder
 from halimede.models.sharding import head_shares
@@ -49,12 +49,12 @@ def map_cache(decoder: Decoder) -> CacheMap:
     layout, ring = decoder.kernels.layout, 1
     pieces: list[list[CachePiece]] = [[] for _ in layout.groups]
     for layer, block in zip(decoder.layers, decoder.blocks, strict=True):
-        core = block.attention.core
+        core, config = block.attention.core, decoder.config
+        if indexer := getattr(block.attention, "indexer", None):
+            pieces[0] += _attention_pieces(f"layer {layer}'s indexer", layout, indexer.core, range(1))
         if isinstance(core, Attention):
-            for own, head in enumerate(range(1) if core.latent else decoder.kv_heads):
-                for part, runs in enumerate(layout.head_runs(core, own)):
-                    name = f"layer {layer}, KV head {head}.{part}"
-                    pieces[core.place.group].append(CachePiece(name, core.place.row, runs))
+            heads = head_shares(decoder.parallel, config.num_attention_heads, config.kv_shape(layer)[0])[1]
+            pieces[core.place.group] += _attention_pieces(f"layer {layer}", layout, core, heads)
         else:
             whole, replay = decoder.config.delta_shape, layout.groups[-1].replay
             values = head_shares(decoder.parallel, whole.value_heads, whole.key_heads)[0]
@@ -62,6 +62,14 @@ def map_cache(decoder: Decoder) -> CacheMap:
             ring = core.shape.ring(replay)
     pieces[0] += [CachePiece(name, 0, runs, optional=True) for name, runs in layout.extras.items()]
     return CacheMap(layout.block_bytes, ring, pieces)
+
+
+def _attention_pieces(name: str, layout: CacheLayout, core: Attention, heads: range) -> list[CachePiece]:
+    return [
+        CachePiece(f"{name}, KV head {head}.{part}", core.place.row, runs)
+        for own, head in enumerate(heads)
+        for part, runs in enumerate(layout.head_runs(core, own))
+    ]
 
 
 def _state_pieces(layer: int, core: DeltaRule, first_value: int, replay: int) -> list[CachePiece]:

@@ -66,6 +66,10 @@ class _PiecewiseOps(_FlatOps):
         self._cut(lambda live: out[: live.rows].copy_(live.attend(queries[: live.rows], layer)))
         return out
 
+    def select_tokens(self, queries: Tensor, weights: Tensor, indexer: Attention) -> None:
+        kept = self.mixer_rows("index weights", *weights.shape).copy_(weights)
+        self._cut(lambda live: live.select_tokens(queries[: live.rows], kept[: live.rows], indexer))
+
     def delta_rule(self, x: Tensor, layer: DeltaRule) -> Tensor:
         inputs = self.mixer_rows("input", *x.shape).copy_(x)
         out = self.mixer_rows("output", len(x), layer.shape.value_heads * layer.shape.value_dim)

@@ -170,7 +170,8 @@ class AttentionTrial(Trial):
         super().__init__(case, device, card, room, (group,), case.cache)
         layer = Attention(case.heads, case.kv_heads, case.head_dim, case.head_dim**-0.5, case.window or None)
         sinks = self.random(case.heads) + 2 if case.sinks else None
-        self._layer = self.kernels.add_attention(replace(layer, latent=case.latent, sinks=sinks, ahead=case.ahead))
+        layer = replace(layer, latent=case.latent, sinks=sinks, ahead=case.ahead, chunked=case.chunked)
+        self._layer = self.kernels.add_attention(layer)
         self._end = min(case.longest, 600 if card.interpreted else self.most + 300)
         self.shared, self._pages = min(7 if card.interpreted else self.shared, self._end), group.covering(self._end)
         blocks = max(self._pages, 0 if card.interpreted else room.cache_bytes // self.kernels.layout.block_bytes)
@@ -225,6 +226,10 @@ class DeltaTrial(Trial):
         norm, places = Norm(1 + self.random(shape.value_dim) / 4, 1e-6), self.kernels.layout.place_state(shape)
         self._layer = DeltaRule(shape, conv, self.random(heads).abs() / 4, self.random(heads), norm, places)
         self._x = self.random(longest, shape.key_heads * shape.channels + heads * (shape.value_dim + 2)).to(self.dtype)
+        if case.mamba:
+            skips, conv_bias = self.random(heads), self.random(shape.key_heads, shape.channels)
+            self._layer = replace(self._layer, norm=None, skips=skips, conv_bias=conv_bias)
+            self._x[:, -heads:] = self._x[:, -2 * heads : -heads]
         self.shared = 1  # under `batch_invariant` there is one candidate
         self.allowed *= 2  # chunks multiply in TF32
 

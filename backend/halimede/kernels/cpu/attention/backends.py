@@ -11,7 +11,7 @@ from halimede.kernels.cache import CacheLayout, Runs
 from halimede.kernels.cpu.attention import latent, paged
 from halimede.kernels.cpu.attention.paged import PAGE, SEGMENT, SPLIT_TOKENS
 from halimede.kernels.cpu.runtime.compiler import Argument
-from halimede.kernels.cpu.runtime.pool import NO_FLOATS, Grid
+from halimede.kernels.cpu.runtime.pool import NO_FLOATS, NO_INTEGERS, Grid
 from halimede.kernels.cpu.runtime.recording import Buffer, integers, scratch
 from halimede.kernels.cpu.runtime.simd import LANES
 from halimede.kernels.layers import Attention
@@ -81,16 +81,21 @@ class PagedAttention(AttentionBackend["CpuOps", Buffer, AttentionJobs]):
         segments = -(-batch.groups[0].pages * batch.block_size // SEGMENT)
         counts, jobs = integers(2), integers(4 * max(batch.max_tokens, SPLIT_TOKENS * segments))
         ops.launch(
-            paged.plan, Grid(ops.sequences), counts=counts, jobs=jobs, starts=batch.starts, positions=batch.positions,
-            ahead=batch.ahead, job_tokens=max(_JOB_ROWS * layer.kv_heads // layer.heads, 1),
+            paged.plan, Grid(ops.sequences), counts=counts, jobs=jobs, starts=batch.starts, ahead=batch.ahead,
+            positions=_positions(ops, layer),
+            job_tokens=1 if layer.top_k else max(_JOB_ROWS * layer.kv_heads // layer.heads, 1),
             split_below=-(-4 * ops.kernels.pool.threads // layer.kv_heads), window=_window(layer),
         )  # fmt: skip
         partials = scratch(segments, SPLIT_TOKENS * layer.heads, _padded(layer.head_dim) + LANES)
         return AttentionJobs(counts[:1], jobs, counts[1:], partials)
 
     def run(self, ops: "CpuOps", queries: Buffer, layer: Attention, plan: AttentionJobs) -> Buffer:
-        batch, out, table = ops.batch, ops.new(queries, layer.heads * layer.value_dim), ops.batch.table_of(layer)
-        common: dict[str, Argument] = {"out": out.tensor, "positions": batch.positions, "partials": plan.partials}
+        out, table = ops.new(queries, layer.heads * layer.value_dim), ops.batch.table_of(layer)
+        common: dict[str, Argument] = {
+            "out": out.tensor,
+            "positions": _positions(ops, layer),
+            "partials": plan.partials,
+        }
         reading = ops.kernels.layout.arguments(ops.cache, layer) | common
         reading |= {"tables": table, "table_stride": table.stride(0), "jobs": plan.table, "rounded": _operands(ops)}
         self.attend(ops, queries, layer, plan, reading)
@@ -107,6 +112,7 @@ class PagedAttention(AttentionBackend["CpuOps", Buffer, AttentionJobs]):
         ops.launch(
             paged.attend, Grid(plan.number, 1, layer.kv_heads), **reading, **_visible(ops, layer), qkv=queries.tensor,
             group=layer.heads // layer.kv_heads, kv_heads=layer.kv_heads, dim=layer.head_dim, scale=layer.scale,
+            chunked=layer.chunked,
         )  # fmt: skip
 
 
@@ -122,8 +128,14 @@ class PagedLatentAttention(PagedAttention):
         heads = math.gcd(layer.heads, LANES) if ops.kernels.pool.many else layer.heads  # of a task
         ops.launch(
             latent.attend, Grid(plan.number, 1, layer.heads // heads), **reading, qk=queries.tensor, heads=heads,
-            all_heads=layer.heads, dim=layer.head_dim, latent=layer.latent, scale=layer.scale,
+            all_heads=layer.heads, dim=layer.head_dim, latent=layer.latent, scale=layer.scale, top_k=layer.top_k,
+            selected=ops.selection.slots.tensor if layer.top_k else NO_INTEGERS,
         )  # fmt: skip
+
+
+def _positions(ops: "CpuOps", layer: Attention) -> Tensor:
+    """Of each token, in the context that it sees."""
+    return ops.selection.last.tensor if layer.top_k else ops.batch.positions
 
 
 def _operands(ops: "CpuOps") -> Tensor:

@@ -13,7 +13,7 @@ import torch
 from halimede.kernels.cpu.attention.paged import whole_lanes
 from halimede.kernels.cpu.rowwise import copy, gated_by, normalize
 from halimede.kernels.cpu.runtime.compiler import native
-from halimede.kernels.cpu.runtime.pool import Grid
+from halimede.kernels.cpu.runtime.pool import NO_FLOATS, Grid
 from halimede.kernels.cpu.runtime.recording import Buffer
 from halimede.kernels.cpu.runtime.simd import (
     LANES,
@@ -39,11 +39,13 @@ _RUN = 16  # tokens
 
 def record(ops: "CpuOps", x: Buffer, layer: DeltaRule) -> Buffer:
     batch, shape, group, cache = ops.batch, layer.shape, ops.batch.groups[-1], ops.cache.view(torch.float32)
-    out = ops.new(x, shape.value_heads * shape.value_dim)
+    out, norm = ops.new(x, shape.value_heads * shape.value_dim), layer.norm
+    conv_bias = torch.zeros(shape.key_heads, shape.channels) if layer.conv_bias is None else layer.conv_bias
     ops.launch(
         delta_rule, Grid(ops.sequences, 1, shape.key_heads), out=out.tensor, x=x.tensor,
         key_heads=shape.key_heads, group=shape.group, dk=shape.key_dim, dv=shape.value_dim, taps=shape.taps,
-        conv=layer.conv, rates=layer.rates, biases=layer.biases, weight=layer.norm.weight, eps=layer.norm.eps,
+        conv=layer.conv, rates=layer.rates, biases=layer.biases, conv_bias=conv_bias, mamba=norm is None,
+        weight=norm.weight if norm else NO_FLOATS if layer.skips is None else layer.skips, eps=norm.eps if norm else 0,
         starts=batch.starts, lengths=batch.lengths, drafts=batch.drafts,
         cache=cache, block_stride=cache.stride(0), tables=batch.block_tables[-1], places=layer.places,
         table_rows=group.width, pages=group.pages, span=group.span, replay=group.replay,
@@ -55,8 +57,9 @@ def delta_rule(
     sequence: int, _: int, head: int, scratch: Ptr, out: Ptr, x: Ptr, key_heads: int, group: int, dk: int, dv: int,
     taps: int, conv: Ptr, rates: Ptr, biases: Ptr, weight: Ptr, starts: Ptr, lengths: Ptr, drafts: Ptr,
     cache: Ptr, block_stride: int, tables: Ptr, table_rows: int, pages: int, span: int, replay: int, places: Ptr,
-    eps: float,
+    conv_bias: Ptr, mamba: int, eps: float,
 ) -> None:  # fmt: skip
+    """`weight` is the norm's, or for `mamba` the skips."""
     end, channels, per_head = lengths[sequence], 2 * dk + group * dv, (dv + LANES - 1) // LANES
     start, ring, panels = end - (starts[sequence + 1] - starts[sequence]), max(taps - 1 + replay, 1), group * per_head
     kept, size, pieces = start if drafts[sequence] else end, whole_lanes(channels + 2 * group), 1 + ring + panels
@@ -92,14 +95,16 @@ def delta_rule(
                     store(to + lane, 0)
         for index in range(stop - position):
             row = mixed + index * size
-            _convolve(row, inputs + index * size, size, conv + head * taps * channels, taps, channels)
-            _rescale(row, dk, 1 / math.sqrt(dk))
-            _rescale(row + dk, dk, 1.0)
+            filters, offsets = conv + head * taps * channels, conv_bias + head * channels
+            _convolve(row, inputs + index * size, size, filters, offsets, taps, channels)
+            if not mamba:
+                _rescale(row, dk, 1 / math.sqrt(dk))
+                _rescale(row + dk, dk, 1.0)
             gates = inputs + ((index + taps - 1) * size + channels)
             for own in range(group):
                 time = gates[group + own] + biases[head * group + own]
                 time = time if time > 20 else math.log1p(math.exp(time))
-                row[channels + own] = 1 / (1 + math.exp(-gates[own]))
+                row[channels + own] = time if mamba else 1 / (1 + math.exp(-gates[own]))
                 row[channels + group + own] = math.exp(-rates[head * group + own] * time)
 
         for panel in range(panels):
@@ -112,19 +117,10 @@ def delta_rule(
             coming = cache + old[1 + ring + panel + 1] if position == seen > 0 and panel + 1 < panels else target
             for index in range(stop - position):
                 row, result = mixed + index * size, results + (index * panels + panel) * LANES
-                gates = row + (channels + own)
-                _advance(
-                    result,
-                    target,
-                    source,
-                    coming,
-                    row,
-                    dk,
-                    row + (2 * dk + own * dv + column),
-                    dv - column,
-                    gates,
-                    group,
-                )
+                gates, v = row + (channels + own), row + (2 * dk + own * dv + column)
+                _advance(result, target, source, coming, row, dk, v, dv - column, gates, group, mamba)
+                if mamba:
+                    store(result, fma(load_first(v, dv - column), weight[head * group + own], load(result)))
                 source = coming = target
 
         for at in range(max(position, start), stop):
@@ -132,7 +128,8 @@ def delta_rule(
                 result, column = results + ((at - position) * group + own) * per_head * LANES, (head * group + own) * dv
                 z = x + ((first_row + at) * width + key_heads * (2 * dk + group * dv) + column)
                 to = out + ((first_row + at) * key_heads * group * dv + column)
-                normalize(result, result, dv, weight, weight, 0, eps)
+                if not mamba:
+                    normalize(result, result, dv, weight, weight, 0, eps)
                 for lane in range(0, dv, LANES):
                     gate = load_first(z + lane, dv - lane)
                     store_first(to + lane, dv - lane, load(result + lane) * gated_by(gate, gate))
@@ -167,9 +164,9 @@ def _gather(to: Ptr, row: Ptr, head: int, key_heads: int, group: int, dk: int, d
 
 
 @native
-def _convolve(out: Ptr, inputs: Ptr, stride: int, conv: Ptr, taps: int, channels: int) -> None:
+def _convolve(out: Ptr, inputs: Ptr, stride: int, conv: Ptr, bias: Ptr, taps: int, channels: int) -> None:
     for at in range(0, channels, LANES):
-        sums = splat(0)
+        sums = load_first(bias + at, channels - at)
         for tap in range(taps):
             sums = fma(
                 load(inputs + (tap * stride + at)), load_first(conv + (tap * channels + at), channels - at), sums
@@ -190,11 +187,12 @@ def _rescale(x: Ptr, count: int, length: float) -> None:
 
 @native
 def _advance(
-    out: Ptr, target: Ptr, source: Ptr, coming: Ptr, q: Ptr, dk: int, v: Ptr, columns: int, gates: Ptr, group: int
-) -> None:
+    out: Ptr, target: Ptr, source: Ptr, coming: Ptr, q: Ptr, dk: int, v: Ptr, columns: int, gates: Ptr, group: int,
+    mamba: int,
+) -> None:  # fmt: skip
     """One token through one panel. Two sums take turns, so that neither waits for its own last step."""
     k, decay, even, odd = q + dk, gates[group], splat(0), splat(0)
-    for row in range(0, dk, 2):
+    for row in range(0, 0 if mamba else dk, 2):
         prefetch(coming + row * LANES)
         even = fma(load(source + row * LANES), k[row], even)
         odd = fma(load(source + (row + 1) * LANES), k[row + 1], odd)

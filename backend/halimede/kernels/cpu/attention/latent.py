@@ -20,6 +20,7 @@ from halimede.kernels.cpu.attention.paged import (
 )
 from halimede.kernels.cpu.attention.products import product
 from halimede.kernels.cpu.rowwise import copy
+from halimede.kernels.cpu.runtime.compiler import native
 from halimede.kernels.cpu.runtime.simd import (
     LANES,
     Ptr,
@@ -56,9 +57,12 @@ def store_latent(
 def attend(
     index: int, _: int, part: int, scratch: Ptr, out: Ptr, qk: Ptr, all_heads: int, heads: int, dim: int, latent: int,
     cache: Ptr, block_stride: int, page_size: int, block_size: int, tables: Ptr, table_stride: int,
-    jobs: Ptr, positions: Ptr, partials: Ptr, rounded: Ptr, scale: float,
+    jobs: Ptr, positions: Ptr, partials: Ptr, rounded: Ptr, selected: Ptr, top_k: int, scale: float,
 ) -> None:  # fmt: skip
-    """One job, for so many `heads`. Its values start at the panel that holds the latent's first dimension."""
+    """One job, for so many `heads`. Its values start at the panel that holds the latent's first dimension.
+
+    With `top_k`, a job is one token. Its context is the slots that were `selected`, and its position the last of those.
+    """
     job = jobs + 4 * index
     blocks, start, tokens, only = tables + job[0] * table_stride, job[1], job[2] - job[1], job[3]
     rows, position, depth = tokens * heads, positions[start], whole_lanes(dim)
@@ -74,7 +78,9 @@ def attend(
     keys = as_longs(merged + rows * size)
     values = keys + PAGES
     query_panels = values + PAGES * panels
-    room, first_head = as_kind_of(query_panels + whole_lanes(columns // LANES), rounded), part * heads
+    gathered = as_kind_of(query_panels + whole_lanes(columns // LANES), cache)
+    room, first_head = as_kind_of(gathered + PAGES * page_size, rounded), part * heads
+    pool = gathered if top_k else cache
 
     for row in range(columns):
         panel = row // LANES * dim * LANES
@@ -91,13 +97,17 @@ def attend(
         pages = (length + PAGE - 1) // PAGE
         for page in range(pages):
             block, offset = divmod(base + page * PAGE, block_size)
-            keys[page] = blocks[block] * block_stride + offset // PAGE * page_size
+            keys[page] = page * page_size if top_k else blocks[block] * block_stride + offset // PAGE * page_size
             for panel in range(panels):
                 values[page * panels + panel] = keys[page] + (before + panel) * PAGE * LANES
+        for token in range(length if top_k else 0):
+            block, offset = divmod(selected[start * top_k + base + token], block_size)
+            source = cache + (block * block_stride + offset // PAGE * page_size)
+            _copy_key(gathered + token // PAGE * page_size, token % PAGE, source, offset % PAGE, depth)
         for first in range(0, length, _RUN):
             count = min(length - first, _RUN)
             for token in range(count):
-                key = cache + (keys[(first + token) // PAGE] + token % PAGE * LANES)
+                key = pool + (keys[(first + token) // PAGE] + token % PAGE * LANES)
                 for at in range(0, depth, LANES):
                     store(widened + (token * depth + at), load(key + at * PAGE))
             product(
@@ -109,8 +119,8 @@ def attend(
                     scores[row * SEGMENT + first + token] = turned[token * columns + row]
         for row in range(rows):
             seen, summary = position + row // heads + 1 - base, fresh + (row * size + padded)
-            soften(scores + row * SEGMENT, pages, 0, seen, summary, cache + depth * PAGE, keys)
-        product(room, fresh, size, scores, SEGMENT, rows, cache, values, values, panels, length, PAGE, base)
+            soften(scores + row * SEGMENT, pages, 0, seen, summary, pool + depth * PAGE, keys)
+        product(room, fresh, size, scores, SEGMENT, rows, pool, values, values, panels, length, PAGE, base)
         for row in range(rows):
             merge(merged + row * size, fresh + row * size, padded)
 
@@ -120,3 +130,12 @@ def attend(
             conclude(out + own * latent, state + skipped, latent, state[padded + 1])
         else:
             copy(partials + (only * SPLIT_TOKENS * all_heads + own) * size, fresh + row * size, size)
+
+
+@native
+def _copy_key(page: Ptr, token: int, source: Ptr, own: int, depth: int) -> None:
+    for at in range(0, depth * PAGE, PAGE * LANES):
+        store(page + (at + token * LANES), load(source + (at + own * LANES)))
+    if is_int8(page):
+        scales = as_floats(page + depth * PAGE)
+        scales[token] = scales[PAGE + token] = as_floats(source + depth * PAGE)[own]

@@ -131,7 +131,7 @@ def attend(
     index: int, _: int, kv_head: int, scratch: Ptr, out: Ptr, qkv: Ptr, group: int, kv_heads: int, dim: int,
     cache: Ptr, block_stride: int, page_size: int, block_size: int, tables: Ptr, table_stride: int,
     jobs: Ptr, positions: Ptr, ahead: Ptr, window: int, partials: Ptr, sinks: Ptr, sunk: int,
-    rounded: Ptr, scale: float,
+    rounded: Ptr, chunked: int, scale: float,
 ) -> None:  # fmt: skip
     """One job, for all the query heads of one KV head. A state is a row's weighted values, maximum and sum.
 
@@ -180,7 +180,8 @@ def attend(
         for row in range(rows):
             seen, summary = position + row // group + 1 - base, fresh + (row * size + padded)
             scales, stop = cache + (dim + padded) * PAGE, seen + ahead[start + row // group]
-            soften(scores + row * SEGMENT, pages, seen - window, stop, summary, scales, keys)
+            visible = (position + row // group) % window + 1 if chunked else window
+            soften(scores + row * SEGMENT, pages, seen - visible, stop, summary, scales, keys)
         product(room, fresh, size, scores, SEGMENT, rows, cache, value_panels, next_keys, panels, length, PAGE, base)
         for row in range(rows):
             merge(merged + row * size, fresh + row * size, padded)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _SLAB = 1 << 20  # weights converted at a time, to bound the memory that loading needs
 _LISTED = -1
-_ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "relu": 3, "swiglu_oai": 4, "gelu": 5}
+_ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "relu": 3, "swiglu_oai": 4, "gelu": 5, "relu2": 6}
 
 
 class Jobs(NamedTuple):
@@ -142,6 +142,8 @@ def _activate(x: Vec, activation: int) -> Vec:
         return x
     if activation == 3:
         return maximum(x, 0)
+    if activation == 6:
+        return maximum(x, 0) * maximum(x, 0)
     if activation == 5:  # max(x, 0) less |x| times the normal tail, which is Abramowitz and Stegun's 26.2.17
         size = simd.absolute(x)
         t = simd.splat(1) / fma(size, 0.2316419, 1)

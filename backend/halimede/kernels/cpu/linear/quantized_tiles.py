@@ -214,6 +214,8 @@ def run_factors(b: ir.IRBuilder, layout: PanelLayout, header: ir.Value, group: i
         offset = simd.read_vector(b, _at(b, header, layout.scale_bytes), form.scale_dtype)
         offset = b.fmul(offset, simd.read_vector(b, _at(b, group, LANES), "int8")) if form.run else offset
     multipliers = b.gep(group, [b.mul(run, I64(LANES))])
+    if form.run and form.floats:
+        return b.fmul(b.fmul(scale, constant(VECTOR, 256)), emit_fp8(b, multipliers)), offset
     return b.fmul(scale, simd.read_vector(b, multipliers, "int8")) if form.run else scale, offset
 
 

@@ -70,15 +70,17 @@ def delta_rule(ops: "GpuOps", x: Tensor, layer: DeltaRule) -> Tensor:
     )  # fmt: skip
     _convolve[len(mixed), s.key_heads](
         mixed=mixed, x=x, conv=layer.conv, rates=layer.rates, biases=layer.biases, sequences=sequences, **common,
-        TAPS=s.taps, SEQUENCES=wide(len(batch.lengths)), WIDTH=wide(row),
+        conv_bias=layer.conv_bias, TAPS=s.taps, SEQUENCES=wide(len(batch.lengths)), WIDTH=wide(row),
     )  # fmt: skip
-    case = DeltaCase(DeltaScan.name, ops.kernels.dtype_name, ops.kernels.precision.batch_invariant, s, group.span)
+    invariant, norm = ops.kernels.precision.batch_invariant, layer.norm
+    case = DeltaCase(DeltaScan.name, ops.kernels.dtype_name, invariant, s, group.span, mamba=layer.skips is not None)
     prompt = len(x) > sequences + _FEW_TOKENS
-    ops.run(case, case.size_of(len(x), prompt), s, dict(results=results, mixed=mixed, drafts=batch.drafts, **common))
+    arguments = dict(results=results, mixed=mixed, drafts=batch.drafts, skips=layer.skips, **common)
+    ops.run(case, case.size_of(len(x), prompt), s, arguments)
     _remember[sequences, s.key_heads](x=x, drafts=batch.drafts, **common, TAPS=s.taps, WIDTH=wide(row))
     _gated_norm[len(x), s.value_heads](
-        out=out, results=results, z=x[:, s.key_heads * s.channels :], weight=layer.norm.weight, eps=layer.norm.eps,
-        STRIDE=x.stride(0), HEADS=s.value_heads, DIM=s.value_dim, WIDTH=wide(s.value_dim),
+        out=out, results=results, z=x[:, s.key_heads * s.channels :], weight=norm and norm.weight,
+        eps=norm.eps if norm else 0.0, STRIDE=x.stride(0), HEADS=s.value_heads, DIM=s.value_dim, WIDTH=wide(s.value_dim),
     )  # fmt: skip
     return out
 
@@ -107,12 +109,15 @@ def _token(
 
 @triton.jit(do_not_specialize=["sequences"])
 def _convolve(
-    mixed, x, conv, rates, biases, sequences, starts, lengths, slots, cache, tables, places, block_stride,
+    mixed, x, conv, conv_bias, rates, biases, sequences, starts, lengths, slots, cache, tables, places, block_stride,
     TABLE_ROWS: tl.constexpr, PAGES: tl.constexpr, SPAN: tl.constexpr, REPLAY: tl.constexpr, RING: tl.constexpr,
     PIECES: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
     TAPS: tl.constexpr, SEQUENCES: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
-    """Leaves q, k and v as the scan takes them, then each value head's step size, then the log of its decay."""
+    """Leaves q, k and v as the scan takes them, then each value head's step size, then the log of its decay.
+
+    Only Mamba-2 has a `conv_bias`.
+    """
     CHANNELS: tl.constexpr = 2 * DK + GROUP * DV
     row, head = tl.program_id(0), tl.program_id(1)
     every = tl.arange(0, SEQUENCES)
@@ -133,23 +138,27 @@ def _convolve(
             GROUP, DK, DV, WIDTH,
         )  # fmt: skip
         sums += inputs * tl.load(conv + (head * TAPS + tap) * CHANNELS + at, at < CHANNELS, other=0.0)
+    if conv_bias is not None:
+        sums += tl.load(conv_bias + head * CHANNELS + at, at < CHANNELS, other=0.0)
     sums /= 1 + tl.exp(-sums)
-    q_length = tl.sqrt((tl.sum(tl.where(at < DK, sums * sums, 0.0), 0) + 1e-6) * DK)
-    k_length = tl.sqrt(tl.sum(tl.where((at >= DK) & (at < 2 * DK), sums * sums, 0.0), 0) + 1e-6)
-    sums /= tl.where(at < DK, q_length, tl.where(at < 2 * DK, k_length, 1.0))
+    if conv_bias is None:
+        q_length = tl.sqrt((tl.sum(tl.where(at < DK, sums * sums, 0.0), 0) + 1e-6) * DK)
+        k_length = tl.sqrt(tl.sum(tl.where((at >= DK) & (at < 2 * DK), sums * sums, 0.0), 0) + 1e-6)
+        sums /= tl.where(at < DK, q_length, tl.where(at < 2 * DK, k_length, 1.0))
 
-    own, decays = head * GROUP + at - CHANNELS - GROUP, (at >= CHANNELS + GROUP) & (at < CHANNELS + 2 * GROUP)
-    time = inputs + tl.load(biases + own, decays, other=0.0)
+    own, gated = head * GROUP + tl.maximum(at - CHANNELS, 0) % GROUP, (at >= CHANNELS) & (at < CHANNELS + 2 * GROUP)
+    time = inputs + tl.load(biases + own, gated, other=0.0)
     small = tl.exp(-tl.abs(time))  # softplus, with log(1 + small) as a series where 1 + small would round
     time = tl.maximum(time, 0.0) + tl.where(small < 1e-2, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
-    gates = tl.where(decays, -tl.load(rates + own, decays, other=0.0) * time, 1 / (1 + tl.exp(-inputs)))
+    steps = time if conv_bias is not None else 1 / (1 + tl.exp(-inputs))
+    gates = tl.where(at >= CHANNELS + GROUP, -tl.load(rates + own, gated, other=0.0) * time, steps)
     target = mixed + (row.to(tl.int64) * HEADS + head) * (CHANNELS + 2 * GROUP)
     tl.store(target + at, tl.where(at < CHANNELS, sums, gates), at < CHANNELS + 2 * GROUP)
 
 
 @triton.jit
 def _scan(
-    results, mixed, drafts, starts, lengths, slots, cache, tables, places, block_stride,
+    results, mixed, drafts, skips, starts, lengths, slots, cache, tables, places, block_stride,
     TABLE_ROWS: tl.constexpr, PAGES: tl.constexpr, SPAN: tl.constexpr, REPLAY: tl.constexpr, RING: tl.constexpr,
     PIECES: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
     DEPTH: tl.constexpr, COLUMNS: tl.constexpr,
@@ -172,9 +181,13 @@ def _scan(
         q, k = tl.load(row + rows, rows < DK, other=0.0), tl.load(row + DK + rows, rows < DK, other=0.0)
         v = tl.load(row + 2 * DK + own * DV + columns, columns < DV, other=0.0)
         state *= tl.exp(tl.load(row + CHANNELS + GROUP + own))
-        state += k[:, None] * ((v - tl.sum(k[:, None] * state, 0)) * tl.load(row + CHANNELS + own))[None, :]
+        change = v - tl.sum(k[:, None] * state, 0) if skips is None else v
+        state += k[:, None] * (change * tl.load(row + CHANNELS + own))[None, :]
+        out = tl.sum(q[:, None] * state, 0)
+        if skips is not None:
+            out += v * tl.load(skips + head * GROUP + own)
         target = results + ((token * HEADS + head) * GROUP + own) * DV + columns
-        tl.store(target, tl.sum(q[:, None] * state, 0), columns < tl.where(position >= start, DV, 0))
+        tl.store(target, out, columns < tl.where(position >= start, DV, 0))
         if real & ((position + 1 == kept) | ((position + 1) % SPAN == 0)):
             tl.store(
                 piece(cache, table, places, block_stride, 1 + RING + panel, position // SPAN, PAGES) + cells,
@@ -222,5 +235,6 @@ def _gated_norm(
     at = (token * HEADS + head) * DIM + dims
     row = tl.load(results + at, dims < DIM, other=0.0)
     gate = tl.load(z + token * STRIDE + head * DIM + dims, dims < DIM, other=0.0).to(tl.float32)
-    row *= tl.load(weight + dims, dims < DIM, other=0.0) / tl.sqrt(tl.sum(row * row, 0) / DIM + eps)
+    if weight is not None:
+        row *= tl.load(weight + dims, dims < DIM, other=0.0) / tl.sqrt(tl.sum(row * row, 0) / DIM + eps)
     tl.store(out + at, (row * gate / (1 + tl.exp(-gate))).to(out.dtype.element_ty), dims < DIM)

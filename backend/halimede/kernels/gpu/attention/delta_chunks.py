@@ -3,6 +3,7 @@
 With g the running sum of log decays, token i adds k_i u_i to the state, where
 u_i + beta_i sum_{j<i} exp(g_i - g_j) (k_i . k_j) u_j = beta_i (v_i - exp(g_i) k_i S).
 That is a triangular system. Its inverse is built from those of its diagonal blocks, which double in size.
+For Mamba-2, u_i is just beta_i v_i.
 """
 
 # mypy: allow-untyped-defs
@@ -25,7 +26,7 @@ def _inverse(lower, LEVELS: tl.constexpr, PRECISION: tl.constexpr):
 
 @triton.jit
 def scan_chunks(
-    results, mixed, drafts, starts, lengths, slots, cache, tables, places, block_stride,
+    results, mixed, drafts, skips, starts, lengths, slots, cache, tables, places, block_stride,
     TABLE_ROWS: tl.constexpr, PAGES: tl.constexpr, SPAN: tl.constexpr, REPLAY: tl.constexpr, RING: tl.constexpr,
     PIECES: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
     DEPTH: tl.constexpr, PANEL: tl.constexpr, COLUMNS: tl.constexpr, LEVELS: tl.constexpr, PRECISION: tl.constexpr,
@@ -59,11 +60,17 @@ def scan_chunks(
         spans = tl.cumsum(tl.where(times[:, None] > times[None, :], logs[:, None], 0.0), 0)
         fades = tl.where(times[:, None] >= times[None, :], tl.exp(spans), 0.0)
         since = tl.exp(tl.cumsum(logs, 0))[:, None]
-        inverse = _inverse(beta * fades * tl.dot(k, tl.trans(k), input_precision=PRECISION), LEVELS, PRECISION)
-        u = tl.dot(inverse, beta * (v - since * tl.dot(k, state, input_precision=PRECISION)), input_precision=PRECISION)
+        if skips is None:
+            inverse = _inverse(beta * fades * tl.dot(k, tl.trans(k), input_precision=PRECISION), LEVELS, PRECISION)
+            known = since * tl.dot(k, state, input_precision=PRECISION)
+            u = tl.dot(inverse, beta * (v - known), input_precision=PRECISION)
+        else:
+            u = beta * v
         q = tl.load(rows[:, None] + dims[None, :], wide, other=0.0)
         out = since * tl.dot(q, state, input_precision=PRECISION)
         out = tl.dot(fades * tl.dot(q, tl.trans(k), input_precision=PRECISION), u, out, input_precision=PRECISION)
+        if skips is not None:
+            out += v * tl.load(skips + head * GROUP + own)
         target = results + ((tokens[:, None] * HEADS + head) * GROUP + own) * DV + columns[None, :]
         tl.store(target, out, narrow & (begin + times >= start)[:, None])
         until = tl.sum(tl.where(times[:, None] == CHUNK - 1, fades, 0.0), 0)[:, None]

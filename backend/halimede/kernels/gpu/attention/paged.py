@@ -41,21 +41,35 @@ def padded(size: int) -> int:
     return triton.next_power_of_2(max(size, 16))
 
 
-def attend(tile: AttentionTile, ops: "GpuOps", q: Tensor, layer: Attention) -> Tensor:
-    batch, dim, sequences, table = ops.batch, layer.value_dim, ops.context.sequences, ops.batch.table_of(layer)
+class Contexts(NamedTuple):
+    """The sequences that a launch attends within."""
+
+    count: int
+    starts: Tensor
+    lengths: Tensor
+    tables: Tensor
+    of_slots: bool = False  # a table lists slots, and not blocks
+
+
+def attend(tile: AttentionTile, ops: "GpuOps", q: Tensor, layer: Attention, contexts: Contexts | None = None) -> Tensor:
+    batch, dim = ops.batch, layer.value_dim
+    contexts = contexts or Contexts(ops.context.sequences, batch.starts, batch.lengths, batch.table_of(layer))
+    sequences, table = contexts.count, contexts.tables
     queries, invariant = layer.heads // layer.kv_heads, ops.kernels.precision.batch_invariant
     group = max(size for size in range(1, tile.rows + 1) if queries % size == 0)  # of heads in a tile
     tiles, parts = (len(q) - sequences) // (tile.rows // group) + sequences, layer.heads // group
     out, programs, segments, partials = q.new_empty(len(q), layer.heads * dim), 1, 1, None
     if tile.split:
         programs = min(triton.cdiv(2 * ops.kernels.card.processors, tiles * parts), MOST_PROGRAMS)
-        segments = triton.cdiv(table.shape[1] * batch.block_size, SEGMENT) if invariant else programs
+        longest = table.shape[1] * (1 if contexts.of_slots else batch.block_size)
+        segments = triton.cdiv(longest, SEGMENT) if invariant else programs
         partials = q.new_empty(len(q) * layer.heads * segments, dim + 4, dtype=torch.float32)
     key_scale, value_scale = ops.cache_scales(layer)
     _attend[tiles, parts, programs](
         out=out, partials=partials, arrivals=ops.kernels.arrivals, q=q, **ops.cache_of(layer).arguments,
         sinks=layer.sinks, ahead=batch.ahead if layer.ahead else None, tables=table, table_stride=table.stride(0),
-        starts=batch.starts, lengths=batch.lengths, sequences=sequences, segments=segments,
+        starts=contexts.starts, lengths=contexts.lengths, sequences=sequences, segments=segments,
+        SLOTS=contexts.of_slots, CHUNKED=layer.chunked,
         window=min(layer.window, 1 << 30) if layer.window else None, scale=layer.scale * key_scale * math.log2(math.e),
         value_scale=value_scale, GROUP=group, QUERIES=queries, KV_HEADS=layer.kv_heads, DIM=dim,
         ROPE=layer.head_dim - dim, PAGE=batch.block_size, SEQUENCES=triton.next_power_of_2(len(batch.lengths)),
@@ -95,17 +109,20 @@ def _widened(x, factors, inside, dtype: tl.constexpr):
 
 @triton.jit
 def _fold(
-    sums, peak, total, queries, turned, own, last, cache, scales, block_stride, scale_stride, table, head, low, high,
+    sums, peak, total, queries, turned, edge, last, cache, scales, block_stride, scale_stride, table, head, low, high,
     oldest, end, window, scale, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROPE: tl.constexpr, PAGE: tl.constexpr,
-    BLOCK_N: tl.constexpr, MASKED: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_N: tl.constexpr, SLOTS: tl.constexpr, MASKED: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Adds the keys from `low` to `high` to a running softmax. Each rounding is spelt out, so masks change no bit."""
-    coming = _blocks(table, low, oldest, end, PAGE, BLOCK_N)
+    ENTRY: tl.constexpr = 1 if SLOTS else PAGE
+    coming = _blocks(table, low, oldest, end, ENTRY, BLOCK_N)
     for begin in tl.range(low, high, BLOCK_N, num_stages=STAGES):
-        blocks = coming.to(tl.int64)
-        coming = _blocks(table, begin + BLOCK_N, oldest, end, PAGE, BLOCK_N)  # now, or it would cost a stage
-        positions = begin + tl.arange(0, BLOCK_N)
-        inside, slots = (positions >= oldest) & (positions < end), positions % PAGE * KV_HEADS + head
+        blocks, positions = coming.to(tl.int64), begin + tl.arange(0, BLOCK_N)
+        slots = (coming if SLOTS else positions) % PAGE * KV_HEADS + head
+        if SLOTS:
+            blocks //= PAGE
+        coming = _blocks(table, begin + BLOCK_N, oldest, end, ENTRY, BLOCK_N)  # now, or it would cost a stage
+        inside = (positions >= oldest) & (positions < end)
         source = cache + (blocks * block_stride + slots * (ROPE + DIM))[:, None]
         key_factors, value_factors = scales, scales
         if scales is not None:
@@ -127,7 +144,7 @@ def _fold(
         if MASKED:
             seen = positions[None, :] <= last[:, None]
             if window is not None:
-                seen &= own[:, None] - positions[None, :] < window
+                seen &= positions[None, :] >= edge[:, None]
             scores = tl.where(seen, scores, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1) * scale)
         shares, fade = tl.exp2(tl.fma(scores, scale, -higher[:, None])), tl.exp2(peak - higher)
@@ -145,30 +162,29 @@ def _empty(ROWS: tl.constexpr, WIDTH: tl.constexpr):
 
 @triton.jit
 def _softmax(
-    queries, turned, own, last, cache, scales, block_stride, scale_stride, table, head, low, high, oldest, end, window,
+    queries, turned, edge, last, cache, scales, block_stride, scale_stride, table, head, low, high, oldest, end, window,
     scale, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROPE: tl.constexpr, PAGE: tl.constexpr, BLOCK_N: tl.constexpr,
-    DIAGONAL: tl.constexpr,
+    SLOTS: tl.constexpr, DIAGONAL: tl.constexpr,
 ):  # fmt: skip
     """Over the keys from `low` to `high`. With DIAGONAL, those that every row sees go through a loop with no masks."""
     sums, peak, total = _empty(queries.shape[0], queries.shape[1])
     if DIAGONAL:
         if window is not None:
-            edge = tl.cdiv(tl.maximum(tl.max(own, 0) - window + 1, 0), BLOCK_N) * BLOCK_N
-            edge = tl.maximum(tl.minimum(edge, high), low)
+            common = tl.maximum(tl.minimum(tl.cdiv(tl.max(edge, 0), BLOCK_N) * BLOCK_N, high), low)
             sums, peak, total = _fold(
-                sums, peak, total, queries, turned, own, last, cache, scales, block_stride, scale_stride, table, head,
-                low, edge, oldest, end, window, scale, KV_HEADS, DIM, ROPE, PAGE, BLOCK_N, True, 1,
+                sums, peak, total, queries, turned, edge, last, cache, scales, block_stride, scale_stride, table, head,
+                low, common, oldest, end, window, scale, KV_HEADS, DIM, ROPE, PAGE, BLOCK_N, SLOTS, True, 1,
             )  # fmt: skip
-            low = edge
+            low = common
         clear = tl.maximum(tl.minimum((tl.min(last, 0) + 1) // BLOCK_N * BLOCK_N, high), low)
         sums, peak, total = _fold(
-            sums, peak, total, queries, turned, own, last, cache, scales, block_stride, scale_stride, table, head,
-            low, clear, oldest, end, window, scale, KV_HEADS, DIM, ROPE, PAGE, BLOCK_N, False, None,
+            sums, peak, total, queries, turned, edge, last, cache, scales, block_stride, scale_stride, table, head,
+            low, clear, oldest, end, window, scale, KV_HEADS, DIM, ROPE, PAGE, BLOCK_N, SLOTS, False, None,
         )  # fmt: skip
         low = clear
     return _fold(
-        sums, peak, total, queries, turned, own, last, cache, scales, block_stride, scale_stride, table, head,
-        low, high, oldest, end, window, scale, KV_HEADS, DIM, ROPE, PAGE, BLOCK_N, True, 1 if DIAGONAL else None,
+        sums, peak, total, queries, turned, edge, last, cache, scales, block_stride, scale_stride, table, head,
+        low, high, oldest, end, window, scale, KV_HEADS, DIM, ROPE, PAGE, BLOCK_N, SLOTS, True, 1 if DIAGONAL else None,
     )  # fmt: skip
 
 
@@ -187,6 +203,7 @@ def _attend(
     GROUP: tl.constexpr, QUERIES: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROPE: tl.constexpr,
     PAGE: tl.constexpr, SEQUENCES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, WIDTH: tl.constexpr,
     ROPE_WIDTH: tl.constexpr, SEGMENT: tl.constexpr, LEAST_SEGMENT: tl.constexpr, DIAGONAL: tl.constexpr,
+    SLOTS: tl.constexpr, CHUNKED: tl.constexpr,
 ):  # fmt: skip
     """A KV head has QUERIES heads. A latent key has ROPE dimensions before the DIM that are its value too."""
     TOKENS: tl.constexpr = BLOCK_M // GROUP
@@ -212,18 +229,19 @@ def _attend(
     if ROPE:
         turned = _load_heads(q + at[:, None] * (ROPE + DIM), live, ROPE, ROPE_WIDTH, False)
     own, oldest = past + tokens, 0
-    last = own
+    edge, last = own, own  # the first and the last position that each row sees
     if ahead is not None:
         last += tl.load(ahead + start + tokens)
     if window is not None:
-        oldest = tl.maximum(past + first - window + 1, 0)  # pages before this are gone
+        edge = own // window * window if CHUNKED else tl.maximum(own - window + 1, 0)
+        oldest = tl.min(edge, 0)  # pages before this may be gone
     low, end = oldest // BLOCK_N * BLOCK_N, tl.max(last, 0) + 1
     table, head = tables + sequence.to(tl.int64) * table_stride, part * GROUP // QUERIES
 
     if partials is None and SEGMENT == 0:
         sums, peak, total = _softmax(
-            queries, turned, own, last, cache, scales, block_stride, scale_stride, table, head, low, end, oldest, end,
-            window, scale, KV_HEADS, DIM, ROPE, PAGE, BLOCK_N, DIAGONAL,
+            queries, turned, edge, last, cache, scales, block_stride, scale_stride, table, head, low, end, oldest, end,
+            window, scale, KV_HEADS, DIM, ROPE, PAGE, BLOCK_N, SLOTS, DIAGONAL,
         )  # fmt: skip
     else:
         program, programs = tl.program_id(2), tl.num_programs(2)
@@ -238,9 +256,9 @@ def _attend(
         for piece in range(program, pieces, programs):
             begin = origin + piece * span
             more, more_peak, more_total = _softmax(
-                queries, turned, own, last, cache, scales, block_stride, scale_stride, table, head,
+                queries, turned, edge, last, cache, scales, block_stride, scale_stride, table, head,
                 tl.maximum(begin, low), tl.minimum(begin + span, end), oldest, end, window, scale, KV_HEADS, DIM, ROPE,
-                PAGE, BLOCK_N, DIAGONAL,
+                PAGE, BLOCK_N, SLOTS, DIAGONAL,
             )  # fmt: skip
             if partials is None:
                 sums, peak, total = _join(sums, peak, total, more, more_peak, more_total)

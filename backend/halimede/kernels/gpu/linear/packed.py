@@ -92,7 +92,7 @@ def _repacked(part: Quantized, steps: int, group: int) -> dict[str, Tensor]:
     def joined(fields: Tensor, bits: int) -> Tensor:
         return fields[:, :, 0] | fields[:, :, 1] << bits | fields[:, :, 2] << 2 * bits | fields[:, :, 3] << 3 * bits
 
-    scales = torch.as_tensor(by_group(part.scales) * by_group(part.multipliers))
+    scales = torch.as_tensor(by_group(part.scales) * by_group(part.factors))
     if part.mins is None:
         offsets = torch.zeros_like(scales) - by_group(part.zeros, part.format.zero)
     else:
