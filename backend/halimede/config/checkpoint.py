@@ -1,13 +1,14 @@
 """Finds a checkpoint and reads its small files. No weights are read here."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from halimede.config.engine import EngineConfig
-from halimede.config.hub import ADAPTER_CONFIG, find_model
-from halimede.config.pooling import ENCODERS, Pooling, read_pooling
+from halimede.config.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_model
+from halimede.config.pooling import LEARNED_POSITIONS, Pooling, read_pooling
 from halimede.config.text import read_json
 from halimede.protocol.errors import LoadError
 
@@ -15,6 +16,7 @@ _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_le
 
 _ROPE_KEYS = ("rope_scaling", "rope_parameters", "rope_theta")
 _ROPE_KEPT = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")  # under a new scaling
+_LABEL_HEAD = re.compile(r"\.(score|classifier|classifier\.out_proj)\.weight$")
 _OFTEN_TEXT = ("gemma3", "mistral3", "qwen3_5", "qwen3_5_moe")  # their fine-tunes often lack the files for images
 
 
@@ -59,7 +61,8 @@ def open_checkpoint(settings: EngineConfig, weights: bool = True) -> Checkpoint:
     path = find_model(settings, weights)
     adapter = path if (path / ADAPTER_CONFIG).exists() else None
     path = _base_of(path, settings, weights) if adapter and not (path / "config.json").exists() else path
-    config = _overridden(_completed(read_json(path / "config.json"), path), settings.hf_overrides or {})
+    config = _completed(read_json(path / "config.json"), path)
+    config = _overridden(_as_classifier(config, adapter) if adapter else config, settings.hf_overrides or {})
     has_generation = (path / "generation_config.json").exists()
     generation = read_json(path / "generation_config.json") if has_generation else {}
     text = _text_config(config)
@@ -102,6 +105,27 @@ def _base_of(adapter: Path, settings: EngineConfig, weights: bool) -> Path:
         raise LoadError(f"{adapter / ADAPTER_CONFIG}: its base model cannot be had ({error}); {advice}") from None
 
 
+def _as_classifier(config: dict[str, Any], adapter: Path) -> dict[str, Any]:
+    """An adapter for classification brings its own head, whose shape alone tells the number of labels."""
+    if read_json(adapter / ADAPTER_CONFIG).get("task_type") != "SEQ_CLS":
+        return config
+    config = config | {"architectures": ["PeftModelForSequenceClassification"]}
+    if not (file := adapter / ADAPTER_WEIGHTS[0]).exists():
+        return config
+
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(file, "np") as tensors:
+            heads = [name for name in tensors.keys() if _LABEL_HEAD.search(name)]  # noqa: SIM118 (it is no dict)
+            labels = tensors.get_slice(heads[0]).get_shape()[:1] if heads else []
+    except (SafetensorError, OSError) as error:
+        raise LoadError(f"{file}: truncated, or not safetensors: {error}") from None
+    if not labels or labels == [len(config.get("id2label") or ())]:
+        return config
+    return config | {"num_labels": labels[0], "id2label": {}}
+
+
 def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """A nested config is updated key by key, and gets those top-level keys that only it has."""
     result, rest = dict(config), dict(overrides)
@@ -137,7 +161,7 @@ def _completed(config: dict[str, Any], path: Path) -> dict[str, Any]:
 
 
 def _pooled_length(config: dict[str, Any], settings: EngineConfig, length: int, pooling: Pooling) -> int:
-    if config.get("model_type") in ENCODERS:  # they have an embedding for each position, and RoBERTa skips some
+    if config.get("model_type") in LEARNED_POSITIONS:  # all but BERT skip some
         pad = config.get("pad_token_id")
         skipped = 0 if config["model_type"] == "bert" else 1 + (pad if isinstance(pad, int) else 1)
         most = (config.get("max_position_embeddings") or 512) - skipped

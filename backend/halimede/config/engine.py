@@ -18,8 +18,8 @@ DEVICE_SHARE, HOST_SHARE = 0.9, 0.25  # of memory, unless gpu_memory_utilization
 
 AT_LOAD = ("int4", "int8", "fp8")
 _Stored = Literal[  # vLLM's names. It has several for one format, since they also choose its kernel
-    "gguf", "awq", "awq_marlin", "gptq", "gptq_marlin", "gptq_bitblas", "moe_wna16", "auto-round", "compressed-tensors", "modelopt", "modelopt_fp4", "modelopt_mixed",
-    "mxfp4",
+    "gguf", "awq", "awq_marlin", "gptq", "gptq_marlin", "gptq_bitblas", "moe_wna16", "auto-round", "compressed-tensors",
+    "modelopt", "modelopt_fp4", "modelopt_mixed", "mxfp4",
 ]  # fmt: skip
 SAMPLING_DEFAULTS = (
     *("temperature", "top_p", "top_k", "repetition_penalty", "min_p", "typical_p"),
@@ -199,6 +199,9 @@ class EngineConfig(BaseModel):
 
     tensor_parallel_size: int = Field(default=1, ge=1, description="ranks that share each layer")
     pipeline_parallel_size: int = Field(default=1, ge=1, description="stages that the layers are cut into")
+    enable_expert_parallel: bool = Field(
+        default=False, description="give each tensor-parallel rank whole experts, in place of a slice of every one"
+    )
     data_parallel_size: int = Field(default=1, ge=1, description="replicas of the engine")
     device_ids: tuple[tuple[int, ...], ...] | None = Field(
         default=None, description="a device group per replica, as in 0,1;2,3"

@@ -24,8 +24,6 @@ MAX_ADAPTER_NAME = 1024
 _USUAL_SLOTS = 8
 _COPIES = 4  # the file, its tensors, and those in float32
 _LACKING = {  # by the key that asks for it
-    "use_dora": "DoRA",
-    "modules_to_save": "saved modules",
     "lora_bias": "biases",
     "trainable_token_indices": "trained tokens",
     "layer_replication": "repeated layers",
@@ -49,6 +47,7 @@ class AdapterConfig(BaseModel):
     r: PositiveInt = 8
     lora_alpha: float = 8
     use_rslora: bool = False
+    use_dora: bool = False
     rank_pattern: dict[str, PositiveInt] = Field(default_factory=dict, max_length=65536)
     alpha_pattern: dict[str, float] = Field(default_factory=dict, max_length=65536)
     bias: Literal["none"] = "none"
@@ -138,7 +137,7 @@ def read_weights(folder: Path) -> tuple[Path, bytes]:
 
 
 def content_digest(settings: AdapterConfig, weights: bytes) -> bytes:
-    digest = hashlib.sha256(settings.model_dump_json(exclude={"base_model_name_or_path"}).encode())
+    digest = hashlib.sha256(settings.model_dump_json(exclude={"base_model_name_or_path", "use_dora"}).encode())
     digest.update(weights)
     return digest.digest()
 

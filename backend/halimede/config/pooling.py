@@ -15,7 +15,7 @@ from halimede.protocol.errors import LoadError, first_problem
 Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]  # in the order of joining
 Squash = Literal["normalize", "sigmoid", "softmax", "none"]
 
-ENCODERS = ("bert", "roberta", "xlm-roberta", "camembert")
+LEARNED_POSITIONS = ("bert", "roberta", "xlm-roberta", "camembert", "mpnet")
 _BARE = ("LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model", "Gemma3TextModel")  # decoders saved with no head
 _OLDER_MODES = {"cls": "cls_token", "max": "max_tokens", "mean": "mean_tokens", "weightedmean": "weightedmean_tokens"}
 _VLLM_MODES: dict[str, Mode] = {"CLS": "cls", "MEAN": "mean", "LAST": "lasttoken"}
@@ -62,6 +62,7 @@ class _Keys(BaseModel):
     id2label: dict[int, str] = {}
     num_labels: int | None = Field(default=None, ge=1, le=1 << 20)
     problem_type: str | None = None
+    classifier_pooling: Literal["cls", "mean"] | None = None
     classifier_from_token: list[str] = Field(default=[], max_length=2)
     is_matryoshka: bool = False
     matryoshka_dimensions: list[PositiveInt] = []
@@ -80,9 +81,15 @@ class _Keys(BaseModel):
     false_token_id: int | None = None
 
 
+def is_encoder(config: dict[str, Any]) -> bool:
+    if config.get("model_type") == "gemma3_text":
+        return bool(config.get("use_bidirectional_attention"))
+    return config.get("model_type") in (*LEARNED_POSITIONS, "nomic_bert", "modernbert")
+
+
 def read_pooling(folder: Path, config: dict[str, Any], settings: EngineConfig) -> Pooling | None:
     """None for a model that generates. Raises LoadError."""
-    names, encoder = config.get("architectures"), config.get("model_type") in ENCODERS
+    names, encoder = config.get("architectures"), is_encoder(config)
     names = [str(name) for name in names] if isinstance(names, list) else []
     labelled = any(name.endswith("ForSequenceClassification") for name in names)
     bare = any(name in _BARE or (encoder and name.endswith("Model") and "Head" not in name) for name in names)
@@ -159,7 +166,8 @@ def _classifier(found: Pooling, own: _Keys, about: _Keys, scoring: _Keys | None)
         squash = _SQUASHES[kind]
     elif own.problem_type == "regression":
         squash = "none"
-    return replace(found, task="classify", squash=squash, labels=labels, tokens=tuple(tokens))
+    modes = (own.classifier_pooling,) if own.classifier_pooling else found.modes
+    return replace(found, task="classify", modes=modes, squash=squash, labels=labels, tokens=tuple(tokens))
 
 
 def _overridden(found: Pooling, values: dict[str, Any]) -> Pooling:

@@ -91,7 +91,7 @@ _PARALLELISM = """all2all_backend all2all_timeout_seconds cp_kv_cache_interleave
     dcp_kv_cache_interleave_size dcp_q_replicate! decode_context_parallel_size disable_custom_all_reduce!
     disable_nccl_for_dp_synchronization! distributed_executor_backend distributed_timeout_seconds
     dp_supervisor_probe_failure_threshold dp_supervisor_probe_interval_s dp_supervisor_probe_timeout_s dp_sync_interval
-    enable_batch_sharded_sampling! enable_dbo! enable_ep_weight_filter! enable_eplb! enable_expert_parallel!
+    enable_batch_sharded_sampling! enable_dbo! enable_ep_weight_filter! enable_eplb!
     enable_fault_tolerance! enable_hc_sp! enable_shm_tensor_arena! eplb_config expert_placement_strategy
     fault_tolerance_config headless_client_handshake_address max_parallel_loading_workers
     num_redundant_experts numa_bind! numa_bind_cpus+ numa_bind_nodes+ ray_workers_use_nsight! ubatch_size

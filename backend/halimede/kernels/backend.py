@@ -72,6 +72,10 @@ class Kernels(ABC):
             return lazy_tensor(shape, self.dtype)
         return torch.zeros(shape, dtype=self.dtype, device=self.device)
 
+    def integers(self) -> Tensor:
+        """Zeros, one for each token of a step."""
+        return self.constant(torch.zeros(self.batch.max_tokens), torch.int32)
+
     def add_attention(self, layer: Attention) -> Attention:
         """The layer, with its backend and its place in the cache."""
         able = [name for name, backend in self.attention_backends.items() if backend.supports(layer)]

@@ -16,7 +16,6 @@ class Batch:
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     rope_positions: Tensor  # [axes, tokens]; a view of `positions`, unless the model has several and fills it
-    ahead: Tensor  # [tokens]: the later tokens that it sees too, as in an image; zero unless the model fills it
     adapters: Tensor  # [tokens]: the slot of its LoRA adapter, or -1. It is filled only if adapters are served
     starts: Tensor  # [sequences + 1]: each sequence's first row
     lengths: Tensor  # [sequences]: its length, this step's tokens included

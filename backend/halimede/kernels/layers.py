@@ -17,6 +17,9 @@ value within it either way."""
 PANEL = 16
 """Recurrent state is kept in pieces of this many columns."""
 
+BIAS_MARGIN = 256
+"""A `distance_bias` reaches so far beyond the longest sequence, since kernels read whole tiles."""
+
 
 class Place(NamedTuple):
     """Where some bytes lie in every page of a cache group."""
@@ -83,7 +86,8 @@ class Attention:
     latent: int = 0  # if so, there is one KV head and no V: a key's last so many dimensions are the value too
     sinks: torch.Tensor | None = None  # [heads]: a logit that takes its share of each softmax, and has no value
     gains: torch.Tensor | None = None  # [positions]: a factor on the queries
-    ahead: bool = False  # Batch.ahead may be other than zero
+    ahead: torch.Tensor | None = None  # int32 [tokens], filled for each step: the later tokens that each sees too
+    distance_bias: torch.Tensor | None = None  # [heads, 2 * reach]: added to a score, at reach + key's place - query's
     chunked: bool = False  # windows lie end to end, and a token sees only those before it in its own
     top_k: int = 0  # if so, a token sees only the at most so many that `Ops.select_tokens` last chose for it
     key_scale: float = 1.0  # of an FP8 cache
@@ -101,8 +105,8 @@ class Attention:
             return "latent attention"
         if self.chunked:
             return "attention in chunks"
-        if self.ahead:
-            return "attention within images"
+        if self.ahead is not None:
+            return "attention in both directions"
         return "attention" if self.sinks is None else "attention sinks"
 
 

@@ -32,7 +32,7 @@ class MatrixStore:
         self._methods = {method.name: method for method in methods}
 
     def load(self, layer: Linear) -> Matrix:
-        return self.with_lora(self.load_experts([layer]), [layer.weight])
+        return self.with_lora(self.load_experts([layer]), [layer.weight], bias=layer.bias)
 
     def load_experts(self, experts: Sequence[Linear]) -> Matrix:
         """They have one shape."""
@@ -114,10 +114,13 @@ class MatrixStore:
     def make_lora(self, weights: Sequence[LazyWeight], by_head: bool, room: AdapterRoom) -> Lora:
         return Lora(weights, by_head, room, self.memory.device, self.memory.dtype)
 
-    def with_lora(self, matrix: Matrix, weights: Sequence[Weight], by_head: bool = False) -> Matrix:
+    def with_lora(
+        self, matrix: Matrix, weights: Sequence[Weight], by_head: bool = False, bias: torch.Tensor | None = None
+    ) -> Matrix:
         named = [weight for weight in weights if isinstance(weight, LazyWeight) and weight.origins]
         if self.adapters and named:
             matrix.lora = self.make_lora(named, by_head, self.adapters)
+            matrix.lora.bias = bias
             self.loras.append(matrix.lora)
         return matrix
 

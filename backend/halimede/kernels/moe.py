@@ -22,10 +22,16 @@ class Experts:
     groups: int = 1  # equal runs of experts. A group's score is its best, or with `sigmoid` the sum of its best two
     top_groups: int = 1  # experts are chosen from this many groups
     gains: Tensor | None = None  # [experts]: a last factor on each one's share
+    first: int = 0  # of those that this rank holds. The others add nothing here
+    elsewhere: int = 0  # how many it does not hold
+
+    @property
+    def held(self) -> int:
+        return self.up.segments[0].weights.count
 
     @property
     def count(self) -> int:
-        return self.up.segments[0].weights.count
+        return self.held + self.elsewhere
 
 
 class MoeMethod(ABC, Generic[OpsT, Rows, Routes]):

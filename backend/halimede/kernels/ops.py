@@ -55,7 +55,7 @@ class Ops(ABC, Generic[Rows]):
 
     def attend(self, queries: Rows, layer: Attention) -> Rows:
         backend = self.kernels.attention_backends[layer.backend]
-        key = layer.backend, layer.heads, layer.kv_heads, layer.head_dim, layer.window, layer.top_k
+        key = layer.backend, layer.heads, layer.kv_heads, layer.head_dim, layer.window, layer.top_k, id(layer.ahead)
         if key not in self._plans:
             self._plans[key] = backend.plan(self, layer)
         return backend.run(self, queries, layer, self._plans[key])

@@ -1,18 +1,20 @@
-"""BERT and RoBERTa: learned positions, attention in both directions, and a norm after each residual sum."""
+"""BERT, RoBERTa and MPNet: learned positions, attention in both directions, and a norm after each residual sum."""
 
+import math
+from functools import cached_property
 from typing import ClassVar, Literal
 
 import numpy as np
 import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from halimede.kernels.layers import Attention, Linear, Norm
+from halimede.kernels.layers import BIAS_MARGIN, Attention, Linear, Norm, Rope
 from halimede.kernels.linear import Matrix, Rows
 from halimede.kernels.ops import Ops
 from halimede.kernels.staging import upload
+from halimede.models.bidirectional import Bidirectional
 from halimede.models.config import ModelConfig
-from halimede.models.layers import MLP, Block, Dense, PostNormBlock, SelfAttention
-from halimede.models.llama import Llama
+from halimede.models.layers import MLP, Block, Dense, FeedForward, Mixer, PostNormBlock, ReadDense, SelfAttention
 from halimede.models.sharding import column_share
 from halimede.protocol.step import COUNT, SLOT, StepPlan, places_within
 
@@ -27,58 +29,57 @@ class BertConfig(ModelConfig):
     is_decoder: Literal[False] = False
 
 
-class Bert(Llama):
-    config_class = BertConfig
+class Bert(Bidirectional):
+    config_class: ClassVar[type[ModelConfig]] = BertConfig
     config: BertConfig
-    causal = False
     classifier_names: ClassVar[tuple[str, str]] = ("{}pooler.dense", "classifier")
+    attention_names = "self.query", "self.key", "self.value", "output.dense"
+    norm_names = "embeddings.LayerNorm", "attention.output.LayerNorm", "output.LayerNorm"
+    layers_name = "encoder.layer"
+    table_names: tuple[str, ...] = ("token_type", "position")
 
     def load(self) -> None:
-        s, k = self.config, self.kernels
-        roots = (root for root in ("bert.", "roberta.") if root + "embeddings.word_embeddings.weight" in self.weights)
+        s, table = self.config, "embeddings.word_embeddings.weight"
+        roots = (root for root in ("bert.", "roberta.", "mpnet.", "nomic_bert.") if root + table in self.weights)
         self.root = root = next(roots, "")
-        self.embedding_name, self.layer_prefix = root + "embeddings.word_embeddings.weight", root + "encoder.layer"
+        self.embedding_name, self.layer_prefix = root + table, root + self.layers_name
         self.final_norm_name = self._norm_before(s.num_hidden_layers)
-        self.input_modules = (root + "embeddings.",)
+        self.input_modules = (root + "embeddings.", self._norm_before(0))
         self._seconds: dict[int, int] = {}  # by slot
-        self._positions, self._types = k.constant(torch.zeros(2, k.batch.max_tokens), torch.int32)
-        self._shared: Attention | None = None
+        self._ids = {"token_type": self.kernels.integers(), "position": self.kernels.integers()}
         if self.parallel.first:
             sizes = {"position": s.max_position_embeddings, "token_type": s.type_vocab_size}
-            self._tables = [
-                self._load_table(f"{root}embeddings.{name}_embeddings.weight", size) for name, size in sizes.items()
-            ]
+            self._tables = {name: self._load_table(name, sizes[name]) for name in self.table_names}
         super().load()
 
-    def load_rope(self) -> None:  # type: ignore[override]
-        return None
+    def load_ropes(self) -> list[Rope | None]:
+        return [None]
 
     def load_block(self, prefix: str, index: int) -> Block:
-        s, k, own = self.config, self.kernels, self.head_columns(self.heads)
-        # No key outlives its layer, so all the layers take turns in one place of the cache.
-        core = self._shared or k.add_attention(
-            Attention(len(self.heads), len(self.heads), s.head_dim, s.head_dim**-0.5, ahead=True)
-        )
-        self._shared, size = core, s.intermediate_size
-        qkv = [(f"{prefix}attention.self.{name}", s.hidden_size, own) for name in ("query", "key", "value")]
-        attention = SelfAttention(
-            self.matrices.load(self.read_column_parallel(qkv, True)),
-            core,
-            self.load_row_parallel(prefix + "attention.output.dense", s.hidden_size, own, True),
-        )
-        part = column_share(
-            self.parallel, size, self.weights.cut_unit(prefix + "output.dense.weight", (s.hidden_size, size))
-        )
-        up = self.read_column_parallel([(prefix + "intermediate.dense", size, part)], True)
-        up.activation = s.activation
-        mlp = MLP(self.matrices.load(up), self.load_row_parallel(prefix + "output.dense", size, part, True))
         self.load_norm(self._norm_before(index + 1))  # it belongs to this layer's tensors, and the next block has it
         return PostNormBlock(
             self.load_norm(self._norm_before(index)),
-            attention,
-            self.load_norm(prefix + "attention.output.LayerNorm"),
-            mlp,
+            self.load_mixer(prefix, index),
+            self.load_norm(prefix + self.norm_names[1]),
+            self.load_mlp(prefix, index),
         )
+
+    def load_mixer(self, block: str, index: int) -> Mixer:
+        hidden, own = self.config.hidden_size, self.head_columns(self.heads)
+        *inputs, out = (f"{block}attention.{name}" for name in self.attention_names)
+        return SelfAttention(
+            self.matrices.load(self.read_column_parallel([(name, hidden, own) for name in inputs], True)),
+            self.add_attention(self.describe_attention(block, index), block),
+            self.load_row_parallel(out, hidden, own, True),
+        )
+
+    def load_mlp(self, block: str, index: int) -> FeedForward:
+        s, size = self.config, self.config.intermediate_size
+        unit = self.weights.cut_unit(block + "output.dense.weight", (s.hidden_size, size))
+        part = column_share(self.parallel, size, unit)
+        up = self.read_column_parallel([(block + "intermediate.dense", size, part)], True)
+        up.activation = s.activation
+        return MLP(self.matrices.load(up), self.load_row_parallel(block + "output.dense", size, part, True))
 
     def load_norm(self, name: str, size: int | None = None) -> Norm:
         ends = (".gamma", ".beta") if name + ".gamma" in self.weights else (".weight", ".bias")
@@ -87,40 +88,35 @@ class Bert(Llama):
         )
         return Norm(weight, self.config.layer_norm_eps, bias)
 
-    def load_classifier(self, labels: int) -> list[Dense]:
-        hidden, (first, last) = self.config.hidden_size, (name.format(self.root) for name in self.classifier_names)
-        return [
-            Dense(
-                self.weights.read(name + ".weight", (size, hidden)),
-                self.weights.read(name + ".bias", (size,)),
-                activation,
-            )
-            for name, size, activation in ((first, hidden, torch.tanh), (last, labels, None))
-        ]
+    def load_classifier(self, labels: int, read: ReadDense) -> list[Dense]:
+        first, last = (name.format(self.root) for name in self.classifier_names)
+        return [read(first, self.config.hidden_size, True, torch.tanh), read(last, labels, True, None)]
 
     def begin_step(self, plan: StepPlan) -> None:
+        super().begin_step(plan)
         batch, counts = self.kernels.batch, plan.chunks[COUNT]
         self._seconds |= {slot: about.second * (self.config.type_vocab_size > 1) for slot, about in plan.new}
         places = places_within(counts)
         seconds = np.repeat([self._seconds[slot] for slot in plan.chunks[SLOT].tolist()], counts)
-        ahead, types = counts.repeat(counts) - 1 - places, (places >= seconds) & (seconds > 0)
-        given = upload([ahead, types, places], batch.ahead.device, np.int32)
-        batch.ahead[: len(places)], self._types[: len(places)] = given[:2]
-        self._positions[: len(places)] = self.positions_of(batch.token_ids[: len(places)], given[2])
+        types, given = upload([(places >= seconds) & (seconds > 0), places], batch.token_ids.device, np.int32)
+        self._ids["token_type"][: len(places)] = types
+        self._ids["position"][: len(places)] = self.positions_of(batch.token_ids[: len(places)], given)
 
     def positions_of(self, tokens: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
         return places
 
     def embed(self, ops: Ops[Rows]) -> Rows:
-        positions, types = self._tables
-        typed = ops.add(super().embed(ops), ops.embed(types, self._types))
-        return ops.add(typed, ops.embed(positions, self._positions))
+        x = super().embed(ops)
+        for name, table in self._tables.items():
+            x = ops.add(x, ops.embed(table, self._ids[name]))
+        return x
 
     def _norm_before(self, layer: int) -> str:
-        return f"{self.layer_prefix}.{layer - 1}.output.LayerNorm" if layer else self.root + "embeddings.LayerNorm"
+        return f"{self.layer_prefix}.{layer - 1}.{self.norm_names[2]}" if layer else self.root + self.norm_names[0]
 
     def _load_table(self, name: str, size: int) -> Matrix:
-        return self.matrices.load(Linear(self.weights.matrix(name, (size, self.config.hidden_size))))
+        table = self.weights.matrix(f"{self.root}embeddings.{name}_embeddings.weight", (size, self.config.hidden_size))
+        return self.matrices.load(Linear(table))
 
 
 class Roberta(Bert):
@@ -132,3 +128,32 @@ class Roberta(Bert):
         before = real.cumsum(0) - real.int()
         firsts = torch.arange(len(tokens), device=tokens.device) - places
         return (before - before[firsts] + 1) * real + self.config.pad_token_id
+
+
+class MPNetConfig(BertConfig):
+    pad_token_id: Literal[1] = 1
+    relative_attention_num_buckets: Literal[32] = 32
+
+
+class MPNet(Roberta):
+    """Each score has a learned bias by distance, as in T5."""
+
+    config_class = MPNetConfig
+    attention_names = "attn.q", "attn.k", "attn.v", "attn.o"
+    norm_names = "embeddings.LayerNorm", "attention.LayerNorm", "output.LayerNorm"
+    table_names = ("position",)
+
+    def describe_attention(self, prefix: str, index: int) -> Attention:
+        core = super().describe_attention(prefix, index)
+        core.distance_bias = self._distance_bias
+        return core
+
+    @cached_property
+    def _distance_bias(self) -> torch.Tensor:
+        """Each direction has 16 buckets: one for each distance below 8, and then a logarithmic scale up to 128."""
+        name, heads = self.root + "encoder.relative_attention_bias.weight", self.config.num_attention_heads
+        reach = self.checkpoint.max_model_len + BIAS_MARGIN
+        distances = torch.arange(-reach, reach)
+        far = 8 + ((distances.abs().clamp(min=8) / 8).log() / math.log(16) * 8).long().clamp(max=7)
+        buckets = torch.where(distances.abs() < 8, distances.abs(), far) + 16 * (distances > 0)
+        return self.kernels.constant(self.weights.read(name, (32, heads), range(32), self.heads)[buckets].T)

@@ -15,7 +15,7 @@ from halimede.kernels.layers import Linear, Norm, Rope
 from halimede.kernels.linear import Matrix, Rows
 from halimede.kernels.ops import Ops
 from halimede.models.config import ModelConfig
-from halimede.models.layers import Block, Dense, Hidden
+from halimede.models.layers import Block, Dense, Hidden, ReadDense
 from halimede.models.sharding import head_shares, stage_layers
 from halimede.models.vision.features import FeatureCache
 from halimede.models.weights.base import Weights
@@ -46,7 +46,8 @@ class Decoder(ABC):
     input_modules: tuple[str, ...] = ()  # the starts of the names that the first stage reads, beside the embedding's
     ships_code: ClassVar[bool] = False  # its checkpoints carry code that does the same, so trusting it changes nothing
     causal: ClassVar[bool] = True  # else a prompt's tokens all see each other, so it runs in one step
-    whole_images: ClassVar[bool] = False  # an image's tokens see each other, as `Batch.ahead` says
+    whole_images: ClassVar[bool] = False  # an image's tokens see each other
+    ahead: torch.Tensor | None = None  # for `Attention.ahead`, where tokens do
     embedding_scale = 1.0
     logit_scale = 1.0
     logit_cap: float | None = None
@@ -167,14 +168,9 @@ class Decoder(ABC):
         logits = ops.head(x, self.head)
         return ops.soft_cap(logits, self.logit_cap) if self.logit_cap else logits
 
-    def load_classifier(self, labels: int) -> list[Dense]:
+    def load_classifier(self, labels: int, read: ReadDense) -> list[Dense]:
         """What turns a pooled hidden state into the labels' logits."""
-        shape, biased = (labels, self.config.hidden_size), "score.bias" in self.weights
-        return [
-            Dense(
-                self.weights.read("score.weight", shape), self.weights.read("score.bias", shape[:1]) if biased else None
-            )
-        ]
+        return [read("score", labels, None, None)]
 
     def head_rows(self, tokens: list[int]) -> torch.Tensor:
         """Those rows of the output head."""

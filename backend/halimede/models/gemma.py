@@ -6,6 +6,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from halimede.config.checkpoint import rope_settings
 from halimede.kernels.layers import Attention, Rope
+from halimede.models.bidirectional import Bidirectional
 from halimede.models.config import ModelConfig, WindowConfig
 from halimede.models.layers import Block, SandwichBlock
 from halimede.models.llama import Llama
@@ -36,8 +37,9 @@ class Gemma3(Llama):
 
     @classmethod
     def follows(cls, config: dict[str, Any]) -> bool:
-        others = "attn_logit_softcapping", "use_bidirectional_attention"
-        return not any(map(config.get, others))
+        return not config.get("attn_logit_softcapping") and cls.causal != bool(
+            config.get("use_bidirectional_attention")
+        )
 
     def load(self) -> None:
         self.embedding_scale, self.logit_cap = self.config.hidden_size**0.5, self.config.final_logit_softcapping
@@ -56,7 +58,7 @@ class Gemma3(Llama):
 
     def describe_attention(self, prefix: str, index: int) -> Attention:
         core = self.with_head_norms(super().describe_attention(prefix, index), prefix)
-        core.scale, core.ahead = self.config.query_pre_attn_scalar**-0.5, self.whole_images
+        core.scale, core.ahead = self.config.query_pre_attn_scalar**-0.5, self.ahead
         return core
 
     def load_ropes(self) -> list[Rope | None]:
@@ -66,3 +68,14 @@ class Gemma3(Llama):
             far |= rope_settings({"rope_parameters": far["full_attention"]})
         near |= rope_settings({"rope_parameters": far.get("sliding_attention")})
         return [self.make_rope(far), self.make_rope(near)]
+
+
+class BidirectionalGemma3Config(Gemma3Config):
+    def window(self, layer: int) -> int | None:
+        """`sliding_window` spans both directions."""
+        whole = super().window(layer)
+        return whole and whole // 2 + 1
+
+
+class BidirectionalGemma3(Bidirectional, Gemma3):
+    config_class = BidirectionalGemma3Config

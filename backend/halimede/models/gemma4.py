@@ -137,7 +137,7 @@ class Gemma4(Llama):
         norms = [self.load_norm(prefix + name, dim) for name in ("q_norm", "k_norm")]
         q_norm, k_norm = (replace(norm, weight=norm.weight[order]) for norm in norms)
         core = Attention(len(heads), len(kv_heads), dim, 1.0, s.window(index), q_norm, k_norm)
-        core.ahead = self.whole_images and s.slides(index)
+        core.ahead = self.ahead if s.slides(index) else None
         return NormedValueAttention(
             self.matrices.load(reorder_heads(qk, len(heads) + len(kv_heads), order)),
             self.matrices.load(self.read_column_parallel([(values, *kv)], s.attention_bias)),

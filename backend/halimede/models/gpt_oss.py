@@ -12,7 +12,7 @@ from halimede.models.config import WindowConfig
 from halimede.models.layers import MoE
 from halimede.models.llama import Llama
 from halimede.models.moe import MoEConfig
-from halimede.models.sharding import column_share
+from halimede.models.sharding import expert_shares
 
 
 class GptOssConfig(MoEConfig, WindowConfig):
@@ -48,21 +48,19 @@ class GptOss(Llama):
         s, weights, prefix = self.config, self.weights, block + "mlp.experts."
         count, size, hidden = s.num_experts, s.moe_intermediate_size, s.hidden_size
         down = prefix + "down_proj", (count, hidden, size)
-        part = column_share(self.parallel, size, weights.cut_unit(*down, 0, transposed=True))
+        own, part = expert_shares(self.parallel, count, size, weights.cut_unit(*down, 0, transposed=True))
         up_biases = weights.read(prefix + "gate_up_proj_bias", (count, 2 * size), range(count), _doubled(part))
-        down_biases = weights.read(prefix + "down_proj_bias", (count, hidden)) * (self.parallel.tp_rank == 0)
+        adds_bias = self.parallel.whole_experts or self.parallel.tp_rank == 0
+        down_biases = weights.read(prefix + "down_proj_bias", (count, hidden)) * adds_bias
         ups = [
-            Linear(self._read_up(prefix, part, expert), bias[_unzipped(part)], "swiglu_oai", True, limit=s.swiglu_limit)
-            for expert, bias in enumerate(up_biases)
+            Linear(self._read_up(prefix, part, e), up_biases[e, _unzipped(part)], "swiglu_oai", True, 1, s.swiglu_limit)
+            for e in own
         ]
-        downs = [Linear(weights.matrix(*down, None, part, e, transposed=True), down_biases[e]) for e in range(count)]
-        router = self.matrices.load(
-            self.read_column_parallel([(block + "mlp.router", count, range(count))], biased=True)
-        )
-        return MoE(
-            router,
-            Experts(self.matrices.load_experts(ups), self.matrices.load_experts(downs), s.num_experts_per_tok, True),
-        )
+        downs = [Linear(weights.matrix(*down, None, part, e, transposed=True), down_biases[e]) for e in own]
+        router = self.matrices.load(self.read_column_parallel([(block + "mlp.router", count, range(count))], True))
+        up, down_matrix = self.matrices.load_experts(ups), self.matrices.load_experts(downs)
+        others = count - len(own)
+        return MoE(router, Experts(up, down_matrix, s.num_experts_per_tok, True, first=own.start, elsewhere=others))
 
     def _read_up(self, prefix: str, part: range, expert: int) -> LazyWeight:
         s, size = self.config, self.config.moe_intermediate_size

@@ -76,11 +76,20 @@ class Dense:
     weight: torch.Tensor
     bias: torch.Tensor | None = None
     activation: Callable[[torch.Tensor], torch.Tensor] | None = None
+    name: str = ""  # under which an adapter may have saved another
+
+    def __post_init__(self) -> None:
+        self.weight = self.weight.to(torch.float32, copy=True).contiguous()
+        self.bias = None if self.bias is None else self.bias.to(torch.float32, copy=True)
+
+
+ReadDense = Callable[[str, int, bool | None, Callable[[torch.Tensor], torch.Tensor] | None], Dense]
+"""Takes its name, its outputs, whether it has a bias (None if it may), and its activation."""
 
 
 @dataclass
 class MoE:
-    """A rank holds the whole router, and the same columns of every expert."""
+    """A rank holds the whole router, and either the same columns of every expert or some whole ones."""
 
     router: Matrix
     experts: Experts

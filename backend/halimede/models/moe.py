@@ -10,7 +10,7 @@ from halimede.kernels.weights.formats import stack
 from halimede.models.config import ModelConfig
 from halimede.models.layers import FeedForward, MoE
 from halimede.models.llama import Llama
-from halimede.models.sharding import column_share, scaled
+from halimede.models.sharding import expert_shares, scaled
 
 
 class MoEConfig(ModelConfig):
@@ -104,13 +104,15 @@ def load_moe(model: Llama, s: MoEConfig, prefix: str, names: MoENames = USUAL_NA
         turned = any(
             shape[1] != shape[2] and weights.shape(name) == (count, *shape[:0:-1]) for name, shape in (up, down)
         )
-        part = column_share(model.parallel, size, weights.cut_unit(*down, 0, turned))
+        own, part = expert_shares(model.parallel, count, size, weights.cut_unit(*down, 0, turned))
         halves = [scaled(part, 1, first) for first in range(0, up[1][1], size)]
-        ups = [stack([weights.matrix(*up, half, None, index, turned) for half in halves]) for index in range(count)]
-        downs = [weights.matrix(*down, None, part, index, turned) for index in range(count)]
+        ups = [stack([weights.matrix(*up, half, None, index, turned) for half in halves]) for index in own]
+        downs = [weights.matrix(*down, None, part, index, turned) for index in own]
     else:
-        experts = [f"{prefix}experts.{index}." for index in range(count)]
-        part = column_share(model.parallel, size, weights.cut_unit(f"{experts[0]}{names.down}.weight", (hidden, size)))
+        unit = weights.cut_unit(f"{prefix}experts.0.{names.down}.weight", (hidden, size))
+        own, part = expert_shares(model.parallel, count, size, unit)
+        experts = [f"{prefix}experts.{index}." for index in own]
+        weights.skip(*(f"{prefix}experts.{index}." for index in range(count) if index not in own))
         ups = [
             stack([weights.matrix(f"{e}{name}.weight", (size, hidden), part) for name in names.ups]) for e in experts
         ]
@@ -123,5 +125,7 @@ def load_moe(model: Llama, s: MoEConfig, prefix: str, names: MoENames = USUAL_NA
             model.matrices.load_experts([Linear(weight, scale=scale) for weight in downs]),
             s.num_experts_per_tok,
             s.norm_topk_prob,
+            first=own.start,
+            elsewhere=count - len(own),
         ),
     )

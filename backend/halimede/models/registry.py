@@ -2,13 +2,14 @@
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
+from halimede.config.pooling import is_encoder
 from halimede.config.quantization import stored_quantization
 from halimede.config.vision import VISION_FAMILIES, vision_class
-from halimede.models.bert import Bert, Roberta
+from halimede.models.bert import Bert, MPNet, Roberta
 from halimede.models.decoder import Decoder
 from halimede.models.deepseek import DeepseekV2, DeepseekV3, Glm4MoeLite
 from halimede.models.deepseek_sparse import DeepseekV32, GlmMoeDsa
-from halimede.models.gemma import Gemma3
+from halimede.models.gemma import BidirectionalGemma3, Gemma3
 from halimede.models.gemma4 import Gemma4
 from halimede.models.glm import Glm, Glm4, Glm4Moe
 from halimede.models.gpt2 import Gpt2
@@ -20,7 +21,9 @@ from halimede.models.llama4 import Llama4
 from halimede.models.minicpm import Fm9g7b, MiniCpm
 from halimede.models.minimax import MiniMaxM2
 from halimede.models.mistral import Ministral3, Mistral, Mixtral
+from halimede.models.modernbert import ModernBert
 from halimede.models.nemotron import NemotronH
+from halimede.models.nomic import NomicBert
 from halimede.models.phi import Phi3
 from halimede.models.qwen import Qwen2, Qwen3, Qwen3Moe
 from halimede.models.qwen3_5 import Qwen3_5, Qwen3_5Moe, Qwen3Next
@@ -66,6 +69,10 @@ TEXT_HALVES: dict[str, type[Decoder]] = {"gemma4": Gemma4, "llama4": Llama4, "ki
 ENCODER_FAMILIES: dict[str, type[Decoder]] = {
     "bert": Bert,
     **dict.fromkeys(("roberta", "xlm-roberta", "camembert"), Roberta),
+    "mpnet": MPNet,
+    "nomic_bert": NomicBert,
+    "modernbert": ModernBert,
+    "gemma3_text": BidirectionalGemma3,
 }
 _OTHER_HEADS = ("Classification", "QuestionAnswering", "MaskedLM", "RewardModel")
 
@@ -80,7 +87,7 @@ def check_supported(checkpoint: Checkpoint) -> None:
         if _find(checkpoint) is None:
             raise checkpoint.refusal(f"pooling needs a native decoder, or one of {', '.join(ENCODER_FAMILIES)}")
         return
-    if config.get("model_type") in list(ENCODER_FAMILIES):
+    if is_encoder(config):
         raise checkpoint.refusal("it is an encoder, and cannot generate; for its vectors, give --convert embed")
     names = config.get("architectures")
     if isinstance(names, list) and names and all(str(name).endswith(_OTHER_HEADS) for name in names):
@@ -125,7 +132,7 @@ def _find(checkpoint: Checkpoint) -> type[Decoder] | None:
     kind = checkpoint.config.get("model_type")
     if kind is None and checkpoint.config.get("architectures") == ["MiniCPMForCausalLM"]:  # as MiniCPM4 has it
         kind = "minicpm"
-    found = FAMILIES.get(str(kind)) or TEXT_HALVES.get(str(kind)) or ENCODER_FAMILIES.get(str(kind))
+    found = (ENCODER_FAMILIES if is_encoder(checkpoint.config) else FAMILIES | TEXT_HALVES).get(str(kind))
     if str(kind) in VISION_FAMILIES:
         found = vision_class(VISION_FAMILIES[str(kind)].model)
     return found if found and found.follows(checkpoint.text_config) else None

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from halimede.kernels.weights.formats import GROUP
 from halimede.parallel.state import ParallelState
+from halimede.protocol.errors import LoadError
 
 
 def head_shares(parallel: ParallelState, heads: int, kv_heads: int) -> tuple[range, range]:
@@ -29,6 +30,15 @@ def column_share(parallel: ParallelState, columns: int, unit: int = GROUP) -> ra
     return parallel.share(
         columns, next(size for size in (unit, GROUP, 1) if size == 1 or columns >= size * parallel.tp_size)
     )
+
+
+def expert_shares(parallel: ParallelState, experts: int, columns: int, unit: int) -> tuple[range, range]:
+    """A rank's experts, and its columns of each."""
+    if not parallel.whole_experts:
+        return range(experts), column_share(parallel, columns, unit)
+    if parallel.tp_size > experts:
+        raise LoadError(f"enable_expert_parallel: {parallel.tp_size} ranks are too many for {experts} experts")
+    return parallel.share(experts), range(columns)
 
 
 def stage_layers(parallel: ParallelState, layers: int, head_cost: float, starts: Sequence[int]) -> range:

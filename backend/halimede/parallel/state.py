@@ -14,6 +14,7 @@ class ParallelState:
     tp_size: int = 1
     pp_rank: int = 0
     pp_size: int = 1
+    whole_experts: bool = False  # a stage's ranks divide the experts, and not each one's columns
 
     @property
     def first(self) -> bool:

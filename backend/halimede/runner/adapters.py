@@ -4,18 +4,18 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from pathlib import Path
 
-import torch
-
 from halimede.kernels.staging import select_device
-from halimede.kernels.weights.lora import Lora
 from halimede.models.weights.adapter import AdapterWeights, module_of
 from halimede.protocol.errors import LoadError
 from halimede.protocol.jobs import JobDone, LoadAdapter
+from halimede.runner.model import Model
 
 
 class AdapterLoader:
-    def __init__(self, loras: list[Lora], kept: int, device: torch.device) -> None:
+    def __init__(self, model: Model, kept: int) -> None:
+        loras, device = model.kernels.matrices.loras, model.kernels.device
         self._loras, self._read = loras, lru_cache(kept)(AdapterWeights.read)
+        self._head, self._heads = model.pooled_layers if model.rank.parallel.last else None, model.adapted_layers
         self._modules = {module_of(part[0].name) for lora in loras for part in lora.parts}
         self._thread = ThreadPoolExecutor(1, "halimede-adapters", select_device, (device,))
 
@@ -31,6 +31,10 @@ class AdapterLoader:
     def _load(self, job: LoadAdapter, done: JobDone[list[str]]) -> None:
         try:
             adapter = self._read(Path(job.path), job.digest)
+            if self._head is not None:
+                head = adapter.head(self._head)
+                if job.slot is not None:
+                    self._heads[job.slot] = head
             for lora in self._loras:
                 pairs = adapter.cut(lora)
                 if job.slot is None:

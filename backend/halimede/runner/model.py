@@ -58,6 +58,7 @@ class Model(ABC):
     resumes: bool  # a chunk can start at any position, as the cache is ours and tokens see only earlier ones
     features: FeatureCache | None = None
     pooled_layers: Sequence[Dense] = ()  # of a pooling model, on the rank that has the results
+    adapted_layers: dict[int, Sequence[Dense]]  # the same under each slot's adapter
 
     @property
     @abstractmethod

@@ -121,10 +121,7 @@ class ModelRunner:
             )
             self._jobs |= {DescribeCache: link.describe, ReceiveBlocks: link.receive}
         if limits := lora_limits(config, self.model.checkpoint):
-            kernels = self.model.kernels
-            loader = resources.enter_context(
-                closing(AdapterLoader(kernels.matrices.loras, limits.kept, kernels.device))
-            )
+            loader = resources.enter_context(closing(AdapterLoader(self.model, limits.kept)))
             self._jobs[LoadAdapter] = loader.load
 
 

@@ -46,7 +46,7 @@ class CpuKernels(Kernels):
         methods = [Bfloat16Linear(), *LINEAR_METHODS] if precision.bfloat16_products else LINEAR_METHODS
         self.matrices = CpuMatrixStore(methods, precision.weights, adapters, self.pool.threads)
         self.moe, self.sampler = CpuMoe(), CpuSampler(self.pool, len(batch.logits_indices))
-        self.activations = Activations()
+        self.activations, self.zeros = Activations(), self.integers()
 
     def compile(self, code: ModelCode, cache: Tensor, peers: TensorParallel | None = None) -> RunBody:
         ops = CpuOps(self, cache, peers, picked=False)

@@ -64,7 +64,7 @@ def rows_for_tiles(form: Format, block: int) -> int:
     records = torch.zeros(most + 2 * TILE_ROWS, depth // GROUP * layout.record, dtype=torch.int8)
     single_task(
         to_records, most, out=records, groups=depth // GROUP, record=layout.record, width=depth, zero=layout.zero,
-        x=torch.randn(most, depth, generator=generator), order=NO_INTEGERS, ordered=False, halves=layout.runs == 2,
+        x=torch.randn(most, depth, generator=generator), order=NO_INTEGERS, ordered=False, halves=layout.halves,
     )()  # fmt: skip
 
     def timed(rows: int, sums: torch.Tensor, tiles: bool) -> float:

@@ -38,8 +38,9 @@ class CpuMoe(MoeMethod["CpuOps", Buffer, SortedPairs]):
         self, ops: "CpuOps", x: Buffer, chosen: Buffer, shares: Buffer, layer: Experts
     ) -> tuple[Buffer, SortedPairs]:
         return _sort(
-            ops, arrange, x, layer.top_k, x.width, chosen=chosen.tensor, experts=layer.count, top_k=layer.top_k
-        )
+            ops, arrange, x, layer.top_k, x.width, chosen=chosen.tensor, lowest=layer.first, experts=layer.held,
+            top_k=layer.top_k,
+        )  # fmt: skip
 
     def compute(self, ops: "CpuOps", rows: Buffer, routes: SortedPairs, layer: Experts) -> Buffer:
         return ops.multiply(ops.multiply(rows, layer.up, routes.jobs), layer.down, routes.jobs)
@@ -130,14 +131,18 @@ def by_head(
 
 def arrange(
     _: int, rows: int, __: int, scratch: Ptr, counts: Ptr, jobs: Ptr, sources: Ptr, slots: Ptr, chosen: Ptr,
-    experts: int, top_k: int, job_rows: int,
+    lowest: int, experts: int, top_k: int, job_rows: int,
 ) -> None:  # fmt: skip
-    """Sorts the (row, expert) pairs into slots by expert, and cuts those into jobs. counts: slots, then jobs."""
+    """Sorts the (row, expert) pairs into slots by expert, and cuts those into jobs. counts: slots, then jobs.
+
+    A pair whose expert another rank holds gets the slot -1.
+    """
     cursors = as_ints(scratch)
     for expert in range(experts):
         cursors[expert] = 0
     for place in range(rows * top_k):
-        cursors[chosen[place]] += 1
+        if 0 <= chosen[place] - lowest < experts:
+            cursors[chosen[place] - lowest] += 1
     start = count = 0
     for expert in range(experts):
         stop, cursors[expert] = start + cursors[expert], start
@@ -146,9 +151,11 @@ def arrange(
             count += 1
         start = stop
     for place in range(rows * top_k):
-        slots[place] = cursors[chosen[place]]
-        sources[slots[place]] = place // top_k
-        cursors[chosen[place]] += 1
+        expert, slots[place] = chosen[place] - lowest, -1
+        if 0 <= expert < experts:
+            slots[place] = cursors[expert]
+            sources[slots[place]] = place // top_k
+            cursors[expert] += 1
     counts[0], counts[1] = start, count
 
 
@@ -159,5 +166,7 @@ def combine(
         for index in range(0, width, LANES):
             mixed = splat(0)
             for place in range(row * top_k, (row + 1) * top_k):
-                mixed = fma(load_first(results + (slots[place] * width + index), width - index), shares[place], mixed)
+                if slots[place] >= 0:
+                    result = load_first(results + (slots[place] * width + index), width - index)
+                    mixed = fma(result, shares[place], mixed)
             store_first(out + (row * width + index), width - index, mixed)

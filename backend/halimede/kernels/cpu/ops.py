@@ -65,7 +65,7 @@ class CpuOps(Ops[Buffer]):
         if term is None:
             return self.multiply(x, matrix)
         if matrix.activation:  # the term must come before that
-            terms = lora.apply(self, self.new(x, matrix.outputs), x, term, adding=False)
+            terms = lora.apply(self, self.new(x, 2 * matrix.outputs), x, term, adding=False)
             return self.multiply(x, matrix, terms=terms)
         return lora.apply(self, self.multiply(x, matrix), x, term, matrix.scale)
 

@@ -44,12 +44,15 @@ class TorchAttention(AttentionBackend[EagerOps, Tensor, list[_Group]]):
             own, seen = batch.positions[rows][..., None], torch.arange(kv.shape[3], device=q.device)
             window = min(layer.window or len(seen), len(seen))
             first = own // window * window if layer.chunked else own - window + 1
-            mask = (seen >= first) & (seen <= own + batch.ahead[rows][..., None])
+            mask = (seen >= first) & (seen <= (own if layer.ahead is None else own + layer.ahead[rows][..., None]))
             kv = kv.masked_fill(~mask.any(dim=1)[:, None, :, None], 0)  # what no query sees may be NaN
             # A KV head's query heads become more rows of one head, so that K and V are not copied for each.
             queries = q[rows].unflatten(2, (layer.kv_heads, -1)).transpose(1, 2)  # [sequence, head, row, query, dim]
             mask = mask[:, None, :, None].expand(-1, -1, -1, queries.shape[3], -1)
-            if layer.sinks is not None:  # as one more key and value, of zeros
+            if (table := layer.distance_bias) is not None:
+                by_distance = table[:, seen - own + table.shape[1] // 2].unflatten(0, (layer.kv_heads, -1))
+                mask = torch.where(mask, by_distance.permute(2, 0, 3, 1, 4), -torch.inf).to(q.dtype)
+            elif layer.sinks is not None:  # as one more key and value, of zeros
                 sinks = layer.sinks.view(-1, 1, queries.shape[3], 1).expand(*queries.shape[:4], 1)
                 biases = torch.where(mask, 0, -torch.inf).expand(*queries.shape[:4], -1)
                 kv, mask = F.pad(kv, (0, 0, 0, 1)), torch.cat([biases, sinks], dim=-1).to(q.dtype)

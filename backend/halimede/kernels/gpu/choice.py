@@ -73,6 +73,7 @@ class AttentionCase(KernelCase, frozen=True):
     sinks: bool = False
     ahead: bool = False
     chunked: bool = False
+    reach: int = 0  # of its bias by distance
 
     @property
     def sizes(self) -> Sequence[Size]:

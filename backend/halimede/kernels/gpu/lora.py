@@ -16,7 +16,7 @@ _ROWS, _DEPTH = 16, 128
 
 
 def add_term(y: Tensor, x: Tensor, lora: Lora, adapters: Tensor) -> Tensor:
-    """y += x @ A.T @ B.T, in place."""
+    """In place."""
     (slots, parts), tiles = lora.ranks.shape, triton.cdiv(len(x), _ROWS)
     low = x.new_empty(len(x), parts, lora.rank)
     _shrink[tiles, parts * lora.rank // RANKS, slots](
@@ -36,7 +36,8 @@ def add_rows(y: Tensor, rows: Tensor, lora: Lora, adapters: Tensor, scale: float
 def _add_expanded(y: Tensor, low: Tensor, b: Tensor, lora: Lora, adapters: Tensor, tasks: Tensor | None) -> Tensor:
     columns = triton.cdiv(y.shape[1], COLUMNS) if tasks is None else len(tasks)
     _expand[triton.cdiv(len(y), _ROWS), columns, len(b)](
-        y=y, low=low, b=b, ranks=lora.ranks, adapters=adapters, tasks=tasks, tokens=len(y), OUTPUTS=y.shape[1],
+        y=y, low=low, b=b, ranks=lora.ranks, adapters=adapters, tasks=tasks, gains=lora.gains, offsets=lora.offsets,
+        tokens=len(y), OUTPUTS=y.shape[1],
         SLOT_STRIDE=b.stride(0), OUTPUT_STRIDE=b.stride(1), RANK_STRIDE=b.stride(2), PARTS=len(lora.parts),
         RANK=lora.rank, ROWS=_ROWS, RUN=RANKS, WIDTH=COLUMNS,
     )  # fmt: skip
@@ -68,7 +69,7 @@ def _shrink(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _expand(
-    y, low, b, ranks, adapters, tasks, tokens,
+    y, low, b, ranks, adapters, tasks, gains, offsets, tokens,
     OUTPUTS: tl.constexpr, SLOT_STRIDE: tl.constexpr, OUTPUT_STRIDE: tl.constexpr, RANK_STRIDE: tl.constexpr,
     PARTS: tl.constexpr, RANK: tl.constexpr, ROWS: tl.constexpr, RUN: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
@@ -90,4 +91,10 @@ def _expand(
         weights = b + slot * SLOT_STRIDE + columns * OUTPUT_STRIDE + lines[:, None] * RANK_STRIDE
         sums = tl.dot(left, tl.load(weights, columns < end, other=0.0), sums, input_precision="ieee")
     target, live = y + rows[:, None] * OUTPUTS + columns, mine[:, None] & (columns < end)
-    tl.store(target, (tl.load(target, live, other=0.0).to(tl.float32) + sums).to(y.dtype.element_ty), live)
+    product = tl.load(target, live, other=0.0).to(tl.float32)
+    if tasks is not None:
+        own = slot * OUTPUTS + columns
+        product = product * tl.load(gains + own, columns < end, other=1) + tl.load(
+            offsets + own, columns < end, other=0
+        )
+    tl.store(target, (product + sums).to(y.dtype.element_ty), live)

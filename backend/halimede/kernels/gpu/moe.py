@@ -26,14 +26,15 @@ class GpuMoe(MoeMethod[EagerOps, Tensor, ExpertRoutes]):
             raise
 
     def route(self, ops: EagerOps, logits: Tensor, layer: Experts) -> tuple[Tensor, Tensor]:
-        """It lists each expert's members too."""
+        """It lists each expert's members too. Experts go by their numbers on this rank, and others' by `held`."""
         chosen = logits.new_empty(len(logits), layer.top_k, dtype=torch.int32)
         shares = torch.empty_like(chosen, dtype=torch.float32)
-        routes = ExpertRoutes(chosen, chosen.new_empty(layer.count, len(logits)), self._counts[: layer.count])
+        routes = ExpertRoutes(chosen, chosen.new_empty(layer.held, len(logits)), self._counts[: layer.held])
         _route[(len(logits),)](
             **routes._asdict(), shares=shares, logits=logits, bias=layer.bias, gains=layer.gains, EXPERTS=layer.count,
             TOP_K=layer.top_k, NORMALIZE=layer.normalize, SIGMOID=layer.sigmoid, GROUPS=layer.groups,
-            TOP_GROUPS=layer.top_groups, WIDTH=triton.next_power_of_2(layer.count), num_warps=1,
+            TOP_GROUPS=layer.top_groups, WIDTH=triton.next_power_of_2(layer.count), FIRST=layer.first, HELD=layer.held,
+            num_warps=1,
         )  # fmt: skip
         self._routes.append(routes)
         return chosen, shares
@@ -53,7 +54,7 @@ class GpuMoe(MoeMethod[EagerOps, Tensor, ExpertRoutes]):
         out = results.new_empty(tokens, width)
         _combine[tokens, triton.cdiv(width, _COLUMNS)](
             out=out, parts=results, shares=shares, chosen=routes.chosen, counts=routes.counts, SIZE=width, TOP_K=top_k,
-            COLUMNS=_COLUMNS,
+            HELD=len(routes.counts), COLUMNS=_COLUMNS,
         )  # fmt: skip
         return out
 
@@ -62,6 +63,7 @@ class GpuMoe(MoeMethod[EagerOps, Tensor, ExpertRoutes]):
 def _route(
     chosen, members, counts, shares, logits, bias, gains, EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
     NORMALIZE: tl.constexpr, SIGMOID: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, WIDTH: tl.constexpr,
+    FIRST: tl.constexpr, HELD: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0)
     experts = tl.arange(0, WIDTH)
@@ -100,21 +102,26 @@ def _route(
         odds /= tl.sum(tl.where(taken, odds, 0.0), 0) + 1e-20
     if gains is not None:
         odds *= tl.load(gains + experts, taken, other=0.0)
-    tl.store(chosen + token * TOP_K + places, experts, taken)
+    own = experts - FIRST
+    held = taken & (own >= 0) & (own < HELD)
+    tl.store(chosen + token * TOP_K + places, tl.where(held, own, HELD), taken)
     tl.store(shares + token * TOP_K + places, odds, taken)
-    earlier = tl.atomic_add(counts + experts, 1, taken, sem="relaxed")
-    tl.store(members + experts * tl.num_programs(0) + earlier, token * TOP_K + places, taken)
+    earlier = tl.atomic_add(counts + own, 1, held, sem="relaxed")
+    tl.store(members + own * tl.num_programs(0) + earlier, token * TOP_K + places, held)
 
 
 @triton.jit
-def _combine(out, parts, shares, chosen, counts, SIZE: tl.constexpr, TOP_K: tl.constexpr, COLUMNS: tl.constexpr):
+def _combine(
+    out, parts, shares, chosen, counts, SIZE: tl.constexpr, TOP_K: tl.constexpr, HELD: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):  # fmt: skip
     """Adds each token's pairs, in the order of its choices."""
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.full([COLUMNS], 0.0, tl.float32)
     for choice in tl.static_range(TOP_K):
         pair = token * TOP_K + choice
-        total += tl.load(parts + pair * SIZE + columns, columns < SIZE, other=0.0).to(tl.float32) * tl.load(
-            shares + pair
-        )
-        tl.store(counts + tl.load(chosen + pair), 0, tl.program_id(1) == 0)
+        expert = tl.load(chosen + pair)
+        part = tl.load(parts + pair * SIZE + columns, (columns < SIZE) & (expert < HELD), other=0.0)
+        total += part.to(tl.float32) * tl.load(shares + pair)
+        tl.store(counts + expert, 0, (tl.program_id(1) == 0) & (expert < HELD))
     tl.store(out + token * SIZE + columns, total.to(out.dtype.element_ty), columns < SIZE)

@@ -68,7 +68,8 @@ class ReferenceOps(EagerOps):
         inputs = x.split(lora.shift, dim=1) if lora.shift else [x] * len(lora.parts)
         for slot in lora.used:
             parts = zip(inputs, lora.a[slot], lora.b[slot].tensor_split(lora.bounds[1:-1]), strict=True)
-            y = self._added(y, slot, torch.cat([own @ a.T @ b.T for own, a, b in parts], dim=1))
+            term = torch.cat([own @ a.T @ b.T for own, a, b in parts], dim=1)
+            y = self._added(y, slot, (term + y * (lora.gains[slot] - 1) + lora.offsets[slot]).to(y.dtype))
         return y
 
     def _added(self, y: Tensor, slot: int, term: Tensor) -> Tensor:
@@ -162,8 +163,9 @@ class ReferenceMoe(MoeMethod[EagerOps, Tensor, tuple[Tensor, Counts]]):
     def dispatch(
         self, ops: EagerOps, x: Tensor, chosen: Tensor, shares: Tensor, layer: Experts
     ) -> tuple[Tensor, tuple[Tensor, Counts]]:
-        order = chosen.flatten().argsort(stable=True)
-        counts = (chosen.view(-1, 1) == torch.arange(layer.count, device=x.device)).sum(dim=0).tolist()
+        own = (chosen.flatten() - layer.first) % layer.count  # other ranks' experts come last
+        counts = (own[:, None] == torch.arange(layer.held, device=x.device)).sum(dim=0).tolist()
+        order = own.argsort(stable=True)[: sum(counts)]
         return x[order // layer.top_k], (order, counts)
 
     def compute(self, ops: EagerOps, rows: Tensor, routes: tuple[Tensor, Counts], layer: Experts) -> Tensor:
@@ -173,7 +175,8 @@ class ReferenceMoe(MoeMethod[EagerOps, Tensor, tuple[Tensor, Counts]]):
 
     def combine(self, ops: EagerOps, results: Tensor, shares: Tensor, routes: tuple[Tensor, Counts]) -> Tensor:
         order, _ = routes
-        by_token = results[order.argsort()].unflatten(0, shares.shape)
+        by_token = results.new_zeros(shares.numel(), results.shape[1]).index_copy_(0, order, results)
+        by_token = by_token.unflatten(0, shares.shape)
         return (by_token * shares[..., None]).sum(dim=1).to(results.dtype)
 
 

@@ -47,6 +47,11 @@ def _widened(weights: PackedWeights, rows: Tensor | slice) -> Tensor:
         return weights.tensors["floats"][rows]
     tensors = weights.tensors
     bare = Quantized(
-        weights.format.bits, tensors["codes"], tensors["scales"], weights.inputs, floats=weights.format.floats
+        weights.format.bits,
+        tensors["codes"],
+        tensors["scales"],
+        weights.inputs,
+        floats=weights.format.floats,
+        table=weights.format.table,
     )
     return bare.with_tensors(tensors)[rows].dequantize()

@@ -20,6 +20,15 @@ GROUP = 32
 FP4_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 """Twice the value of each E2M1 code, which makes them whole."""
 
+TABLES = {
+    "IQ4": (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113),
+    "IQ3_S": tuple(range(-15, 16, 2)),
+    "IQ3_XXS": (-62, -52, -44, -36, -28, -20, -12, -4, 4, 12, 20, 28, 36, 44, 52, 62),
+    "IQ2": (-43, -25, -8, 8, 25, 43, 43, 43),
+    "IQ1": (-9, -7, -1, 1, 7, 9, 9, 9),
+}
+"""What each code stands for, in GGUF's types whose values are not evenly spaced."""
+
 _PER_ROW = ("codes", "scales", "zeros", "mins", "multipliers", "min_multipliers")
 
 
@@ -31,6 +40,7 @@ class Format(NamedTuple):
     offset: Literal["none", "zeros", "mins"]
     run: int  # inputs for each multiplier, or 0 if there are none
     scale_dtype: str
+    table: str = ""
 
     @property
     def name(self) -> str:
@@ -39,7 +49,7 @@ class Format(NamedTuple):
     @property
     def zero(self) -> int:
         """The code of 0, where all blocks have the same."""
-        return 0 if self.floats or self.offset != "none" else 1 << (self.bits - 1)
+        return 0 if self.floats or self.table or self.offset != "none" else 1 << (self.bits - 1)
 
 
 @dataclass(frozen=True)
@@ -48,7 +58,7 @@ class Quantized:
 
     A block of inputs shares a scale, and either a zero or a min. With neither, zero is the middle code. Multipliers
     give a block's runs of 16 or 32 scales of their own. With `floats`, a code stands for an E4M3 or E2M1 number,
-    and a multiplier's byte for an E4M3 one.
+    and a multiplier's byte for an E4M3 one. With a `table`, a code stands for its entry there.
     """
 
     bits: int
@@ -61,6 +71,7 @@ class Quantized:
     min_multipliers: Tensor | None = None  # likewise; present if both mins and multipliers are
     floats: bool = False
     order: Tensor | None = None  # int32 [depth]: the input that each code meets, or -1 for none
+    table: str = ""  # one of TABLES
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -81,7 +92,7 @@ class Quantized:
         run = 0 if self.multipliers is None else self.depth // self.multipliers.shape[1]
         offset: Literal["none", "zeros", "mins"] = "none" if self.mins is None else "mins"
         scale_dtype = str(self.scales.dtype).removeprefix("torch.")
-        return Format(self.bits, self.floats, offset if self.zeros is None else "zeros", run, scale_dtype)
+        return Format(self.bits, self.floats, offset if self.zeros is None else "zeros", run, scale_dtype, self.table)
 
     @property
     def factors(self) -> Tensor | None:
@@ -117,13 +128,25 @@ class Quantized:
         order = None if first == start else places.masked_fill((places < 0) | (places >= stop - start), -1)
         return replace(self.with_tensors(tensors), inputs=stop - start, order=order)
 
+    def take_groups(self, groups: Tensor, together: int) -> "Quantized":
+        """These GROUPs of inputs. They come in runs of `together` neighbours, each from a multiple of that."""
+        block, tensors = math.gcd(self.block, together * GROUP), {}
+        for name, values in self.tensors.items():
+            span = self.depth // values.shape[1]
+            step = block if name in ("scales", "zeros", "mins") else span
+            places = (groups[:, None] * GROUP + torch.arange(GROUP)).flatten()[::step]
+            tensors[name] = values[:, places // span]
+        return replace(self.with_tensors(tensors), inputs=len(groups) * GROUP)
+
     def dequantize(self) -> Tensor:
         """float32 [outputs, inputs]."""
 
         def spread(values: Tensor) -> Tensor:
             return values.float().repeat_interleave(self.depth // values.shape[1], dim=1)
 
-        if not self.floats:
+        if self.table:
+            weight = torch.tensor(TABLES[self.table], device=self.codes.device).float()[self.codes.long()]
+        elif not self.floats:
             weight = self.codes.float() - (self.format.zero if self.zeros is None else spread(self.zeros))
         elif self.bits == 8:
             weight = self.codes.view(torch.float8_e4m3fn).float()
@@ -150,6 +173,7 @@ class Origin(NamedTuple):
     rows: range | Tensor
     columns: range
     flipped: bool = False  # the weight is the transpose of that part
+    whole: Callable[[], Part] | None = None  # reads all of that matrix
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,8 @@
-"""A matrix's second term: x @ A.T @ B.T, where each row takes the A and B of its own adapter's slot."""
+"""A matrix's second term: x @ A.T @ B.T, where each row takes the A and B of its own adapter's slot.
+
+DoRA also rescales each output of the first term. So a row's result is y * gain + offset + x @ A.T @ B.T, where y is
+the product with its bias. The offset takes the gain off the bias again.
+"""
 
 from collections.abc import Sequence
 from itertools import accumulate, groupby, pairwise
@@ -17,6 +21,12 @@ COLUMNS = 256
 
 Pair = tuple[Tensor, Tensor]
 """A [rank, inputs] and B [outputs, rank]."""
+
+
+class Update(NamedTuple):
+    a: Tensor
+    b: Tensor
+    gains: Tensor | None = None  # [outputs]
 
 
 class AdapterRoom(NamedTuple):
@@ -44,23 +54,30 @@ class Lora:
         self.ranks = torch.zeros(room.slots, len(self.parts), dtype=torch.int32, device=device)
         self.tasks = column_tasks(self.bounds).to(device, torch.int32)
         self.a, self.b = self.allocate(room.slots, device, dtype)
+        self.bias: Tensor | None = None  # the matrix's, on the host
+        self.gains = torch.ones(room.slots, self.bounds[-1], device=device)
+        self.offsets = torch.zeros_like(self.gains)
 
     def allocate(self, slots: int, device: torch.device, dtype: torch.dtype) -> Pair:
         a = torch.zeros(slots, len(self.parts), self.rank, self.inputs, dtype=dtype, device=device)
         b = torch.zeros(slots, self.bounds[-1], self.rank, dtype=dtype, device=device)
         return a, b
 
-    def store(self, slot: int, pairs: Sequence[Pair | None]) -> None:
+    def store(self, slot: int, pairs: Sequence[Update | None]) -> None:
         """Put an adapter in a slot that no row has. A part that it lacks has the rank 0."""
         if slot not in self.used and not any(pairs):
             return
         for index, pair in enumerate(pairs):
             outputs = self.bounds[index + 1] - self.bounds[index]
             a, b = torch.zeros(self.rank, self.inputs), torch.zeros(outputs, self.rank)
+            own, gains = slice(*self.bounds[index : index + 2]), torch.ones(outputs)
             if pair:
-                a[: len(pair[0])], b[:, : len(pair[0])] = pair
+                gains = gains if pair.gains is None else pair.gains
+                a[: len(pair.a)], b[:, : len(pair.a)] = pair.a, pair.b * gains[:, None]
             self.write(slot, index, a, b)
-        self.ranks[slot] = torch.tensor([len(pair[0]) if pair else 0 for pair in pairs], dtype=torch.int32)
+            self.gains[slot, own] = gains
+            self.offsets[slot, own] = 0 if self.bias is None else (1 - gains) * self.bias[own]
+        self.ranks[slot] = torch.tensor([len(pair.a) if pair else 0 for pair in pairs], dtype=torch.int32)
         self.used = self.used | {slot} if any(pairs) else self.used - {slot}  # a step may be reading the old set
 
     def write(self, slot: int, part: int, a: Tensor, b: Tensor) -> None:

@@ -38,13 +38,14 @@ class VisionDecoder(Decoder):
                 self.config.tie_word_embeddings and self.head_name not in weights
             )
         self._text_only = checkpoint.text_only
-        self._written = 0  # the buffers are zero from this row on
+        self._written = self._marked = 0  # the buffers, and `ahead`, are zero from this row on
 
     @abstractmethod
     def load_encoder(self) -> Encoder: ...
 
     def load(self) -> None:
         self._buffers = self.kernels.buffer(self.levels, self.kernels.batch.max_tokens, self.config.hidden_size)
+        self.ahead = self.kernels.integers() if self.whole_images and not self._text_only else None
         super().load()
         for level, block in enumerate(self.blocks, self.layers.start + 1):
             if level < self.levels:
@@ -65,6 +66,8 @@ class VisionDecoder(Decoder):
         if self.rope_axes > 1:
             given = torch.from_numpy(media["positions"]) if media else batch.positions[None]
             batch.rope_positions[:, : given.shape[1]].copy_(given, non_blocking=True)
+        if self.ahead is not None:
+            self._mark_images(plan, self.ahead)
         if self.features is None:
             return
         if self._written:
@@ -76,6 +79,14 @@ class VisionDecoder(Decoder):
                 if features is not None:
                     self._buffers[:, row : row + count] = features[:, first : first + count]
                     self._written = max(self._written, row + count)
+
+    def _mark_images(self, plan: StepPlan, ahead: torch.Tensor) -> None:
+        if self._marked:
+            ahead[: self._marked], self._marked = 0, 0
+        for image in plan.media["images"] if plan.media else ():
+            for _, row, _, count in image["places"]:
+                ahead[row : row + count] = torch.arange(count - 1, -1, -1, device=ahead.device)
+                self._marked = max(self._marked, row + count)
 
     def blank(self, token_ids: torch.Tensor) -> None:
         """Gives an image's tokens an id that is embedded as zeros."""

@@ -1,8 +1,10 @@
 """A checkpoint's weights as a model asks for them: by name, and only a rank's slices. It hides how they are stored."""
 
 import math
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -81,7 +83,9 @@ class Weights(ABC):
                 self._check_finite(name, part)
             return [self.quantize(name, part) if self.quantize and isinstance(part, torch.Tensor) else part]
 
-        return LazyWeight(name, (len(rows), len(columns)), load, (Origin(name, (shape[-2], shape[-1]), rows, columns),))
+        whole = partial(read, range(shape[-2]), range(shape[-1]))
+        origin = Origin(name, (shape[-2], shape[-1]), rows, columns, whole=whole)
+        return LazyWeight(name, (len(rows), len(columns)), load, (origin,))
 
     def cut_unit(self, name: str, shape: tuple[int, ...], expert: int | None = None, transposed: bool = False) -> int:
         """Ranks should cut this matrix's inputs at multiples of this, so that they split no block of scales."""
@@ -91,9 +95,11 @@ class Weights(ABC):
     def release(self) -> None:  # noqa: B027
         """Let go of any file that was kept open between reads."""
 
-    def skip(self, prefix: str) -> None:
+    def skip(self, *prefixes: str) -> None:
         """Notes that the model rightly has no use for the tensors whose names begin so."""
-        self._read.update(name for name in self._stored if name.startswith(prefix))
+        if prefixes:
+            common = os.path.commonprefix(prefixes)
+            self._read.update(name for name in self._stored if name.startswith(common) and name.startswith(prefixes))
 
     def refuse_unread(self, matters: Callable[[str], bool]) -> None:
         """Raises LoadError if a tensor that matters has not been read: without it, the results would be wrong."""

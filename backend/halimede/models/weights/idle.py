@@ -17,9 +17,9 @@ _DERIVED = re.compile(
 _MTP = re.compile(r"(model\.)?mtp(_layers)?\.")
 _LAYER = re.compile(r"[\w.]*?layers\.(\d{1,9})\.")
 _TRAINING_HEADS = re.compile(r"(v_head|value_head|multiple_choice_head)\.")
-_TOKEN_HEADS = re.compile(r"((language_model\.)?lm_head|cls)\.")
-_LABEL_HEADS = re.compile(r"(score|classifier|qa_outputs)\.")
-_POOLER = re.compile(r"(bert\.|roberta\.)?pooler\.")
+_TOKEN_HEADS = re.compile(r"((language_model\.)?lm_head|cls|decoder)\.")
+_LABEL_HEADS = re.compile(r"(score|classifier|qa_outputs|head)\.")
+_POOLER = re.compile(r"(bert\.|roberta\.|mpnet\.|nomic_bert\.)?pooler\.")
 
 
 def is_derived(name: str) -> bool:

@@ -44,6 +44,7 @@ class NativeModel(Model):
         self.checkpoint, self.kernels, self.features = decoder.checkpoint, decoder.kernels, decoder.features
         self.weight_bytes, self.logit_rows = decoder.matrices.memory.bytes, len(writer.batch.logits_indices)
         self.capabilities, self.resumes = _capabilities(decoder, platform), decoder.causal
+        self.adapted_layers = {}
         if self.checkpoint.pooling and rank.parallel.last:
             self.pooled_layers = load_pooled_layers(decoder, self.checkpoint.pooling)
 
@@ -80,9 +81,10 @@ def load_native(
         on_failure.callback(kernels.matrices.finish, complete=False)
         with short_of_memory("the weights", "raise tensor_parallel_size, or set quantization to int8 or int4"):
             make = partial(MtpHead, head_of) if head_of else decoder_class
-            decoder = make(checkpoint, weights, kernels, rank.parallel)
+            parallel = replace(rank.parallel, whole_experts=config.enable_expert_parallel)
+            decoder = make(checkpoint, weights, kernels, parallel)
             if config.load_format != "dummy":
-                kernels.matrices.keep_packed(f"{describe_source(config, checkpoint)} {rank.parallel} {type(decoder)}")
+                kernels.matrices.keep_packed(f"{describe_source(config, checkpoint)} {parallel} {type(decoder)}")
             decoder.load()
         model = NativeModel(decoder, writer, platform, rank, memory)
         decoder.check_all_read()
@@ -96,7 +98,7 @@ def _batch_limits(
 ) -> BatchLimits:
     own_class, budget, length = family(checkpoint), config.max_num_batched_tokens, checkpoint.max_model_len
     groups: tuple[CacheGroup, ...] = (CacheGroup.full(config.block_size, length),)
-    if not drafts:
+    if own_class.causal and not drafts:
         shape = own_class.config_class.read(checkpoint.text_config)
         groups = cache_groups(shape, config, length, platform.precision.cache.itemsize)
     overrun = own_class.whole_image_tokens(checkpoint) if own_class.causal else length  # of a chunk, past the budget

@@ -10,11 +10,13 @@ import torch.nn.functional as F
 from halimede.config.pooling import Pooling
 from halimede.config.text import read_json
 from halimede.models.decoder import Decoder
-from halimede.models.layers import Dense
+from halimede.models.layers import Dense, ReadDense
+from halimede.models.weights.adapter import AdapterWeights, unwrapped
 from halimede.models.weights.safetensors import CheckpointWeights
 from halimede.protocol.errors import LoadError
 
-_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor] | None] = {
+_Activation = Callable[[torch.Tensor], torch.Tensor]
+_ACTIVATIONS: dict[str, _Activation | None] = {
     "Identity": None,
     "Tanh": torch.tanh,
     "ReLU": F.relu,
@@ -29,7 +31,7 @@ def load_pooled_layers(decoder: Decoder, pooling: Pooling) -> list[Dense]:
         *against, wanted = decoder.head_rows([_token_id(decoder, token) for token in pooling.tokens])
         return [Dense((wanted - sum(against))[None])]
     if pooling.task == "classify":
-        return decoder.load_classifier(len(pooling.labels))
+        return decoder.load_classifier(len(pooling.labels), _classifier_reader(decoder))
     layers, width = [], decoder.config.hidden_size * len(pooling.modes)
     for folder in pooling.dense:
         layers.append(_read_dense(folder, width))
@@ -37,6 +39,28 @@ def load_pooled_layers(decoder: Decoder, pooling: Pooling) -> list[Dense]:
     if pooling.dimensions and pooling.dimensions > width:
         raise LoadError(f"pooler_config.dimensions: {pooling.dimensions} is more than the model's {width}")
     return layers
+
+
+def _classifier_reader(decoder: Decoder) -> ReadDense:
+    """If the model is an adapter, its base need not have the layers that the adapter saved."""
+    folder, weights = decoder.checkpoint.adapter, decoder.weights
+    saved = AdapterWeights.read(folder).saved if folder else {}
+
+    def tensor(name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        if (own := saved.get(unwrapped(name))) is None:
+            return weights.read(name, shape)
+        if own.shape != shape:
+            raise LoadError(f"{folder}: {name} has shape {list(own.shape)}, but config.json implies {list(shape)}")
+        weights.skip(name)
+        return own
+
+    def read(name: str, outputs: int, biased: bool | None, activation: _Activation | None) -> Dense:
+        if biased is None:
+            biased = name + ".bias" in weights or name + ".bias" in saved
+        weight = tensor(name + ".weight", (outputs, decoder.config.hidden_size))
+        return Dense(weight, tensor(name + ".bias", (outputs,)) if biased else None, activation, unwrapped(name))
+
+    return read
 
 
 def _read_dense(folder: Path, inputs: int) -> Dense:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halimede.kernels.layers import Attention, DeltaRule, DeltaShape, Linear, Rope
+from halimede.kernels.layers import BIAS_MARGIN, Attention, DeltaRule, DeltaShape, Linear, Rope
 from halimede.kernels.moe import Experts
 from halimede.kernels.weights.formats import LazyWeight, Origin, stack
 from halimede.kernels.weights.samples import FORMS
@@ -154,6 +154,8 @@ def _attention(
     normed: bool = False,
     latent: int = 0,
     extras: bool = False,
+    chunked: bool = False,
+    biased: bool = False,
 ) -> Iterator[Tensor]:
     """A ragged step on shuffled blocks, then one more token each. What nothing has written is NaN.
 
@@ -162,9 +164,12 @@ def _attention(
     k, size, dim = harness.kernels, harness.kernels.batch.block_size, heads[2]
     norms = (harness.norm(dim), harness.norm(dim)) if normed else (None, None)
     k.add_attention(Attention(*heads, 1.0))  # so that the layer under test does not start its block
-    layer = k.add_attention(replace(Attention(*heads, 1.5 * dim**-0.5, window, *norms), latent=latent, ahead=extras))
+    layer = k.add_attention(replace(Attention(*heads, 1.5 * dim**-0.5, window, *norms), latent=latent, chunked=chunked))
     layer.key_scale, layer.value_scale = 0.7, 1.5
+    if biased:
+        layer.distance_bias = k.constant(harness.random(layer.heads, 2 * (LONGEST + BIAS_MARGIN)))
     if extras:
+        layer.ahead = k.integers()
         layer.sinks = k.constant(harness.random(layer.heads) + 2)
         layer.gains = k.constant(harness.random(LONGEST) / 8 + 1)
     needs = [(cached + new) // size + 1 for cached, new in shapes]
@@ -189,7 +194,8 @@ def _attention(
     for now in (shapes, [(cached + new, 1) for cached, new in shapes]):
         chunks = [Chunk(i, [0] * new, cached, tables[i]) for i, (cached, new) in enumerate(now)]
         ops = harness.ops(harness.writer.write_chunks(chunks), cache)
-        k.batch.ahead[3:33] = k.constant(torch.arange(29, -1, -1) * (extras and now is shapes), torch.int32)
+        if layer.ahead is not None:
+            layer.ahead[3:33] = k.constant(torch.arange(29, -1, -1) * (now is shapes), torch.int32)
         attended = ops.attention(harness.rows(ops.rows, width), layer, ops.rotary(rope) if rotated else None)
         yield attended.reshape(-1, layer.value_dim)
 

@@ -170,7 +170,6 @@ def _allocate(limits: BatchLimits, device: torch.device) -> tuple[Batch, torch.T
         token_ids=columns.token_ids[:tokens],
         positions=columns.positions[:tokens],
         rope_positions=columns.positions[None, :tokens] if limits.rope_axes == 1 else buffer(limits.rope_axes, tokens),
-        ahead=buffer(tokens),
         adapters=buffer(tokens),
         starts=columns.starts[: sequences + 1],
         lengths=columns.lengths[:sequences],

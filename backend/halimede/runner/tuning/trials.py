@@ -18,7 +18,7 @@ from halimede.kernels.gpu.card import CardProperties
 from halimede.kernels.gpu.choice import AttentionCase, DeltaCase, KernelCase, KernelChoice, ProductCase, Size
 from halimede.kernels.gpu.linear.tiled import ExpertRoutes
 from halimede.kernels.gpu.ops import Fp8Copy, GpuOps
-from halimede.kernels.layers import Attention, DeltaRule, Linear, Norm
+from halimede.kernels.layers import BIAS_MARGIN, Attention, DeltaRule, Linear, Norm
 from halimede.kernels.reference.backend import activate
 from halimede.kernels.reference.delta import delta_rule
 from halimede.kernels.weights.formats import LazyWeight, Part, Quantized
@@ -170,9 +170,12 @@ class AttentionTrial(Trial):
         super().__init__(case, device, card, room, (group,), case.cache)
         layer = Attention(case.heads, case.kv_heads, case.head_dim, case.head_dim**-0.5, case.window or None)
         sinks = self.random(case.heads) + 2 if case.sinks else None
-        layer = replace(layer, latent=case.latent, sinks=sinks, ahead=case.ahead, chunked=case.chunked)
+        layer = replace(layer, latent=case.latent, sinks=sinks, chunked=case.chunked)
+        layer.ahead = self.kernels.integers() if case.ahead else None
+        layer.distance_bias = self.random(case.heads, 2 * case.reach) if case.reach else None
         self._layer = self.kernels.add_attention(layer)
-        self._end = min(case.longest, 600 if card.interpreted else self.most + 300)
+        longest = min(case.longest, case.reach - BIAS_MARGIN) if case.reach else case.longest
+        self._end = min(longest, 600 if card.interpreted else self.most + 300)
         self.shared, self._pages = min(7 if card.interpreted else self.shared, self._end), group.covering(self._end)
         blocks = max(self._pages, 0 if card.interpreted else room.cache_bytes // self.kernels.layout.block_bytes)
         self._cache, self._blocks = self.kernels.layout.allocate(blocks), torch.randperm(blocks).tolist()

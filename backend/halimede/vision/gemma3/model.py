@@ -1,6 +1,5 @@
 """Gemma 3: SigLIP's patches are averaged into a fixed number of tokens, which see each other in both directions."""
 
-import torch
 from torch import Tensor
 
 from halimede.config.vision import read_vision
@@ -10,27 +9,15 @@ from halimede.models.vision.decoder import VisionDecoder
 from halimede.models.vision.encoder import Encoder
 from halimede.models.vision.siglip import Siglip
 from halimede.models.weights.base import Weights
-from halimede.protocol.step import StepPlan
 from halimede.vision.gemma3.settings import Gemma3Vision
 
 
 class Gemma3VL(VisionDecoder, Gemma3):
     whole_images = True
-    _marked = 0  # `ahead` is zero from this row on
 
     def load_encoder(self) -> Encoder:
         vision = read_vision(Gemma3Vision, self.checkpoint)
         return Gemma3Encoder(vision, self.weights, self.kernels, self.config.hidden_size)
-
-    def begin_step(self, plan: StepPlan) -> None:
-        super().begin_step(plan)
-        ahead = self.kernels.batch.ahead
-        if self._marked:
-            ahead[: self._marked], self._marked = 0, 0
-        for image in plan.media["images"] if plan.media else ():
-            for _, row, _, count in image["places"]:
-                ahead[row : row + count] = torch.arange(count - 1, -1, -1, device=ahead.device)
-                self._marked = max(self._marked, row + count)
 
 
 class Gemma3Encoder(Siglip):

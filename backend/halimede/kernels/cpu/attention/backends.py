@@ -81,8 +81,8 @@ class PagedAttention(AttentionBackend["CpuOps", Buffer, AttentionJobs]):
         segments = -(-batch.groups[0].pages * batch.block_size // SEGMENT)
         counts, jobs = integers(2), integers(4 * max(batch.max_tokens, SPLIT_TOKENS * segments))
         ops.launch(
-            paged.plan, Grid(ops.sequences), counts=counts, jobs=jobs, starts=batch.starts, ahead=batch.ahead,
-            positions=_positions(ops, layer),
+            paged.plan, Grid(ops.sequences), counts=counts, jobs=jobs, starts=batch.starts,
+            ahead=_ahead(ops, layer), positions=_positions(ops, layer),
             job_tokens=1 if layer.top_k else max(_JOB_ROWS * layer.kv_heads // layer.heads, 1),
             split_below=-(-4 * ops.kernels.pool.threads // layer.kv_heads), window=_window(layer),
         )  # fmt: skip
@@ -109,10 +109,11 @@ class PagedAttention(AttentionBackend["CpuOps", Buffer, AttentionJobs]):
     def attend(
         self, ops: "CpuOps", queries: Buffer, layer: Attention, plan: AttentionJobs, reading: dict[str, Argument]
     ) -> None:
+        bias = torch.empty(1, 0) if layer.distance_bias is None else layer.distance_bias
         ops.launch(
             paged.attend, Grid(plan.number, 1, layer.kv_heads), **reading, **_visible(ops, layer), qkv=queries.tensor,
             group=layer.heads // layer.kv_heads, kv_heads=layer.kv_heads, dim=layer.head_dim, scale=layer.scale,
-            chunked=layer.chunked,
+            chunked=layer.chunked, biases=bias, reach=bias.shape[1] // 2,
         )  # fmt: skip
 
 
@@ -147,7 +148,11 @@ def _operands(ops: "CpuOps") -> Tensor:
 
 def _visible(ops: "CpuOps", layer: Attention) -> dict[str, Argument]:
     sinks = NO_FLOATS if layer.sinks is None else layer.sinks
-    return {"ahead": ops.batch.ahead, "window": _window(layer), "sinks": sinks, "sunk": layer.sinks is not None}
+    return {"ahead": _ahead(ops, layer), "window": _window(layer), "sinks": sinks, "sunk": layer.sinks is not None}
+
+
+def _ahead(ops: "CpuOps", layer: Attention) -> Tensor:
+    return ops.kernels.zeros if layer.ahead is None else layer.ahead
 
 
 def _window(layer: Attention) -> int:

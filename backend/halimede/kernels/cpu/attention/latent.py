@@ -119,7 +119,7 @@ def attend(
                     scores[row * SEGMENT + first + token] = turned[token * columns + row]
         for row in range(rows):
             seen, summary = position + row // heads + 1 - base, fresh + (row * size + padded)
-            soften(scores + row * SEGMENT, pages, 0, seen, summary, pool + depth * PAGE, keys)
+            soften(scores + row * SEGMENT, pages, 0, seen, summary, pool + depth * PAGE, keys, scores, 0)
         product(room, fresh, size, scores, SEGMENT, rows, pool, values, values, panels, length, PAGE, base)
         for row in range(rows):
             merge(merged + row * size, fresh + row * size, padded)

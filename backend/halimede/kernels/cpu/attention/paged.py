@@ -131,7 +131,7 @@ def attend(
     index: int, _: int, kv_head: int, scratch: Ptr, out: Ptr, qkv: Ptr, group: int, kv_heads: int, dim: int,
     cache: Ptr, block_stride: int, page_size: int, block_size: int, tables: Ptr, table_stride: int,
     jobs: Ptr, positions: Ptr, ahead: Ptr, window: int, partials: Ptr, sinks: Ptr, sunk: int,
-    rounded: Ptr, chunked: int, scale: float,
+    rounded: Ptr, chunked: int, biases: Ptr, reach: int, scale: float,
 ) -> None:  # fmt: skip
     """One job, for all the query heads of one KV head. A state is a row's weighted values, maximum and sum.
 
@@ -181,7 +181,8 @@ def attend(
             seen, summary = position + row // group + 1 - base, fresh + (row * size + padded)
             scales, stop = cache + (dim + padded) * PAGE, seen + ahead[start + row // group]
             visible = (position + row // group) % window + 1 if chunked else window
-            soften(scores + row * SEGMENT, pages, seen - visible, stop, summary, scales, keys)
+            own = biases + ((2 * (kv_head * group + row % group) + 1) * reach + 1 - seen)
+            soften(scores + row * SEGMENT, pages, seen - visible, stop, summary, scales, keys, own, reach)
         product(room, fresh, size, scores, SEGMENT, rows, cache, value_panels, next_keys, panels, length, PAGE, base)
         for row in range(rows):
             merge(merged + row * size, fresh + row * size, padded)
@@ -220,7 +221,9 @@ def begin(state: Ptr, padded: int, sink: Ptr, sunk: int) -> None:
 
 
 @native
-def soften(scores: Ptr, pages: int, start: int, stop: int, summary: Ptr, scales: Ptr, places: Ptr) -> None:
+def soften(
+    scores: Ptr, pages: int, start: int, stop: int, summary: Ptr, scales: Ptr, places: Ptr, biases: Ptr, biased: int
+) -> None:
     """Scores from `start` to `stop` become weights, and the rest zeros. summary: their maximum, the weights' sum."""
     most, weights = splat(-1e38), splat(0)
     for page in range(pages):
@@ -228,6 +231,8 @@ def soften(scores: Ptr, pages: int, start: int, stop: int, summary: Ptr, scales:
         values = load(scores + at)
         if is_int8(scales):
             values = values * load(as_floats(scales + places[page]))
+        if biased:
+            values = values + load(biases + at)
         if at < start or at + PAGE > stop:
             values = keep(values, start - at, stop - at, -math.inf)
         store(scores + at, values)

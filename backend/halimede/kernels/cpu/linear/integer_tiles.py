@@ -65,7 +65,7 @@ class _Strip:
                         start = sum_start(b, self.layout, record, run)
                         sums = [b.add(simd.read(b, b.gep(found, [I64(each)]), SUMS), start) for each in own]
                         chains = [b.gep(homes, [I64(each * LANES)]) for each in own]
-                        extend_chains(b, self.layout, record, sums, factors, chains)
+                        extend_chains(b, self.layout, record, run, sums, factors, chains)
 
     def _load_weights(self, step: ir.Value) -> None:
         b, layout, words, (group, run) = self.b, self.layout, self.length // 4, self._split(step)

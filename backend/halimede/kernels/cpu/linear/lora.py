@@ -64,7 +64,7 @@ def sort_rows(ops: "CpuOps") -> SortedRows:
 
 
 def apply(ops: "CpuOps", y: Buffer, x: Buffer, lora: Lora, scale: float = 1.0, adding: bool = True) -> Buffer:
-    """Adds the scaled term to y, or else writes it there."""
+    """Updates y, which has been scaled. Or else it writes each row's terms there, and its gains after them."""
     assert isinstance(lora, PackedLora)
     rows, parts = ops.by_adapter, len(lora.parts)
     low = ops.new(x, parts * lora.rank)
@@ -76,7 +76,8 @@ def apply(ops: "CpuOps", y: Buffer, x: Buffer, lora: Lora, scale: float = 1.0, a
     ops.launch(
         expand, Grid(rows.job_count, 1, len(lora.tasks)), y=y.tensor, stride=y.width, low=low.tensor, b=lora.b,
         slot_size=lora.b.stride(0), ranks=lora.ranks, parts=parts, rank=lora.rank, tasks=lora.tasks, firsts=lora.firsts,
-        jobs=rows.jobs, order=rows.order, adding=adding, scale=scale,
+        jobs=rows.jobs, order=rows.order, adding=adding, gains=lora.gains, offsets=lora.offsets, outputs=lora.bounds[-1],
+        scale=scale,
     )  # fmt: skip
     return y
 
@@ -129,9 +130,10 @@ def shrink(
 
 def expand(
     index: int, _: int, task: int, scratch: Ptr, y: Ptr, stride: int, low: Ptr, b: Ptr, slot_size: int, ranks: Ptr,
-    parts: int, rank: int, tasks: Ptr, firsts: Ptr, jobs: Ptr, order: Ptr, adding: int, scale: float,
+    parts: int, rank: int, tasks: Ptr, firsts: Ptr, jobs: Ptr, order: Ptr, adding: int, gains: Ptr, offsets: Ptr,
+    outputs: int, scale: float,
 ) -> None:  # fmt: skip
-    """Some outputs of low @ B.T, which are scaled and added to y, or else written there."""
+    """Some outputs of low @ B.T, as `apply` says."""
     slot, start, rows = jobs[3 * index], jobs[3 * index + 1], jobs[3 * index + 2] - jobs[3 * index + 1]
     part, column, width = tasks[3 * task], tasks[3 * task + 1], tasks[3 * task + 2] - tasks[3 * task + 1]
     depth, panels = ranks[slot * parts + part], (width + LANES - 1) // LANES
@@ -147,8 +149,14 @@ def expand(
     for row in range(rows):
         to = y + (order[start + row] * stride + column)
         for at in range(0, width, LANES):
-            term = load(sums + (row * COLUMNS + at)) if depth else splat(0)
-            store_first(to + at, width - at, fma(term, scale, load_first(to + at, width - at)) if adding else term)
+            left, own = width - at, slot * outputs + column + at
+            term = load(sums + (row * COLUMNS + at)) + load_first(offsets + own, left) if depth else splat(0)
+            gain = load_first(gains + own, left)
+            if adding:
+                store_first(to + at, left, fma(term, scale, load_first(to + at, left) * gain))
+            else:
+                store_first(to + at, left, term)
+                store_first(to + (outputs + at), left, gain)
 
 
 def add_rows(

@@ -114,7 +114,7 @@ def finish(
 ) -> None:  # fmt: skip
     """Writes a strip's sums out, scaled, with their bias and activation.
 
-    Unless `terms_stride` is 0, a row that has an adapter first gains that one's terms.
+    Unless `terms_stride` is 0, a row that has an adapter first takes that one's terms, and its gains after them.
     """
     column = strip * (LANES if gated else 2 * LANES)
     first_bias, second_bias = load(bias), load(bias + LANES)
@@ -123,8 +123,9 @@ def finish(
         first, second = fma(load(at), first_scale, first_bias), fma(load(at + LANES), second_scale, second_bias)
         if terms_stride and adapters[row] >= 0:
             own, gap = terms + (row * terms_stride + column), outputs if gated else LANES
-            first = first + load_first(own, outputs - column)
-            second = second + load_first(own + gap, outputs - column - (0 if gated else LANES))
+            gains, left = own + terms_stride // 2, outputs - column - (0 if gated else LANES)
+            first = fma(first, load_first(gains, outputs - column), load_first(own, outputs - column))
+            second = fma(second, load_first(gains + gap, left), load_first(own + gap, left))
         if activation == 4:
             first = if_less(limit, first, limit, first)
             second = maximum(if_less(limit, second, limit, second), -limit) + 1

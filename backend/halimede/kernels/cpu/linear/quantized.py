@@ -18,7 +18,7 @@ from halimede.kernels.cpu.linear.panels import (
     locate,
     slabs,
 )
-from halimede.kernels.cpu.linear.quantized_layout import SCALE, STARTS, TILE_ROWS, TOTAL, PanelLayout, fill
+from halimede.kernels.cpu.linear.quantized_layout import HALF_TOTALS, SCALE, STARTS, TILE_ROWS, TOTAL, PanelLayout, fill
 from halimede.kernels.cpu.linear.quantized_tiles import ONE_STREAM, tile, widen_group
 from halimede.kernels.cpu.runtime.compiler import Argument, Formatted, native
 from halimede.kernels.cpu.runtime.pool import NO_INTEGERS
@@ -74,14 +74,14 @@ class QuantizedLinear(PanelLinear):
         weights, x = segment.weights, product.x
         assert weights.format
         layout, groups, order = PanelLayout(weights.format), weights.depth // GROUP, weights.tensors.get("order")
-        form = groups, layout.record, layout.zero, layout.runs == 2, id(order)
+        form = groups, layout.record, layout.zero, layout.halves, id(order)
         if form not in product.shared:
             records = ops.kernels.activations.new(
                 x.count, x.capacity + 2 * TILE_ROWS, groups * layout.record, torch.int8
             )
             product.shared[form] = ops.each_row(
                 to_records, records, groups=groups, record=layout.record, x=x.tensor, width=x.width, zero=layout.zero,
-                halves=layout.runs == 2, **_order(weights),
+                halves=layout.halves, **_order(weights),
             )  # fmt: skip
         records = product.shared[form]
         launch(
@@ -145,6 +145,9 @@ def _round(record: Ptr, low: Vec, high: Vec, zero: int, halves: int) -> None:
     second = total(high) if halves else np.float32(0)
     as_floats(record + SCALE)[0] = scale + whole * np.float32(0)
     as_floats(record + TOTAL)[0] = -whole * scale
+    if halves == HALF_TOTALS:
+        as_floats(record + STARTS)[0], as_floats(record + STARTS)[1] = (second - whole) * scale, -second * scale
+        return
     as_ints(record + STARTS)[0] = -zero * int(whole - second) if whole == whole else 0
     as_ints(record + STARTS)[1] = -zero * int(second) if whole == whole else 0
 

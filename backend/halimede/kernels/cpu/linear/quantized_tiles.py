@@ -11,7 +11,7 @@ from numba import types
 from numba.core import cgutils
 
 from halimede.kernels.cpu.linear.dots import BYTES, SUMS
-from halimede.kernels.cpu.linear.quantized_layout import FP4_ZERO, SCALE, STARTS, TILE_ROWS, TOTAL, WORD, PanelLayout
+from halimede.kernels.cpu.linear.quantized_layout import HALF_TOTALS, SCALE, STARTS, TILE_ROWS, TOTAL, WORD, PanelLayout
 from halimede.kernels.cpu.runtime import simd
 from halimede.kernels.cpu.runtime.simd import (
     F32,
@@ -27,7 +27,7 @@ from halimede.kernels.cpu.runtime.simd import (
     primitive,
 )
 from halimede.kernels.cpu.runtime.target import TARGET
-from halimede.kernels.weights.formats import FP4_DOUBLED, GROUP
+from halimede.kernels.weights.formats import GROUP
 
 _HEIGHTS = [height for height in (1, 2, 3, 4, 5, 6, 8, 10, 12) if height <= TILE_ROWS]  # others take the next one up
 
@@ -102,12 +102,12 @@ def _add_group(b: ir.IRBuilder, layout: PanelLayout, homes: list[list[ir.Value]]
         simd.fence(b)
         factors = [run_factors(b, layout, *each, run) for each in zip(headers, groups, strict=True)]
         for row, own_sums, own_homes in zip(rows, sums, homes, strict=True):
-            extend_chains(b, layout, row, own_sums, factors, own_homes)
+            extend_chains(b, layout, row, run, own_sums, factors, own_homes)
 
 
 def extend_chains(
-    b: ir.IRBuilder, layout: PanelLayout, record: ir.Value, sums: list[ir.Value], factors: list[Factors],
-    homes: list[ir.Value],
+    b: ir.IRBuilder, layout: PanelLayout, record: ir.Value, run: ir.Value, sums: list[ir.Value],
+    factors: list[Factors], homes: list[ir.Value],
 ) -> None:  # fmt: skip
     """Adds one row's scaled sums of a run, for each panel."""
     own = None if layout.fp8 else simd.broadcast(b, simd.read(b, _at(b, record, SCALE), F32))
@@ -116,7 +116,8 @@ def extend_chains(
             value, scale = b.sitofp(value, VECTOR), b.fmul(scale, own)
         chain = simd.fused(b, value, scale, simd.read(b, home, VECTOR))
         if offset is not None:
-            chain = simd.fused(b, offset, simd.broadcast(b, simd.read(b, _at(b, record, TOTAL), F32)), chain)
+            place = b.add(I64(STARTS), b.mul(run, I64(4))) if layout.halves == HALF_TOTALS else I64(TOTAL)
+            chain = simd.fused(b, offset, simd.broadcast(b, simd.read(b, b.gep(record, [place]), F32)), chain)
         simd.write(b, home, chain)
 
 
@@ -163,7 +164,7 @@ def _input_word(b: ir.IRBuilder, address: ir.Value, word: int) -> ir.Value:
 
 def emit_word(b: ir.IRBuilder, layout: PanelLayout, codes: ir.Value, pair: ir.Value, word: int) -> ir.Value:
     """A group's word number 2 * pair + word, with an unsigned byte for each weight."""
-    pair, odd, high = b.add(pair, I64(word // 2)), word % 2, layout.format.bits - 4
+    pair, odd, low = b.add(pair, I64(word // 2)), word % 2, layout.low_bits
 
     def plane(index: ir.Value) -> ir.Value:
         return simd.read(b, b.gep(codes, [b.mul(index, I64(WORD))]), SUMS)  # as int32s, since x86 has no shift of bytes
@@ -171,16 +172,25 @@ def emit_word(b: ir.IRBuilder, layout: PanelLayout, codes: ir.Value, pair: ir.Va
     def masked(value: ir.Value, mask: int) -> ir.Value:
         return b.and_(b.bitcast(value, BYTES), constant(BYTES, mask))
 
-    if layout.format.bits == 8:
+    def field(first: int, bits: int, target: int) -> ir.Value:
+        """The word's `bits` in the planes from `first` on, moved up to the bit `target`."""
+        place = b.mul(pair, I64(2 * bits))
+        value = plane(b.add(I64(first), b.udiv(place, I64(8))))
+        if bits < 4:
+            value = b.lshr(value, simd.broadcast(b, b.trunc(b.urem(place, I64(8)), I32)))
+        move = target - odd * bits
+        value = b.shl(value, constant(SUMS, move)) if move > 0 else b.lshr(value, constant(SUMS, -move))
+        return masked(value, ((1 << bits) - 1) << target)
+
+    if low == 8:
         return b.bitcast(plane(b.add(b.mul(pair, I64(2)), I64(odd))), BYTES)
-    low = masked(b.lshr(plane(pair), constant(SUMS, 4 * odd)), 0x0F)
-    if layout.format.floats:
-        return layout.dots.lookup(b, [value + FP4_ZERO for value in FP4_DOUBLED], low)
-    if not high:
-        return low
-    place = b.mul(pair, I64(2 * high))
-    tops = b.lshr(plane(b.add(I64(4), b.udiv(place, I64(8)))), simd.broadcast(b, b.trunc(b.urem(place, I64(8)), I32)))
-    return b.or_(low, masked(b.shl(tops, constant(SUMS, 4 - odd * high)), ((1 << high) - 1) << 4))
+    found = field(0, low, 0)
+    if high := layout.format.bits - low:
+        found = b.or_(found, field(low, high, low))
+    if not layout.table:
+        return found
+    entries = [(value + layout.lift + 128) % 256 - 128 for value in layout.table]
+    return layout.dots.lookup(b, entries * (16 // len(entries)), found)
 
 
 def _float_sums(b: ir.IRBuilder, rows: list[ir.Value], codes: list[ir.Value]) -> list[list[ir.Value]]:
@@ -212,8 +222,9 @@ def run_factors(b: ir.IRBuilder, layout: PanelLayout, header: ir.Value, group: i
         offset = b.fmul(scale, b.sitofp(zeros, VECTOR))
     elif form.offset == "mins":
         offset = simd.read_vector(b, _at(b, header, layout.scale_bytes), form.scale_dtype)
-        offset = b.fmul(offset, simd.read_vector(b, _at(b, group, LANES), "int8")) if form.run else offset
     multipliers = b.gep(group, [b.mul(run, I64(LANES))])
+    if form.run and form.offset == "mins":
+        offset = b.fmul(offset, simd.read_vector(b, _at(b, multipliers, layout.runs * LANES), "int8"))
     if form.run and form.floats:
         return b.fmul(b.fmul(scale, constant(VECTOR, 256)), emit_fp8(b, multipliers)), offset
     return b.fmul(scale, simd.read_vector(b, multipliers, "int8")) if form.run else scale, offset
@@ -224,7 +235,7 @@ def widen_group(b: ir.IRBuilder, out: ir.Value, panel: ir.Value, group: ir.Value
     """out[32, 16] = the weights of one of a panel's groups. A block has `groups`."""
     layout = PanelLayout(panel.format)
     header, start = find_group(b, layout, panel, group, groups)
-    codes, zero = _at(b, start, layout.codes), constant(SUMS, layout.zero + layout.dots.shift)
+    codes, zero = _at(b, start, layout.codes), constant(SUMS, layout.lift)
     for index in range(GROUP):
         scale, offset = run_factors(b, layout, header, start, I64(index * layout.runs // GROUP))
         if layout.fp8:

@@ -21,13 +21,13 @@ from halimede.config.progress import Progress
 from halimede.kernels.cpu.runtime.simd import Pointer
 from halimede.kernels.cpu.runtime.target import MATRIX_UNIT, TARGET
 from halimede.kernels.sampling import HUGE, NONE_ALLOWED, NOT_FINITE, WATERMARK_BIAS
-from halimede.kernels.weights.formats import FP4_DOUBLED, GROUP, Format
+from halimede.kernels.weights.formats import FP4_DOUBLED, GROUP, TABLES, Format
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 _UNWRAPPED: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-_CONSTANTS = (GROUP, FP4_DOUBLED, HUGE, NONE_ALLOWED, NOT_FINITE, WATERMARK_BIAS)  # compiled in from elsewhere
+_CONSTANTS = (GROUP, FP4_DOUBLED, TABLES, HUGE, NONE_ALLOWED, NOT_FINITE, WATERMARK_BIAS)  # compiled in from elsewhere
 _lock = threading.Lock()
 
 

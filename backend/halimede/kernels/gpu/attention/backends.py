@@ -44,7 +44,8 @@ class TunedAttention(AttentionBackend["GpuOps", Tensor, None]):
             self.name, ops.kernels.dtype_name, ops.kernels.precision.batch_invariant, layer.heads, layer.kv_heads,
             layer.head_dim, cache=str(ops.kernels.precision.cache).removeprefix("torch."), block_size=batch.block_size,
             longest=triton.next_power_of_2(batch.groups[0].pages * batch.block_size), latent=layer.latent,
-            window=layer.window or 0, sinks=layer.sinks is not None, ahead=layer.ahead, chunked=layer.chunked,
+            window=layer.window or 0, sinks=layer.sinks is not None, ahead=layer.ahead is not None,
+            chunked=layer.chunked, reach=0 if layer.distance_bias is None else layer.distance_bias.shape[1] // 2,
         )  # fmt: skip
         return ops.run(case, case.size_of(context.tokens, context.tokens > context.sequences), queries, layer)
 
@@ -60,7 +61,7 @@ class TunedAttention(AttentionBackend["GpuOps", Tensor, None]):
             tiles = [*tiles[:1], *split, *tiles[1:]] if size.prompt else [*split, *tiles[:1]]
         tiles.append(AttentionTile(16, 32 if width <= 128 else 16, 4, 1))
         ours = [Candidate(str(tile), partial(paged.attend, tile)) for tile in tiles]
-        plain = not (case.latent or case.sinks or case.ahead or case.chunked or case.invariant)
+        plain = not (case.latent or case.sinks or case.ahead or case.chunked or case.reach or case.invariant)
         if plain and card.capability >= 80 and not flash.refusal(case.block_size, case.dtype, case.cache):
             return [*flash.kernels(), *ours]
         return ours

@@ -67,9 +67,10 @@ def attend(tile: AttentionTile, ops: "GpuOps", q: Tensor, layer: Attention, cont
     key_scale, value_scale = ops.cache_scales(layer)
     _attend[tiles, parts, programs](
         out=out, partials=partials, arrivals=ops.kernels.arrivals, q=q, **ops.cache_of(layer).arguments,
-        sinks=layer.sinks, ahead=batch.ahead if layer.ahead else None, tables=table, table_stride=table.stride(0),
+        sinks=layer.sinks, ahead=layer.ahead, tables=table, table_stride=table.stride(0),
         starts=contexts.starts, lengths=contexts.lengths, sequences=sequences, segments=segments,
-        SLOTS=contexts.of_slots, CHUNKED=layer.chunked,
+        SLOTS=contexts.of_slots, CHUNKED=layer.chunked, distance_bias=layer.distance_bias,
+        REACH=0 if layer.distance_bias is None else layer.distance_bias.shape[1] // 2,
         window=min(layer.window, 1 << 30) if layer.window else None, scale=layer.scale * key_scale * math.log2(math.e),
         value_scale=value_scale, GROUP=group, QUERIES=queries, KV_HEADS=layer.kv_heads, DIM=dim,
         ROPE=layer.head_dim - dim, PAGE=batch.block_size, SEQUENCES=triton.next_power_of_2(len(batch.lengths)),
@@ -110,8 +111,8 @@ def _widened(x, factors, inside, dtype: tl.constexpr):
 @triton.jit
 def _fold(
     sums, peak, total, queries, turned, edge, last, cache, scales, block_stride, scale_stride, table, head, low, high,
-    oldest, end, window, scale, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROPE: tl.constexpr, PAGE: tl.constexpr,
-    BLOCK_N: tl.constexpr, SLOTS: tl.constexpr, MASKED: tl.constexpr, STAGES: tl.constexpr,
+    oldest, end, window, scale, biases, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROPE: tl.constexpr,
+    PAGE: tl.constexpr, BLOCK_N: tl.constexpr, SLOTS: tl.constexpr, MASKED: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Adds the keys from `low` to `high` to a running softmax. Each rounding is spelt out, so masks change no bit."""
     ENTRY: tl.constexpr = 1 if SLOTS else PAGE
@@ -141,6 +142,8 @@ def _fold(
         else:
             stored = _load_heads(source + PAGE * KV_HEADS * DIM, inside, DIM, sums.shape[1], MASKED)
             values = _widened(stored, value_factors, inside, queries.dtype)
+        if biases is not None:
+            scores += tl.load(biases[:, None] + positions[None, :]) * (1.4426950408889634 / scale)
         if MASKED:
             seen = positions[None, :] <= last[:, None]
             if window is not None:
@@ -163,8 +166,8 @@ def _empty(ROWS: tl.constexpr, WIDTH: tl.constexpr):
 @triton.jit
 def _softmax(
     queries, turned, edge, last, cache, scales, block_stride, scale_stride, table, head, low, high, oldest, end, window,
-    scale, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROPE: tl.constexpr, PAGE: tl.constexpr, BLOCK_N: tl.constexpr,
-    SLOTS: tl.constexpr, DIAGONAL: tl.constexpr,
+    scale, biases, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROPE: tl.constexpr, PAGE: tl.constexpr,
+    BLOCK_N: tl.constexpr, SLOTS: tl.constexpr, DIAGONAL: tl.constexpr,
 ):  # fmt: skip
     """Over the keys from `low` to `high`. With DIAGONAL, those that every row sees go through a loop with no masks."""
     sums, peak, total = _empty(queries.shape[0], queries.shape[1])
@@ -173,18 +176,19 @@ def _softmax(
             common = tl.maximum(tl.minimum(tl.cdiv(tl.max(edge, 0), BLOCK_N) * BLOCK_N, high), low)
             sums, peak, total = _fold(
                 sums, peak, total, queries, turned, edge, last, cache, scales, block_stride, scale_stride, table, head,
-                low, common, oldest, end, window, scale, KV_HEADS, DIM, ROPE, PAGE, BLOCK_N, SLOTS, True, 1,
+                low, common, oldest, end, window, scale, biases, KV_HEADS, DIM, ROPE, PAGE, BLOCK_N, SLOTS, True, 1,
             )  # fmt: skip
             low = common
         clear = tl.maximum(tl.minimum((tl.min(last, 0) + 1) // BLOCK_N * BLOCK_N, high), low)
         sums, peak, total = _fold(
             sums, peak, total, queries, turned, edge, last, cache, scales, block_stride, scale_stride, table, head,
-            low, clear, oldest, end, window, scale, KV_HEADS, DIM, ROPE, PAGE, BLOCK_N, SLOTS, False, None,
+            low, clear, oldest, end, window, scale, biases, KV_HEADS, DIM, ROPE, PAGE, BLOCK_N, SLOTS, False, None,
         )  # fmt: skip
         low = clear
     return _fold(
         sums, peak, total, queries, turned, edge, last, cache, scales, block_stride, scale_stride, table, head,
-        low, high, oldest, end, window, scale, KV_HEADS, DIM, ROPE, PAGE, BLOCK_N, SLOTS, True, 1 if DIAGONAL else None,
+        low, high, oldest, end, window, scale, biases, KV_HEADS, DIM, ROPE, PAGE, BLOCK_N, SLOTS, True,
+        1 if DIAGONAL else None,
     )  # fmt: skip
 
 
@@ -198,12 +202,12 @@ def _join(sums, peak, total, more, more_peak, more_total):
 
 @triton.jit(do_not_specialize=["sequences", "segments", "table_stride"])
 def _attend(
-    out, partials, arrivals, q, cache, scales, sinks, ahead, tables, starts, lengths, sequences, segments,
+    out, partials, arrivals, q, cache, scales, sinks, ahead, distance_bias, tables, starts, lengths, sequences, segments,
     block_stride, scale_stride, table_stride, window, scale, value_scale,
     GROUP: tl.constexpr, QUERIES: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROPE: tl.constexpr,
     PAGE: tl.constexpr, SEQUENCES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, WIDTH: tl.constexpr,
     ROPE_WIDTH: tl.constexpr, SEGMENT: tl.constexpr, LEAST_SEGMENT: tl.constexpr, DIAGONAL: tl.constexpr,
-    SLOTS: tl.constexpr, CHUNKED: tl.constexpr,
+    SLOTS: tl.constexpr, CHUNKED: tl.constexpr, REACH: tl.constexpr,
 ):  # fmt: skip
     """A KV head has QUERIES heads. A latent key has ROPE dimensions before the DIM that are its value too."""
     TOKENS: tl.constexpr = BLOCK_M // GROUP
@@ -232,6 +236,9 @@ def _attend(
     edge, last = own, own  # the first and the last position that each row sees
     if ahead is not None:
         last += tl.load(ahead + start + tokens)
+    biases = distance_bias
+    if distance_bias is not None:
+        biases = distance_bias + (2 * heads + 1) * REACH - own
     if window is not None:
         edge = own // window * window if CHUNKED else tl.maximum(own - window + 1, 0)
         oldest = tl.min(edge, 0)  # pages before this may be gone
@@ -241,7 +248,7 @@ def _attend(
     if partials is None and SEGMENT == 0:
         sums, peak, total = _softmax(
             queries, turned, edge, last, cache, scales, block_stride, scale_stride, table, head, low, end, oldest, end,
-            window, scale, KV_HEADS, DIM, ROPE, PAGE, BLOCK_N, SLOTS, DIAGONAL,
+            window, scale, biases, KV_HEADS, DIM, ROPE, PAGE, BLOCK_N, SLOTS, DIAGONAL,
         )  # fmt: skip
     else:
         program, programs = tl.program_id(2), tl.num_programs(2)
@@ -257,8 +264,8 @@ def _attend(
             begin = origin + piece * span
             more, more_peak, more_total = _softmax(
                 queries, turned, edge, last, cache, scales, block_stride, scale_stride, table, head,
-                tl.maximum(begin, low), tl.minimum(begin + span, end), oldest, end, window, scale, KV_HEADS, DIM, ROPE,
-                PAGE, BLOCK_N, SLOTS, DIAGONAL,
+                tl.maximum(begin, low), tl.minimum(begin + span, end), oldest, end, window, scale, biases,
+                KV_HEADS, DIM, ROPE, PAGE, BLOCK_N, SLOTS, DIAGONAL,
             )  # fmt: skip
             if partials is None:
                 sums, peak, total = _join(sums, peak, total, more, more_peak, more_total)

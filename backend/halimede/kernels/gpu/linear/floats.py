@@ -71,7 +71,7 @@ def _grouped(ops: "GpuOps", segment: Segment, product: DeviceProduct) -> None:
     def multiply(out: Tensor) -> None:
         out.index_copy_(0, order, F.grouped_mm(rows, stacked.transpose(1, 2), offs=ends))
         if segment.bias is not None:
-            out += segment.bias.index_select(0, chosen)
+            out += segment.bias.index_select(0, chosen.clamp(max=weights.count - 1))
 
     base.through_library(ops, segment, product, multiply)
 

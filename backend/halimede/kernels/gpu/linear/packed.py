@@ -2,13 +2,15 @@
 
 A step is four planes of SPAN inputs. A word of `low`, which is [steps, outputs, SPAN], holds the codes of four inputs
 that lie SPAN apart. One shift and one mask then give a plane, in the registers where the dot wants it, two codes to a
-register. At 5 and 6 bits, a byte of `high` has two more bits of each. `scales` is [steps, outputs, groups, 2]: a
+register. At 5 and 6 bits, a byte of `high` has two more bits of each. Fewer than 4 bits take 4, and a
+table's codes are replaced by their 8-bit values. `scales` is [steps, outputs, groups, 2]: a
 scale, and either minus the zero or, where there is a min, the middle code's value, which keeps both roundings small.
 """
 
 # mypy: allow-untyped-defs
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -26,7 +28,7 @@ from halimede.kernels.gpu.linear.tiled import Tile, launch, load_inputs
 from halimede.kernels.gpu.linear.unpacking import FP4_PLACES, SPAN, widen_plane
 from halimede.kernels.linear import PackedWeights, Segment
 from halimede.kernels.memory import WeightMemory
-from halimede.kernels.weights.formats import Format, Part, Quantized
+from halimede.kernels.weights.formats import TABLES, Format, Part, Quantized
 
 if TYPE_CHECKING:
     from halimede.kernels.gpu.ops import GpuOps
@@ -47,7 +49,9 @@ class PackedLinear(DeviceLinear):
         first = quantized[0]
         steps, lines = triton.cdiv(first.depth, _STEP), len(parts) * len(first)
         group = _group(first.format, first.block)
-        tensors = {"low": memory.take((steps, lines, SPAN.value), torch.int32 if first.bits == 8 else torch.int16)}
+        tensors = {
+            "low": memory.take((steps, lines, SPAN.value), torch.int32 if _bits(first.format) == 8 else torch.int16)
+        }
         if first.bits in (5, 6):
             tensors["high"] = memory.take((steps, lines, SPAN.value), torch.uint8)
         tensors["scales"] = memory.take((steps, lines, _STEP // group, 2), memory.dtype)
@@ -65,7 +69,7 @@ class PackedLinear(DeviceLinear):
 
     def candidates(self, case: ProductCase, card: CardProperties, size: Size) -> list[Candidate]:
         assert case.format
-        itemsize, bits = getattr(torch, case.dtype).itemsize, case.format.bits
+        itemsize, bits = getattr(torch, case.dtype).itemsize, max(_bits(case.format), 4)
         shapes, found = base.tiles(case, card, size, itemsize, _STEP, weight_bits=bits + 3), []
         if card.ptx and itemsize == 2 and bits < 8:
             found = [Candidate(f"paired {tile}", partial(_tiled, tile, True)) for tile in shapes]
@@ -76,6 +80,10 @@ class PackedLinear(DeviceLinear):
         if size.rows >= _WIDENED_FROM_ROWS and small and not (case.invariant or case.experts):
             found.insert(0 if size.rows > 256 else min(2, len(found) - 1), Candidate("widened torch.mm", _library))
         return found
+
+
+def _bits(form: Format) -> int:
+    return 8 if form.table else form.bits
 
 
 def _group(form: Format, block: int) -> int:
@@ -92,6 +100,9 @@ def _repacked(part: Quantized, steps: int, group: int) -> dict[str, Tensor]:
     def joined(fields: Tensor, bits: int) -> Tensor:
         return fields[:, :, 0] | fields[:, :, 1] << bits | fields[:, :, 2] << 2 * bits | fields[:, :, 3] << 3 * bits
 
+    if part.table:
+        values = (torch.tensor(TABLES[part.table], device=part.codes.device) + 128).to(torch.uint8)
+        part = replace(part, bits=8, codes=values[part.codes.long()], table="")
     scales = torch.as_tensor(by_group(part.scales) * by_group(part.factors))
     if part.mins is None:
         offsets = torch.zeros_like(scales) - by_group(part.zeros, part.format.zero)
@@ -117,7 +128,7 @@ def _named(weights: PackedWeights) -> dict[str, object]:
     kind = "floats" if form.floats else "mins" if form.offset == "mins" else "zeros"
     return dict(
         weights=weights.tensors["low"], high=weights.tensors.get("high"),
-        scales=scales.view(torch.int32 if scales.itemsize == 2 else torch.int64), BITS=form.bits, KIND=kind,
+        scales=scales.view(torch.int32 if scales.itemsize == 2 else torch.int64), BITS=_bits(form), KIND=kind,
         GROUP=_group(form, weights.block),
     )  # fmt: skip
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class ExpertRoutes(NamedTuple):
     """A token's choice of an expert is a pair, numbered token * top_k + choice."""
 
-    chosen: Tensor  # [tokens, top_k]
+    chosen: Tensor  # [tokens, top_k]; the number of experts stands for one that another rank holds
     members: Tensor  # [experts, tokens]: each expert's pairs, in any order
     counts: Tensor  # [experts]: how many it has
 
