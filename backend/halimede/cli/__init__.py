@@ -12,6 +12,7 @@ from halimede.protocol.errors import LoadError, RequestError
 COMMANDS = {
     "serve": "serve a model through Triton and the OpenAI API",
     "split": "serve a model with one server for prompts and one for decoding, behind vllm-router",
+    "inspect": "tell whether and how a model would run here, without downloading its weights",
     "generate": "complete a prompt in this process",
     "chat": "talk to a model in the terminal",
     "run-batch": "answer a file of OpenAI batch requests",

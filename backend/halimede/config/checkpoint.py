@@ -17,7 +17,13 @@ _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_le
 _ROPE_KEYS = ("rope_scaling", "rope_parameters", "rope_theta")
 _ROPE_KEPT = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")  # under a new scaling
 _LABEL_HEAD = re.compile(r"\.(score|classifier|classifier\.out_proj)\.weight$")
-_OFTEN_TEXT = ("gemma3", "mistral3", "qwen3_5", "qwen3_5_moe")  # their fine-tunes often lack the files for images
+_OFTEN_TEXT = (
+    "gemma3",
+    "gemma4",
+    "mistral3",
+    "qwen3_5",
+    "qwen3_5_moe",
+)  # their fine-tunes often lack the files for images
 
 
 @dataclass(frozen=True)

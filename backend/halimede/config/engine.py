@@ -41,6 +41,11 @@ class EngineConfig(BaseModel):
         min_length=1, description="a checkpoint folder, a GGUF file or a hub name; NAME:Q4_K_M picks a GGUF"
     )
     tokenizer: str | None = Field(default=None, description="a folder or hub name, in place of the model's tokenizer")
+    mmproj: str | None = Field(
+        default=None,
+        min_length=1,
+        description="a GGUF model's image encoder (default: that of its folder or repository)",
+    )
     revision: str | None = Field(default=None, min_length=1, description="the hub branch, tag or commit")
     served_model_name: str | None = Field(default=None, description="the name that clients use")
     served_model_aliases: tuple[str, ...] = Field(default=(), description="more names; also after --served-model-name")

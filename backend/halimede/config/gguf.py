@@ -1,28 +1,32 @@
 """Writes out what a GGUF model's header holds, as the small files of a usual checkpoint.
 
-The library takes seconds over a vocabulary, so that folder is kept in the cache. All other code reads only the folder.
+That folder is kept in the cache, and all other code reads only the folder.
 """
 
 import atexit
 import hashlib
 import json
+import math
 import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, suppress
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path, PurePath
-from typing import IO, Any
+from typing import Any, NamedTuple
+
+from loguru import logger
 
 from halimede.config.caches import cache_home, fingerprint
 from halimede.config.gguf_header import Header
+from halimede.config.gguf_projector import with_projector
 from halimede.config.gguf_settings import TOKENIZER, small_files
 from halimede.protocol.errors import LoadError
 
 INDEX = "gguf.json"  # each tensor's file, type, shape and offset
 _SEAL = "sha256"
-_FILES = ("config.json", "generation_config.json", INDEX, TOKENIZER, "tokenizer_config.json")  # all that a folder has
+_PREPROCESSOR = "preprocessor_config.json"
+_FILES = ("config.json", "generation_config.json", INDEX, TOKENIZER, "tokenizer_config.json", _PREPROCESSOR)
 _KEPT_FOLDERS = 64
 _SPLIT = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$", re.IGNORECASE)
 
@@ -45,6 +49,12 @@ def choose_file(place: str, names: list[str], tag: str | None) -> str:
     return found[0]
 
 
+def choose_projector(names: list[str]) -> str | None:
+    """Of the same files, the image encoder. Publishers offer it in several types, of which F16 is the usual one."""
+    found = [name for name in names if "mmproj" in PurePath(name).name]
+    return min(found, key=lambda name: (not re.search(r"(?i)[-._]f16\b", name), name), default=None)
+
+
 def part_names(name: str) -> list[str]:
     """Those of all the parts of a split model, given any of them."""
     if not (split := _SPLIT.search(name)) or not int(split[2]):
@@ -52,49 +62,71 @@ def part_names(name: str) -> list[str]:
     return [f"{name[: split.start()]}-{number:05}-of-{split[2]}.gguf" for number in range(1, int(split[2]) + 1)]
 
 
-def unpack(file: Path) -> Path:
+class Projector(NamedTuple):
+    file: Path
+    required: bool  # otherwise it was only found beside the model, and is left out if it cannot be used
+
+
+def unpack(file: Path, projector: Projector | None = None) -> Path:
     """The folder for a GGUF file, or for the split model that it is a part of."""
     files = [Path(name) for name in part_names(str(file.absolute()))]
-    for part in files:
+    others = [projector.file.absolute()] if projector else []
+    for part in (*files, *others):
         if not part.is_file():
             raise LoadError(f"{part}: there is no such file")
-    folder = _folder(file.stem, repr([(part, fingerprint(part)) for part in files]))
-    if _is_sealed(folder):
+    folder = _folder(file.stem, repr([(part, fingerprint(part)) for part in (*files, *others)]))
+    if _is_sealed(folder) and (not projector or (folder / _PREPROCESSOR).exists()):
         return folder
     header = Header(len(files))
     for part in files:
-        header.add(part, str(part))
-    return _store(_contents(header, str(files[0])), folder)
+        header.add_file(part)
+    with _naming(str(files[0])):
+        contents = _contents(header)
+    try:
+        contents |= _image_contents(contents, others[0]) if others else {}
+    except LoadError as error:
+        if projector and projector.required:
+            raise
+        logger.warning("The model takes no images, since {}", error)
+    return _store(contents, folder)
 
 
 def preview(names: list[str], stream: Stream) -> Path:
     """The same for a model on the hub, of which only the headers are downloaded. Its weights cannot be read."""
     header = Header(len(names))
     for name in names:
-        with stream(name) as (size, pieces), tempfile.NamedTemporaryFile(buffering=0) as sparse:
-            sparse.truncate(size)
-            header.add(Path(sparse.name), name, partial(_download, pieces, sparse))
-    contents = _contents(header, names[0])
+        with stream(name) as (size, pieces):
+            header.add(name, size, pieces)
+    with _naming(names[0]):
+        contents = _contents(header)
     return _store(contents, _folder(PurePath(names[0]).stem, json.dumps(contents)))
 
 
-def _download(pieces: Iterator[bytes], file: IO[bytes], end: int) -> None:
-    while file.tell() < end:
-        if not file.write(next(pieces, b"")):
-            raise ValueError(f"the download ended at byte {file.tell()}")
+def _contents(header: Header) -> dict[str, Any]:
+    contents = small_files(header.metadata, header.shapes, header.rope)
+    size, count = sum(each["size"] for each in header.tensors.values()), sum(map(math.prod, header.shapes.values()))
+    if size < 2 * count:
+        contents["config.json"]["quantization_config"] = {"quant_method": "gguf", "bits": 8 * size / count}
+    return contents | {INDEX: {"architecture": header.metadata["general.architecture"], "tensors": header.tensors}}
 
 
-def _contents(header: Header, name: str) -> dict[str, Any]:
+def _image_contents(text: dict[str, Any], file: Path) -> dict[str, Any]:
+    header = Header(1)
+    header.add_file(file)
+    with _naming(str(file)):
+        config, preprocessing = with_projector(text["config.json"], header, text[TOKENIZER]["tokens"])
+    own = {name: each for name, each in header.tensors.items() if not name.startswith(("a.", "mm.a."))}  # of sound
+    index = text[INDEX] | {"tensors": text[INDEX]["tensors"] | own}
+    return {"config.json": config, _PREPROCESSOR: preprocessing, INDEX: index}
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
     try:
-        shapes = {tensor: each["shape"] for tensor, each in header.tensors.items()}
-        contents = small_files(header.metadata, shapes, header.rope)
-        if header.weight_bytes < 2 * header.weights:
-            bits = 8 * header.weight_bytes / header.weights
-            contents["config.json"]["quantization_config"] = {"quant_method": "gguf", "bits": bits}
-        return contents | {INDEX: {"architecture": header.metadata["general.architecture"], "tensors": header.tensors}}
+        yield
     except KeyError as error:
         raise LoadError(f"{name}: its header has no {error}") from None
-    except (ValueError, TypeError, IndexError, ArithmeticError) as error:
+    except (ValueError, TypeError, IndexError, ArithmeticError, AttributeError) as error:
         raise LoadError(f"{name}: {error}") from None
 
 

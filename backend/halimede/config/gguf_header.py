@@ -1,8 +1,13 @@
-"""Reads the headers of a GGUF model's files, and checks them against the files and against each other."""
+"""Reads the headers of a GGUF model's files, and checks them against the files and against each other.
+
+The gguf library makes several arrays for each token of a vocabulary, which takes seconds. So this parses them itself.
+"""
 
 import math
-from collections.abc import Callable
+import struct
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +15,9 @@ from halimede.protocol.errors import LoadError
 
 MAX_ENTRIES = 4_000_000  # in all of a header's arrays together
 MAX_KEYS = 100_000  # and tensors
+_NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))  # struct's letter for each type
+_STRING, _ARRAY = 8, 9
+_LENGTH = struct.Struct("<Q")
 
 
 @dataclass
@@ -18,37 +26,40 @@ class Header:
 
     parts: int
     metadata: dict[str, Any] = field(default_factory=dict)
-    tensors: dict[str, dict[str, Any]] = field(default_factory=dict)  # each one's file, type, shape and offset
+    tensors: dict[str, dict[str, Any]] = field(default_factory=dict)  # each one's file, type, shape, offset and size
     rope: dict[str, list[float]] = field(default_factory=dict)  # the tensors of frequencies
-    weight_bytes: int = 0
-    weights: int = 0
     _read: int = 0  # parts
 
-    def add(self, file: Path, name: str, download: Callable[[int], None] | None = None) -> None:
-        """Reads the next part, which errors call `name`.
+    @property
+    def shapes(self) -> dict[str, list[int]]:
+        return {name: each["shape"] for name, each in self.tensors.items()}
 
-        With `download`, the file is empty but for as many of its first bytes as that has been called for.
-        """
+    def add_file(self, file: Path) -> None:
+        """Reads the next part."""
         try:
-            reader = _reader(file, download or (lambda _: None))
-            own = {key: value.contents() for key, value in reader.fields.items()}
-        except (OSError, ValueError, LookupError, OverflowError, TypeError, RecursionError) as error:
+            with file.open("rb") as opened:
+                self.add(str(file), file.stat().st_size, iter(partial(opened.read, 1 << 20), b""))
+                for name in self.rope:
+                    if (tensor := self.tensors[name])["file"] == str(file):
+                        opened.seek(tensor["offset"])
+                        self.rope[name] = list(struct.unpack(f"<{len(self.rope[name])}f", opened.read(tensor["size"])))
+        except (OSError, struct.error) as error:
+            raise LoadError(f"{file}: cannot be read as GGUF: {error}") from None
+
+    def add(self, name: str, size: int, pieces: Iterator[bytes]) -> None:
+        """The same from a file's first bytes. The tensors of frequencies are left as ones."""
+        try:
+            own, tensors = _Parser(size, pieces).header()
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
             raise LoadError(f"{name}: truncated, or not valid GGUF: {error}") from None
         self._check_place(name, own)
         self.metadata = own | self.metadata
-        for tensor in reader.tensors:
-            if tensor.name in self.tensors:
-                raise LoadError(f"{name}: {tensor.name} is in {self.tensors[tensor.name]['file']} too")
-            self.tensors[tensor.name] = {
-                "file": name,
-                "type": tensor.tensor_type.name,
-                "shape": [int(length) for length in reversed(tensor.shape)],
-                "offset": int(tensor.data_offset),
-            }
-            self.weight_bytes += int(tensor.n_bytes)
-            self.weights += int(tensor.n_elements)
-            if tensor.name.startswith("rope_"):
-                self.rope[tensor.name] = [1.0] * tensor.data.size if download else tensor.data.tolist()
+        for tensor, about in tensors:
+            if tensor in self.tensors:
+                raise LoadError(f"{name}: {tensor} is in {self.tensors[tensor]['file']} too")
+            self.tensors[tensor] = about | {"file": name}
+            if tensor.startswith("rope_"):
+                self.rope[tensor] = [1.0] * min(math.prod(about["shape"]), MAX_KEYS)
         self._read += 1
         promised = self.metadata.get("split.tensors.count", len(self.tensors))
         if self._read == self.parts and promised != len(self.tensors):
@@ -65,58 +76,77 @@ class Header:
             raise LoadError(f"{name}: is a part of another model than the first file")
 
 
-def _reader(file: Path, download: Callable[[int], None]) -> Any:
-    """The library's reader, made to check each count and size against the file before it acts on it."""
-    import gguf
-    import numpy as np
+class _Parser:
+    """It checks each count and length against the file's size before it acts on it."""
 
-    class Checked(gguf.GGUFReader):
-        entries = 0
-        in_header = True
+    def __init__(self, size: int, pieces: Iterator[bytes]) -> None:
+        self._size, self._pieces, self._data = size, pieces, bytearray()
+        self._at = self._entries = 0
 
-        def _get(self, offset: Any, dtype: Any, count: Any = 1, override_order: Any = None) -> Any:
-            """A plain array too, which is several times quicker to make than the library's slice of a memory map."""
-            kind = np.dtype(dtype).newbyteorder(override_order or self.byte_order)
-            end = int(offset) + kind.itemsize * int(count)
-            if end > len(self.data):
-                raise ValueError(f"it ends at byte {len(self.data)}, before all that its header promises")
-            if self.in_header:
-                download(end)
-            return np.frombuffer(self.data.data, kind, int(count), int(offset))
+    def header(self) -> tuple[dict[str, Any], list[tuple[str, dict[str, Any]]]]:
+        magic, version, tensors, keys = self._unpack("4sIQQ")
+        if magic != b"GGUF" or version not in (2, 3):
+            raise ValueError("it does not start as version 2 or 3 does, in little-endian order")
+        self._check(tensors, MAX_KEYS, "tensors")
+        self._check(keys, MAX_KEYS, "keys")
+        metadata = {}
+        for _ in range(keys):
+            if (key := self._string()) in metadata:
+                raise ValueError(f"it has the key {key!r:.80} twice")
+            metadata[key] = self._value(self._unpack("I")[0])
+        listed = [self._tensor() for _ in range(tensors)]
+        alignment = metadata.get("general.alignment", 32)
+        if type(alignment) is not int or alignment < 1:
+            raise ValueError(f"its alignment is {alignment!r:.20}")
+        for name, about in listed:
+            about["offset"] += self._at + -self._at % alignment
+            if (end := about["offset"] + about["size"]) > self._size:
+                raise ValueError(f"{name} ends at byte {end}, and the file at {self._size}")
+        return metadata, listed
 
-        def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
-            if raw_type == gguf.GGUFValueType.ARRAY:
-                self.entries += (count := int(self._get(orig_offs + 4, np.uint64)[0]))
-                self._check(count, self.entries, MAX_ENTRIES, "entries of arrays")
-            return super()._get_field_parts(orig_offs, raw_type)
+    def _tensor(self) -> tuple[str, dict[str, Any]]:
+        import gguf
 
-        def _build_fields(self, offs: int, count: int) -> int:
-            self._check(count, count, MAX_KEYS, "keys")
-            return super()._build_fields(offs, count)
+        name, (dimensions,) = self._string(), self._unpack("I")
+        self._check(dimensions, 8, "dimensions")
+        *shape, kind, offset = self._unpack(f"{dimensions}QIQ")
+        values, size = gguf.GGML_QUANT_SIZES.get(kind, (0, 0))
+        if not values or not shape or not all(shape) or shape[0] % values:
+            raise ValueError(f"{name} has the unknown type {kind}, or a shape that does not fit it")
+        about = {"type": gguf.GGMLQuantizationType(kind).name, "shape": shape[::-1], "offset": offset}
+        return name, about | {"size": math.prod(shape) // values * size}
 
-        def _build_tensor_info(self, offs: int, count: int) -> Any:
-            self._check(count, count, MAX_KEYS, "tensors")
-            return super()._build_tensor_info(offs, count)
+    def _value(self, kind: int) -> Any:
+        if kind == _STRING:
+            return self._string()
+        if kind != _ARRAY:
+            return self._unpack(_NUMBERS[kind])[0]
+        kind, count = self._unpack("IQ")
+        self._entries += count
+        self._check(self._entries, MAX_ENTRIES, "entries of arrays")
+        if kind in _NUMBERS:
+            return list(self._unpack(f"{count}{_NUMBERS[kind]}"))
+        return [self._value(kind) for _ in range(count)]
 
-        def _build_tensors(self, start_offs: int, fields: Any) -> None:
-            self.in_header = False
-            for tensor in fields:
-                *_, dims, kind, offset = tensor.parts
-                values, size = gguf.GGML_QUANT_SIZES.get(kind[0].item(), (0, 0))
-                if not values or not len(dims) or int(dims[0]) % values:
-                    raise ValueError(f"{tensor.name} has the unknown type {kind[0]}, or a shape that does not fit it")
-                end = int(start_offs) + int(offset[0]) + math.prod(map(int, dims)) // values * size
-                if end > len(self.data):
-                    raise ValueError(f"{tensor.name} ends at byte {end}, and the file at {len(self.data)}")
-            super()._build_tensors(start_offs, fields)
+    def _string(self) -> str:
+        (length,) = _LENGTH.unpack_from(self._data, self._take(8))
+        start = self._take(length)
+        return self._data[start : self._at].decode()
 
-        def _check(self, count: int, total: int, limit: int, what: str) -> None:
-            if total > limit or count > len(self.data):
-                raise ValueError(
-                    f"its header claims {total} {what}; the file has {len(self.data)} bytes, and the limit is {limit}"
-                )
+    def _unpack(self, fields: str) -> tuple[Any, ...]:
+        return struct.unpack_from("<" + fields, self._data, self._take(struct.calcsize("<" + fields)))
 
-    reader = Checked(file)
-    if reader.byte_order != "I":
-        raise ValueError("its byte order is not this machine's")
-    return reader
+    def _take(self, count: int) -> int:
+        """Where the next so many bytes start."""
+        start, self._at = self._at, self._at + count
+        while self._at > len(self._data):
+            if self._at > self._size or not (piece := next(self._pieces, b"")):
+                raise ValueError(f"it ends at byte {self._size}, before all that its header promises")
+            self._data += piece
+        return start
+
+    def _check(self, count: int, limit: int, what: str) -> None:
+        if count > min(limit, self._size):
+            raise ValueError(
+                f"its header claims {count} {what}; the file has {self._size} bytes, and the limit is {limit}"
+            )

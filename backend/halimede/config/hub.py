@@ -15,7 +15,10 @@ from halimede.protocol.errors import LoadError
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 MODELOPT_CONFIG = "hf_quant_config.json"
-OLDER_TOKENIZER_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json", "vocab.txt")
+TIKTOKEN_FILE = "tiktoken.model"
+OLDER_TOKENIZER_FILES = (
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json", "vocab.txt", TIKTOKEN_FILE),
+)
 WEIGHT_FILES = {"model.safetensors": "*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}
 """Each kind's usual name, and the pattern of its others. With `.index.json`, the name is that of its index."""
 
@@ -36,6 +39,8 @@ def find_model(settings: EngineConfig, weights: bool = True) -> Path:
     """
     if folder := _find_gguf(settings, weights):
         return folder
+    if settings.mmproj:
+        raise LoadError(f"mmproj: is for a GGUF model, and {settings.model} is none")
     if folder := _local(settings.model, "model"):
         return folder
     with open_snapshot(settings.model, settings.revision, settings.download_dir, "model") as snapshot:
@@ -103,29 +108,43 @@ def _find_gguf(settings: EngineConfig, weights: bool) -> Path | None:
         if not (tag or ((settings.load_format == "gguf" or not others) and any(path.glob("*.gguf")))):
             return None
         names = [str(file.relative_to(path)) for depth in ("*", "*/*") for file in sorted(path.glob(f"{depth}.gguf"))]
-        return gguf.unpack(path / gguf.choose_file(str(path), names, tag))
+        return gguf.unpack(path / gguf.choose_file(str(path), names, tag), _projector(settings, path, names))
     in_repository = re.fullmatch(r"(\w[^/]*/[^/]+)/(.+\.gguf)", name)
     if os.path.isfile(path) or (name.lower().endswith(".gguf") and not in_repository and not tag):
-        return gguf.unpack(path)
+        return gguf.unpack(path, _projector(settings, path.parent, []))
     if tag and not _local(name, "model"):
         with open_snapshot(name, settings.revision, settings.download_dir, "model") as snapshot:
             try:
                 names = snapshot.matching("*.gguf")
             except Unavailable as error:
                 raise Unavailable(f"{error}; name the file itself, as in {name}/NAME-{tag}.gguf") from error
-            return _fetch_gguf(snapshot, gguf.choose_file(name, names, tag), weights)
+            projector = _projector(settings, snapshot.folder, names)
+            return _fetch_gguf(snapshot, gguf.choose_file(name, names, tag), projector, weights)
     if in_repository and not os.path.exists(name.partition("/")[0]):
         with open_snapshot(in_repository[1], settings.revision, settings.download_dir, "model") as snapshot:
-            return _fetch_gguf(snapshot, in_repository[2], weights)
+            return _fetch_gguf(snapshot, in_repository[2], _projector(settings, snapshot.folder, []), weights)
     return gguf.unpack(path) if in_repository else None
 
 
-def _fetch_gguf(snapshot: Snapshot, file: str, weights: bool) -> Path:
-    parts = gguf.part_names(file)
+def _projector(settings: EngineConfig, folder: Path, names: list[str]) -> gguf.Projector | None:
+    """The setting is a path, or the name of a file beside the model."""
+    name = settings.mmproj or gguf.choose_projector(names)
+    if not name or not (settings.image_limit or settings.video_limit):
+        return None
+    given = Path(os.path.expanduser(name))
+    return gguf.Projector(given if settings.mmproj and os.path.isfile(given) else folder / given, bool(settings.mmproj))
+
+
+def _fetch_gguf(snapshot: Snapshot, file: str, projector: gguf.Projector | None, weights: bool) -> Path:
+    parts, others = gguf.part_names(file), []
+    if projector and projector.file.is_relative_to(snapshot.folder):
+        others = [projector.file.relative_to(snapshot.folder).as_posix()]
     if not weights and not all(map(snapshot.is_cached, parts)):
         return gguf.preview(parts, snapshot.stream)
-    snapshot.require(*parts)
-    return gguf.unpack(snapshot.folder / file)
+    if not weights and not all(map(snapshot.is_cached, others)):
+        return gguf.unpack(snapshot.folder / file)
+    snapshot.require(*parts, *others)
+    return gguf.unpack(snapshot.folder / file, projector)
 
 
 def _fetch_description(snapshot: Snapshot, settings: EngineConfig) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from halimede.config.engine import EngineConfig
-from halimede.config.gguf_settings import POOLING_KEY
+from halimede.config.gguf_architectures import POOLING_KEY
 from halimede.config.text import read_json, read_text, reading
 from halimede.protocol.errors import LoadError, first_problem
 

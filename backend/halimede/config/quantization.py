@@ -37,19 +37,34 @@ def stored_quantization(checkpoint: Checkpoint) -> Quantization | None:
     """Raises LoadError for one that is not read."""
     if (checkpoint.path / INDEX).exists():
         return Quantization("gguf")
+    if (found := _declaration(checkpoint)) is None:
+        return None
+    place, settings = found
+    try:
+        return _read(settings)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise checkpoint.refusal(f"in its {place}: {error}") from None
+
+
+def quantization_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    """As the checkpoint has them, once `stored_quantization` has passed it."""
+    _, settings = _declaration(checkpoint) or ("", {})
+    return settings.get("quantization") or settings
+
+
+def _declaration(checkpoint: Checkpoint) -> tuple[str, dict[str, Any]] | None:
+    """Where the settings are, and what they say."""
     for key in ("quantization_config", "quantization", "compression_config"):
         if settings := checkpoint.config.get(key) or checkpoint.text_config.get(key):
-            try:
-                return _read(settings if isinstance(settings, dict) else {"quant_method": settings})
-            except (ValueError, TypeError, AttributeError) as error:
-                raise checkpoint.refusal(f"in its config.json, {key}: {error}") from None
-    if (file := checkpoint.path / MODELOPT_CONFIG).exists():
-        settings = read_json(file).get("quantization")
-        try:
-            return _modelopt(settings) if not isinstance(settings, dict) or settings.get("quant_algo") else None
-        except (ValueError, TypeError, AttributeError) as error:
-            raise checkpoint.refusal(f"in its {file.name}, quantization: {error}") from None
-    return None
+            return f"config.json, {key}", settings if isinstance(settings, dict) else {"quant_method": settings}
+    if not (file := checkpoint.path / MODELOPT_CONFIG).exists():
+        return None
+    settings = read_json(file).get("quantization")
+    if not isinstance(settings, dict):
+        raise checkpoint.refusal(f"in its {file.name}, quantization must be an object (got {settings!r:.80})")
+    return (
+        (f"{file.name}, quantization", settings | {"quant_method": "modelopt"}) if settings.get("quant_algo") else None
+    )
 
 
 def check_quantization(config: EngineConfig, checkpoint: Checkpoint) -> Quantization | None:

@@ -20,6 +20,7 @@ class VisionFamily(NamedTuple):
 VISION_FAMILIES = {
     "idefics3": VisionFamily("idefics3.model.Idefics3", "idefics3.processor.Idefics3Processor"),
     "smolvlm": VisionFamily("idefics3.model.Idefics3", "idefics3.smolvlm_processor.SmolVLMProcessor"),
+    "qwen2_vl": VisionFamily("qwen2_vl.model.Qwen2VL", "qwen2_vl.processor.Qwen2VLProcessor"),
     "qwen2_5_vl": VisionFamily("qwen2_5_vl.model.Qwen2_5VL", "qwen2_5_vl.processor.Qwen2_5VLProcessor"),
     "qwen3_vl": VisionFamily("qwen3_vl.model.Qwen3VL", "qwen3_vl.processor.Qwen3VLProcessor"),
     "qwen3_vl_moe": VisionFamily("qwen3_vl.model.Qwen3VLMoe", "qwen3_vl.processor.Qwen3VLProcessor"),
@@ -27,6 +28,7 @@ VISION_FAMILIES = {
     "qwen3_5_moe": VisionFamily("qwen3_vl.model.Qwen3_5VLMoe", "qwen3_vl.processor.Qwen3VLProcessor"),
     "mistral3": VisionFamily("mistral3.model.Mistral3", "mistral3.processor.Mistral3Processor"),
     "gemma3": VisionFamily("gemma3.model.Gemma3VL", "gemma3.processor.Gemma3Processor"),
+    "gemma4": VisionFamily("gemma4.model.Gemma4VL", "gemma4.processor.Gemma4Processor"),
 }
 Filter = Annotated[int, Field(ge=0, le=5)]  # one of Pillow's
 Means = tuple[float, float, float] | float

@@ -24,7 +24,7 @@ from halimede.parallel.state import ParallelState
 from halimede.protocol.step import StepPlan
 
 _HEAD_SHARE = 0.75  # of a serving load's tokens need logits; prompt tokens skip the head
-_ROOTS = ("model.language_model.", "language_model.model.", "")  # of the text model: beside an encoder, or with no head
+_ROOTS = ("model.language_model.", "language_model.model.", "model.", "")  # of the text model, wherever it was saved
 
 
 class MtpNames(NamedTuple):
@@ -46,8 +46,7 @@ class Decoder(ABC):
     input_modules: tuple[str, ...] = ()  # the starts of the names that the first stage reads, beside the embedding's
     ships_code: ClassVar[bool] = False  # its checkpoints carry code that does the same, so trusting it changes nothing
     causal: ClassVar[bool] = True  # else a prompt's tokens all see each other, so it runs in one step
-    whole_images: ClassVar[bool] = False  # an image's tokens see each other
-    ahead: torch.Tensor | None = None  # for `Attention.ahead`, where tokens do
+    ahead: torch.Tensor | None = None  # for `Attention.ahead`, if an image's tokens see each other
     embedding_scale = 1.0
     logit_scale = 1.0
     logit_cap: float | None = None
@@ -80,8 +79,8 @@ class Decoder(ABC):
 
     @classmethod
     def whole_image_tokens(cls, checkpoint: Checkpoint) -> int:
-        """The size of an image, if `whole_images`."""
-        return int(checkpoint.config.get("mm_tokens_per_image") or 256) if cls.whole_images else 0
+        """The most tokens of an image, if they all see each other. Else 0."""
+        return 0
 
     @property
     def mtp_names(self) -> MtpNames | None:

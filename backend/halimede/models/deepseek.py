@@ -24,7 +24,7 @@ from halimede.models.rope import unpaired
 
 
 class DeepseekConfig(GroupedMoEConfig):
-    nullable = ("q_lora_rank",)
+    nullable: ClassVar[tuple[str, ...]] = ("q_lora_rank",)
 
     q_lora_rank: PositiveInt | None = 1536
     kv_lora_rank: PositiveInt = 512

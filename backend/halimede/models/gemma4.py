@@ -21,7 +21,7 @@ from halimede.models.rope import reorder_heads
 from halimede.models.sharding import head_shares, scaled
 from halimede.protocol.errors import LoadError
 
-_ROPES = {
+_ROPES: dict[str, dict[str, Any]] = {
     "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
     "sliding_attention": {"rope_theta": 1e4},
 }

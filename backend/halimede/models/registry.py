@@ -64,7 +64,7 @@ FAMILIES: dict[str, type[Decoder]] = {
     "fm9g": MiniCpm,
     "fm9g7b": Fm9g7b,
 }
-TEXT_HALVES: dict[str, type[Decoder]] = {"gemma4": Gemma4, "llama4": Llama4, "kimi_k25": DeepseekV3}
+TEXT_HALVES: dict[str, type[Decoder]] = {"llama4": Llama4, "kimi_k25": DeepseekV3}
 """Of models whose image encoders are not run."""
 ENCODER_FAMILIES: dict[str, type[Decoder]] = {
     "bert": Bert,

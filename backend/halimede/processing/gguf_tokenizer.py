@@ -3,35 +3,17 @@
 import re
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from halimede.processing import sentencepiece
-from halimede.processing.sentencepiece import NORMAL, VocabularyEntry
+from halimede.processing.sentencepiece import NORMAL, SPACE, VocabularyEntry
+from halimede.processing.word_patterns import PATTERNS, byte_level_words
 
-_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_QWEN = rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
-_LLAMA3 = _QWEN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
-_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
-
-# A header only names how text is cut into words. None stands for GPT-2's way, which ByteLevel has built in.
-_PATTERNS = {
-    **dict.fromkeys(("gpt-2", "olmo", "smollm", "starcoder", "refact")),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "smaug-bpe", "dbrx", "glm4", "chatglm-bpe"), _LLAMA3),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen", "stablelm2"), _QWEN),
-    "tekken": _TEKKEN,
-}
-_SINGLE_DIGITS = ("smollm", "starcoder", "refact")
-_WHOLE_WORDS = (
-    "llama-bpe",
-    "llama3",
-    "llama-v3",
-    "tekken",
-    "glm4",
-    "chatglm-bpe",
-)  # one in the vocabulary is not merged
-_STARTED = ("llama-bpe", "llama3", "llama-v3", "tekken")  # they add a start token unless the header says otherwise
+# These add a start token unless the header says otherwise.
+_STARTED = ("llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "pixtral", "lfm2", "tekken")
+# A word that is in their vocabulary is not merged.
+_WHOLE_WORDS = (*_STARTED, "glm4", "glm5", "chatglm-bpe", "gpt-4o", "llama4", "kimi-k2", "granite-embed-multi-97m")
+_COMPOSED = ("qwen2", "deepseek-r1-qwen", "stablelm2", "qwen35", "modern-bert")  # they take text in NFC
 _UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 
 
@@ -42,13 +24,21 @@ def build(keys: dict[str, Any]) -> Tokenizer:
     pieces = [VocabularyEntry(*each) for each in zip(tokens, scores, kinds, strict=True)]
     if model == "llama":
         tokenizer = _sentencepiece(pieces, keys.get("add_space_prefix", True), keys["model_name"])
-    elif model == "gpt2" and pre in _PATTERNS:
-        tokenizer = _byte_level(tokens, keys["merges"], pre)
-        sentencepiece.add_whole_pieces(tokenizer, pieces)
+    elif model == "t5":
+        tokenizer = _unigram(pieces, keys)
+    elif model == "bert":
+        tokenizer = _word_pieces(pieces, keys)
+    elif model == "gemma4":
+        tokenizer = _merged_characters(pieces, keys["merges"])
+    elif model == "gpt2" and pre in PATTERNS:
+        tokenizer = _byte_level(pieces, keys["merges"], str(pre))
     else:
         raise ValueError(
             f"its kind, {model!r:.40} with {pre!r:.40}, is not known; name the original model with --tokenizer"
         )
+    if model in ("bert", "t5") or pre in ("roberta-bpe", "modern-bert"):
+        _frame_for_encoder(tokenizer, keys, doubled=model == "t5" or pre == "roberta-bpe")
+        return tokenizer
     added = {"bos": keys.get("add_bos_token", model == "llama" or pre in _STARTED), "eos": keys.get("add_eos_token")}
     sentencepiece.surround(tokenizer, *(tokens[keys[f"{name}_token_id"]] if on else None for name, on in added.items()))
     return tokenizer
@@ -66,15 +56,64 @@ def _sentencepiece(pieces: list[VocabularyEntry], spaced: bool, model_name: str)
     return tokenizer
 
 
-def _byte_level(tokens: list[str], merges: list[str], pre: str) -> Tokenizer:
-    ids = {token: index for index, token in reversed(list(enumerate(tokens)))}
-    pairs = [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
-    tokenizer = Tokenizer(models.BPE(ids, pairs, ignore_merges=pre in _WHOLE_WORDS))
-    steps: list[Any] = [pre_tokenizers.Digits(individual_digits=True)] if pre in _SINGLE_DIGITS else []
-    if pattern := _PATTERNS[pre]:
-        steps.append(pre_tokenizers.Split(Regex(pattern), "isolated"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, pre_tokenizers.ByteLevel(False, use_regex=not pattern)])
-    tokenizer.decoder = decoders.ByteLevel()
-    if pattern == _QWEN:
-        tokenizer.normalizer = normalizers.NFC()
+def _unigram(pieces: list[VocabularyEntry], keys: dict[str, Any]) -> Tokenizer:
+    tokenizer = sentencepiece.from_pieces(pieces, "always" if keys.get("add_space_prefix") else "never", unigram=True)
+    table = bytes(value % 256 for value in keys.get("precompiled_charsmap", ()))
+    steps: list[Any] = [normalizers.Precompiled(table)] if table else []
+    steps += [normalizers.Replace(Regex("^ +| +$| +(?= )"), "")] if keys.get("remove_extra_whitespaces") else []
+    tokenizer.normalizer = normalizers.Sequence(steps)
     return tokenizer
+
+
+def _word_pieces(pieces: list[VocabularyEntry], keys: dict[str, Any]) -> Tokenizer:
+    """The file marks the pieces that start a word, where BERT marks the others."""
+
+    def spelt(piece: VocabularyEntry) -> str:
+        if piece.text.startswith(SPACE):
+            return piece.text[1:]
+        return piece.text if piece.kind != NORMAL or re.fullmatch(r"\[\w+]", piece.text) else "##" + piece.text
+
+    pieces = [piece._replace(text=spelt(piece)) for piece in pieces]
+    lower = keys.get("normalizer.lowercase", True)
+    tokenizer = Tokenizer(models.WordPiece(_ids(pieces), unk_token=pieces[keys["unknown_token_id"]].text))
+    tokenizer.normalizer = normalizers.BertNormalizer(
+        lowercase=lower, strip_accents=keys.get("normalizer.strip_accents", lower)
+    )
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
+    sentencepiece.add_whole_pieces(tokenizer, pieces)
+    return tokenizer
+
+
+def _merged_characters(pieces: list[VocabularyEntry], merges: list[str]) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE(_ids(pieces), _pairs(merges), byte_fallback=True))
+    tokenizer.normalizer = normalizers.Replace(" ", SPACE)
+    tokenizer.decoder = decoders.Sequence([decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()])
+    sentencepiece.add_whole_pieces(tokenizer, pieces)
+    return tokenizer
+
+
+def _byte_level(pieces: list[VocabularyEntry], merges: list[str], pre: str) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE(_ids(pieces), _pairs(merges), ignore_merges=pre in _WHOLE_WORDS))
+    tokenizer.pre_tokenizer, tokenizer.decoder = byte_level_words(pre), decoders.ByteLevel()
+    if pre in _COMPOSED:
+        tokenizer.normalizer = normalizers.NFC()
+    sentencepiece.add_whole_pieces(tokenizer, pieces)
+    return tokenizer
+
+
+def _frame_for_encoder(tokenizer: Tokenizer, keys: dict[str, Any], doubled: bool) -> None:
+    """RoBERTa has two separators between the texts of a pair."""
+    first = keys.get("cls_token_id", keys["bos_token_id"])
+    last = keys["seperator_token_id"] if "seperator_token_id" in keys else keys["eos_token_id"]
+    marks = [{"id": name, "ids": [token], "tokens": [name]} for name, token in (("first", first), ("last", last))]
+    second = "last $B last" if doubled else "$B:1 last:1"
+    tokenizer.post_processor = processors.TemplateProcessing("first $A last", f"first $A last {second}", marks)
+
+
+def _ids(pieces: list[VocabularyEntry]) -> dict[str, int]:
+    return {piece.text: index for index, piece in reversed(list(enumerate(pieces)))}
+
+
+def _pairs(merges: list[str]) -> list[tuple[str, str]]:
+    """The first of a pair may itself be a space."""
+    return [(merge[: (at := merge.index(" ", 1))], merge[at + 1 :]) for merge in merges]

@@ -13,9 +13,9 @@ from typing import Any
 import tokenizers
 
 from halimede.config.gguf_settings import TOKENIZER
-from halimede.config.hub import OLDER_TOKENIZER_FILES
+from halimede.config.hub import OLDER_TOKENIZER_FILES, TIKTOKEN_FILE
 from halimede.config.text import read_json, read_text
-from halimede.processing import gguf_tokenizer, sentencepiece
+from halimede.processing import gguf_tokenizer, sentencepiece, tiktoken_model
 from halimede.protocol.errors import LoadError
 
 _ADDED_TOKEN_OPTIONS = {"single_word", "lstrip", "rstrip", "normalized", "special"}
@@ -105,6 +105,12 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer |
         return None
 
     try:
+        if (folder / TIKTOKEN_FILE).exists() and settings.get("tokenizer_class") == tiktoken_model.CLASS_NAME:
+            letters, added = (
+                {byte: letter for letter, byte in _BYTE_OF.items()},
+                settings.get("added_tokens_decoder", {}),
+            )
+            return Tokenizer(tiktoken_model.read_model(read_text(folder / TIKTOKEN_FILE), letters, added), settings)
         return _from_sentencepiece(folder, settings) or _through_transformers(folder, settings, trust_remote_code)
     except Exception as error:  # both libraries raise whatever they meet
         raise LoadError(f"{file} is missing, and the older tokenizer files could not be converted: {error}") from None

@@ -45,7 +45,7 @@ class VisionDecoder(Decoder):
 
     def load(self) -> None:
         self._buffers = self.kernels.buffer(self.levels, self.kernels.batch.max_tokens, self.config.hidden_size)
-        self.ahead = self.kernels.integers() if self.whole_images and not self._text_only else None
+        self.ahead = self.kernels.integers() if self.whole_image_tokens(self.checkpoint) else None
         super().load()
         for level, block in enumerate(self.blocks, self.layers.start + 1):
             if level < self.levels:

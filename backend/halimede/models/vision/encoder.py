@@ -102,7 +102,7 @@ class EncoderBlock:
         """Every patch sees all the others, or those of its window. A row of `windows` lists them, padded with -1."""
         q, k, v = self.qkv(self.attention_norm(x)).view(len(x), 3, self.heads, -1).unbind(1)
         if angles is not None:
-            q, k = _rotate(q, angles[:, None]), _rotate(k, angles[:, None])
+            q, k = rotate(q, angles[:, None]), rotate(k, angles[:, None])
         q, k, v = (part.to(self.operands) for part in (q, k, v))
         if windows is None:
             mixed = _attend(q[None], k[None], v[None])[0]
@@ -119,6 +119,6 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tens
     return F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
 
 
-def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+def rotate(x: Tensor, angles: Tensor) -> Tensor:
     (low, high), cos, sin = x.chunk(2, dim=-1), angles.cos(), angles.sin()
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)

@@ -8,7 +8,7 @@ from halimede.kernels.weights.formats import Part
 from halimede.kernels.weights.quantize import to_fp8, to_int8, to_searched, to_zero_points
 
 # Few weights, and each matters: routers, gates, positions, and what expands a latent.
-_SMALL = re.compile(
+SMALL = re.compile(
     r"(\.gate|router|router\.(proj|layer)|weights_proj|shared_expert_gate|in_proj_(a|b|ba)|wpe|kv_b_proj)\.weight$"
 )
 TABLES = re.compile(r"embed_tokens|backbone\.embeddings|lm_head|wte")
@@ -20,7 +20,7 @@ def quantize(method: str, dtype: torch.dtype, layers: int, tied: bool, name: str
         return weight
     if method == "int8":
         return to_int8(weight)
-    if _SMALL.search(name):
+    if SMALL.search(name):
         return weight
     if method == "fp8":
         return to_fp8(weight)

@@ -1,10 +1,11 @@
 """A checkpoint's weights as a model asks for them: by name, and only a rank's slices. It hides how they are stored."""
 
 import math
-import os
+import sys
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -42,6 +43,13 @@ class Weights(ABC):
     @abstractmethod
     def reader(self, name: str, shape: tuple[int, ...], expert: int | None, transposed: bool) -> tuple[Reader, int]:
         """Checks a matrix. Also gives the number of inputs that share a scale."""
+
+    def quantized_names(self) -> set[str]:
+        """Of the matrices that are stored quantized."""
+        return set()
+
+    def was_read(self, name: str) -> bool:
+        return name in self._read
 
     def cache_scales(self, prefix: str) -> tuple[float, float]:
         """Those of an attention layer's keys and values in an FP8 cache, or 1 where the checkpoint has none."""
@@ -97,9 +105,13 @@ class Weights(ABC):
 
     def skip(self, *prefixes: str) -> None:
         """Notes that the model rightly has no use for the tensors whose names begin so."""
-        if prefixes:
-            common = os.path.commonprefix(prefixes)
-            self._read.update(name for name in self._stored if name.startswith(common) and name.startswith(prefixes))
+        names = self._sorted_names
+        for prefix in prefixes:
+            self._read.update(names[bisect_left(names, prefix) : bisect_left(names, prefix + chr(sys.maxunicode))])
+
+    @cached_property
+    def _sorted_names(self) -> list[str]:
+        return sorted(self._stored)
 
     def refuse_unread(self, matters: Callable[[str], bool]) -> None:
         """Raises LoadError if a tensor that matters has not been read: without it, the results would be wrong."""

@@ -6,12 +6,18 @@ from pathlib import Path
 
 import torch
 
+from halimede.config.checkpoint import Checkpoint
 from halimede.kernels.weights.formats import Part
 from halimede.models.weights.at_load import TABLES
 from halimede.models.weights.base import Reader, Weights
 from halimede.models.weights.files import slices
 
 _PERIOD = 509  # rows, after which a layer's matrix repeats. So only so many have to be quantized
+
+
+def named_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    named = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
+    return getattr(torch, named if named in ("float32", "float16") else "bfloat16")
 
 
 class RandomWeights(Weights):

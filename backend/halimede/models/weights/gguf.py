@@ -1,107 +1,99 @@
-"""A GGUF model's tensors, under the names and in the order of rows that transformers' checkpoints have."""
+"""A GGUF model's tensors, as transformers' checkpoints have them."""
 
 import math
-import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from functools import lru_cache
 
 import gguf
 import numpy as np
 import torch
 from loguru import logger
+from torch import Tensor
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.gguf import INDEX
 from halimede.config.text import read_json
-from halimede.kernels.weights.formats import Part, Quantized
+from halimede.kernels.weights.formats import GROUP, Part, Quantized, joined
 from halimede.models.weights.base import Reader, Weights, around
 from halimede.models.weights.files import FLOATS, Stored, slices
 from halimede.models.weights.gguf_blocks import TYPES
+from halimede.models.weights.gguf_names import model_views
+from halimede.models.weights.gguf_views import View
 from halimede.protocol.errors import LoadError
-
-_NAMES = {
-    "token_embd": "model.embed_tokens",
-    "output_norm": "model.norm",
-    "output": "lm_head",
-    "attn_norm": "input_layernorm",
-    "attn_output": "self_attn.o_proj",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate_inp": "mlp.gate",
-    "post_attention_norm": "post_self_attn_layernorm",
-    "post_ffw_norm": "post_mlp_layernorm",
-    **{f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"},
-    **{f"attn_{part}_norm": f"self_attn.{part}_norm" for part in "qk"},
-    **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
-}
-_GPT2_NAMES = {"token_embd": "wte", "position_embd": "wpe", "output_norm": "ln_f", "output": "lm_head"}
-_GPT2_NAMES |= {"attn_norm": "ln_1", "attn_qkv": "attn.c_attn", "attn_output": "attn.c_proj"}
-_GPT2_NAMES |= {"ffn_norm": "ln_2", "ffn_up": "mlp.c_fc", "ffn_down": "mlp.c_proj"}
-_GLM_NAMES = _NAMES | {"ffn_up": "mlp.gate_up_proj"}
-_OWN_NAMES = {"gpt2": _GPT2_NAMES, "glm4": _GLM_NAMES, "chatglm": _GLM_NAMES}
-_PAIRED = ("llama", "minicpm")  # their Q and K have RoPE's pairs side by side
-
-
-class _Rows(NamedTuple):
-    """Some rows of a stored tensor. A vector's values count as rows here."""
-
-    name: str
-    first: int
-    shape: tuple[int, ...]
 
 
 class GgufWeights(Weights):
     def __init__(self, checkpoint: Checkpoint) -> None:
         index = read_json(checkpoint.path / INDEX)
-        self._architecture, self._tensors, self._config = index["architecture"], index["tensors"], checkpoint.config
-        self._rows = {name: rows for stored in self._tensors for name, rows in self._translate(stored)}
-        own = {name: self._tensors[rows.name] for name, rows in self._rows.items()}
-        stored = {name: Stored(own[name]["file"], rows.shape, own[name]["type"]) for name, rows in self._rows.items()}
-        super().__init__(min(each.file for each in stored.values()), stored)
+        self._tensors, files = index["tensors"], sorted({each["file"] for each in index["tensors"].values()})
+        shapes = {name: tuple(each["shape"]) for name, each in self._tensors.items()}
+        try:
+            self._views = model_views(index["architecture"], shapes, checkpoint.config)
+        except (ValueError, LookupError, ArithmeticError, TypeError, RuntimeError) as error:
+            raise LoadError(f"{files[0]}: its tensors do not fit its header: {error!r:.200}") from None
+        own = {name: self._tensors[view.sources[0]] for name, view in self._views.items()}
+        stored = {name: Stored(own[name]["file"], view.shape, own[name]["type"]) for name, view in self._views.items()}
+        super().__init__(self._tensors["token_embd.weight"]["file"], stored)
+        self._computed = lru_cache(1)(self._whole)
 
-        kinds = {tensor["type"] for tensor in self._tensors.values()}
+        kinds = {each["type"] for name, each in self._tensors.items() if not name.startswith(("v.", "mm."))}
         self.dtype = torch.float32 if kinds == {"F32"} else torch.bfloat16 if "BF16" in kinds else torch.float16
         if others := sorted(kinds - TYPES.keys() - FLOATS.keys()):
             logger.warning("{} has tensors of type {}, which are widened to 16 bits", self.source, ", ".join(others))
 
-    def read(self, name: str, shape: tuple[int, ...], *parts: range) -> torch.Tensor:
-        self.expect(name, shape)
-        rows, stored = self._rows[name], self._tensors[self._rows[name].name]["shape"]
-        whole = self._load(rows.name, range(math.prod(stored[:-1])), range(stored[-1]))
-        values = (whole.dequantize() if isinstance(whole, Quantized) else whole).view(-1, *shape[1:])
-        return self._unpaired(name, values[rows.first : rows.first + shape[0]])[slices(parts)]
+    def expect(self, name: str, shape: tuple[int, ...] | None, *dtypes: torch.dtype) -> Stored:
+        """Files add and drop dimensions of size 1 as they like."""
+        found = self.shape(name)
+        alike = shape and found and [size for size in shape if size != 1] == [size for size in found if size != 1]
+        return super().expect(name, None if alike else shape, *dtypes)
+
+    def read(self, name: str, shape: tuple[int, ...], *parts: range) -> Tensor:
+        if self.expect(name, shape).shape == shape and len(shape) == 2:
+            rows, columns = (*parts, *(range(size) for size in shape[len(parts) :]))
+            return _floats(self.reader(name, shape, None, False)[0](rows, columns))
+        return self._whole(name).reshape(shape)[slices(parts)]
 
     def reader(self, name: str, shape: tuple[int, ...], expert: int | None, transposed: bool) -> tuple[Reader, int]:
-        kind, (stored, first, _) = self.expect(name, shape).dtype, self._rows[name]
+        kind, view, first = self.expect(name, shape).dtype, self._views[name], (expert or 0) * shape[-2]
 
         def read(rows: range, columns: range) -> Part:
-            return self._unpaired(name, self._load(stored, range(first + rows.start, first + rows.stop), columns))
+            if view.compute or view.shape[-1] != shape[-1]:
+                whole = self._computed(name).reshape(-1, shape[-1])
+                return whole[first + rows.start : first + rows.stop, columns.start : columns.stop]
+            wanted = torch.arange(first + rows.start, first + rows.stop)
+            wanted = view.rows(wanted) if view.rows else wanted
+            if view.columns is None:
+                return self._gather(view, wanted, columns)
+            return _take_columns(
+                self._gather(view, wanted, range(shape[-1])), view.columns[columns.start : columns.stop]
+            )
 
         return read, gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[str(kind)]][0]
 
-    def _translate(self, stored: str) -> Iterator[tuple[str, _Rows]]:
-        layer, part, kind = re.fullmatch(r"(?:blk\.(\d+)\.)?(.*?)(\.weight|\.bias|)", stored, re.DOTALL).groups()  # type: ignore[union-attr]
-        prefix = "" if layer is None else f"h.{layer}." if self._architecture == "gpt2" else f"model.layers.{layer}."
-        names, shape = _OWN_NAMES.get(self._architecture, _NAMES), tuple(self._tensors[stored]["shape"])
-        if (experts := re.fullmatch(r"ffn_(gate|up|down)_exps", part)) and len(shape) == 3 and shape[0] <= 1 << 16:
-            for expert in range(shape[0]):
-                yield (
-                    f"{prefix}mlp.experts.{expert}.{experts[1]}_proj{kind}",
-                    _Rows(stored, expert * shape[1], shape[1:]),
-                )
-        elif part == "attn_qkv" and part not in names:
-            keys = self._config["num_key_value_heads"] * self._config["head_dim"]
-            first, sizes = 0, {"q": shape[0] - 2 * keys, "k": keys, "v": keys}
-            for letter, size in sizes.items():
-                yield f"{prefix}self_attn.{letter}_proj{kind}", _Rows(stored, first, (size, *shape[1:]))
-                first += size
-        else:
-            yield prefix + names.get(part, part) + kind, _Rows(stored, 0, shape)
+    def release(self) -> None:
+        self._computed.cache_clear()
 
-    def _unpaired(self, name: str, values: Any) -> Any:
-        """`values` are whole heads."""
-        if self._architecture not in _PAIRED or not re.search(r"\.[qk]_proj\.", name):
-            return values
-        return values[torch.arange(len(values)).view(-1, self._config["head_dim"] // 2, 2).transpose(1, 2).flatten()]
+    def _whole(self, name: str) -> Tensor:
+        view, parts = self._views[name], []
+        for source in view.sources:
+            shape = self._tensors[source]["shape"]
+            parts.append(_floats(self._load(source, range(math.prod(shape[:-1])), range(shape[-1]))).reshape(shape))
+        values = view.compute(*(part.float() for part in parts)) if view.compute else torch.cat(parts)
+        return values[view.rows(torch.arange(view.shape[0]))] if view.rows else values
+
+    def _gather(self, view: View, rows: Tensor, columns: range) -> Part:
+        """These rows of the view's sources, which lie one below another."""
+        parts, places, first = list[Part](), torch.empty_like(rows), 0
+        for source in view.sources:
+            count = math.prod(self._tensors[source]["shape"][:-1])
+            if (own := (rows >= first) & (rows < first + count)).any():
+                start, stop = int(rows[own].min()), int(rows[own].max()) + 1
+                places[own] = rows[own] - start + sum(map(len, parts))
+                parts.append(self._load(source, range(start - first, stop - first), columns))
+            first += count
+        if len({part.format if isinstance(part, Quantized) else part.dtype for part in parts}) > 1:
+            parts = [_floats(part).float() for part in parts]
+        whole = joined(parts, parts[0].dtype if isinstance(parts[0], Tensor) else self.dtype)
+        return whole if torch.equal(places, torch.arange(len(whole))) else whole[places]
 
     def _load(self, name: str, rows: range, columns: range) -> Part:
         """It is read and not mapped, so that the file takes up none of this process's memory."""
@@ -121,3 +113,16 @@ class GgufWeights(Weights):
             return torch.from_numpy(gguf.quants.dequantize(cut.flatten(1).contiguous().numpy(), kind)[:, first:last])
         except (OSError, ValueError, NotImplementedError) as error:
             raise LoadError(f"{tensor['file']}: {name}, of type {kind.name}, cannot be read: {error}") from None
+
+
+def _floats(part: Part) -> Tensor:
+    return part.dequantize() if isinstance(part, Quantized) else part
+
+
+def _take_columns(part: Part, columns: Tensor) -> Part:
+    """A quantized matrix stays so if they come in whole groups."""
+    breaks = torch.nonzero(columns.diff() != 1)[:, 0] + 1
+    run = math.gcd(len(columns), int(columns[0]), *breaks.tolist(), *columns[breaks].tolist())
+    if isinstance(part, Quantized) and run % GROUP == 0:
+        return part.take_groups(columns[::GROUP] // GROUP, run // GROUP)
+    return _floats(part)[:, columns]

@@ -5,7 +5,7 @@ import re
 from halimede.config.checkpoint import Checkpoint
 
 TOWER = re.compile(
-    r"(model\.)?(visual|vision_\w+|audio_\w+|embed_(vision|audio)|multi_modal_projector|mm_projector|connector)\."
+    r"(model\.)?(visual|vision_\w+|audio_\w+|embed_(vision|audio)|multi_modal_projector|mm_projector|connector|patch_merge_mlp)\."
 )
 """The start of a name in an encoder of images or sound."""
 

@@ -11,7 +11,7 @@ from halimede.config.engine import AT_LOAD, EngineConfig
 from halimede.config.quantization import check_quantization
 from halimede.models.weights import at_load
 from halimede.models.weights.base import Weights
-from halimede.models.weights.dummy import RandomWeights, quantize_repeating
+from halimede.models.weights.dummy import RandomWeights, named_dtype, quantize_repeating
 from halimede.models.weights.files import weight_files
 from halimede.models.weights.safetensors import CheckpointWeights
 
@@ -22,10 +22,7 @@ def open_weights(config: EngineConfig, checkpoint: Checkpoint) -> Weights:
     stored, weights = check_quantization(config, checkpoint), None
     method: str | None = config.quantization if config.quantization in AT_LOAD and not stored else None
     if config.load_format == "dummy":
-        named = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
-        weights = RandomWeights(
-            checkpoint.path, getattr(torch, named if named in ("float32", "float16") else "bfloat16")
-        )
+        weights = RandomWeights(checkpoint.path, named_dtype(checkpoint))
         method = method if stored is None else _DUMMY_METHODS.get(stored.method, "int4")
     elif stored and stored.method == "gguf":
         from halimede.models.weights.gguf import GgufWeights

@@ -16,7 +16,7 @@ from halimede.protocol.errors import LoadError
 # The kernels work scales for activations out from the values that they meet.
 _CALIBRATIONS = ("input_scale", "input_global_scale", "activation_scale", "input_zero_point", "output_scale", "q_scale")
 # Only an FP8 cache reads these, and 16-bit checkpoints have them too.
-_CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale")
+CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale")
 
 
 class CheckpointWeights(Weights):
@@ -24,7 +24,7 @@ class CheckpointWeights(Weights):
         self.files, self._quantization = TensorFiles(folder), quantization
         super().__init__(folder, self.files.stored)
         self._read |= {name for name in self._stored if quantization and name.endswith(_CALIBRATIONS)}
-        self._read |= {name for name in self._stored if name.endswith(_CACHE_SCALES)}
+        self._read |= {name for name in self._stored if name.endswith(CACHE_SCALES)}
         if quantization and not any(stored.dtype not in FLOATS.values() for stored in self._stored.values()):
             raise LoadError(
                 f"{folder}: its quantization_config names {quantization.method}, but no tensor is quantized"
@@ -53,6 +53,10 @@ class CheckpointWeights(Weights):
             return found.T if transposed else found
 
         return read, 0
+
+    def quantized_names(self) -> set[str]:
+        modules = {name.rpartition(".")[0] + ".weight" for name in self._stored}
+        return set(filter(self._dialect, modules | self._stored.keys()))
 
     def release(self) -> None:
         self.files.release()

@@ -72,7 +72,7 @@ def load_native(
     replica = None if target else rank.communicator  # only some of the ranks have a draft
     platform = choose_platform(config, weights.dtype, rank.device_index, replica, decoder_class.causal)
     memory = {} if target or platform.device.type == "cpu" else {platform.device: DeviceMemory(platform.device)}
-    writer = platform.writer(_batch_limits(config, checkpoint, platform, bool(target), bool(head_of)))
+    writer = platform.writer(batch_limits(config, checkpoint, platform, bool(target), bool(head_of)))
     limits = None if target else lora_limits(config, checkpoint)
     adapters = AdapterRoom(limits.slots, limits.rank) if limits else None
     kernels = platform.kernels(writer.batch, adapters, beside=target.kernels if target else None)
@@ -93,8 +93,8 @@ def load_native(
     return model
 
 
-def _batch_limits(
-    config: EngineConfig, checkpoint: Checkpoint, platform: Platform, drafts: bool, mtp: bool
+def batch_limits(
+    config: EngineConfig, checkpoint: Checkpoint, platform: Platform, drafts: bool = False, mtp: bool = False
 ) -> BatchLimits:
     own_class, budget, length = family(checkpoint), config.max_num_batched_tokens, checkpoint.max_model_len
     groups: tuple[CacheGroup, ...] = (CacheGroup.full(config.block_size, length),)
@@ -114,9 +114,8 @@ def _batch_limits(
 
 
 def _capabilities(decoder: Decoder, platform: Platform) -> Capabilities:
-    can = Capabilities(
-        0, image_tokens=decoder.image_tokens, whole_images=decoder.whole_images, groups=decoder.kernels.batch.groups
-    )
+    whole = decoder.ahead is not None
+    can = Capabilities(0, image_tokens=decoder.image_tokens, whole_images=whole, groups=decoder.kernels.batch.groups)
     if pooling := decoder.checkpoint.pooling:  # only the last token's state can be had without running the others
         can = replace(
             can, chunking=decoder.causal, prefix_reuse=decoder.causal and pooling.of_last_token, speculation=False

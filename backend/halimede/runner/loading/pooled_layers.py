@@ -36,6 +36,9 @@ def load_pooled_layers(decoder: Decoder, pooling: Pooling) -> list[Dense]:
     for folder in pooling.dense:
         layers.append(_read_dense(folder, width))
         width = len(layers[-1].weight)
+    for name in filter(decoder.weights.__contains__, ("dense_2.weight", "dense_3.weight")):  # a GGUF file's
+        layers.append(Dense(decoder.weights.read(name, ((decoder.weights.shape(name) or (0,))[0], width))))
+        width = len(layers[-1].weight)
     if pooling.dimensions and pooling.dimensions > width:
         raise LoadError(f"pooler_config.dimensions: {pooling.dimensions} is more than the model's {width}")
     return layers

@@ -1,8 +1,6 @@
 """A self-test for each kernel and each of its variants."""
 
-import random
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -11,18 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halimede.kernels.layers import BIAS_MARGIN, Attention, DeltaRule, DeltaShape, Linear, Rope
+from halimede.kernels.layers import DeltaShape, GroupNorm, Linear, Rope
 from halimede.kernels.moe import Experts
 from halimede.kernels.weights.formats import LazyWeight, Origin, stack
+from halimede.kernels.weights.lora import Update
 from halimede.kernels.weights.samples import FORMS
 from halimede.protocol.cache import CacheGroup
 from halimede.protocol.params import SamplingParams
 from halimede.protocol.step import MASKED, Chunk, SamplingMetadata, StepPlan
-from halimede.runner.selftest.harness import LONGEST, Harness, SelfTest
+from halimede.runner.selftest.harness import Harness, SelfTest
+from halimede.runner.selftest.mixers import attention, delta_rule, sparse_attention
 from halimede.runner.step.sampling import SamplingSettings
 from halimede.runner.step.state import DeviceState
 
-_MIXED = ((0, 37), (150, 1), (15, 2), (0, 1), (70, 19))  # each sequence's (cached, new) tokens
 _CONTROLS: list[dict[str, Any]] = [
     {"temperature": 0, "watermark": True},
     {"temperature": 1.5, "top_k": 20},
@@ -88,6 +87,23 @@ def _grouped_experts(harness: Harness, sigmoid: bool) -> Iterator[Tensor]:
     )
 
 
+def _some_experts(harness: Harness) -> Iterator[Tensor]:
+    """The middle three of eight, with a squared ReLU. Every row has at least one of them."""
+    k = harness.kernels
+    up = harness.matrices.load_experts([harness.dense(40, 32, True, activation="relu2") for _ in range(3)])
+    down = harness.matrices.load_experts([harness.dense(32, 40, True) for _ in range(3)])
+    logits = k.constant(harness.random(20, 8).float().argsort(stable=True) / 4, k.dtype)
+    layer = Experts(up, down, 6, True, gains=k.constant(1 + harness.random(8, scale=0.2)), first=2, elsewhere=5)
+    yield harness.ops().experts(harness.rows(20, 32), logits, layer)
+
+
+def _small_operations(harness: Harness) -> Iterator[Tensor]:
+    ops, x = harness.ops(), harness.rows(3, 120)
+    yield from (ops.scale(x, 0.3), ops.soft_cap(x, 1.5), ops.largest(x))
+    yield ops.group_norm(x, GroupNorm(harness.norm(120), groups=3, size=40))
+    yield ops.group_norm(x, GroupNorm(harness.norm(120), groups=1, size=200, shared=3, first=1))
+
+
 def _by_head(harness: Harness, forms: Sequence[str] = ()) -> Iterator[Tensor]:
     ops = harness.ops()
     matrices = harness.matrices.load_per_head([harness.dense(40, 32, forms=forms) for _ in range(3)])
@@ -110,7 +126,11 @@ def _adapters(harness: Harness) -> Iterator[Tensor]:
     for lora in harness.matrices.loras:
         for slot, rank in enumerate((20, 3)):
             sizes = [((rank, lora.inputs), (end - start, rank)) for start, end in pairwise(lora.bounds)]
-            pairs = [(harness.random(*a, scale=0.1), harness.random(*b, scale=0.2)) for a, b in sizes]
+            gains = [1 + harness.random(b[0], scale=0.2) if slot and lora is not table.lora else None for _, b in sizes]
+            pairs = [
+                Update(harness.random(*a, scale=0.1), harness.random(*b, scale=0.2), own)
+                for (a, b), own in zip(sizes, gains, strict=True)
+            ]
             lora.store(slot, [None if slot and index else pair for index, pair in enumerate(pairs)])
     context = harness.writer.write_chunks([Chunk(0, list(range(19)), 0, [0, 1])])
     ops, picked = harness.ops(context), harness.ops(context._replace(picks=3), picked=True)
@@ -119,85 +139,6 @@ def _adapters(harness: Harness) -> Iterator[Tensor]:
     yield (x := ops.embed(table, k.batch.token_ids))
     yield (x := ops.linear(x, gated))
     yield picked.linear_heads(picked.pick(x), heads, 3)
-
-
-def _delta_rule(harness: Harness, shape: DeltaShape) -> Iterator[Tensor]:
-    """Prompts that cross and fill pages, then drafts, of which one sequence keeps two and the other none."""
-    k, state = harness.kernels, harness.kernels.batch.groups[-1]
-    conv = k.constant(harness.random(shape.key_heads, shape.taps, shape.channels, scale=0.5))
-    rates = k.constant(harness.random(shape.value_heads).abs() / 4)
-    biases = k.constant(harness.random(shape.value_heads))
-    layer = DeltaRule(shape, conv, rates, biases, harness.norm(shape.value_dim), k.layout.place_state(shape))
-    size = state.width * state.pages
-    cache = torch.full((2 * size, k.layout.block_bytes), 255, dtype=torch.uint8, device=k.device)
-    free, before = random.Random(0).sample(range(2 * size), 2 * size), [0] * k.batch.groups[0].pages
-    width = shape.key_heads * shape.channels + shape.value_heads * (shape.value_dim + 2)
-    for now in (
-        ((0, 15, 0), (0, 1, 0)),
-        ((15, 3, 0), (1, 15, 0)),
-        ((18, 4, 3), (16, 1, 0)),
-        ((21, 1, 0), (17, 3, 2)),
-        ((22, 2, 0), (18, 1, 0)),
-    ):
-        context = harness.writer.write_chunks(
-            [Chunk(i, [0] * new, start, before + free[i::2], drafts=d) for i, (start, new, d) in enumerate(now)]
-        )
-        yield harness.ops(context, cache).delta_rule(harness.rows(context.tokens, width), layer)
-
-
-def _attention(
-    harness: Harness,
-    heads: tuple[int, int, int],
-    shapes: tuple[tuple[int, int], ...] = _MIXED,
-    window: int | None = None,
-    rotated: float = 1,
-    normed: bool = False,
-    latent: int = 0,
-    extras: bool = False,
-    chunked: bool = False,
-    biased: bool = False,
-) -> Iterator[Tensor]:
-    """A ragged step on shuffled blocks, then one more token each. What nothing has written is NaN.
-
-    `extras` are sinks, gains, and an image in the first sequence.
-    """
-    k, size, dim = harness.kernels, harness.kernels.batch.block_size, heads[2]
-    norms = (harness.norm(dim), harness.norm(dim)) if normed else (None, None)
-    k.add_attention(Attention(*heads, 1.0))  # so that the layer under test does not start its block
-    layer = k.add_attention(replace(Attention(*heads, 1.5 * dim**-0.5, window, *norms), latent=latent, chunked=chunked))
-    layer.key_scale, layer.value_scale = 0.7, 1.5
-    if biased:
-        layer.distance_bias = k.constant(harness.random(layer.heads, 2 * (LONGEST + BIAS_MARGIN)))
-    if extras:
-        layer.ahead = k.integers()
-        layer.sinks = k.constant(harness.random(layer.heads) + 2)
-        layer.gains = k.constant(harness.random(LONGEST) / 8 + 1)
-    needs = [(cached + new) // size + 1 for cached, new in shapes]
-    free = random.Random(0).sample(range(sum(needs) + 1), sum(needs))
-    tables = [[free.pop() for _ in range(count)] for count in needs]
-
-    cache = torch.full((sum(needs) + 1, k.layout.block_bytes), 255, dtype=torch.uint8)
-    values, scales = k.layout.views(cache, layer)
-    for table, (cached, _) in zip(tables, shapes, strict=True):
-        at = torch.tensor(table)[torch.arange(cached) // size], slice(None), torch.arange(cached) % size
-        old = harness.random(cached, values.shape[1], layer.kv_heads, dim).float()
-        if scales is not None:
-            scales[at] = old.abs().amax(dim=-1, keepdim=True) / 127
-        values[at] = (old if scales is None else (old / scales[at]).round()).to(values.dtype)
-        cache[table[: max(cached + 1 - (window or LONGEST), 0) // size]] = 255
-    cache = cache.to(k.device)
-
-    turns = harness.random(LONGEST, int(dim * rotated) // 2, scale=2).float()
-    axes = k.constant(torch.zeros(2 * turns.shape[1]), torch.int32)
-    rope = Rope(k.constant(torch.cat([turns.cos(), turns.sin()], dim=1)), axes)
-    width = (layer.heads + values.shape[1] * layer.kv_heads) * dim
-    for now in (shapes, [(cached + new, 1) for cached, new in shapes]):
-        chunks = [Chunk(i, [0] * new, cached, tables[i]) for i, (cached, new) in enumerate(now)]
-        ops = harness.ops(harness.writer.write_chunks(chunks), cache)
-        if layer.ahead is not None:
-            layer.ahead[3:33] = k.constant(torch.arange(29, -1, -1) * (now is shapes), torch.int32)
-        attended = ops.attention(harness.rows(ops.rows, width), layer, ops.rotary(rope) if rotated else None)
-        yield attended.reshape(-1, layer.value_dim)
 
 
 def _sampling(harness: Harness) -> Iterator[Tensor]:
@@ -247,29 +188,29 @@ SELF_TESTS = [
         SelfTest(f"{form}, experts", partial(_experts, rows=20, count=5, top_k=1, normalize=False, forms=[form]))
         for form in FORMS
     ),
-    SelfTest("attention, heads of 128", partial(_attention, heads=(8, 2, 128)), basic=True),
-    SelfTest("attention, heads of 64, window", partial(_attention, heads=(3, 1, 64), window=24), block_size=48),
+    SelfTest("attention, heads of 128", partial(attention, heads=(8, 2, 128)), basic=True),
+    SelfTest("attention, heads of 64, window", partial(attention, heads=(3, 1, 64), window=24), block_size=48),
     SelfTest(
-        "attention, heads of 80, QK norm, partial RoPE", partial(_attention, heads=(1, 1, 80), rotated=0.4, normed=True)
+        "attention, heads of 80, QK norm, partial RoPE", partial(attention, heads=(1, 1, 80), rotated=0.4, normed=True)
     ),
-    SelfTest("attention, heads of 256, no RoPE", partial(_attention, heads=(2, 1, 256), rotated=0)),
-    SelfTest("attention, int8 cache", partial(_attention, heads=(4, 2, 64)), cache=torch.int8),
-    SelfTest("attention, fp8 cache", partial(_attention, heads=(4, 2, 64)), cache=torch.float8_e4m3fn),
+    SelfTest("attention, heads of 256, no RoPE", partial(attention, heads=(2, 1, 256), rotated=0)),
+    SelfTest("attention, int8 cache", partial(attention, heads=(4, 2, 64)), cache=torch.int8),
+    SelfTest("attention, fp8 cache", partial(attention, heads=(4, 2, 64)), cache=torch.float8_e4m3fn),
     SelfTest(
         "latent attention, fp8 cache",
-        partial(_attention, heads=(3, 1, 48), shapes=((0, 7), (90, 2)), rotated=1 / 6, latent=40),
+        partial(attention, heads=(3, 1, 48), shapes=((0, 7), (90, 2)), rotated=1 / 6, latent=40),
         cache=torch.float8_e4m3fn,
     ),
-    SelfTest("attention, unsplit", partial(_attention, heads=(80, 80, 16), shapes=((40, 3), (5, 1), (0, 2), (17, 1)))),
-    SelfTest("attention, fixed order", partial(_attention, heads=(4, 2, 64), window=70), invariant=True),
+    SelfTest("attention, unsplit", partial(attention, heads=(80, 80, 16), shapes=((40, 3), (5, 1), (0, 2), (17, 1)))),
+    SelfTest("attention, fixed order", partial(attention, heads=(4, 2, 64), window=70), invariant=True),
     SelfTest("matmul, fixed order", partial(_linear, rows=35, outputs=140, inputs=136, **_GATED), invariant=True),
-    SelfTest("attention, sinks, gains and an image", partial(_attention, heads=(4, 2, 64), window=24, extras=True)),
+    SelfTest("attention, sinks, gains and an image", partial(attention, heads=(4, 2, 64), window=24, extras=True)),
     SelfTest(
-        "latent attention", partial(_attention, heads=(32, 1, 576), shapes=((0, 3), (70, 1)), rotated=1 / 9, latent=512)
+        "latent attention", partial(attention, heads=(32, 1, 576), shapes=((0, 3), (70, 1)), rotated=1 / 9, latent=512)
     ),
     SelfTest(
         "latent attention, int8 cache",
-        partial(_attention, heads=(3, 1, 48), shapes=((0, 7), (300, 2)), rotated=1 / 6, latent=40),
+        partial(attention, heads=(3, 1, 48), shapes=((0, 7), (300, 2)), rotated=1 / 6, latent=40),
         cache=torch.int8,
     ),
     SelfTest("experts with biases", partial(_experts, rows=3, count=4, top_k=2, normalize=True, biased=True)),
@@ -277,7 +218,13 @@ SELF_TESTS = [
     SelfTest("experts in groups, by sigmoid", partial(_grouped_experts, sigmoid=True)),
     SelfTest("a matrix for each head, and gates", _by_head),
     SelfTest("int8, a matrix for each head", partial(_by_head, forms=["int8"])),
+    SelfTest("some ranks' experts", _some_experts),
+    SelfTest("scales, caps and norms by group", _small_operations),
+    SelfTest("attention in chunks", partial(attention, heads=(4, 2, 64), window=24, chunked=True)),
+    SelfTest("attention, a bias by distance", partial(attention, heads=(4, 2, 64), biased=True)),
+    SelfTest("sparse attention", sparse_attention),
+    SelfTest("Mamba-2", partial(delta_rule, shape=DeltaShape(2, 4, 20, 12, 4), mamba=True), more=(_STATE,)),
     SelfTest("LoRA adapters", _adapters),
-    SelfTest("gated delta rule", partial(_delta_rule, shape=DeltaShape(2, 4, 20, 12, 4)), more=(_STATE,)),
-    SelfTest("attention, split long context", partial(_attention, heads=(4, 1, 128), shapes=((2100, 3), (5, 1)))),
+    SelfTest("gated delta rule", partial(delta_rule, shape=DeltaShape(2, 4, 20, 12, 4)), more=(_STATE,)),
+    SelfTest("attention, split long context", partial(attention, heads=(4, 1, 128), shapes=((2100, 3), (5, 1)))),
 ]

@@ -6,15 +6,19 @@ from typing import Any
 
 import torch
 
+from halimede.config.checkpoint import Checkpoint
+from halimede.protocol.errors import LoadError
 from halimede.runner.transformers_backend.loading import Module
 
 SAMPLED_ROWS = 96  # at a time
+_BASELINE_TOKENS = 12
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 class Forward:
-    def __init__(self, model: Module, device: torch.device, vocab_size: int) -> None:
-        self.model, self.device, self.vocab_size = model, device, vocab_size
+    def __init__(self, model: Module, device: torch.device, vocab_size: int, rounding: torch.dtype) -> None:
+        """`rounding` is the coarsest type that its activations pass through."""
+        self.model, self.device, self.vocab_size, self.rounding = model, device, vocab_size, rounding
         self.takes = set(inspect.signature(model.forward).parameters)
         self._cache_name = next((name for name in _CACHE_NAMES if name in self.takes), None)
 
@@ -48,7 +52,7 @@ class Baseline:
     def __init__(self, forward: Forward, length: int) -> None:
         self.tokens = [(7919 * index + 11) % forward.vocab_size for index in range(length)]
         self.logits = self._plain(forward, self.tokens)
-        self._tolerance = tolerance(forward.model, forward.device)
+        self._tolerance = tolerance(forward)
         changed = [*self.tokens[:-1], (self.tokens[-1] + 1) % forward.vocab_size]
         self.causal = self.agrees(self._plain(forward, changed)[:-1])
 
@@ -68,13 +72,31 @@ class Baseline:
         return forward(tokens, range(len(tokens)), range(len(tokens)))[0]
 
 
-def tolerance(model: Module, device: torch.device) -> float:
+def check_forward(forward: Forward, checkpoint: Checkpoint, overflow: str) -> Baseline:
+    """Raises LoadError unless it runs as a decoder-only language model does."""
+    try:
+        baseline = Baseline(forward, min(_BASELINE_TOKENS, checkpoint.max_model_len))
+    except Exception as error:  # this runs the model's code, which may raise anything
+        raise checkpoint.refusal(f"it failed on a trial prompt: {type(error).__name__}: {error}") from error
+    if not baseline.logits.isfinite().all():
+        raise checkpoint.refusal(f"on a trial prompt, {overflow}")
+    if not baseline.causal:
+        raise checkpoint.refusal("its logits depend on later tokens, so it is not a decoder-only language model")
+    try:
+        forward(baseline.tokens[:1], [checkpoint.max_model_len - 1], [0])
+    except Exception as error:
+        name = type(forward.model).__name__
+        raise LoadError(f"max_model_len: {name} cannot reach {checkpoint.max_model_len} tokens: {error}") from None
+    return baseline
+
+
+def tolerance(forward: Forward) -> float:
     """How far rounding can move a row of logits, as a share of its spread.
 
     A layer rounds its hidden state about eight times, and independent errors add up as a square root. One rounding is
     the dtype's epsilon, or that of a float32 sum over the hidden size. Cards may multiply float32 with 11 bits.
     """
-    settings = model.config.get_text_config()
+    settings, device = forward.model.config.get_text_config(), forward.device
     layers, width = getattr(settings, "num_hidden_layers", 32), getattr(settings, "hidden_size", 4096)
     summing = torch.finfo(torch.float32).eps * width**0.5 if device.type == "cpu" else torch.finfo(torch.float16).eps
-    return max(torch.finfo(model.dtype).eps, summing) * (8 * layers) ** 0.5
+    return max(torch.finfo(forward.rounding).eps, summing) * (8 * layers) ** 0.5

@@ -1,25 +1,29 @@
 """Loads a model through transformers, and spreads its layers over devices."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
 from torch import nn
 from torch.utils._pytree import tree_map_only
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
-from halimede.config.quantization import stored_quantization
+from halimede.config.quantization import Quantization, stored_quantization
 from halimede.models.registry import has_own_code
-from halimede.models.weights.files import TensorFiles
-from halimede.models.weights.idle import is_idle
+from halimede.models.weights.idle import TOWER, is_idle
 from halimede.protocol.errors import LoadError
+from halimede.runner.transformers_backend.matrices import Matrices
 
 Module = Any
 """A transformers model with a language-model head."""
+
+_HOOK = "halimede"
 
 
 def read_settings(config: EngineConfig, checkpoint: Checkpoint) -> Any:
@@ -29,30 +33,46 @@ def read_settings(config: EngineConfig, checkpoint: Checkpoint) -> Any:
         if has_own_code(checkpoint):
             raise checkpoint.refusal("it needs the checkpoint's own code; read that, then pass --trust-remote-code")
         raise checkpoint.refusal(f"transformers {transformers.__version__} does not know it, and it has no code")
-    if method := stored.method if (stored := stored_quantization(checkpoint)) else config.quantization:
-        raise checkpoint.refusal(f"quantization {method} is for native families only")
-    with _model_code(checkpoint):
+    if stored_quantization(checkpoint) == Quantization("gguf"):
+        raise checkpoint.refusal("GGUF is for native families only")
+    with model_code(checkpoint):
         settings = checkpoint.for_transformers(trusted)
-    if type(settings) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not has_own_code(checkpoint):
-        raise checkpoint.refusal("it is not a decoder-only language model")
+        for each in (settings, settings.get_text_config()):
+            vars(each).pop("quantization_config", None)  # the reading of those weights is ours
+    _auto_class(checkpoint, settings)
     return settings
 
 
-def load_module(config: EngineConfig, checkpoint: Checkpoint, on_cpu: bool) -> Module:
-    settings = read_settings(config, checkpoint)
-    # Most CPUs run torch's 16-bit products several times slower than float32.
-    dtype = getattr(torch, config.dtype) if config.dtype != "auto" else torch.float32 if on_cpu else "auto"
-    if config.load_format != "dummy":
-        TensorFiles(checkpoint.path)  # names a damaged file, which transformers does not
-    with _model_code(checkpoint):
-        load = _random if config.load_format == "dummy" else _stored
-        model = load(checkpoint, settings, dtype, config.trust_remote_code)
-    _fix_rope(model, checkpoint.max_model_len)
+def _auto_class(checkpoint: Checkpoint, settings: Any) -> Any:
+    if type(settings) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or has_own_code(checkpoint):
+        return transformers.AutoModelForCausalLM
+    if type(settings) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    raise checkpoint.refusal("it is not a decoder-only language model")
+
+
+def load_module(config: EngineConfig, checkpoint: Checkpoint, matrices: Matrices, dtype: torch.dtype) -> Module:
+    settings, trusted = read_settings(config, checkpoint), config.trust_remote_code
+    with model_code(checkpoint):
+        if config.load_format == "dummy":
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(0)
+                model = build_module(checkpoint, settings, dtype, trusted)
+        else:
+            model = _stored(checkpoint, settings, dtype, trusted, matrices)
+        fix_rope(model, checkpoint.max_model_len)
     return model.eval().requires_grad_(False)
 
 
+def build_module(checkpoint: Checkpoint, settings: Any, dtype: torch.dtype, trusted: bool) -> Module:
+    """With random weights."""
+    model = _auto_class(checkpoint, settings).from_config(settings, dtype=dtype, trust_remote_code=trusted)
+    _drop_encoders(model)
+    return model
+
+
 @contextmanager
-def _model_code(checkpoint: Checkpoint) -> Iterator[None]:
+def model_code(checkpoint: Checkpoint) -> Iterator[None]:
     """The model's own code may raise anything."""
     try:
         yield
@@ -62,35 +82,88 @@ def _model_code(checkpoint: Checkpoint) -> Iterator[None]:
         raise checkpoint.refusal(f"transformers could not load it: {type(error).__name__}: {error}") from error
 
 
-def _stored(checkpoint: Checkpoint, settings: Any, dtype: torch.dtype | str, trusted: bool) -> Module:
-    loader: Any = transformers.AutoModelForCausalLM
-    model, report = loader.from_pretrained(
-        checkpoint.path,
-        config=settings,
-        dtype=dtype,
-        trust_remote_code=trusted,
-        weights_only=True,
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,  # so that they can be named below
-    )
+def _drop_encoders(model: Module) -> None:
+    """Of images and sound. It is given only text."""
+    for name in [name for name, _ in model.named_modules() if TOWER.fullmatch(name + ".")]:
+        parent, _, own = name.rpartition(".")
+        setattr(model.get_submodule(parent), own, nn.Identity())
+
+
+@register_quantization_config(_HOOK)
+class _BeforeLoading(QuantizationConfigMixin):
+    """A quantizer is transformers' way to change a model after it is built and before its weights are read."""
+
+    def __init__(self, prepare: Callable[[Module], None]) -> None:
+        self.quant_method, self.prepare = cast(Any, _HOOK), prepare
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": _HOOK}
+
+
+@register_quantizer(_HOOK)
+class _Preparer(HfQuantizer):
+    is_trainable = False
+
+    def is_serializable(self, *_: Any, **__: Any) -> bool:
+        return False
+
+    def _process_model_before_weight_loading(self, model: Module, **_: Any) -> None:
+        cast(_BeforeLoading, self.quantization_config).prepare(model)
+
+    def _process_model_after_weight_loading(self, model: Module, **_: Any) -> None:
+        self.remove_quantization_config(model)
+
+
+def _stored(checkpoint: Checkpoint, settings: Any, dtype: torch.dtype, trusted: bool, matrices: Matrices) -> Module:
+    quantized = stored_quantization(checkpoint)
+
+    def prepare(model: Module) -> None:
+        _drop_encoders(model)
+        if quantized:
+            matrices.take_quantized(model)
+
+    hook = {"quantization_config": _BeforeLoading(prepare)} if quantized or "text_config" in checkpoint.config else {}
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # it would list every tensor that we read or leave out
+    try:
+        model, report = _auto_class(checkpoint, settings).from_pretrained(
+            checkpoint.path,
+            config=settings,
+            dtype=dtype,
+            trust_remote_code=trusted,
+            weights_only=True,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that they can be named below
+            **hook,
+        )
+    finally:
+        transformers.logging.set_verbosity(verbosity)
     if missing := sorted(report["missing_keys"]):
         raise checkpoint.refusal(f"the checkpoint has no tensor {missing[0]} ({len(missing)} are missing)")
     for name, found, expected in sorted(report["mismatched_keys"]):
         raise checkpoint.refusal(f"{name} has shape {list(found)}, but config.json implies {list(expected)}")
-    unread = sorted(name for name in report["unexpected_keys"] if not is_idle(name, checkpoint))
+    unread = sorted(name for name in report["unexpected_keys"] if not (is_idle(name, checkpoint) or matrices.has(name)))
     if unread:
         raise checkpoint.refusal(f"config.json describes a model with no place for {unread[0]:.200}")
     return model
 
 
-def _random(checkpoint: Checkpoint, settings: Any, dtype: torch.dtype | str, trusted: bool) -> Module:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        chosen = (settings.dtype or torch.bfloat16) if dtype == "auto" else dtype
-        return transformers.AutoModelForCausalLM.from_config(settings, dtype=chosen, trust_remote_code=trusted)
+def widen(model: Module) -> None:
+    """To float32, but for plain embeddings, of which only the rows that are looked up are."""
+    for module in model.modules():
+        if type(module) is nn.Embedding:
+            module.register_forward_hook(lambda _, ids, rows: rows.float())
+        else:
+            for name, values in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+                if values.is_floating_point():
+                    setattr(
+                        module,
+                        name,
+                        nn.Parameter(values.float(), False) if isinstance(values, nn.Parameter) else values.float(),
+                    )
 
 
-def _fix_rope(model: Module, length: int) -> None:
+def fix_rope(model: Module, length: int) -> None:
     """transformers rescales some RoPEs by the longest position of a call. Fix them, so no request sways another."""
     for module in model.modules():
         if getattr(module, "rope_type", None) in ("dynamic", "longrope") and hasattr(module, "original_inv_freq"):
@@ -130,7 +203,9 @@ def _layers(model: Module) -> nn.ModuleList:
 
 
 def _size(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())
+    return sum(parameter.numel() for parameter in module.parameters()) + sum(
+        getattr(each, "stored_size", 0) for each in module.modules()
+    )
 
 
 def _move_inputs(device: torch.device, layer: nn.Module, args: Any, kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from contextlib import ExitStack
+from functools import cache
 
 import torch
 from loguru import logger
@@ -9,7 +10,9 @@ from loguru import logger
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.layout import plan_layout
+from halimede.config.quantization import stored_quantization
 from halimede.kernels.backend import Kernels
+from halimede.models.weights.opening import open_weights
 from halimede.protocol.cache import CacheGroup
 from halimede.protocol.errors import LoadError
 from halimede.protocol.step import Capabilities
@@ -17,12 +20,12 @@ from halimede.runner.loading.platform import Platform, choose_device, choose_pla
 from halimede.runner.memory.device import DeviceMemory
 from halimede.runner.model import CompiledModel, Model, Rank
 from halimede.runner.step.batch import BatchLimits, BatchWriter
-from halimede.runner.transformers_backend.forward import SAMPLED_ROWS, Baseline, Forward
-from halimede.runner.transformers_backend.loading import load_module, spread
-from halimede.runner.transformers_backend.own_cache import OwnCache, cache_works
+from halimede.runner.transformers_backend.forward import SAMPLED_ROWS, Baseline, Forward, check_forward
+from halimede.runner.transformers_backend.loading import load_module, model_code, spread, widen
+from halimede.runner.transformers_backend.matrices import Matrices
+from halimede.runner.transformers_backend.own_cache import OwnCache, cache_works, usual_token_bytes
+from halimede.runner.transformers_backend.packed import Calls
 from halimede.runner.transformers_backend.paged import Layer, Paged, Unsuited, trace
-
-_BASELINE_TOKENS = 12
 
 
 class TransformersModel(Model):
@@ -35,29 +38,25 @@ class TransformersModel(Model):
         indices = list(plan_layout(config).devices.values()) if several else [rank.device_index]
         devices = [choose_device(config, index) for index in reversed(indices)][::-1]  # the first ends up current
         self.memory = {device: DeviceMemory(device) for device in devices if device.type != "cpu"}
-        module = load_module(config, checkpoint, devices[0].type == "cpu")
-        counts = spread(module, devices)
-        if several:
-            logger.info("Layers by device: {}", ", ".join(f"{n} on {d}" for n, d in zip(counts, devices, strict=True)))
-        self.weight_bytes = sum(parameter.nbytes for parameter in module.parameters())
-        self._config, self.checkpoint, self.rank, self.logit_rows = (
-            config,
-            checkpoint,
-            rank,
-            config.max_num_batched_tokens,
-        )
-        self._forward = Forward(module, devices[0], checkpoint.vocab_size)
+        self._config, self.checkpoint, self.rank = config, checkpoint, rank
+        self.logit_rows, self._device = config.max_num_batched_tokens, devices[0]
         self._by_device: dict[torch.device, Kernels] = {}
         self._writers: dict[torch.device, BatchWriter] = {}
         self._layers: list[Layer] = []  # none, if it keeps its own cache
+        matrices = Matrices(open_weights(config, checkpoint), checkpoint)
+        self._stored_dtype = matrices.weights.dtype
         with ExitStack() as self._resources, torch.no_grad():
             self.platform = self._open_kernels(devices[0])
-            self.kernels, baseline = self._by_device[devices[0]], self._check()
+            self.kernels = self._by_device[devices[0]]
+            self._forward = self._load(matrices, devices)
+            baseline = check_forward(self._forward, checkpoint, self.platform.overflow)
             try:
                 self._use_paged(trace(self._forward, baseline))
             except Unsuited as reason:
                 self._use_own_cache(baseline, str(reason))
             self._resources = self._resources.pop_all()
+        self.weight_bytes = sum(parameter.nbytes for parameter in self._forward.model.parameters())
+        self.weight_bytes += sum(kernels.matrices.memory.bytes for kernels in self._by_device.values())
         self.resumes = paged = bool(self._layers)
         self.capabilities = Capabilities(0, chunking=paged, prefix_reuse=paged, speculation=paged)
 
@@ -73,30 +72,32 @@ class TransformersModel(Model):
     def close(self) -> None:
         self._resources.close()
 
-    def _check(self) -> Baseline:
-        forward, checkpoint = self._forward, self.checkpoint
-        try:
-            baseline = Baseline(forward, min(_BASELINE_TOKENS, checkpoint.max_model_len))
-        except Exception as error:  # this runs the model's code, which may raise anything
-            raise checkpoint.refusal(f"it failed on a trial prompt: {type(error).__name__}: {error}") from error
-        if not baseline.logits.isfinite().all():
-            raise checkpoint.refusal(f"on a trial prompt, {self.platform.overflow}")
-        if not baseline.causal:
-            raise checkpoint.refusal("its logits depend on later tokens, so it is not a decoder-only language model")
-        try:
-            forward(baseline.tokens[:1], [checkpoint.max_model_len - 1], [0])
-        except (IndexError, RuntimeError) as error:
-            name = type(forward.model).__name__
-            raise LoadError(f"max_model_len: {name} cannot reach {checkpoint.max_model_len} tokens: {error}") from None
-        return baseline
+    def _load(self, matrices: Matrices, devices: list[torch.device]) -> Forward:
+        """Matrices go to our kernels if they are quantized, and on a CPU, where torch's products are slower."""
+        config, checkpoint, precision = self._config, self.checkpoint, self.platform.precision
+        module = load_module(config, checkpoint, matrices, precision.weights)
+        counts = spread(module, devices)
+        if len(devices) > 1:
+            logger.info("Layers by device: {}", ", ".join(f"{n} on {d}" for n, d in zip(counts, devices, strict=True)))
+        quantized = bool(config.quantization or stored_quantization(checkpoint))
+        with model_code(checkpoint):
+            if quantized or self.platform.kind == "cpu":
+                matrices.replace(module, cache(lambda device: Calls(self._kernels_on(device))))
+            if self.kernels.dtype == torch.float32:
+                widen(module)
+        coarse = precision.bfloat16_products or (quantized and self.platform.kind != "reference")
+        return Forward(module, devices[0], checkpoint.vocab_size, torch.bfloat16 if coarse else self.kernels.dtype)
+
+    def _kernels_on(self, device: torch.device) -> Kernels:
+        if device not in self._by_device:
+            self._open_kernels(device)
+        return self._by_device[device]
 
     def _use_paged(self, layers: list[Layer]) -> None:
         logger.info(
             "{} runs on transformers' code, with paged attention and batching", type(self._forward.model).__name__
         )
-        for device in {layer.device for layer in layers} - self._by_device.keys():
-            self._open_kernels(device)
-        self._layers = [Layer(self._by_device[device].add_attention(core), device) for core, device in layers]
+        self._layers = [Layer(self._kernels_on(device).add_attention(core), device) for core, device in layers]
         self._block_bytes = {device: self._by_device[device].layout.block_bytes for _, device in layers}
 
     def _use_own_cache(self, baseline: Baseline, reason: str) -> None:
@@ -114,18 +115,15 @@ class TransformersModel(Model):
             how,
         )
         # The blocks hold nothing. They make the scheduler admit only what a KV cache of the usual size would fit.
-        settings = module.config.get_text_config()
-        heads = getattr(settings, "num_attention_heads", 0) or 1
-        width = getattr(settings, "hidden_size", 4096) * (getattr(settings, "num_key_value_heads", 0) or heads) // heads
-        token_bytes = 2 * getattr(settings, "num_hidden_layers", 32) * width * module.dtype.itemsize
-        self._block_bytes = {self.kernels.device: token_bytes * self._config.block_size}
+        self._block_bytes = {
+            self.kernels.device: usual_token_bytes(module, self.kernels.dtype) * self._config.block_size
+        }
 
     def _open_kernels(self, device: torch.device) -> Platform:
-        # torch's threads do the matmuls here, and a second pool of spinning threads would fight them for the cores.
-        config = self._config.model_copy(update={"threads": 1, "enforce_eager": True, "cpu_products": "float32"})
+        config = self._config.model_copy(update={"enforce_eager": True})
         tokens, full = config.max_num_batched_tokens, CacheGroup.full(config.block_size, self.checkpoint.max_model_len)
-        platform = choose_platform(config, self._forward.model.dtype, device.index or 0)
-        choose_device(config, self._forward.device.index or 0)  # the first stays the current one
+        platform = choose_platform(config, self._stored_dtype, device.index or 0)
+        choose_device(config, self._device.index or 0)  # the first stays the current one
         self._writers[device] = platform.writer(
             BatchLimits(tokens, min(tokens, config.max_num_seqs), (full,), SAMPLED_ROWS)
         )

@@ -59,3 +59,11 @@ def cache_works(forward: Forward, baseline: Baseline) -> bool:
     except Exception:  # code written for another transformers mostly breaks on its cache classes
         return False
     return baseline.agrees(torch.cat(found))
+
+
+def usual_token_bytes(model: Any, dtype: torch.dtype) -> int:
+    """Of a KV cache for a model of this size."""
+    settings = model.config.get_text_config().to_dict()
+    heads = settings.get("num_attention_heads") or 1
+    width = (settings.get("hidden_size") or 4096) * (settings.get("num_key_value_heads") or heads) // heads
+    return 2 * (settings.get("num_hidden_layers") or 32) * width * dtype.itemsize

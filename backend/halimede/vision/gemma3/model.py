@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from halimede.config.checkpoint import Checkpoint
 from halimede.config.vision import read_vision
 from halimede.kernels.backend import Kernels
 from halimede.models.gemma import Gemma3
@@ -13,7 +14,9 @@ from halimede.vision.gemma3.settings import Gemma3Vision
 
 
 class Gemma3VL(VisionDecoder, Gemma3):
-    whole_images = True
+    @classmethod
+    def whole_image_tokens(cls, checkpoint: Checkpoint) -> int:
+        return 0 if checkpoint.text_only else int(checkpoint.config.get("mm_tokens_per_image") or 256)
 
     def load_encoder(self) -> Encoder:
         vision = read_vision(Gemma3Vision, self.checkpoint)

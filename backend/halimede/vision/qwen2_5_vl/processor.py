@@ -1,7 +1,7 @@
 """Qwen2.5-VL: a video is pairs of frames with no text between them, whose positions in time follow its clock."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -10,11 +10,13 @@ from halimede.processing.images.video_processor import VideoCut
 from halimede.processing.processor import Prompt
 from halimede.protocol.errors import InvalidRequest
 from halimede.vision.qwen.processor import QwenProcessor
+from halimede.vision.qwen.settings import QwenVision
 from halimede.vision.qwen2_5_vl.settings import SPARE_POSITIONS, Qwen2_5Video, Qwen2_5Vision
 
 
 class Qwen2_5VLProcessor(QwenProcessor):
-    vision_class, video_class = Qwen2_5Vision, Qwen2_5Video
+    vision_class: ClassVar[type[QwenVision]] = Qwen2_5Vision
+    video_class = Qwen2_5Video
     vision: Qwen2_5Vision
     video_settings: Qwen2_5Video
 
@@ -45,8 +47,12 @@ class Qwen2_5VLProcessor(QwenProcessor):
             share = int(s.max_video_tokens * self.token_side**2 * 0.9) * depth // len(numbers)
             most = max(min(most, share), int(least * 1.05))
         size = self.fit(clip.size, min(least, most), most)
-        # In float32, to round as transformers does.
-        step = np.float32(self.vision.tokens_per_second) * np.float32(depth / (len(numbers) / clip.count * clip.fps))
+        step = np.float32(self.time_step(clip, len(numbers)))
         *times, last = (np.arange(len(pairs), dtype=np.float32) * step).astype(int).tolist()
         places = [*((time, 0) for time in times), (last, max(last + 1, max(size) // self.token_side))]
         return VideoCut(self.video_placeholder * len(pairs), pairs, [size], places)
+
+    def time_step(self, clip: Clip, frames: int) -> float:
+        """From one pair to the next. In float32, to round as transformers does."""
+        seconds = self.vision.temporal_patch_size / (frames / clip.count * clip.fps)
+        return float(np.float32(self.vision.tokens_per_second) * np.float32(seconds))

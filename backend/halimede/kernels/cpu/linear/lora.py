@@ -76,8 +76,8 @@ def apply(ops: "CpuOps", y: Buffer, x: Buffer, lora: Lora, scale: float = 1.0, a
     ops.launch(
         expand, Grid(rows.job_count, 1, len(lora.tasks)), y=y.tensor, stride=y.width, low=low.tensor, b=lora.b,
         slot_size=lora.b.stride(0), ranks=lora.ranks, parts=parts, rank=lora.rank, tasks=lora.tasks, firsts=lora.firsts,
-        jobs=rows.jobs, order=rows.order, adding=adding, gains=lora.gains, offsets=lora.offsets, outputs=lora.bounds[-1],
-        scale=scale,
+        jobs=rows.jobs, order=rows.order, adding=adding, gains=lora.gains, offsets=lora.offsets,
+        outputs=lora.bounds[-1], scale=scale,
     )  # fmt: skip
     return y
 

@@ -80,7 +80,8 @@ def delta_rule(ops: "GpuOps", x: Tensor, layer: DeltaRule) -> Tensor:
     _remember[sequences, s.key_heads](x=x, drafts=batch.drafts, **common, TAPS=s.taps, WIDTH=wide(row))
     _gated_norm[len(x), s.value_heads](
         out=out, results=results, z=x[:, s.key_heads * s.channels :], weight=norm and norm.weight,
-        eps=norm.eps if norm else 0.0, STRIDE=x.stride(0), HEADS=s.value_heads, DIM=s.value_dim, WIDTH=wide(s.value_dim),
+        eps=norm.eps if norm else 0.0, STRIDE=x.stride(0), HEADS=s.value_heads, DIM=s.value_dim,
+        WIDTH=wide(s.value_dim),
     )  # fmt: skip
     return out
 

@@ -44,7 +44,7 @@ def padded(size: int) -> int:
 class Contexts(NamedTuple):
     """The sequences that a launch attends within."""
 
-    count: int
+    sequences: int
     starts: Tensor
     lengths: Tensor
     tables: Tensor
@@ -54,7 +54,7 @@ class Contexts(NamedTuple):
 def attend(tile: AttentionTile, ops: "GpuOps", q: Tensor, layer: Attention, contexts: Contexts | None = None) -> Tensor:
     batch, dim = ops.batch, layer.value_dim
     contexts = contexts or Contexts(ops.context.sequences, batch.starts, batch.lengths, batch.table_of(layer))
-    sequences, table = contexts.count, contexts.tables
+    sequences, table = contexts.sequences, contexts.tables
     queries, invariant = layer.heads // layer.kv_heads, ops.kernels.precision.batch_invariant
     group = max(size for size in range(1, tile.rows + 1) if queries % size == 0)  # of heads in a tile
     tiles, parts = (len(q) - sequences) // (tile.rows // group) + sequences, layer.heads // group
@@ -202,8 +202,8 @@ def _join(sums, peak, total, more, more_peak, more_total):
 
 @triton.jit(do_not_specialize=["sequences", "segments", "table_stride"])
 def _attend(
-    out, partials, arrivals, q, cache, scales, sinks, ahead, distance_bias, tables, starts, lengths, sequences, segments,
-    block_stride, scale_stride, table_stride, window, scale, value_scale,
+    out, partials, arrivals, q, cache, scales, sinks, ahead, distance_bias, tables, starts, lengths, sequences,
+    segments, block_stride, scale_stride, table_stride, window, scale, value_scale,
     GROUP: tl.constexpr, QUERIES: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROPE: tl.constexpr,
     PAGE: tl.constexpr, SEQUENCES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, WIDTH: tl.constexpr,
     ROPE_WIDTH: tl.constexpr, SEGMENT: tl.constexpr, LEAST_SEGMENT: tl.constexpr, DIAGONAL: tl.constexpr,

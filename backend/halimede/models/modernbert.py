@@ -5,13 +5,13 @@ from typing import Literal
 
 import torch
 import torch.nn.functional as F
-from halimede.models.bidirectional import Bidirectional
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from halimede.config.checkpoint import rope_settings
 from halimede.kernels.layers import Norm, Rope
 from halimede.kernels.linear import Rows
 from halimede.kernels.ops import Ops
+from halimede.models.bidirectional import Bidirectional
 from halimede.models.config import ModelConfig
 from halimede.models.layers import MLP, Block, Dense, FeedForward, Hidden, Mixer, ReadDense, SelfAttention
 from halimede.models.sharding import column_share, scaled
