@@ -77,7 +77,8 @@ class StoredFormats:
             return _modelopt(settings)
         if stored.method in _BITS:
             return stored.method, _BITS[stored.method]
-        about = next(iter((settings.get("config_groups") or {}).values()), {}).get("weights") or {}
+        groups: list[dict[str, Any]] = list((settings.get("config_groups") or {}).values())
+        about = (groups[0].get("weights") if groups else None) or {}
         bits, group = about.get("num_bits") or settings.get("bits") or 4, min(stored.spans, default=1 << 20)
         if about.get("type") == "float":
             kind = "fp8" if bits == 8 else "nvfp4" if group == 16 else "mxfp4"

@@ -26,9 +26,13 @@ def matrix_modules(model: nn.Module) -> Iterator[tuple[str, Any, tuple[str, ...]
     for name, module in list(model.named_modules()):
         if type(module) is nn.Linear:
             yield name, module, ("weight",)
-        elif hasattr(module, "_apply_gate") and hasattr(module, "has_gate"):
-            if not getattr(module, "has_post_expert_norm", False):
-                yield name, module, ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
+        elif _is_experts(module):
+            yield name, module, ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
+
+
+def _is_experts(module: nn.Module) -> bool:
+    known = hasattr(module, "_apply_gate") and hasattr(module, "has_gate")
+    return known and not getattr(module, "has_post_expert_norm", False)
 
 
 class Matrices:
@@ -66,7 +70,7 @@ class Matrices:
         )
 
     def has(self, name: str) -> bool:
-        """Whether a tensor that transformers found no place for, under its own name for it, belongs to a matrix here."""
+        """Whether a tensor that transformers found no place for belongs to a matrix here."""
         module = name.rpartition(".")[0]
         taken = name.endswith(CACHE_SCALES) or self.weights.was_read(name)
         return taken or any(part in self._modules for part in (module, module.rsplit(".", 2)[0]))

@@ -19,7 +19,7 @@ from numba.extending import overload
 from halimede.config.caches import cache_home
 from halimede.config.progress import Progress
 from halimede.kernels.cpu.runtime.simd import Pointer
-from halimede.kernels.cpu.runtime.target import MATRIX_UNIT, TARGET
+from halimede.kernels.cpu.runtime.target import DOTS, MATRIX_UNIT, TARGET
 from halimede.kernels.sampling import HUGE, NONE_ALLOWED, NOT_FINITE, WATERMARK_BIAS
 from halimede.kernels.weights.formats import FP4_DOUBLED, GROUP, TABLES, Format
 
@@ -120,7 +120,7 @@ def _cache_folder() -> Path | None:
     """Numba notices changes to a kernel's own file only, so the folder is named after all that kernels are made of."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in sources) + str(_CONSTANTS).encode()).hexdigest()
-    folder = cache_home() / "kernels" / f"{TARGET.name}-{MATRIX_UNIT}-{digest[:16]}"
+    folder = cache_home() / "kernels" / f"{TARGET.name}-{DOTS}-{MATRIX_UNIT}-{digest[:16]}"
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     if os.access(folder, os.W_OK):
