@@ -19,6 +19,8 @@ def make_adapter(path, base, seed=0, size=0.1, load=load_oracle, **settings):
         for name, parameter in model.named_parameters():
             if "lora_B" in name or "lora_embedding" in name:
                 parameter.normal_(0, size)
+            elif "lora_magnitude_vector" in name or "modules_to_save" in name:
+                parameter.mul_(1 + 0.2 * torch.randn_like(parameter))
         model.save_pretrained(path)
     return model
 

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from tests.checkpoints import TINY, edit_json, write_tokenizer
+from tests.models.families import GEMMA_4
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _TEMPLATE = (
@@ -22,7 +23,7 @@ _COLOURS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.2, 0.25]}
 _GEMMA_TOKENS = {"boi_token": "<start_of_image>", "image_token": "<image_soft_token>", "eoi_token": "<end_of_image>"}
 _LLAVA_NAMES = {r"^model\.": "", r"^language_model\.": "language_model.model.", "^lm_head": "language_model.lm_head"}
 _OLDER_NAMES = {
-    "qwen2_5_vl": {r"^model\.visual": "visual", r"^model\.language_model": "model"},
+    **{kind: {r"^model\.visual": "visual", r"^model\.language_model": "model"} for kind in ("qwen2_vl", "qwen2_5_vl")},
     "mistral3": _LLAVA_NAMES,
     "gemma3": _LLAVA_NAMES | {r"^vision_tower\.": "vision_tower.vision_model."},
 }
@@ -81,8 +82,11 @@ def _qwen(model_type):
     text = TINY | {"vocab_size": 1004, "rope_theta": 100.0}
     vision = _VISION | {"depth": 4, "num_heads": 2, "out_hidden_size": 64}
     settings = {"patch_size": 4, "temporal_patch_size": 2, "merge_size": 2}
+    if model_type == "qwen2_vl":
+        vision = {"depth": 3, "num_heads": 2, "embed_dim": 32, "hidden_size": 64, "mlp_ratio": 2, "patch_size": 4}
     if model_type == "qwen2_5_vl":
-        vision |= {"window_size": 24, "fullatt_block_indexes": [1], "tokens_per_second": 3, "in_chans": 3}
+        vision |= {"window_size": 24, "fullatt_block_indexes": [1, 3], "tokens_per_second": 3, "in_chans": 3}
+    if model_type.startswith("qwen2"):
         config = text | {"rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}, "sliding_window": 1024}
         config |= {"vision_config": vision, "use_sliding_window": False, "tie_word_embeddings": False}
         return tokens, "".join(tokens[:3]), config | ids, settings | {"min_pixels": 16 * 16, "max_pixels": 64 * 64}
@@ -127,11 +131,22 @@ def _gemma3(_):
     return list(_GEMMA_TOKENS.values()), "<start_of_image>", config, settings
 
 
+def _gemma4(_):
+    text = TINY | GEMMA_4 | {"num_hidden_layers": 3, "sliding_window": 12, "use_bidirectional_attention": "vision"}
+    vision = _VISION | {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}
+    vision |= {"pooling_kernel_size": 2, "position_embedding_size": 600, "standardize": True}
+    config = {"text_config": text, "vision_config": vision, "audio_config": None}
+    config |= {"boi_token_id": 1000, "image_token_id": 1001, "eoi_token_id": 1002}
+    settings = {"patch_size": 4, "pooling_kernel_size": 2, "max_soft_tokens": 70}
+    return ["<|image>", "<|image|>", "<image|>"], "<|image|>", config, settings
+
+
 IMAGE_FAMILIES = {
     **dict.fromkeys(("idefics3", "smolvlm"), _idefics3),
-    **dict.fromkeys(("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _qwen),
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _qwen),
     **dict.fromkeys(("mistral3", "ministral3"), _mistral3),
     "gemma3": _gemma3,
+    "gemma4": _gemma4,
 }
 
 
@@ -160,23 +175,32 @@ def write_small_files(path, family):
     return path
 
 
-def make_image_checkpoint(path, family, published=True):
-    """With `published`, config.json and the tensors are those of the family's first release, else as saved today."""
+def make_image_checkpoint(path, family, published=True, change=None):
+    """With `published`, config.json and the tensors are those of the family's first release, else as saved today.
+
+    `change` may edit the small files first.
+    """
     import torch
     import transformers
     from safetensors.torch import save_file
 
     torch.manual_seed(0)
-    config = transformers.AutoConfig.from_pretrained(write_small_files(path, family))
+    path = write_small_files(path, family)
+    if change:
+        change(path)
+    config = transformers.AutoConfig.from_pretrained(path)
     config.tie_word_embeddings &= family != "mistral3"
     model = transformers.AutoModelForImageTextToText.from_config(config)
     for parameter in model.parameters():
         parameter.data = 0.2 * torch.randn_like(parameter) + (parameter.data if parameter.dim() == 1 else 0)
+    for name, buffer in model.named_buffers():
+        buffer.data = torch.rand_like(buffer) + 0.5 if re.search("std_|layer_scalar", name) else buffer.data
     if not published:
         model.save_pretrained(path)
         return Path(path)
     tensors = {}
-    for name, tensor in model.named_parameters():
+    saved = model.state_dict()
+    for name, tensor in [*model.named_parameters(), *(each for each in model.named_buffers() if each[0] in saved)]:
         for pattern, older in _OLDER_NAMES.get(config.model_type, {}).items():
             name = re.sub(pattern, older, name)
         turned = family == "qwen3_vl_moe" and ".experts." in name
@@ -210,6 +234,11 @@ def oracle_inputs(model, *parts, **settings):
         cutter = transformers.Gemma3ImageProcessorPil.from_pretrained(model)
         processor = transformers.Gemma3Processor(cutter, tokenizer, image_seq_length=16)
         return dict(processor(text=text, images=images, return_tensors="pt", **settings))
+    if kind == "gemma4":
+        inputs = transformers.Gemma4ImageProcessorPil.from_pretrained(model, **settings)(images, return_tensors="pt")
+        spans = [f"<|image>{'<|image|>' * int(count)}<image|>" for count in inputs.pop("num_soft_tokens_per_image")]
+        ids = _filled(tokenizer, text, "<|image|>", spans)
+        return {**inputs, "input_ids": ids, "mm_token_type_ids": (ids == 1001).int()}
     if kind == "mistral3":
         cutter = transformers.PixtralImageProcessorPil.from_pretrained(model, patch_size=8, **settings)
         inputs = cutter(images, return_tensors="pt")

@@ -16,15 +16,21 @@ from tests.checkpoints import load_oracle, make_checkpoint
 from tests.models.ranks import llm_on_threads, open_ranks
 from tests.pictures import conversation, load_image_oracle, make_image_checkpoint, noise
 
-STORED, SEEING = ["gguf", "W4A16"], ["qwen3_5", "gemma3", "idefics3"]  # recurrent, windowed and full, with images
+STORED, SEEING = (
+    ["gguf", "W4A16", "NVFP4A16"],
+    ["qwen3_5", "gemma3", "idefics3"],
+)  # recurrent, windowed and full, with images
+LATER = ["nemotron_h", "glm_moe_dsa", "gemma4_text", "llama4_text", "granitemoehybrid", "deepseek_v32", "minimax_m2"]
+LATER += ["glm4_moe_lite"]
 CHOICES = {
-    "model": ["llama", "gemma3_text", "deepseek_v3", "qwen3_next", "gpt_oss", *STORED, *SEEING],
+    "model": ["llama", "gemma3_text", "deepseek_v3", "qwen3_next", "gpt_oss", *STORED, *SEEING, *LATER],
     "quantization": [None, "int8", "int4", "fp8"],
     "kv_cache_dtype": ["auto", "int8"],  # both go with the host's matrix unit, if it has one
     "adapters": [False, True, True],
     "draft": [None, "ngram", "model", "self"],
     "tp": [1, 2],
     "pp": [1, 2],
+    "enable_expert_parallel": [False, True],
     "swap_space": [0, 0.01],
     "max_num_batched_tokens": [19, 64, 512],
 }
@@ -100,7 +106,7 @@ def run(drawn, made, draft, rng, settings=(), count=8, tokens=40):
     model, adapters = made
     same = {name: drawn[name] for name in ("quantization", "kv_cache_dtype", "tp")} | {"max_model_len": LONGEST}
     same |= {"lora_modules": adapters, "max_loras": rng.randint(1, 2)} if drawn["adapters"] else {}
-    same |= dict(settings)
+    same |= {"enable_expert_parallel": drawn.get("enable_expert_parallel", False), **dict(settings)}
     drafts = {"ngram": {"num_draft_tokens": 4}, "self": {"self_draft": True}}
     drafts["model"] = {"draft_model": str(draft[0])}
     more = {name: drawn[name] for name in ("pp", "swap_space", "max_num_batched_tokens")}

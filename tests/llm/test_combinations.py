@@ -15,7 +15,7 @@ def files(family, tmp_path_factory):
     return file_maker(family, tmp_path_factory)
 
 
-@pytest.mark.parametrize(("seed", "count"), [(0, 10), pytest.param(1, 100, marks=pytest.mark.long)])
+@pytest.mark.parametrize(("seed", "count"), [(0, 14), pytest.param(1, 120, marks=pytest.mark.long)])
 def test_any_combination_gives_each_request_its_solo_bits(files, seed, count):
     happened = Counter()
     for index, drawn in enumerate(draw(seed, count)):
@@ -29,10 +29,9 @@ def test_any_combination_gives_each_request_its_solo_bits(files, seed, count):
     [
         ({"model_impl": "transformers", "enable_lora": True}, "LoRA: needs a native family"),
         ({"model_impl": "transformers", "convert": "embed"}, "pooling: needs a native family"),
-        ({"model_impl": "transformers", "quantization": "int4"}, "quantiz"),
         ({"convert": "embed", "num_draft_tokens": 3}, "speculation: is for a model that generates"),
     ],
-    ids=range(4),
+    ids=range(3),
 )
 def test_what_does_not_combine_is_refused_at_start(tiny_model, settings, cause):
     with pytest.raises(LoadError, match=cause):

@@ -128,8 +128,8 @@ FIRST = "base_model.model.model.layers.0.self_attn.o_proj."
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        ({"use_dora": True}, "use_dora: Halimede lacks DoRA"),
-        ({"modules_to_save": ["norm"]}, "lacks saved modules"),
+        ({"use_dora": True, "target_modules": ["embed_tokens"]}, "lacks DoRA on an embedding"),
+        ({"modules_to_save": ["norm"]}, "no part of LoRA or of a classifier's head"),
         ({"r": 32}, "its rank, 32, is above max_lora_rank, which is 16"),
         ({"init_lora_weights": "pissa"}, "'pissa' changes the base"),
         ({"hidden_size": 32}, r"another base model .* there and \[\d+, 64\] here"),
@@ -142,7 +142,7 @@ FIRST = "base_model.model.model.layers.0.self_attn.o_proj."
         (change_tensors(lambda t: t[FIRST + "lora_B.weight"].fill_(torch.nan)), "not finite"),
         (
             change_tensors(lambda t: t.update({FIRST + "lora_magnitude_vector": torch.ones(64)})),
-            "no part of plain LoRA",
+            "lora_magnitude_vector tensors do not fit use_dora",
         ),
         (change_tensors(lambda t: t["base_model.model.lm_head.base_layer.weight"][7].add_(1)), "lm_head that is not"),
         (lambda folder: (folder / WEIGHTS).write_bytes(b"version https://git-lfs"), "truncated"),

@@ -18,6 +18,8 @@ CASES = [  # the family, its second adapter's settings, and the layout
     ("llama", {"target_modules": ["k_proj", "down_proj", *TABLES]}, {"kernels": "reference", "tp": 2}),
     ("qwen3", {"target_modules": TABLES[:1]}, {}),  # tied
     ("qwen3", {"target_modules": TABLES[1:]}, {"pp": 2}),
+    ("llama", {"use_dora": True}, {"tp": 2}),
+    ("qwen2", {"use_dora": True, "target_modules": ["q_proj", "down_proj", "lm_head"]}, {"kernels": "reference"}),
     ("gemma3_text", {"target_modules": TABLES}, {}),
     ("gpt2", {"target_modules": ["c_attn", "c_fc", "wte"]}, {"tp": 2}),
     ("glm4", {"r": 16}, {"tp": 2}),

@@ -139,7 +139,7 @@ def build_case(path, kind):
     config = CASES[kind]
     if kind not in MINICPM:
         known, changes = RENAMED.get(kind, (kind, {}))
-        oracle = load_oracle(make_checkpoint(path, known, num_hidden_layers=3, **config))
+        oracle = load_oracle(make_checkpoint(path, known, **{"num_hidden_layers": 3} | config))
         edit_json(path / "config.json", model_type=kind, **changes)
         return functools.partial(oracle_logits, oracle)
     # Qwen2's tensors are Llama's with a bias on Q, K and V, which these configs do not mention.

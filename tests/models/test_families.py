@@ -64,6 +64,16 @@ def test_uneven_shares(case, kind):
     assert distance(*case(kind), tp=3, pp=2) < 1e-3
 
 
+@pytest.mark.parametrize("kind", ["mixtral", "deepseek_v3", "gpt_oss", "llama4_text", "nemotron_h", "gemma4_text"])
+def test_expert_parallelism_gives_each_rank_whole_experts(case, kind):
+    assert distance(*case(kind), tp=3, enable_expert_parallel=True) < 1e-3
+
+
+def test_expert_parallelism_needs_an_expert_for_each_rank(tmp_path):
+    with pytest.raises(LoadError, match="3 ranks are too many for 2 experts"):
+        open_ranks(make_checkpoint(tmp_path, "mixtral", num_local_experts=2), tp=3, enable_expert_parallel=True)
+
+
 def test_older_qwen_config_gives_its_windows_by_max_window_layers(case, tmp_path):
     path, expected = case("qwen2")
     assert distance(changed_copy(path, tmp_path, ["layer_types"]), expected) < 1e-3

@@ -32,11 +32,12 @@ def test_modelopts_codes_are_never_served_without_their_scales(model, settings):
             tensors[f"{name}_scale"] = scale = tensors[name].abs().max().float() / 448
             tensors[name] = (tensors[name].float() / scale).to(torch.float8_e4m3fn)
 
+    before = logits(model, **settings)
     edit_tensors(model, quantize)
     assert "_proj.weight" in refusal(model, **settings)
     about = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": None}}
     (model / "hf_quant_config.json").write_text(json.dumps(about))
-    assert "hf_quant_config.json marks it as quantized by ModelOpt" in refusal(model, **settings)
+    assert torch.cosine_similarity(logits(model, **settings), before, dim=-1).min() > 0.9
 
 
 @pytest.mark.parametrize("settings", PATHS, ids=str)

@@ -5,11 +5,13 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from safetensors.torch import save_file
 
 from halimede import LLM, InvalidRequest, LoadError
 from tests.adapters import make_adapter
 from tests.checkpoints import edit_json
+from tests.models.families import MIXED
 from tests.models.ranks import llm_on_threads
 from tests.pooling.models import TEXTS, make_pooling_model, run, vectors, write_modules
 
@@ -20,6 +22,12 @@ WAYS = {
     "mean_sqrt_len_tokens": lambda states: states.sum(0) / len(states) ** 0.5,
     "weightedmean_tokens": lambda states: (weights := torch.arange(1.0, len(states) + 1)) @ states / weights.sum(),
     "lasttoken": lambda states: states[-1],
+}
+ENCODERS = {
+    "mpnet": {},
+    "nomic_bert": {"num_key_value_heads": 4},
+    "modernbert": {"num_key_value_heads": 4, "local_attention": 16},
+    "gemma3_text": {"use_bidirectional_attention": True, "head_dim": 16, "sliding_window": 20, "layer_types": MIXED},
 }
 LABELLED = "AutoModelForSequenceClassification"
 
@@ -35,6 +43,7 @@ def pooled(model, path, modes, texts=TEXTS):
         ("bert", ["cls_token"], {"tp": 2, "pp": 2}),
         ("bert", list(WAYS), {"kernels": "reference"}),
         ("xlm-roberta", ["mean_tokens"], {"pp": 3}),
+        *((kind, ["mean_tokens"], layout) for kind in ENCODERS for layout in ({}, {"tp": 2, "pp": 2})),
         ("qwen3", ["lasttoken"], {}),
         ("qwen3", ["cls_token"], {"tp": 2}),
         ("llama", list(WAYS), {}),
@@ -42,7 +51,8 @@ def pooled(model, path, modes, texts=TEXTS):
     ids=lambda value: str(value)[:24],
 )
 def test_vectors_are_those_of_transformers_in_any_batch(tmp_path, kind, modes, layout):
-    wanted, found = pooled(make_pooling_model(tmp_path, kind, modes=modes), tmp_path, modes), []
+    model = make_pooling_model(tmp_path, kind, modes=modes, **ENCODERS.get(kind, {}))
+    wanted, found = pooled(model, tmp_path, modes), []
     for budget in (23, 512):
         with llm_on_threads(tmp_path, max_num_batched_tokens=budget, **layout) as llm:
             found += [vectors(llm.embed(TEXTS)), torch.cat([vectors(llm.embed(text)) for text in TEXTS])]
@@ -93,10 +103,13 @@ def test_dense_layers_a_prompt_and_shorter_vectors(tmp_path):
             llm.embed(TEXTS, dimensions=25)
 
 
-@pytest.mark.parametrize(("kind", "labels"), [("bert", 1), ("bert", 3), ("xlm-roberta", 1), ("qwen2", 1), ("qwen2", 2)])
+@pytest.mark.parametrize(
+    ("kind", "labels"),
+    [("bert", 1), ("bert", 3), ("xlm-roberta", 1), ("qwen2", 1), ("qwen2", 2), ("mpnet", 3), ("modernbert", 1)],
+)
 def test_classifiers_and_rerankers(tmp_path, kind, labels):
     names = {"id2label": {index: f"kind {index}" for index in range(labels)}}
-    model = make_pooling_model(tmp_path, kind, LABELLED, **names)
+    model = make_pooling_model(tmp_path, kind, LABELLED, **names, **ENCODERS.get(kind, {}))
     squash = torch.sigmoid if labels == 1 else lambda logits: logits.softmax(0)
     with llm_on_threads(tmp_path) as llm:
         for text, output in zip(TEXTS, llm.classify(TEXTS), strict=True):
@@ -110,6 +123,40 @@ def test_classifiers_and_rerankers(tmp_path, kind, labels):
         wanted = [float(run(model, tmp_path, *pair).logits) for pair in zip(TEXTS, reversed(TEXTS), strict=True)]
         found = llm.score(TEXTS, TEXTS[::-1], use_activation=False)
         assert [each.outputs.score for each in found] == pytest.approx(wanted, abs=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["bert", "xlm-roberta", "qwen2", "modernbert"])
+def test_an_adapter_brings_the_head_that_peft_saved(tmp_path, kind):
+    model = make_pooling_model(base := tmp_path / "base", kind, LABELLED, num_labels=3, **ENCODERS.get(kind, {}))
+
+    def odds(model):
+        return torch.cat([run(model, base, text).logits.softmax(1) for text in TEXTS])
+
+    plain = odds(model)
+    adapted = odds(make_adapter(tmp_path / "a", base, load=lambda _: model, task_type="SEQ_CLS"))
+    with llm_on_threads(base, lora_modules={"a": tmp_path / "a"}) as llm:
+        for wanted, name in ((adapted, "a"), (plain, None)):
+            found = torch.tensor([each.outputs.probs for each in llm.classify(TEXTS, lora_name=name)])
+            assert (found - wanted).abs().max() < 1e-4 < (plain - adapted).abs().max()
+
+
+def test_a_classifiers_adapter_on_a_generator_is_served_as_the_model(tmp_path):
+    make_pooling_model(base := tmp_path / "base", "qwen2", "AutoModelForCausalLM")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(base, num_labels=5)
+    adapted = make_adapter(tmp_path / "a", base, load=lambda _: model, task_type="SEQ_CLS")
+    with llm_on_threads(tmp_path / "a") as llm:
+        wanted = run(adapted, base, TEXTS[1]).logits[0].softmax(0)
+        assert llm.classify(TEXTS[1])[0].outputs.probs == pytest.approx(wanted.tolist(), abs=1e-4)
+
+
+@pytest.mark.long
+def test_the_real_mpnet_gives_transformers_vectors():
+    name = "sentence-transformers/all-mpnet-base-v2"
+    model = transformers.AutoModel.from_pretrained(name).requires_grad_(False)
+    with LLM(name, kv_cache_dtype="float32") as llm:
+        outputs = llm.embed([*TEXTS, "Neptune has many moons. " * 50])
+    wanted = torch.stack([model(torch.tensor([each.prompt_token_ids]))[0][0].mean(0) for each in outputs])
+    assert (vectors(outputs) - F.normalize(wanted)).abs().max() < 1e-4
 
 
 def test_qwen3s_original_reranker_reads_two_logits_after_its_template(tmp_path):
@@ -181,7 +228,7 @@ def test_bad_requests(short, call, cause):
         ),
         (lambda path: edit_json(path / "config.json", architectures=["BertForMaskedLM"]), {}, "--convert embed"),
         (
-            lambda path: edit_json(path / "config.json", model_type="mpnet"),
+            lambda path: edit_json(path / "config.json", model_type="electra"),
             {"convert": "embed"},
             "pooling needs a native",
         ),

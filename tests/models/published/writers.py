@@ -105,7 +105,9 @@ def _writer(module, settings):
     if listed := settings.get("quantized_layers"):
         algorithm = listed.get(module, {}).get("quant_algo")
         return algorithm and (lambda values: modelopt(values, algorithm))
-    patterns = [each for key in ("modules_to_not_convert", "ignore", "exclude_modules") for each in settings.get(key) or ()]
+    patterns = [
+        each for key in ("modules_to_not_convert", "ignore", "exclude_modules") for each in settings.get(key) or ()
+    ]
     if _NEVER_QUANTIZED.search(module) or any(_names(each, module) for each in patterns):
         return None
     method = settings["quant_method"]

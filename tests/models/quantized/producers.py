@@ -85,7 +85,7 @@ def compressed_tensors(source, folder, scheme):
     """One of its preset schemes. The head and one layer are left alone."""
     from compressed_tensors import quantization as q
     from compressed_tensors.compressors import ModelCompressor
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     model, floats = load_oracle(source), {}
     ignored = ["lm_head", "model.layers.1.self_attn.k_proj"]
@@ -94,17 +94,50 @@ def compressed_tensors(source, folder, scheme):
         if hasattr(layer, "weight_scale"):
             settings, grid = layer.quantization_scheme.weights, (*layer.weight_scale.shape, 1)[:2]
             blocks = layer.weight.view(grid[0], -1, grid[1], layer.in_features // grid[1])
-            scale, zero = calculate_qparams(blocks.amin(dim=(1, 3)), blocks.amax(dim=(1, 3)), settings)
+            whole = getattr(layer, "weight_global_scale", None)
+            if whole is not None:
+                whole.copy_(generate_gparam(layer.weight.min(), layer.weight.max()))
+            scale, zero = calculate_qparams(blocks.amin(dim=(1, 3)), blocks.amax(dim=(1, 3)), settings, whole)
             layer.weight_scale.copy_(scale.view_as(layer.weight_scale))
             if hasattr(layer, "weight_zero_point"):
                 layer.weight_zero_point.copy_(zero.view_as(layer.weight_zero_point))
             zero = getattr(layer, "weight_zero_point", None)
-            floats[f"{name}.weight"] = q.fake_quantize(layer.weight, layer.weight_scale, zero, settings)
+            floats[f"{name}.weight"] = q.fake_quantize(
+                layer.weight, layer.weight_scale, zero, settings, global_scale=whole
+            )
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     stored = rewritten(source, folder / "model", lambda tensors: (tensors.clear(), tensors.update(model.state_dict())))
     compressor.update_config(str(stored))
     return stored, rewritten(source, folder / "twin", lambda tensors: tensors.update(floats))
+
+
+def modelopt(source, folder, recipe):
+    """Its whole export, which declares the format in hf_quant_config.json."""
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+
+    from tests.checkpoints import write_tokenizer
+
+    model = load_oracle(source)
+    mtq.quantize(model, getattr(mtq, recipe), lambda model: model(torch.arange(100)[None]))
+    export_hf_checkpoint(model, export_dir=folder / "model")
+    edit_json(folder / "model/config.json", remove=["quantization_config"])
+    write_tokenizer(folder / "model")
+    stored = load_file(folder / "model/model.safetensors")
+
+    def dequantize(tensors):
+        from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+        for name in [name for name in tensors if f"{name}_scale" in stored]:
+            codes, scale, whole = (stored.get(name + end) for end in ("", "_scale", "_scale_2"))
+            if whole is None:
+                tensors[name] = codes.float() * scale
+            else:
+                packed = NVFP4QTensor(tensors[name].shape, torch.float32, codes)
+                tensors[name] = packed.dequantize(scale=scale, double_scale=whole, block_sizes={-1: 16})
+
+    return folder / "model", rewritten(source, folder / "twin", dequantize)
 
 
 def block_fp8(source, folder):

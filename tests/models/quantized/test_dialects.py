@@ -1,5 +1,6 @@
 """Each dialect, as its producer writes it, against transformers on the producer's dequantized weights."""
 
+import functools
 import json
 
 import pytest
@@ -13,7 +14,7 @@ from tests.models.test_loading import edit_tensors, refusal
 from tests.runner.driver import all_logits, random_tokens
 
 PROMPT = random_tokens(40)
-SCHEMES = ["W4A16", "W4A16_ASYM", "W8A16", "W8A8", "FP8", "FP8_DYNAMIC", "MXFP4A16"]
+SCHEMES = ["W4A16", "W4A16_ASYM", "W8A16", "W8A8", "FP8", "FP8_DYNAMIC", "MXFP4A16", "NVFP4A16"]
 
 
 def check(model, twin, rounding=1e-4, **settings):
@@ -48,6 +49,13 @@ def test_compressed_tensors(source, tmp_path, scheme):
     check(*producers.compressed_tensors(source, tmp_path, scheme))
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("recipe", ["FP8_DEFAULT_CFG", "NVFP4_DEFAULT_CFG"])
+def test_modelopts_export(source, tmp_path, recipe):
+    pytest.importorskip("modelopt")
+    check(*producers.modelopt(source, tmp_path, recipe))
+
+
 def test_fp8_in_blocks(source, tmp_path):
     check(*producers.block_fp8(source, tmp_path), quantization="fp8")
 
@@ -80,6 +88,32 @@ DELTA |= {
 )
 def test_latent_and_recurrent_layers_in_fp8(tmp_path, kind, shape):
     check(*producers.block_fp8(make_checkpoint(tmp_path / "source", kind, **SHAPE | EXPERTS | shape), tmp_path))
+
+
+def test_whole_experts_on_each_rank_need_no_cut_through_a_block(tmp_path):
+    shape = SHAPE | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    source = make_checkpoint(tmp_path / "source", "qwen3_moe", **shape)
+    check(*producers.block_fp8(source, tmp_path), enable_expert_parallel=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "write"),
+    [
+        ("olmo2", {}, functools.partial(producers.compressed_tensors, scheme="W4A16")),
+        ("olmo2", {}, functools.partial(producers.compressed_tensors, scheme="NVFP4A16")),
+        ("olmoe", {"num_experts": 3, "num_experts_per_tok": 2, "num_key_value_heads": 4}, producers.block_fp8),
+        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 2}, producers.mxfp4_experts),
+    ],
+    ids=["int4", "nvfp4", "fp8 experts", "mxfp4 experts"],
+)
+def test_a_quantized_model_on_transformers_code(tmp_path, kind, shape, write):
+    model, twin = write(make_checkpoint(tmp_path / "source", kind, **SHAPE | shape), tmp_path)
+    expected = oracle_logits(load_oracle(twin), PROMPT).log_softmax(dim=1)
+    for kernels, limit in (("reference", 1e-4), ("cpu", 0.05)):
+        with open_ranks(model, kernels=kernels, dtype="float32", model_impl="transformers") as ranks:
+            assert (all_logits(ranks, [PROMPT])[0].log_softmax(dim=1) - expected).abs().mean() < limit
+            assert ranks.capabilities.chunking == (kind != "gpt_oss")  # whose attention has sinks
+            assert kernels != "cpu" or ranks.footprint.weight_bytes < 0.7 * (twin / "model.safetensors").stat().st_size
 
 
 def test_gpt_oss_experts_in_mxfp4(tmp_path):

@@ -62,19 +62,12 @@ def test_a_folder_and_a_type_name_a_file_which_has_the_tokenizer_and_the_templat
     assert "0 GGUF models of type Q6_K" in refusal(f"{tmp_path / 'files'}:Q6_K")
 
 
-def test_another_type_is_widened_and_the_log_says_so(tmp_path):
-    from loguru import logger
-
-    source = make_checkpoint(
-        tmp_path / "source", **SHAPE | {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
-    )
-    lines = []
-    sink = logger.add(lines.append)
-    try:
-        check(*write_gguf(source, tmp_path / "files", "TQ2_0"))
-    finally:
-        logger.remove(sink)
-    assert any("TQ2_0, which are widened" in line for line in lines)
+def test_two_bits_stay_packed(tmp_path):
+    shape = SHAPE | {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
+    file, twin = write_gguf(make_checkpoint(tmp_path / "source", **shape), tmp_path / "files", "TQ2_0")
+    check(file, twin)
+    with open_runner(file, max_model_len=64) as runner:
+        assert runner.footprint.weight_bytes < 1.3 * file.stat().st_size
 
 
 @pytest.fixture

@@ -13,16 +13,16 @@ from halimede import LLM, LoadError
 from halimede.config import gguf as folders
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
+from halimede.config.gguf_header import Header
 from halimede.config.gguf_settings import TOKENIZER, small_files
 from halimede.processing import gguf_tokenizer
 from tests.checkpoints import edit_json, load_oracle, make_checkpoint
+from tests.models.quantized import llama_cpp
 from tests.models.quantized.conftest import SHAPE
 from tests.models.quantized.producers import write_gguf
 from tests.models.quantized.test_dialects import check
 from tests.models.test_loading import refusal
 from tests.processing.test_sentencepiece import LLAMA, train
-
-VOCABULARIES = Path(os.environ.get("HALIMEDE_LLAMA_CPP", "/nonexistent"), "models")
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +53,7 @@ def test_a_rope_factor_with_no_type_is_linear(source, tmp_path, key):
 @pytest.mark.parametrize(
     ("more", "named"),
     [
-        (lambda writer: writer.add_pooling_type(gguf.PoolingType.RANK), "llama.pooling_type"),
+        (lambda writer: writer.add_pooling_type(gguf.PoolingType.RANK), "pooling_type"),
         (lambda writer: writer.add_causal_attention(False), "llama.attention.causal"),
         (lambda writer: writer.add_sliding_window(16), "llama.attention.sliding_window"),
         (lambda writer: writer.add_logit_scale(8.0), "llama.logit_scale"),
@@ -103,11 +103,12 @@ def test_each_run_of_text_gets_a_space_as_in_llama_cpp(tmp_path):
         assert tokenizer.encode(f"{first}</s>{second}").ids == wanted
 
 
-@pytest.mark.skipif(not VOCABULARIES.exists(), reason="needs llama.cpp's source in HALIMEDE_LLAMA_CPP")
-@pytest.mark.parametrize("name", ["llama-spm", "phi-3", "llama-bpe", "qwen2", "gpt-2", "starcoder", "refact"])
-def test_llama_cpps_own_cases(name):
-    file = VOCABULARIES / f"ggml-vocab-{name}.gguf"
-    fields = {key: field.contents() for key, field in gguf.GGUFReader(file).fields.items() if "tokenizer" in key}
+@llama_cpp.needs_source
+@pytest.mark.parametrize("file", sorted(llama_cpp.SOURCE.glob("models/*.gguf.inp")), ids=lambda file: file.stem[11:-5])
+def test_llama_cpps_own_cases(file):
+    file, read = file.with_suffix(""), Header(1)
+    read.add_file(file)
+    fields = {key: value for key, value in read.metadata.items() if key.startswith(("tokenizer.", "general.name"))}
     model = {"embedding_length": 8, "block_count": 1, "attention.head_count": 1}
     header = fields | {"general.architecture": "llama"} | {f"llama.{key}": value for key, value in model.items()}
     tokenizer = gguf_tokenizer.build(small_files(header, {"token_embd.weight": [1]}, {})[TOKENIZER])

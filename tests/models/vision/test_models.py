@@ -50,7 +50,7 @@ def chunked_logits(model, chunk, chats=CHATS, **settings):
     processor = load_processor(config, open_checkpoint(config))
     texts = [processor.apply_chat_template(TokenizeRequest(messages=conversation(*parts))) for parts in chats]
     prompts = [processor.process(*text, False) for text in texts]
-    if processor.checkpoint.config["model_type"] == "gemma3":  # whose images the scheduler never cuts
+    if processor.checkpoint.config["model_type"] in ("gemma3", "gemma4"):  # whose images the scheduler never cuts
         spans = [(item.start, item.end) for prompt in prompts for item in prompt.media]
         chunk = next(n for n in itertools.count(chunk) if all(start // n == (end - 1) // n for start, end in spans))
     with open_ranks(model, num_blocks=512, max_num_batched_tokens=2048, **settings) as ranks:

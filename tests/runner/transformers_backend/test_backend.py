@@ -202,11 +202,10 @@ def test_a_checkpoints_code_does_not_run_unless_trusted(foreign, tmp_path):
         ({"is_encoder_decoder": True}, {}, "has an encoder"),
         ({"architectures": ["GPTNeoXForSequenceClassification"]}, {}, "pooling needs a native decoder"),
         ({"architectures": ["GPTNeoXForTokenClassification"]}, {}, "does not predict the next token"),
-        ({"quantization_config": {"quant_method": "gptq"}}, {}, "gptq"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, {}, "bitsandbytes is not read"),
         ({"num_hidden_layers": 3}, {}, "no tensor gpt_neox.layers.2."),
         ({"num_hidden_layers": 1}, {}, "no place for gpt_neox.layers.1."),
         ({"intermediate_size": 128}, {}, "has shape"),
-        ({}, {"quantization": "int8"}, "native families only"),
         ({}, {"pipeline_parallel_size": 2, "data_parallel_size": 2}, "cannot be combined"),
     ],
 )
