@@ -24,7 +24,7 @@ WAYS = {
     "lasttoken": lambda states: states[-1],
 }
 ENCODERS = {
-    "mpnet": {},
+    "mpnet": {"pad_token_id": 1},
     "nomic_bert": {"num_key_value_heads": 4},
     "modernbert": {"num_key_value_heads": 4, "local_attention": 16},
     "gemma3_text": {"use_bidirectional_attention": True, "head_dim": 16, "sliding_window": 20, "layer_types": MIXED},
@@ -133,7 +133,10 @@ def test_an_adapter_brings_the_head_that_peft_saved(tmp_path, kind):
         return torch.cat([run(model, base, text).logits.softmax(1) for text in TEXTS])
 
     plain = odds(model)
-    adapted = odds(make_adapter(tmp_path / "a", base, load=lambda _: model, task_type="SEQ_CLS"))
+    targets = None if "roberta" in kind else "all-linear"  # PEFT would not save what it adds inside RoBERTa's head
+    adapted = odds(
+        make_adapter(tmp_path / "a", base, load=lambda _: model, task_type="SEQ_CLS", target_modules=targets)
+    )
     with llm_on_threads(base, lora_modules={"a": tmp_path / "a"}) as llm:
         for wanted, name in ((adapted, "a"), (plain, None)):
             found = torch.tensor([each.outputs.probs for each in llm.classify(TEXTS, lora_name=name)])

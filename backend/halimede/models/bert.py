@@ -12,14 +12,14 @@ from halimede.kernels.layers import BIAS_MARGIN, Attention, Linear, Norm, Rope
 from halimede.kernels.linear import Matrix, Rows
 from halimede.kernels.ops import Ops
 from halimede.kernels.staging import upload
-from halimede.models.bidirectional import Bidirectional
+from halimede.models.bidirectional import Bidirectional, EncoderConfig
 from halimede.models.config import ModelConfig
 from halimede.models.layers import MLP, Block, Dense, FeedForward, Mixer, PostNormBlock, ReadDense, SelfAttention
 from halimede.models.sharding import column_share
 from halimede.protocol.step import COUNT, SLOT, StepPlan, places_within
 
 
-class BertConfig(ModelConfig):
+class BertConfig(EncoderConfig):
     max_position_embeddings: PositiveInt = 512
     hidden_act: str = "gelu"
     layer_norm_eps: PositiveFloat = 1e-12

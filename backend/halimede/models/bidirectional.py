@@ -4,11 +4,22 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from pydantic import model_validator
 
 from halimede.kernels.layers import Attention
 from halimede.kernels.staging import upload
+from halimede.models.config import ModelConfig
 from halimede.models.llama import Llama
 from halimede.protocol.step import COUNT, StepPlan, places_within
+
+
+class EncoderConfig(ModelConfig):
+    """For a family whose heads share no keys, whatever config.json says."""
+
+    @model_validator(mode="after")
+    def _own_keys(self) -> "EncoderConfig":
+        self.num_key_value_heads = self.num_attention_heads
+        return self
 
 
 class Bidirectional(Llama):

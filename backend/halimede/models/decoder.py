@@ -90,7 +90,8 @@ class Decoder(ABC):
     def load(self) -> None:
         """Weights are packed in the order of their use, which is then their order in memory."""
         self.ropes = self.load_ropes()
-        progress, self.blocks = Progress("Preparing the weights", len(self.layers), "layers"), []
+        work = "Checking the model" if self.weights.hollow else "Preparing the weights"
+        progress, self.blocks = Progress(work, len(self.layers), "layers"), []
         for index in self.layers:
             prefixes = self.layer_prefixes(index)
             self.blocks.append(self.load_block(prefixes[0], index))

@@ -7,7 +7,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from halimede.kernels.layers import Attention, Linear
 from halimede.kernels.moe import Experts
-from halimede.kernels.weights.formats import LazyWeight, stack
+from halimede.kernels.weights.formats import LazyWeight
 from halimede.models.config import WindowConfig
 from halimede.models.layers import MoE
 from halimede.models.llama import Llama
@@ -65,10 +65,6 @@ class GptOss(Llama):
     def _read_up(self, prefix: str, part: range, expert: int) -> LazyWeight:
         s, size = self.config, self.config.moe_intermediate_size
         up = prefix + "gate_up_proj", (s.num_experts, 2 * size, s.hidden_size)
-        if prefix + "gate_up_proj_blocks" in self.weights:  # MXFP4's reader parts gates from values itself
-            return stack(
-                [self.weights.matrix(*up, range(at + part.start, at + part.stop), None, expert) for at in (0, size)]
-            )
         return self.weights.matrix(*up, _doubled(part), None, expert, transposed=True).reordered(_unzipped(part))
 
 

@@ -87,7 +87,7 @@ class Llama(Decoder):
 
     def make_rope(self, settings: dict[str, Any], dims: int = 0) -> Rope:
         dims, trained = dims or self.rotated_dims, self.config.max_position_embeddings
-        table = rope_table(settings, dims, trained, self.checkpoint.max_model_len)
+        table = rope_table(settings, dims, trained, self.checkpoint.max_model_len, 1 if self.weights.hollow else None)
         return Rope(self.kernels.constant(table), self.kernels.constant(torch.zeros(dims), torch.int32))
 
     @property

@@ -11,13 +11,12 @@ from halimede.config.checkpoint import rope_settings
 from halimede.kernels.layers import Norm, Rope
 from halimede.kernels.linear import Rows
 from halimede.kernels.ops import Ops
-from halimede.models.bidirectional import Bidirectional
-from halimede.models.config import ModelConfig
+from halimede.models.bidirectional import Bidirectional, EncoderConfig
 from halimede.models.layers import MLP, Block, Dense, FeedForward, Hidden, Mixer, ReadDense, SelfAttention
 from halimede.models.sharding import column_share, scaled
 
 
-class ModernBertConfig(ModelConfig):
+class ModernBertConfig(EncoderConfig):
     max_position_embeddings: PositiveInt = 8192
     hidden_act: str = Field("gelu", validation_alias="hidden_activation")
     norm_eps: PositiveFloat = 1e-5

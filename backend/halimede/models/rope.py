@@ -25,8 +25,11 @@ def check_rope_type(settings: Settings) -> str:
     return kind
 
 
-def rope_table(settings: Settings, dims: int, trained_length: int, length: int) -> torch.Tensor:
-    """[length, dims]: the cosines, then the sines. float32 throughout, to round as transformers does."""
+def rope_table(settings: Settings, dims: int, trained_length: int, length: int, rows: int | None = None) -> torch.Tensor:
+    """[length, dims]: the cosines, then the sines. float32 throughout, to round as transformers does.
+
+    With `rows`, only the first so many.
+    """
     kind = check_rope_type(settings)
     known = {"trained": trained_length, "length": length, "exponents": torch.arange(0, dims, 2).float() / dims}
     try:
@@ -37,7 +40,7 @@ def rope_table(settings: Settings, dims: int, trained_length: int, length: int) 
         raise LoadError(f"config.json: bad RoPE settings {settings}: {error}") from None
     if not frequencies.isfinite().all():
         raise LoadError(f"config.json: bad RoPE settings {settings}: the frequencies are not finite")
-    angles = torch.arange(length).float()[:, None] * frequencies
+    angles = torch.arange(rows or length).float()[:, None] * frequencies
     return torch.cat([angles.cos(), angles.sin()], dim=1) * factor
 
 

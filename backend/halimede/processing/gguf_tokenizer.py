@@ -13,7 +13,7 @@ from halimede.processing.word_patterns import PATTERNS, byte_level_words
 _STARTED = ("llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "pixtral", "lfm2", "tekken")
 # A word that is in their vocabulary is not merged.
 _WHOLE_WORDS = (*_STARTED, "glm4", "glm5", "chatglm-bpe", "gpt-4o", "llama4", "kimi-k2", "granite-embed-multi-97m")
-_COMPOSED = ("qwen2", "deepseek-r1-qwen", "stablelm2", "qwen35", "modern-bert")  # they take text in NFC
+_COMPOSED = ("qwen2", "deepseek-r1-qwen", "stablelm2", "modern-bert")  # they take text in NFC
 _UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 
 

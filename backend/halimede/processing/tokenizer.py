@@ -104,13 +104,9 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer |
     if not any(any(folder.glob(pattern)) for pattern in ("*.model", *OLDER_TOKENIZER_FILES)):
         return None
 
+    if (folder / TIKTOKEN_FILE).exists() and settings.get("tokenizer_class") == tiktoken_model.CLASS_NAME:
+        return _from_tiktoken(folder / TIKTOKEN_FILE, settings)
     try:
-        if (folder / TIKTOKEN_FILE).exists() and settings.get("tokenizer_class") == tiktoken_model.CLASS_NAME:
-            letters, added = (
-                {byte: letter for letter, byte in _BYTE_OF.items()},
-                settings.get("added_tokens_decoder", {}),
-            )
-            return Tokenizer(tiktoken_model.read_model(read_text(folder / TIKTOKEN_FILE), letters, added), settings)
         return _from_sentencepiece(folder, settings) or _through_transformers(folder, settings, trust_remote_code)
     except Exception as error:  # both libraries raise whatever they meet
         raise LoadError(f"{file} is missing, and the older tokenizer files could not be converted: {error}") from None
@@ -124,6 +120,14 @@ def _with_added_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any]) 
             options = {key: listed[key] for key in listed.keys() & _ADDED_TOKEN_OPTIONS}
             backend.add_tokens([tokenizers.AddedToken(listed["content"], **options)])
     return backend
+
+
+def _from_tiktoken(file: Path, settings: dict[str, Any]) -> Tokenizer:
+    letters, added = {byte: letter for letter, byte in _BYTE_OF.items()}, settings.get("added_tokens_decoder", {})
+    try:
+        return Tokenizer(tiktoken_model.read_model(read_text(file), letters, added), settings)
+    except Exception as error:  # the library raises the bare type
+        raise LoadError(f"{file}: not a readable tokenizer: {error}") from None
 
 
 def _from_sentencepiece(folder: Path, settings: dict[str, Any]) -> Tokenizer | None:

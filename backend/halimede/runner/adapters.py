@@ -17,6 +17,7 @@ class AdapterLoader:
         self._loras, self._read = loras, lru_cache(kept)(AdapterWeights.read)
         self._head, self._heads = model.pooled_layers if model.rank.parallel.last else None, model.adapted_layers
         self._modules = {module_of(part[0].name) for lora in loras for part in lora.parts}
+        self._modules |= {layer.name for layer in self._head or ()}
         self._thread = ThreadPoolExecutor(1, "halimede-adapters", select_device, (device,))
 
     def load(self, job: LoadAdapter, done: JobDone[list[str]]) -> None:

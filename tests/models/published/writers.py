@@ -16,10 +16,11 @@ from safetensors.torch import load_file
 from tests.checkpoints import write_tokenizer
 from tests.models.published.shrink import shrink
 from tests.models.quantized.producers import mxfp4_experts, rewritten
+from tests.models.test_loading import edit_tensors
 
 _KNOWN_AS = {"kimi_k2": "deepseek_v3"}
 _NEVER_QUANTIZED = re.compile(
-    r"vis(ion|ual)|projector|patch_merge|embed|norm|lm_head|\.(gate|router|router\.proj|shared_expert_gate)$|weights_proj"
+    r"vis(ion|ual)|projector|patch_merge|embed|norm|head\b|\.(gate|router|router\.proj|shared_expert_gate)$|weights_proj"
 )
 
 
@@ -69,6 +70,8 @@ def _write_floats(config, folder):
         elif values.is_floating_point():
             values.normal_(0, 0.06)
     model.save_pretrained(folder)
+    if config["model_type"] == "kimi_k25":  # transformers gives its layers the name of the image encoder's
+        edit_tensors(folder, lambda t: t.update({k.replace("model.blocks", "model.layers"): t.pop(k) for k in list(t)}))
     write_tokenizer(folder)
 
 
@@ -78,7 +81,7 @@ def _quantized(tensors, settings):
     for name, values in tensors.items():
         if settings and re.search(r"feed_forward\.experts\.(gate_up|down)_proj$", name):
             stored |= _llama4_experts(name, values, settings, floats)
-        elif settings and values.dim() == 2 and (write := _writer(name.removesuffix(".weight"), settings)):
+        elif settings and values.dim() == 2 and name.endswith(".weight") and (write := _writer(name.removesuffix(".weight"), settings)):
             parts, floats[name] = write(values)
             stored |= {f"{name.removesuffix('.weight')}.{part}": each for part, each in parts.items()}
         else:

@@ -28,6 +28,8 @@ def own_headers(tmp_path, monkeypatch):
 def test_any_block_has_the_librarys_values(name):
     kind = gguf.GGMLQuantizationType[name]
     blocks = np.random.default_rng(0).integers(0, 256, (64, 3, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+    if name == "NVFP4":
+        blocks[..., :4] &= 127  # its scales have no sign
     with np.errstate(all="ignore"):
         expected = torch.from_numpy(gguf.quants.dequantize(blocks.reshape(64, -1), kind))
     found, finite = TYPES[name](torch.from_numpy(blocks)).dequantize(), expected.isfinite().all(dim=1)

@@ -24,6 +24,8 @@ from tests.models.quantized.test_dialects import check
 from tests.models.test_loading import refusal
 from tests.processing.test_sentencepiece import LLAMA, train
 
+SEPARATOR = "\n__ggml_vocab_test__\n"
+
 
 @pytest.fixture(autouse=True)
 def own_headers(tmp_path, monkeypatch):
@@ -112,6 +114,6 @@ def test_llama_cpps_own_cases(file):
     model = {"embedding_length": 8, "block_count": 1, "attention.head_count": 1}
     header = fields | {"general.architecture": "llama"} | {f"llama.{key}": value for key, value in model.items()}
     tokenizer = gguf_tokenizer.build(small_files(header, {"token_embd.weight": [1]}, {})[TOKENIZER])
-    texts = Path(f"{file}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = Path(f"{file}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     wanted = [list(map(int, re.findall(r"\d+", line))) for line in Path(f"{file}.out").read_text().split("\n")[:-1]]
     assert len(texts) > 40 and [tokenizer.encode(text, add_special_tokens=False).ids for text in texts] == wanted

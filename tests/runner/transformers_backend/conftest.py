@@ -18,6 +18,7 @@ MODELS = {
         **{"moe_intermediate_size": 32, "first_k_dense_replace": 1},
     },
     "gemma2": {"head_dim": 16, "sliding_window": 24, "attn_logit_softcapping": 2.0},
+    "afmoe": {"head_dim": 16, "num_dense_layers": 1, "num_experts": 4, "num_experts_per_tok": 2, "sliding_window": 24},
     "bloom": {},
     "mamba": {"state_size": 4},
     "lfm2": {"layer_types": ["conv", "full_attention"]},

@@ -77,7 +77,7 @@ def test_three_architectures_match_transformers_through_triton(foreign, tmp_path
         assert server.log().count("with its own cache, which is slower") == 2
 
 
-@pytest.mark.parametrize("kind", ["gpt_neox", "opt", "gemma3_text", "phi3", "deepseek_v3"])
+@pytest.mark.parametrize("kind", ["gpt_neox", "opt", "gemma3_text", "phi3", "deepseek_v3", "afmoe"])
 def test_paged_logits_match_batched_and_chunked(foreign, kind):
     with open_ranks(foreign(kind), model_impl="transformers") as runner:
         assert runner.capabilities.chunking and runner.capabilities.prefix_reuse

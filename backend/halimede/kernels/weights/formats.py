@@ -175,6 +175,10 @@ class Origin(NamedTuple):
     flipped: bool = False  # the weight is the transpose of that part
     whole: Callable[[], Part] | None = None  # reads all of that matrix
 
+    @property
+    def row_numbers(self) -> Tensor:
+        return torch.arange(self.rows.start, self.rows.stop) if isinstance(self.rows, range) else self.rows
+
 
 @dataclass(frozen=True)
 class LazyWeight:
@@ -191,7 +195,7 @@ class LazyWeight:
         return replace(
             self,
             load=lambda: [part[order] for part, order in zip(self.load(), rows, strict=True)],
-            origins=tuple(origin._replace(rows=torch.as_tensor(origin.rows)[order]) for origin, order in origins),
+            origins=tuple(origin._replace(rows=origin.row_numbers[order]) for origin, order in origins),
         )
 
 

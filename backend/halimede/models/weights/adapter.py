@@ -89,7 +89,7 @@ class AdapterWeights:
         if (saved := self.tables.get(module := module_of(origin.name))) is not None:
             self._check_shape(origin, tuple(saved.shape))
             (ours,) = lora.base.load()
-            allowed, theirs = 0.5 if isinstance(ours, Quantized) else 0.01, saved[torch.as_tensor(origin.rows)].float()
+            allowed, theirs = 0.5 if isinstance(ours, Quantized) else 0.01, saved[origin.row_numbers].float()
             error = ((ours.dequantize() if isinstance(ours, Quantized) else ours.float()) - theirs).norm(dim=1)
             if (error > allowed * (theirs.norm(dim=1) + theirs.norm(dim=1).median())).any():
                 raise LoadError(
@@ -106,7 +106,16 @@ class AdapterWeights:
                     "serve the adapter as the model, or on a classifier with as many labels"
                 )
         own |= self.saved
-        return [replace(each, weight=own[f"{each.name}.weight"], bias=own[f"{each.name}.bias"]) for each in layers]
+        layers = [replace(each, weight=own[f"{each.name}.weight"], bias=own[f"{each.name}.bias"]) for each in layers]
+        return [self._merged(layer) if layer.name in self.pairs else layer for layer in layers]
+
+    def _merged(self, layer: Dense) -> Dense:
+        (a, b), (outputs, inputs) = self.pairs[layer.name], layer.weight.shape
+        self._check_shape(Origin(layer.name, (outputs, inputs), range(outputs), range(inputs)), (len(b), a.shape[1]))
+        weight = layer.weight + b @ a
+        if self.magnitudes:
+            weight *= (self.magnitudes[layer.name] / weight.norm(dim=1).clamp(min=1e-30))[:, None]
+        return replace(layer, weight=weight)
 
     def _cut(self, origins: list[Origin]) -> Update | None:
         first = origins[0]
@@ -114,7 +123,7 @@ class AdapterWeights:
             return None
         self._check_shape(first, (len(pair[1]), pair[0].shape[1]))
         a = pair[0][:, first.columns.start : first.columns.stop]
-        rows = torch.cat([torch.as_tensor(origin.rows, dtype=torch.int64) for origin in origins])
+        rows = torch.cat([origin.row_numbers for origin in origins])
         if not self.magnitudes:
             return Update(pair[1][rows].T, a.T) if first.flipped else Update(a, pair[1][rows])
         return Update(a, pair[1][rows], self._gains_of(first, pair)[rows])

@@ -22,6 +22,7 @@ class Weights(ABC):
     """Names are those of transformers' checkpoints. A matrix goes by its float's name, however it is stored."""
 
     dtype: torch.dtype  # of most of the weights that are not quantized
+    hollow = False  # the model will not run, so it needs no values
 
     def __init__(self, source: Path, stored: dict[str, Stored]) -> None:
         self.source, self._stored = source, stored

@@ -122,8 +122,8 @@ def _iq1_m(blocks: Tensor) -> Quantized:
 
 def _nvfp4(blocks: Tensor) -> Quantized:
     """Its scales have no sign, and the code that E4M3 has for NaN stands for 0."""
-    codes, factors = _fields(blocks[..., 4:], 8, 4), blocks[..., :4].flatten(1) & 127
-    multipliers = factors.masked_fill(factors == 127, 0).view(torch.int8)
+    codes, factors = _fields(blocks[..., 4:], 8, 4), blocks[..., :4].flatten(1)
+    multipliers = (factors.masked_fill(factors == 127, 0) & 127).view(torch.int8)
     return Quantized(4, codes, torch.ones(len(codes), 1), codes.shape[1], multipliers=multipliers, floats=True)
 
 

@@ -24,11 +24,15 @@ _ROOTS = ("", "model.", "model.language_model.", "language_model.model.", "langu
 
 
 class _FromConfig(RandomWeights):
+    hollow = True
+
     def read(self, name: str, shape: tuple[int, ...], *parts: range) -> torch.Tensor:
         return torch.ones(()).expand(shape)[slices(parts)]
 
 
 class _FromHeader(GgufWeights):
+    hollow = True
+
     def read(self, name: str, shape: tuple[int, ...], *parts: range) -> torch.Tensor:
         self.expect(name, shape)
         return torch.ones(()).expand(shape)[slices(parts)]
@@ -105,4 +109,5 @@ def _modelopt(about: dict[str, Any]) -> tuple[str, float]:
 
 
 def _any_expert(module: str) -> str:
-    return re.sub(r"\.experts\..*", ".experts", module)
+    """transformers has its own name for a block of them."""
+    return re.sub(r"\.experts\..*", ".experts", module).replace(".block_sparse_moe.", ".mlp.")

@@ -56,7 +56,7 @@ class CheckpointWeights(Weights):
 
     def quantized_names(self) -> set[str]:
         modules = {name.rpartition(".")[0] + ".weight" for name in self._stored}
-        return set(filter(self._dialect, modules | self._stored.keys()))
+        return set(filter(self._dialect, modules | {name.removesuffix("_blocks") for name in self._stored}))
 
     def release(self) -> None:
         self.files.release()

@@ -72,20 +72,17 @@ def nvfp4(layer: StoredLayer) -> tuple[Reader, int]:
 
 
 def mxfp4(layer: StoredLayer) -> tuple[Reader, int]:
-    """As compressed-tensors stores it, or as transformers does its experts, whose gates and values alternate."""
+    """As compressed-tensors stores it, or as transformers does its experts."""
     (outputs, inputs), name, blocked = layer.shape[-2:], layer.name, layer.has(f"{layer.name}_blocks")
     weight, scale = (f"{name}_blocks", f"{name}_scales") if blocked else (f"{name}_packed", f"{name}_scale")
     layer.expect(weight, (outputs, inputs // GROUP, GROUP // 2) if blocked else (outputs, inputs // 2), torch.uint8)
     layer.expect(scale, (outputs, -(-inputs // GROUP)), torch.uint8)
 
     def read(rows: range, columns: range) -> Quantized:
-        groups, taken = around(columns, GROUP), slice(None)
-        if blocked and name.endswith("gate_up_proj"):  # a model asks for gates, and then for values
-            half, first = divmod(rows.start, outputs // 2)
-            rows, taken = range(2 * first, 2 * (first + len(rows))), slice(half, None, 2)
+        groups = around(columns, GROUP)
         pairs = groups if blocked else range(groups.start * GROUP // 2, groups.stop * GROUP // 2)
-        codes, before = unpack(layer.read(weight, rows, pairs).flatten(1)[taken], 4), columns.start % GROUP
-        scales = powers_of_two(layer.read(scale, rows, groups)[taken])
+        codes, before = unpack(layer.read(weight, rows, pairs).flatten(1), 4), columns.start % GROUP
+        scales = powers_of_two(layer.read(scale, rows, groups))
         return assemble(4, codes[:, before : before + len(columns)], columns, GROUP, scales, floats=True)
 
     return read, GROUP
