@@ -36,11 +36,19 @@ def make_checkpoint(path, model_type="llama", dtype="float32", shard_size="1GB",
     for name, parameter in model.state_dict().items():
         if name.endswith("A_log"):  # as it is drawn, most heads forget all within a token or two
             parameter.uniform_(-5, 0)
+        elif name.endswith("tid2eid"):
+            draw_choices(parameter, model.config.n_routed_experts)
         elif parameter.dim() == 1 or name.endswith("_bias"):
             parameter += 0.2 * torch.randn_like(parameter)
     model.to(getattr(torch, dtype)).save_pretrained(path, max_shard_size=shard_size)
     write_tokenizer(Path(path))
     return Path(path)
+
+
+def draw_choices(table, experts):
+    import torch
+
+    table.copy_(torch.rand(len(table), experts).argsort()[:, : table.shape[1]])
 
 
 def write_tokenizer(path):

@@ -21,7 +21,7 @@ STORED, SEEING = (
     ["qwen3_5", "gemma3", "idefics3"],
 )  # recurrent, windowed and full, with images
 LATER = ["nemotron_h", "glm_moe_dsa", "gemma4_text", "llama4_text", "granitemoehybrid", "deepseek_v32", "minimax_m2"]
-LATER += ["glm4_moe_lite"]
+LATER += ["glm4_moe_lite", "deepseek_v4"]
 CHOICES = {
     "model": ["llama", "gemma3_text", "deepseek_v3", "qwen3_next", "gpt_oss", *STORED, *SEEING, *LATER],
     "quantization": [None, "int8", "int4", "fp8"],

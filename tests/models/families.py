@@ -48,6 +48,7 @@ LATENT = {
     **GROUPED,
 }
 INDEXED = LATENT | {"q_lora_rank": 48, "index_n_heads": 20, "index_head_dim": 24, "index_topk": 40}
+CSA, HCA = "compressed_sparse_attention", "heavily_compressed_attention"
 GEMMA_4 = {
     **{"head_dim": 16, "global_head_dim": 32, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 3.0},
     **{"layer_types": ["sliding_attention", "sliding_attention", "full_attention"], **WINDOW},
@@ -61,6 +62,17 @@ GEMMA_4 = {
 CASES = {
     "gemma4_text": GEMMA_4,
     "deepseek_v32": INDEXED,
+    "deepseek_v4": {
+        **{"num_hidden_layers": 5, "layer_types": ["sliding_attention", CSA, HCA, CSA, HCA], "sliding_window": 32},
+        **{"compress_rates": {CSA: 4, HCA: 32}, "head_dim": 32, "num_key_value_heads": 1, "qk_rope_head_dim": 8},
+        **{"q_lora_rank": 48, "o_groups": 2, "o_lora_rank": 24, "hc_mult": 3, "hc_sinkhorn_iters": 5},
+        **{"index_n_heads": 20, "index_head_dim": 16, "index_topk": 12, "swiglu_limit": 1.5, "num_hash_layers": 2},
+        **{"n_routed_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "intermediate_size": 40},
+        "rope_parameters": {
+            "main": ROPE["rope_parameters"] | {"partial_rotary_factor": 0.25},
+            "compress": YARN | {"attention_factor": 1.0, "partial_rotary_factor": 0.25},
+        },
+    },
     "glm_moe_dsa": INDEXED | {"indexer_types": ["full", "shared", "full"]},
     "glm4_moe_lite": LATENT | {"q_lora_rank": 48, "mlp_layer_types": ["sparse", "dense", "sparse"]},
     "minimax_m2": {"head_dim": 24, "num_local_experts": 6, "num_experts_per_tok": 3, "rotary_dim": 12, **ROPE},
@@ -131,7 +143,7 @@ RENAMED = {  # transformers has these under another name, and other keys
 NEWER = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "deepseek_v2", "deepseek_v3", "kimi_k2", "gemma3_text"]
 NEWER += ["gpt_oss", "phi3", "glm4_moe", "ministral3", "internlm3"]
 NEWER += ["gemma4_text", "deepseek_v32", "glm_moe_dsa", "glm4_moe_lite", "minimax_m2", "llama4_text", "nemotron_h"]
-NEWER += ["granitemoehybrid"]
+NEWER += ["granitemoehybrid", "deepseek_v4"]
 
 
 def build_case(path, kind):

@@ -34,14 +34,14 @@ def test_a_wrong_rope_base_is_noticed(case, kind, tmp_path):
     path, expected = case(kind)
     rope = CASES[kind].get("rope_parameters", {})
     wrong = {"rope_theta": 40000.0}
-    rope = rope | ({"full_attention": rope["full_attention"] | wrong} if "full_attention" in rope else wrong)
+    rope = rope | ({key: rope[key] | wrong for key in rope.keys() & {"full_attention", "compress"}} or wrong)
     assert distance(changed_copy(path, tmp_path, rope_parameters=rope, **wrong), expected) > 1e-2
 
 
 @pytest.mark.parametrize("kind", [kind for kind, config in CASES.items() if "sliding_window" in config])
 def test_a_window_that_is_one_too_wide_is_noticed(case, kind, tmp_path):
     path, expected = case(kind)
-    assert distance(changed_copy(path, tmp_path, sliding_window=25), expected) > 1e-2
+    assert distance(changed_copy(path, tmp_path, sliding_window=CASES[kind]["sliding_window"] + 1), expected) > 1e-2
 
 
 @pytest.mark.parametrize(

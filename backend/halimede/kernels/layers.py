@@ -10,9 +10,9 @@ from halimede.kernels.weights.formats import Weight
 if TYPE_CHECKING:
     from halimede.kernels.linear import Matrix
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "swiglu_oai"]
-"""gpt-oss's is always gated: gate * sigmoid(1.702 gate) * (value + 1), with the gate at most `Linear.limit`, and the
-value within it either way."""
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "swiglu_oai", "swiglu_clamped"]
+"""The last two are always gated, with the gate at most `Linear.limit`, and the value within it either way. gpt-oss's is
+gate * sigmoid(1.702 gate) * (value + 1), and the other silu(gate) * value."""
 
 PANEL = 16
 """Recurrent state is kept in pieces of this many columns."""
@@ -90,6 +90,9 @@ class Attention:
     distance_bias: torch.Tensor | None = None  # [heads, 2 * reach]: added to a score, at reach + key's place - query's
     chunked: bool = False  # windows lie end to end, and a token sees only those before it in its own
     top_k: int = 0  # if so, a token sees only the at most so many that `Ops.select_tokens` last chose for it
+    stride: int = 1  # of a latent: only the last token of each run of so many has a key
+    lane: int = 0  # that key lies so many slots earlier, so that several such layers can share a place
+    distant: "Attention | None" = None  # a latent with a window also sees the keys that were last chosen from this one
     key_scale: float = 1.0  # of an FP8 cache
     value_scale: float = 1.0
     place: Place = _NOWHERE  # these two come from `Kernels.add_attention`
@@ -100,6 +103,11 @@ class Attention:
         return self.latent or self.head_dim
 
     @property
+    def listed(self) -> bool:
+        """Whether each token has a list of the keys that it sees."""
+        return bool(self.top_k or (self.latent and self.window))
+
+    @property
     def kind(self) -> str:
         if self.latent:
             return "latent attention"
@@ -108,6 +116,35 @@ class Attention:
         if self.ahead is not None:
             return "attention in both directions"
         return "attention" if self.sinks is None else "attention sinks"
+
+
+@dataclass
+class Compressor:
+    """Makes one key of each run of `stride` tokens: in each dimension, a mean of their values weighted by a softmax.
+
+    With two series, the run before counts too, by its first series, and the run itself by its second.
+    """
+
+    inputs: (
+        Attention  # a latent with a window and no heads. A token's key there is its series of values, then of logits
+    )
+    stride: int
+    biases: torch.Tensor  # [series * stride, dim]: added to the logits, the oldest token's first
+
+
+@dataclass
+class StreamGates:
+    """Hyper-connections (Xie et al., 2025): how a branch reads several residual streams, and how it writes them.
+
+    A row has a logit for reading each stream. Except in the last of a model, it then has one for writing each, and a
+    square that mixes them, which Sinkhorn's iteration makes doubly stochastic.
+    """
+
+    streams: int
+    scales: torch.Tensor  # these two are as wide as a row
+    biases: torch.Tensor
+    iterations: int
+    eps: float
 
 
 class DeltaShape(NamedTuple):

@@ -22,6 +22,10 @@ class Experts:
     groups: int = 1  # equal runs of experts. A group's score is its best, or with `sigmoid` the sum of its best two
     top_groups: int = 1  # experts are chosen from this many groups
     gains: Tensor | None = None  # [experts]: a last factor on each one's share
+    root_softplus: bool = False  # with `sigmoid` and `normalize`: the score is sqrt(softplus(logit)) instead
+    by_token: Tensor | None = (
+        None  # int32 [vocabulary, top_k]: each token id's experts, all different, in place of a choice
+    )
     first: int = 0  # of those that this rank holds. The others add nothing here
     elsewhere: int = 0  # how many it does not hold
 

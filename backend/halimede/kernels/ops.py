@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol
 
 from torch import Tensor
 
-from halimede.kernels.layers import Attention, DeltaRule, GroupNorm, Norm, Rope
+from halimede.kernels.layers import Attention, Compressor, DeltaRule, GroupNorm, Norm, Rope, StreamGates
 from halimede.kernels.linear import Matrix, Rows
 from halimede.kernels.moe import Experts
 from halimede.kernels.weights.lora import Lora
@@ -55,7 +55,8 @@ class Ops(ABC, Generic[Rows]):
 
     def attend(self, queries: Rows, layer: Attention) -> Rows:
         backend = self.kernels.attention_backends[layer.backend]
-        key = layer.backend, layer.heads, layer.kv_heads, layer.head_dim, layer.window, layer.top_k, id(layer.ahead)
+        seen = layer.window, layer.top_k, id(layer.ahead), layer.distant and layer.distant.stride
+        key = layer.backend, layer.heads, layer.kv_heads, layer.head_dim, *seen
         if key not in self._plans:
             self._plans[key] = backend.plan(self, layer)
         return backend.run(self, queries, layer, self._plans[key])
@@ -132,11 +133,28 @@ class Ops(ABC, Generic[Rows]):
         """
 
     @abstractmethod
-    def select_tokens(self, queries: Rows, weights: Rows, indexer: Attention) -> None:
+    def select_tokens(self, queries: Rows, weights: Rows | None, indexer: Attention) -> None:
         """Chooses the `top_k` tokens that each one sees in the layers that follow. Of equals, it takes the earlier.
 
         The indexer's keys are cached as a latent's are. A token scores the sum of weight * relu(q . k) over its heads.
+        With a `stride`, the choice is among the runs that have ended. With no heads and no weights, all score 0.
         """
+
+    @abstractmethod
+    def compress(self, x: Rows, layer: Compressor) -> Rows:
+        """Once `store_kv` has stored these inputs. A token that does not end a run gets zeros."""
+
+    @abstractmethod
+    def rotate_pairs(self, x: Rows, angles: Rows, heads: int, backwards: bool = False) -> Rows:
+        """RoPE on adjacent pairs of each head's last dimensions."""
+
+    @abstractmethod
+    def stream_shares(self, logits: Rows, layer: StreamGates) -> Rows:
+        """In float32."""
+
+    @abstractmethod
+    def mix_streams(self, x: Rows, shares: Rows, first: int, inputs: int, outputs: int) -> Rows:
+        """Stream j of the result is the sum of x's streams i, each times its row's share first + i * outputs + j."""
 
     @abstractmethod
     def delta_rule(self, x: Rows, layer: DeltaRule) -> Rows:

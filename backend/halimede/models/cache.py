@@ -22,6 +22,8 @@ def cache_groups(model: ModelConfig, config: EngineConfig, length: int, itemsize
     attending = [layer for layer in range(model.num_hidden_layers) if not model.recurrent(layer)]
     windows = [size for size in map(model.window, attending) if size and size < length]
     keeping, groups = len(attending) - len(windows), [full]
+    if windows and model.window_blocks:
+        return full, full._replace(width=model.window_blocks, reach=windows[0] - 1)
     if windows and not keeping and not speculation.draft:  # a draft model's cache follows the first group's blocks
         return (full._replace(reach=windows[0] - 1),)
     if keeping and 2 * len(windows) > keeping:

@@ -74,6 +74,16 @@ class ModelConfig(BaseModel):
         return self.num_key_value_heads, self.head_dim
 
     @property
+    def hidden_width(self) -> int:
+        """Of what one layer hands to the next."""
+        return self.hidden_size
+
+    @property
+    def window_blocks(self) -> int:
+        """If layers have both a window and keys that they keep: a page of the first, in blocks of the second."""
+        return 0
+
+    @property
     def stage_starts(self) -> list[int]:
         """The layers that need nothing from the one before but the hidden state."""
         return list(range(self.num_hidden_layers))

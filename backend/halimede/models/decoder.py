@@ -11,7 +11,7 @@ import torch
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.progress import Progress
 from halimede.kernels.backend import Body, Kernels
-from halimede.kernels.layers import Linear, Norm, Rope
+from halimede.kernels.layers import Attention, Linear, Norm, Rope
 from halimede.kernels.linear import Matrix, Rows
 from halimede.kernels.ops import Ops
 from halimede.models.config import ModelConfig
@@ -58,6 +58,9 @@ class Decoder(ABC):
     def __init__(self, checkpoint: Checkpoint, weights: Weights, kernels: Kernels, parallel: ParallelState) -> None:
         self.checkpoint, self.weights, self.kernels, self.parallel = checkpoint, weights, kernels, parallel
         self.matrices = kernels.matrices
+        self.side_caches: dict[
+            str, Attention
+        ] = {}  # latents beside the layers' own, by a name that any rank would give
         self.config = config = self.config_class.read(checkpoint.text_config)
         self.heads, self.kv_heads = head_shares(parallel, config.num_attention_heads, config.num_key_value_heads)
         self.vocabulary = parallel.share(config.vocab_size)

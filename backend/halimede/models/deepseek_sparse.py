@@ -64,6 +64,8 @@ class DeepseekV32(DeepseekV3):
             self.weights.skip(prefix)
             return attention
         indexer = self._load_indexer(prefix) if s.has_indexer(index) else None
+        if indexer:
+            self.side_caches[f"layer {index}'s indexer"] = indexer.core
         return replace(attention, core=replace(attention.core, top_k=s.index_topk), indexer=indexer)
 
     def _load_indexer(self, prefix: str) -> Indexer:

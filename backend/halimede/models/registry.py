@@ -9,6 +9,7 @@ from halimede.models.bert import Bert, MPNet, Roberta
 from halimede.models.decoder import Decoder
 from halimede.models.deepseek import DeepseekV2, DeepseekV3, Glm4MoeLite
 from halimede.models.deepseek_sparse import DeepseekV32, GlmMoeDsa
+from halimede.models.deepseek_v4 import DeepseekV4
 from halimede.models.gemma import BidirectionalGemma3, Gemma3
 from halimede.models.gemma4 import Gemma4
 from halimede.models.glm import Glm, Glm4, Glm4Moe
@@ -45,6 +46,7 @@ FAMILIES: dict[str, type[Decoder]] = {
     "deepseek_v3": DeepseekV3,
     "kimi_k2": DeepseekV3,
     "deepseek_v32": DeepseekV32,
+    "deepseek_v4": DeepseekV4,
     "glm_moe_dsa": GlmMoeDsa,
     "glm4_moe_lite": Glm4MoeLite,
     "gemma3_text": Gemma3,

@@ -25,7 +25,9 @@ def check_rope_type(settings: Settings) -> str:
     return kind
 
 
-def rope_table(settings: Settings, dims: int, trained_length: int, length: int, rows: int | None = None) -> torch.Tensor:
+def rope_table(
+    settings: Settings, dims: int, trained_length: int, length: int, rows: int | None = None
+) -> torch.Tensor:
     """[length, dims]: the cosines, then the sines. float32 throughout, to round as transformers does.
 
     With `rows`, only the first so many.

@@ -28,6 +28,10 @@ EVERY_KERNEL = [
     "a matrix for each head, and gates",
     "gated delta rule",
     "LoRA adapters",
+    "sparse attention",
+    "compressed attention",
+    "hyper-connections, and RoPE on adjacent pairs",
+    "scales, caps and norms by group",
 ]
 REAL_SHAPES = {
     "floats": product("bfloat16", False, None, 4096, 4096, **GATED),

@@ -35,7 +35,9 @@ def shrink(config):
         lists |= {key: [0] for key in ("deepstack_visual_indexes", "fullatt_block_indexes") if tower.get(key)}
         if "vt_hidden_size" in tower:  # Kimi's, whose keys transformers does not read
             small["projection_hidden_size"] = 64
-            tower = tower | dict.fromkeys(("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"))
+            tower = tower | dict.fromkeys(
+                ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+            )
         small["vision_config"] = tower | {key: _TOWER[key] for key in _TOWER.keys() & tower.keys()} | widths | lists
     return small
 
@@ -44,6 +46,8 @@ def _shrink_text(config):
     small = _with_small_ids(_first_layers(config, config["num_hidden_layers"]))
     small |= {key: min(config[key], _AT_MOST[key]) for key in _AT_MOST if config.get(key)}
     small["vocab_size"] = VOCABULARY
+    if "compress_ratios" in config:  # the window must hold a whole run
+        small |= {"sliding_window": config["sliding_window"], "index_topk": 8}
     heads, unshared = config["num_attention_heads"], config.get("num_key_value_heads") == config["num_attention_heads"]
     sized = config.get("head_dim") or config.get("kv_lora_rank")
     small |= {"num_attention_heads": 4, "hidden_size": 256 if sized else 4 * config["hidden_size"] // heads}

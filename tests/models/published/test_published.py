@@ -14,7 +14,7 @@ from tests.runner.driver import all_logits, random_tokens
 
 FOLDERS = sorted(path.name for path in (SAMPLES / "configs").glob("*--*"))
 ON_TRANSFORMERS = ["meta-models--Muse-Glimmer-30B"]
-UNBATCHED = ["deepseek-ai--DeepSeek-V4-Flash", "nvidia--MiniMax-M3-NVFP4"]
+UNBATCHED = ["nvidia--MiniMax-M3-NVFP4"]
 REFUSED = {"moonshotai--Kimi-K3": "own code", "stepfun-ai--Step-3.7-Flash": "sliding_window"}
 PROMPT = random_tokens(50, vocab=1000)
 

@@ -13,14 +13,14 @@ import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file
 
-from tests.checkpoints import write_tokenizer
+from tests.checkpoints import draw_choices, write_tokenizer
 from tests.models.published.shrink import shrink
 from tests.models.quantized.producers import mxfp4_experts, rewritten
 from tests.models.test_loading import edit_tensors
 
 _KNOWN_AS = {"kimi_k2": "deepseek_v3"}
 _NEVER_QUANTIZED = re.compile(
-    r"vis(ion|ual)|projector|patch_merge|embed|norm|head\b|\.(gate|router|router\.proj|shared_expert_gate)$|weights_proj"
+    r"vis(ion|ual)|projector|patch_merge|embed|norm|head\b|\.(gate|router|router\.proj|shared_expert_gate)$|weights_proj|compressor"
 )
 
 
@@ -42,6 +42,8 @@ def write_published(sample, folder):
         model, twin = mxfp4_experts(source, folder)
     else:
         stored, floats = _quantized(load_file(source / "model.safetensors"), settings)
+        if config["model_type"] == "deepseek_v4":
+            stored = _as_deepseek_v4(stored, floats)
         model = rewritten(source, folder / "model", lambda tensors: (tensors.clear(), tensors.update(stored)))
         twin = rewritten(source, folder / "twin", lambda tensors: tensors.update(floats))
     (model / "config.json").write_text(json.dumps(config))
@@ -65,6 +67,8 @@ def _write_floats(config, folder):
     for name, values in model.state_dict().items():
         if name.endswith("A_log"):
             values.uniform_(-5, 0)
+        elif name.endswith("tid2eid"):
+            draw_choices(values, config["n_routed_experts"])
         elif values.dim() == 1:
             values += 0.1 * torch.randn_like(values)
         elif values.is_floating_point():
@@ -81,7 +85,12 @@ def _quantized(tensors, settings):
     for name, values in tensors.items():
         if settings and re.search(r"feed_forward\.experts\.(gate_up|down)_proj$", name):
             stored |= _llama4_experts(name, values, settings, floats)
-        elif settings and values.dim() == 2 and name.endswith(".weight") and (write := _writer(name.removesuffix(".weight"), settings)):
+        elif (
+            settings
+            and values.dim() == 2
+            and name.endswith(".weight")
+            and (write := _writer(name.removesuffix(".weight"), settings))
+        ):
             parts, floats[name] = write(values)
             stored |= {f"{name.removesuffix('.weight')}.{part}": each for part, each in parts.items()}
         else:
@@ -89,6 +98,27 @@ def _quantized(tensors, settings):
         if settings.get("kv_cache_quant_algo") and (key := re.search(r"\.([kv])_proj\.weight$", name)):
             stored[name.replace("weight", f"{key[1]}_scale")] = torch.tensor(0.05)
     return stored, floats
+
+
+def _as_deepseek_v4(stored, floats):
+    """Its own names, E8M0 scales, and FP4 experts. Nothing here writes those, so their codes are random."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    for name, values in floats.items():
+        scale = stored.pop(f"{name}_scale_inv")
+        if ".experts." in name:
+            blocks = torch.randint(256, (1, len(values), values.shape[1] // 32, 16), dtype=torch.uint8)
+            powers = torch.randint(120, 123, blocks.shape[:-1], dtype=torch.uint8)
+            floats[name] = convert_moe_packed_tensors(blocks, powers, dtype=torch.float32)[0].T
+            stored[name], scale = blocks[0].flatten(1).view(torch.int8), powers[0].view(torch.float8_e8m0fnu)
+        else:
+            scale = scale.to(torch.float8_e8m0fnu)
+            floats[name] = stored[name].float() * torch.kron(scale.float(), torch.ones(128, 128))
+        stored[name.removesuffix("weight") + "scale"] = scale
+    names = {r"^model\.": "", "embed_tokens": "embed", r"hc_head\.hc": "hc_head", r"attn\.norm": "attn.kv_norm"}
+    for old, new in names.items():
+        stored = {re.sub(old, new, name): values for name, values in stored.items()}
+    return stored
 
 
 def _llama4_experts(name, values, settings, floats):

@@ -8,7 +8,7 @@ import torch
 from halimede.kernels.cpu.linear.dense import float_block
 from halimede.kernels.cpu.linear.panels import Jobs
 from halimede.kernels.cpu.runtime.compiler import Argument, native
-from halimede.kernels.cpu.runtime.pool import Grid, Kernel
+from halimede.kernels.cpu.runtime.pool import NO_INTEGERS, Grid, Kernel
 from halimede.kernels.cpu.runtime.recording import Buffer, integers
 from halimede.kernels.cpu.runtime.simd import LANES, Ptr, as_ints, fma, load_first, splat, store_first
 from halimede.kernels.moe import Experts, MoeMethod
@@ -30,7 +30,9 @@ class CpuMoe(MoeMethod["CpuOps", Buffer, SortedPairs]):
             logits=logits.tensor, experts=layer.count, top_k=layer.top_k, normalize=layer.normalize,
             sigmoid=layer.sigmoid, bias=torch.zeros(layer.count) if layer.bias is None else layer.bias,
             groups=layer.groups, top_groups=layer.top_groups,
-            gains=torch.ones(layer.count) if layer.gains is None else layer.gains,
+            gains=torch.ones(layer.count) if layer.gains is None else layer.gains, root_softplus=layer.root_softplus,
+            by_token=NO_INTEGERS if layer.by_token is None else layer.by_token, fixed=layer.by_token is not None,
+            ids=ops.batch.token_ids,
         )  # fmt: skip
         return chosen, shares
 
@@ -72,7 +74,8 @@ def _sort(
 
 def route(
     start: int, stop: int, _: int, scratch: Ptr, chosen: Ptr, shares: Ptr, logits: Ptr, experts: int, top_k: int,
-    normalize: int, sigmoid: int, bias: Ptr, groups: int, top_groups: int, gains: Ptr,
+    normalize: int, sigmoid: int, bias: Ptr, groups: int, top_groups: int, gains: Ptr, root_softplus: int,
+    by_token: Ptr, fixed: int, ids: Ptr,
 ) -> None:  # fmt: skip
     """Each row's experts, best first, and their shares."""
     ranks, size = scratch + experts, experts // groups
@@ -83,6 +86,8 @@ def route(
             most = max(most, scores[expert])
         for expert in range(experts):
             scratch[expert] = 1 / (1 + math.exp(-scores[expert])) if sigmoid else math.exp(scores[expert] - most)
+            if root_softplus:
+                scratch[expert] = math.sqrt(max(scores[expert], 0) + math.log1p(math.exp(-abs(scores[expert]))))
             ranks[expert] = scratch[expert] + bias[expert]
             whole += scratch[expert]
         if top_groups < groups:
@@ -97,7 +102,7 @@ def route(
                 if group_ranks[expert // size] != -math.inf:
                     ranks[expert] = -math.inf
         for place in range(row * top_k, (row + 1) * top_k):
-            chosen[place] = _take_best(ranks, experts)
+            chosen[place] = by_token[ids[row] * top_k + place % top_k] if fixed else _take_best(ranks, experts)
             taken += scratch[chosen[place]]
         for place in range(row * top_k, (row + 1) * top_k):
             shares[place] = scratch[chosen[place]] / (taken if normalize else 1.0 if sigmoid else whole)

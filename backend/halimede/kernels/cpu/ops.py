@@ -1,6 +1,7 @@
 """Records a model's operations as native kernel calls."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -8,15 +9,15 @@ import torch
 from torch import Tensor
 
 from halimede.kernels.batch import StepContext
-from halimede.kernels.cpu import moe, rowwise
-from halimede.kernels.cpu.attention import backends, delta, sparse
+from halimede.kernels.cpu import moe, rowwise, streams
+from halimede.kernels.cpu.attention import backends, compress, delta, sparse
 from halimede.kernels.cpu.linear import lora
 from halimede.kernels.cpu.linear.panels import Jobs
 from halimede.kernels.cpu.linear.shortlist import Shortlist
 from halimede.kernels.cpu.runtime import collective
 from halimede.kernels.cpu.runtime.pool import NO_FLOATS, Grid
 from halimede.kernels.cpu.runtime.recording import Buffer, CallRecording, integers
-from halimede.kernels.layers import Attention, DeltaRule, GroupNorm, Norm, Rope
+from halimede.kernels.layers import Attention, Compressor, DeltaRule, GroupNorm, Norm, Rope, StreamGates
 from halimede.kernels.linear import Matrix, Product
 from halimede.kernels.ops import Ops, TensorParallel
 
@@ -157,8 +158,33 @@ class CpuOps(Ops[Buffer]):
         backends.store_kv(self, qkv, layer, angles)
         return qkv
 
-    def select_tokens(self, queries: Buffer, weights: Buffer, indexer: Attention) -> None:
+    def select_tokens(self, queries: Buffer, weights: Buffer | None, indexer: Attention) -> None:
         self.selection = sparse.record(self, queries, weights, indexer)
+
+    def attend(self, queries: Buffer, layer: Attention) -> Buffer:
+        if layer.listed and layer.window:
+            self.selection = sparse.with_window(self, queries, layer, self.selection if layer.distant else None)
+            layer = replace(layer, window=None, top_k=self.selection.slots.width)
+        return super().attend(queries, layer)
+
+    def compress(self, x: Buffer, layer: Compressor) -> Buffer:
+        return compress.record(self, x, layer)
+
+    def rotate_pairs(self, x: Buffer, angles: Buffer, heads: int, backwards: bool = False) -> Buffer:
+        return self.each_row(
+            rowwise.rotate_pairs, self.new(x, x.width), x=x.tensor, heads=heads, dim=x.width // heads,
+            angles=angles.tensor, half=angles.width // 2, sign=-1.0 if backwards else 1.0,
+        )  # fmt: skip
+
+    def stream_shares(self, logits: Buffer, layer: StreamGates) -> Buffer:
+        out = self.new(logits, logits.width)
+        return self.each_row(streams.stream_shares, out, logits=logits.tensor, width=logits.width, **vars(layer))
+
+    def mix_streams(self, x: Buffer, shares: Buffer, first: int, inputs: int, outputs: int) -> Buffer:
+        return self.each_row(
+            streams.mix_streams, self.new(x, x.width // inputs * outputs), x=x.tensor, dim=x.width // inputs,
+            inputs=inputs, outputs=outputs, shares=shares.tensor[:, first:], stride=shares.width,
+        )  # fmt: skip
 
     def delta_rule(self, x: Buffer, layer: DeltaRule) -> Buffer:
         return delta.record(self, x, layer)

@@ -152,3 +152,14 @@ def rotary(
     for row in range(start, stop):
         for index in range(width):
             out[row * width + index] = table[positions[axes[index] * stride + row] * width + index]
+
+
+def rotate_pairs(
+    start: int, stop: int, _: int, __: Ptr, out: Ptr, x: Ptr, heads: int, dim: int, angles: Ptr, half: int, sign: float
+) -> None:
+    copy(out + start * heads * dim, x + start * heads * dim, (stop - start) * heads * dim)
+    for head in range(start * heads, stop * heads):
+        own, pairs = angles + head // heads * 2 * half, out + ((head + 1) * dim - 2 * half)
+        for index in range(half):
+            cos, sin, even, odd = own[index], own[half + index] * sign, pairs[2 * index], pairs[2 * index + 1]
+            pairs[2 * index], pairs[2 * index + 1] = even * cos - odd * sin, odd * cos + even * sin

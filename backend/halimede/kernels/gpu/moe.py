@@ -34,7 +34,7 @@ class GpuMoe(MoeMethod[EagerOps, Tensor, ExpertRoutes]):
             **routes._asdict(), shares=shares, logits=logits, bias=layer.bias, gains=layer.gains, EXPERTS=layer.count,
             TOP_K=layer.top_k, NORMALIZE=layer.normalize, SIGMOID=layer.sigmoid, GROUPS=layer.groups,
             TOP_GROUPS=layer.top_groups, WIDTH=triton.next_power_of_2(layer.count), FIRST=layer.first, HELD=layer.held,
-            num_warps=1,
+            ROOT_SOFTPLUS=layer.root_softplus, by_token=layer.by_token, ids=ops.batch.token_ids, num_warps=1,
         )  # fmt: skip
         self._routes.append(routes)
         return chosen, shares
@@ -63,12 +63,15 @@ class GpuMoe(MoeMethod[EagerOps, Tensor, ExpertRoutes]):
 def _route(
     chosen, members, counts, shares, logits, bias, gains, EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
     NORMALIZE: tl.constexpr, SIGMOID: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, WIDTH: tl.constexpr,
-    FIRST: tl.constexpr, HELD: tl.constexpr,
+    FIRST: tl.constexpr, HELD: tl.constexpr, ROOT_SOFTPLUS: tl.constexpr, by_token, ids,
 ):  # fmt: skip
     token = tl.program_id(0)
     experts = tl.arange(0, WIDTH)
     scores = tl.load(logits + token * EXPERTS + experts, experts < EXPERTS, other=-float("inf")).to(tl.float32)
-    if SIGMOID:
+    if ROOT_SOFTPLUS:
+        small = tl.exp(-tl.abs(scores))
+        odds = tl.sqrt(tl.maximum(scores, 0.0) + tl.where(small < 1e-3, small - small * small / 2, tl.log(1 + small)))
+    elif SIGMOID:
         odds = 1 / (1 + tl.exp(-scores))
     else:
         odds = tl.exp(scores - tl.max(scores, 0))
@@ -94,7 +97,10 @@ def _route(
         ranks = tl.where(group_ranks == -float("inf"), ranks, -float("inf"))
     places = tl.full([WIDTH], TOP_K, tl.int32)
     for place in range(TOP_K):
-        best = experts == tl.argmax(ranks, 0)
+        if by_token is not None:
+            best = experts == tl.load(by_token + tl.maximum(tl.load(ids + token), 0) * TOP_K + place)
+        else:
+            best = experts == tl.argmax(ranks, 0)
         places = tl.where(best, place, places)
         ranks = tl.where(best, -float("inf"), ranks)
     taken = places < TOP_K

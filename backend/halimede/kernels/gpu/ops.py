@@ -11,13 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halimede.kernels.eager.backend import EagerOps
-from halimede.kernels.gpu import lora, rowwise
-from halimede.kernels.gpu.attention import delta, sparse, store
+from halimede.kernels.gpu import lora, rowwise, streams
+from halimede.kernels.gpu.attention import compress, delta, sparse, store
 from halimede.kernels.gpu.choice import KernelCase, Size
 from halimede.kernels.gpu.linear.base import DeviceLinear, DeviceProduct
 from halimede.kernels.gpu.linear.tiled import ExpertRoutes
 from halimede.kernels.gpu.rowwise import Fp8Rows
-from halimede.kernels.layers import Attention, DeltaRule, GroupNorm, Norm, Rope
+from halimede.kernels.layers import Attention, Compressor, DeltaRule, GroupNorm, Norm, Rope, StreamGates
 from halimede.kernels.linear import Matrix, Product
 
 if TYPE_CHECKING:
@@ -145,11 +145,23 @@ class GpuOps(EagerOps):
         run(queries, qkv, layer, None if angles is None else angles.contiguous(), self)
         return queries
 
-    def select_tokens(self, queries: Tensor, weights: Tensor, indexer: Attention) -> None:
+    def select_tokens(self, queries: Tensor, weights: Tensor | None, indexer: Attention) -> None:
         self.selection = sparse.select(self, queries, weights, indexer)
 
     def attend(self, queries: Tensor, layer: Attention) -> Tensor:
-        return sparse.attend(self, queries, layer) if layer.top_k else super().attend(queries, layer)
+        return sparse.attend(self, queries, layer) if layer.listed else super().attend(queries, layer)
+
+    def compress(self, x: Tensor, layer: Compressor) -> Tensor:
+        return compress.compress(self, x, layer)
+
+    def rotate_pairs(self, x: Tensor, angles: Tensor, heads: int, backwards: bool = False) -> Tensor:
+        return rowwise.rotate_pairs(x, angles.contiguous(), heads, backwards)
+
+    def stream_shares(self, logits: Tensor, layer: StreamGates) -> Tensor:
+        return streams.stream_shares(logits, layer)
+
+    def mix_streams(self, x: Tensor, shares: Tensor, first: int, inputs: int, outputs: int) -> Tensor:
+        return streams.mix_streams(x, shares, first, inputs, outputs)
 
     def delta_rule(self, x: Tensor, layer: DeltaRule) -> Tensor:
         return delta.delta_rule(self, x, layer)

@@ -76,6 +76,15 @@ def divide_by_roots(x: Tensor, squares: Tensor, layer: GroupNorm) -> Tensor:
     return out
 
 
+def rotate_pairs(x: Tensor, angles: Tensor, heads: int, backwards: bool) -> Tensor:
+    out = torch.empty_like(x)
+    _rotate_pairs[len(x), triton.cdiv(x.shape[1], _COLUMNS)](
+        out=out, x=x, angles=angles, sign=-1.0 if backwards else 1.0, SIZE=x.shape[1], DIM=x.shape[1] // heads,
+        HALF=angles.shape[1] // 2, COLUMNS=_COLUMNS,
+    )  # fmt: skip
+    return out
+
+
 def _named(fp8: Fp8Rows | None) -> dict[str, object]:
     if fp8 is None:
         return dict(codes=None, scales=None, padded_rows=0, GROUP=0)
@@ -100,6 +109,10 @@ def activated(x, values, limit, KIND: tl.constexpr):
         x = tl.where(x > limit, limit, x)
         x = x / (1 + tl.exp(-1.702 * x))
         values = tl.where(values > limit, limit, tl.where(values < -limit, -limit, values)) + 1
+    elif KIND == "swiglu_clamped":
+        x = tl.where(x > limit, limit, x)
+        x = x / (1 + tl.exp(-x))
+        values = tl.where(values > limit, limit, tl.where(values < -limit, -limit, values))
     else:
         tl.static_assert(KIND is None, "unknown activation")
     if values is not None:
@@ -199,3 +212,16 @@ def _divide_by_roots(
     roots = tl.sqrt(tl.load(squares + row * STRIDE + FIRST + columns // LENGTH, live, other=1.0) + eps)
     values = tl.load(x + row * SIZE + columns, live, other=0.0).to(tl.float32) / roots
     tl.store(out + row * SIZE + columns, (values * tl.load(weight + columns, live)).to(out.dtype.element_ty), live)
+
+
+@triton.jit
+def _rotate_pairs(
+    out, x, angles, sign, SIZE: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, COLUMNS: tl.constexpr
+):
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    live, within = columns < SIZE, columns % DIM - (DIM - 2 * HALF)
+    turns, pair = live & (within >= 0), angles + row * 2 * HALF + within // 2
+    sin = tl.load(pair + HALF, turns, other=0.0) * tl.where(within % 2 == 0, -sign, sign)
+    values = tl.load(x + row * SIZE + columns, live, other=0.0).to(tl.float32) * tl.load(pair, turns, other=1.0)
+    values += tl.load(x + row * SIZE + (columns ^ 1), turns, other=0.0).to(tl.float32) * sin
+    tl.store(out + row * SIZE + columns, values.to(out.dtype.element_ty), live)

@@ -12,13 +12,13 @@ from halimede.kernels.batch import Batch, StepContext
 from halimede.kernels.eager.attention import TorchAttention
 from halimede.kernels.eager.backend import EagerKernels, EagerOps
 from halimede.kernels.eager.sampler import TorchSampler
-from halimede.kernels.layers import Attention, DeltaRule, GroupNorm, Norm, Rope
+from halimede.kernels.layers import Attention, Compressor, DeltaRule, GroupNorm, Norm, Rope, StreamGates
 from halimede.kernels.linear import Matrix
 from halimede.kernels.moe import Experts, MoeMethod
 from halimede.kernels.ops import TensorParallel
 from halimede.kernels.reference.delta import delta_rule
 from halimede.kernels.reference.linear import Counts, WidenedLinear
-from halimede.kernels.reference.sparse import attend_slots, select_slots
+from halimede.kernels.reference.sparse import attend_slots, compress, select_slots
 from halimede.kernels.weights.lora import AdapterRoom
 
 _ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
@@ -117,6 +117,9 @@ class ReferenceOps(EagerOps):
             q = (q * layer.gains[self.batch.positions[: len(q)], None, None]).to(q.dtype)
         kv, (values, scales) = torch.stack([k, *v], dim=1), self.cache_of(layer)
         slots = self.batch.slots_of(layer)[: len(kv)]
+        if layer.stride > 1:
+            ending = (self.batch.positions[: len(kv)] + 1) % layer.stride == 0
+            kv, slots = kv[ending], slots[ending] - layer.lane
         block, offset = slots // self.batch.block_size, slots % self.batch.block_size
         if scales is not None:
             scale = (kv.float().abs().amax(dim=-1, keepdim=True) / 127).clamp(min=1e-30)
@@ -127,11 +130,36 @@ class ReferenceOps(EagerOps):
         values[block, :, offset] = kv.to(values.dtype)
         return q
 
-    def select_tokens(self, queries: Tensor, weights: Tensor, indexer: Attention) -> None:
+    def select_tokens(self, queries: Tensor, weights: Tensor | None, indexer: Attention) -> None:
         self.selection = select_slots(self, queries, weights, indexer)
 
     def attend(self, queries: Tensor, layer: Attention) -> Tensor:
-        return attend_slots(self, queries, layer, self.selection) if layer.top_k else super().attend(queries, layer)
+        if not layer.listed:
+            return super().attend(queries, layer)
+        return attend_slots(self, queries, layer, self.selection if layer.top_k or layer.distant else None)
+
+    def compress(self, x: Tensor, layer: Compressor) -> Tensor:
+        return compress(self, layer).to(x.dtype)
+
+    def rotate_pairs(self, x: Tensor, angles: Tensor, heads: int, backwards: bool = False) -> Tensor:
+        turns, out = torch.complex(*angles[:, None].chunk(2, dim=-1)), x.unflatten(1, (heads, -1)).clone()
+        pairs = torch.view_as_complex(out[..., -angles.shape[1] :].float().unflatten(2, (-1, 2)).contiguous())
+        out[..., -angles.shape[1] :] = torch.view_as_real(pairs * (turns.conj() if backwards else turns)).flatten(2)
+        return out.flatten(1)
+
+    def stream_shares(self, logits: Tensor, layer: StreamGates) -> Tensor:
+        count, logits = layer.streams, logits.float() * layer.scales + layer.biases
+        reading = logits[:, :count].sigmoid() + layer.eps
+        if logits.shape[1] == count:
+            return reading
+        square = logits[:, 2 * count :].unflatten(1, (count, count)).softmax(dim=2) + layer.eps
+        for axis in [1] + [2, 1] * (layer.iterations - 1):
+            square = square / (square.sum(dim=axis, keepdim=True) + layer.eps)
+        return torch.cat([reading, 2 * logits[:, count : 2 * count].sigmoid(), square.flatten(1)], dim=1)
+
+    def mix_streams(self, x: Tensor, shares: Tensor, first: int, inputs: int, outputs: int) -> Tensor:
+        own = shares[:, first : first + inputs * outputs].unflatten(1, (inputs, outputs))
+        return (own.mT @ x.float().unflatten(1, (inputs, -1))).flatten(1).to(x.dtype)
 
     def delta_rule(self, x: Tensor, layer: DeltaRule) -> Tensor:
         return delta_rule(x, layer, self.batch, self.context.sequences, self.cache.view(torch.float32))
@@ -148,6 +176,8 @@ class ReferenceMoe(MoeMethod[EagerOps, Tensor, tuple[Tensor, Counts]]):
 
     def route(self, ops: EagerOps, logits: Tensor, layer: Experts) -> tuple[Tensor, Tensor]:
         scores = logits.float().sigmoid() if layer.sigmoid else logits.float().softmax(dim=-1)
+        if layer.root_softplus:
+            scores = F.softplus(logits.float()).sqrt()
         ranks = scores if layer.bias is None else scores + layer.bias
         if layer.groups > 1:
             grouped = ranks.unflatten(1, (layer.groups, -1))
@@ -155,6 +185,8 @@ class ReferenceMoe(MoeMethod[EagerOps, Tensor, tuple[Tensor, Counts]]):
             allowed = (best[..., None] == torch.arange(layer.groups, device=logits.device)).any(dim=1)
             ranks = torch.where(allowed[..., None], grouped, -torch.inf).flatten(1)
         chosen = ranks.topk(layer.top_k).indices
+        if layer.by_token is not None:
+            chosen = layer.by_token[ops.batch.token_ids[: len(logits)]].long()
         shares = scores.gather(1, chosen)
         if layer.normalize:
             shares = shares / (shares.sum(dim=-1, keepdim=True) + 1e-20)
@@ -184,6 +216,9 @@ def activate(y: Tensor, matrix: Matrix) -> Tensor:
     if matrix.activation == "swiglu_oai":
         gates, values = y.clamp(max=matrix.limit).chunk(2, dim=1)
         return gates * torch.sigmoid(1.702 * gates) * (values.clamp(min=-matrix.limit) + 1) * matrix.scale
+    if matrix.activation == "swiglu_clamped":
+        gates, values = y.clamp(max=matrix.limit).chunk(2, dim=1)
+        return F.silu(gates) * values.clamp(min=-matrix.limit) * matrix.scale
     function = _ACTIVATIONS[matrix.activation]
     y = function(y[:, : y.shape[1] // 2]) * y[:, y.shape[1] // 2 :] if matrix.gated else function(y)
     return y if matrix.scale == 1 else y * matrix.scale

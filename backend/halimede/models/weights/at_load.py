@@ -9,9 +9,9 @@ from halimede.kernels.weights.quantize import to_fp8, to_int8, to_searched, to_z
 
 # Few weights, and each matters: routers, gates, positions, and what expands a latent.
 SMALL = re.compile(
-    r"(\.gate|router|router\.(proj|layer)|weights_proj|shared_expert_gate|in_proj_(a|b|ba)|wpe|kv_b_proj)\.weight$"
+    r"(\.gate|router|router\.(proj|layer)|weights_proj|shared_expert_gate|in_proj_(a|b|ba)|wpe|kv_b_proj|compressor\.w\w+)\.weight$|hc_\w*fn$"
 )
-TABLES = re.compile(r"embed_tokens|backbone\.embeddings|lm_head|wte")
+TABLES = re.compile(r"embed_tokens|backbone\.embeddings|lm_head|wte|^(embed|head)\.weight")
 
 
 def quantize(method: str, dtype: torch.dtype, layers: int, tied: bool, name: str, weight: torch.Tensor) -> Part:
@@ -32,7 +32,7 @@ def quantize(method: str, dtype: torch.dtype, layers: int, tied: bool, name: str
 
 def _bits(name: str, layers: int, tied: bool) -> int:
     if TABLES.search(name):
-        return 6 if tied or "lm_head" in name else 4
+        return 6 if tied or "head" in name else 4
     layer = int(found[1]) if (found := re.search(r"\.(\d+)\.", name)) else 0
     if "v_proj" in name:
         return 6

@@ -16,7 +16,7 @@ from halimede.protocol.errors import LoadError
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _DTYPES = FLOATS | {"I32": torch.int32, "I64": torch.int64, "I8": torch.int8, "U8": torch.uint8}
-_DTYPES |= {"F8_E4M3": torch.float8_e4m3fn}
+_DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.uint8}
 
 
 class Stored(NamedTuple):
@@ -43,11 +43,12 @@ class TensorFiles:
 
     def read(self, name: str, *parts: range) -> torch.Tensor:
         """The tensor, cut to `parts` along its first dimensions."""
-        file, shape, _ = self.stored[name]
+        file, shape, dtype = self.stored[name]
         if file.suffix == ".bin":
             return self._unpickled(file)[name].detach()[slices(parts) if shape else ()].contiguous()
         with _opened(file) as shard:
-            return shard.get_slice(name)[slices(parts)] if shape else shard.get_tensor(name)
+            found = shard.get_slice(name)[slices(parts)] if shape else shard.get_tensor(name)
+        return found.view(torch.uint8) if dtype == torch.uint8 else found
 
     def release(self) -> None:
         """Let go of any file that was kept open between reads."""

@@ -56,6 +56,7 @@ class StoredFormats:
             str(dtype).removeprefix("torch."),
             12 if on_cpu and dtype == torch.bfloat16 else 8 * dtype.itemsize,
         )
+        self._packed_experts = "fp4" in (checkpoint.config.get("expert_dtype"), self._settings.get("expert_dtype"))
         listed = self._settings.get("quantized_layers") or {}
         self._listed = {_any_expert(unwrapped(name)): about for name, about in listed.items()}
         self._excluded = [str(each) for key in _EXCLUSIONS for each in self._settings.get(key) or ()]
@@ -73,6 +74,8 @@ class StoredFormats:
             return self._floats
         if self._stored is None:
             return (self._at_load, _BITS[self._at_load]) if self._at_load else self._floats
+        if self._packed_experts and ".experts." in name:
+            return "mxfp4", _BITS["mxfp4"]
         return self._floats if TABLES.search(name) or self._is_excluded(module) else self._quantized(self._stored)
 
     def _quantized(self, stored: Quantization) -> tuple[str, float]:

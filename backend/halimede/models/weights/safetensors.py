@@ -54,6 +54,10 @@ class CheckpointWeights(Weights):
 
         return read, 0
 
+    def read_choices(self, name: str, rows: int, count: int) -> Tensor:
+        self.expect(name, (rows, count), torch.int32, torch.int64)
+        return self.files.read(name)
+
     def quantized_names(self) -> set[str]:
         modules = {name.rpartition(".")[0] + ".weight" for name in self._stored}
         return set(filter(self._dialect, modules | {name.removesuffix("_blocks") for name in self._stored}))
@@ -73,6 +77,8 @@ class CheckpointWeights(Weights):
         if f"{name}_packed" in stored:
             return scaled.mxfp4 if stored[f"{name}_packed"].dtype == torch.uint8 else packed.compressed
         if f"{name}_blocks" in stored:
+            return scaled.mxfp4
+        if method == "fp8" and name in stored and stored[name].dtype == torch.int8:  # DeepSeek-V4's experts
             return scaled.mxfp4
         return scaled.bytewise if name in stored and stored[name].dtype in scaled.BYTES else None
 

@@ -16,7 +16,7 @@ _NVFP4_RUN = 16
 def bytewise(layer: StoredLayer) -> tuple[Reader, int]:
     """There is a scale for the tensor, for each output, for each group, or for each block of both."""
     (outputs, inputs), name = layer.shape[-2:], layer.name
-    scale, zero = f"{name}_scale_inv" if layer.has(f"{name}_scale_inv") else f"{name}_scale", f"{name}_zero_point"
+    scale, zero = _scale_name(layer), f"{name}_zero_point"
     layer.expect(name, (inputs, outputs) if layer.transposed else (outputs, inputs), *BYTES)
     stored, floats = (
         layer.expect(scale, None, *FLOATS.values(), torch.uint8),
@@ -72,10 +72,11 @@ def nvfp4(layer: StoredLayer) -> tuple[Reader, int]:
 
 
 def mxfp4(layer: StoredLayer) -> tuple[Reader, int]:
-    """As compressed-tensors stores it, or as transformers does its experts."""
+    """As compressed-tensors or DeepSeek stores it, or as transformers does its experts."""
     (outputs, inputs), name, blocked = layer.shape[-2:], layer.name, layer.has(f"{layer.name}_blocks")
-    weight, scale = (f"{name}_blocks", f"{name}_scales") if blocked else (f"{name}_packed", f"{name}_scale")
-    layer.expect(weight, (outputs, inputs // GROUP, GROUP // 2) if blocked else (outputs, inputs // 2), torch.uint8)
+    weight = f"{name}_blocks" if blocked else name if layer.has(name) else f"{name}_packed"
+    scale, shape = _scale_name(layer), (outputs, inputs // GROUP, GROUP // 2) if blocked else (outputs, inputs // 2)
+    layer.expect(weight, shape, torch.uint8, torch.int8)
     layer.expect(scale, (outputs, -(-inputs // GROUP)), torch.uint8)
 
     def read(rows: range, columns: range) -> Quantized:
@@ -86,6 +87,11 @@ def mxfp4(layer: StoredLayer) -> tuple[Reader, int]:
         return assemble(4, codes[:, before : before + len(columns)], columns, GROUP, scales, floats=True)
 
     return read, GROUP
+
+
+def _scale_name(layer: StoredLayer) -> str:
+    others = f"{layer.name}_scale_inv", f"{layer.name}_scales", layer.name.removesuffix("weight") + "scale"
+    return next(filter(layer.has, others), f"{layer.name}_scale")
 
 
 def powers_of_two(exponents: Tensor) -> Tensor:

@@ -50,8 +50,6 @@ def map_cache(decoder: Decoder) -> CacheMap:
     pieces: list[list[CachePiece]] = [[] for _ in layout.groups]
     for layer, block in zip(decoder.layers, decoder.blocks, strict=True):
         core, config = block.attention.core, decoder.config
-        if indexer := getattr(block.attention, "indexer", None):
-            pieces[0] += _attention_pieces(f"layer {layer}'s indexer", layout, indexer.core, range(1))
         if isinstance(core, Attention):
             heads = head_shares(decoder.parallel, config.num_attention_heads, config.kv_shape(layer)[0])[1]
             pieces[core.place.group] += _attention_pieces(f"layer {layer}", layout, core, heads)
@@ -60,6 +58,8 @@ def map_cache(decoder: Decoder) -> CacheMap:
             values = head_shares(decoder.parallel, whole.value_heads, whole.key_heads)[0]
             pieces[-1] += _state_pieces(layer, core, values.start, replay)
             ring = core.shape.ring(replay)
+    for name, latent in decoder.side_caches.items():
+        pieces[latent.place.group] += _attention_pieces(name, layout, latent, range(1))
     pieces[0] += [CachePiece(name, 0, runs, optional=True) for name, runs in layout.extras.items()]
     return CacheMap(layout.block_bytes, ring, pieces)
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halimede.kernels.layers import DeltaShape, GroupNorm, Linear, Rope
+from halimede.kernels.layers import DeltaShape, GroupNorm, Linear, Rope, StreamGates
 from halimede.kernels.moe import Experts
 from halimede.kernels.weights.formats import LazyWeight, Origin, stack
 from halimede.kernels.weights.lora import Update
@@ -18,7 +18,7 @@ from halimede.protocol.cache import CacheGroup
 from halimede.protocol.params import SamplingParams
 from halimede.protocol.step import MASKED, Chunk, SamplingMetadata, StepPlan
 from halimede.runner.selftest.harness import Harness, SelfTest
-from halimede.runner.selftest.mixers import attention, delta_rule, sparse_attention
+from halimede.runner.selftest.mixers import attention, compressed_attention, delta_rule, sparse_attention
 from halimede.runner.step.sampling import SamplingSettings
 from halimede.runner.step.state import DeviceState
 
@@ -95,6 +95,32 @@ def _some_experts(harness: Harness) -> Iterator[Tensor]:
     logits = k.constant(harness.random(20, 8).float().argsort(stable=True) / 4, k.dtype)
     layer = Experts(up, down, 6, True, gains=k.constant(1 + harness.random(8, scale=0.2)), first=2, elsewhere=5)
     yield harness.ops().experts(harness.rows(20, 32), logits, layer)
+
+
+def _hashed_experts(harness: Harness) -> Iterator[Tensor]:
+    k = harness.kernels
+    gating: dict[str, Any] = {"activation": "swiglu_clamped", "gated": True, "limit": 1.5}
+    up = harness.matrices.load_experts([harness.dense(80, 32, **gating) for _ in range(6)])
+    down = harness.matrices.load_experts([harness.dense(32, 40) for _ in range(6)])
+    table = k.constant(harness.random(12, 6).float().argsort(stable=True)[:, :2], torch.int32)
+    ops = harness.ops(harness.writer.write_chunks([Chunk(0, [3, 11, 0, 3, 7], 0, [0])]))
+    logits = k.constant(harness.random(ops.rows, 6).float().argsort(stable=True) / 2 - 1, k.dtype)  # with no ties
+    for by_token in (table, None):
+        layer = Experts(up, down, 2, True, sigmoid=True, root_softplus=True, by_token=by_token)
+        yield ops.experts(harness.rows(ops.rows, 32), logits, layer)
+
+
+def _streams(harness: Harness) -> Iterator[Tensor]:
+    k = harness.kernels
+    ops = harness.ops(harness.writer.write_chunks([Chunk(0, [0] * 5, 7, [0])]))
+    for width in (4, 24):
+        gates = StreamGates(4, k.constant(harness.random(width)), k.constant(harness.random(width)), 20, 1e-6)
+        yield (shares := ops.stream_shares(harness.rows(ops.rows, width), gates))
+        yield ops.mix_streams(harness.rows(ops.rows, 4 * 40), shares, 0, 4, 1)
+    yield ops.mix_streams(harness.rows(ops.rows, 5 * 40), shares, 4, 5, 4)
+    angles = ops.rotary(Rope(k.constant(harness.random(32, 16)), k.constant(torch.zeros(16), torch.int32)))
+    for backwards in (False, True):
+        yield ops.rotate_pairs(harness.rows(ops.rows, 3 * 48), angles, 3, backwards)
 
 
 def _small_operations(harness: Harness) -> Iterator[Tensor]:
@@ -223,6 +249,10 @@ SELF_TESTS = [
     SelfTest("attention in chunks", partial(attention, heads=(4, 2, 64), window=24, chunked=True)),
     SelfTest("attention, a bias by distance", partial(attention, heads=(4, 2, 64), biased=True)),
     SelfTest("sparse attention", sparse_attention),
+    SelfTest("compressed attention", compressed_attention),
+    SelfTest("compressed attention, int8 cache", compressed_attention, cache=torch.int8),
+    SelfTest("hyper-connections, and RoPE on adjacent pairs", _streams),
+    SelfTest("experts by token id", _hashed_experts),
     SelfTest("Mamba-2", partial(delta_rule, shape=DeltaShape(2, 4, 20, 12, 4), mamba=True), more=(_STATE,)),
     SelfTest("LoRA adapters", _adapters),
     SelfTest("gated delta rule", partial(delta_rule, shape=DeltaShape(2, 4, 20, 12, 4)), more=(_STATE,)),

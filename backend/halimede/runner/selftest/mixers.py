@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from halimede.kernels.layers import BIAS_MARGIN, Attention, DeltaRule, DeltaShape, Rope
+from halimede.kernels.layers import BIAS_MARGIN, Attention, Compressor, DeltaRule, DeltaShape, Rope
 from halimede.protocol.step import Chunk
 from halimede.runner.selftest.harness import LONGEST, Harness
 
@@ -106,4 +106,21 @@ def sparse_attention(harness: Harness) -> Iterator[Tensor]:
         ops = harness.ops(harness.writer.write_chunks(chunks), cache)
         queries = ops.store_kv(harness.rows(ops.rows, 4 * 32).round(), indexer, None)
         ops.select_tokens(queries, harness.rows(ops.rows, 3).round(), indexer)
+        yield ops.attention(harness.rows(ops.rows, 5 * 32), layer, None)
+
+
+def compressed_attention(harness: Harness) -> Iterator[Tensor]:
+    """A window, and a key for each run of four tokens that has ended, in the third lane of its place."""
+    k = harness.kernels
+    inputs = k.add_attention(Attention(0, 1, 128, 1.0, 20, latent=128))
+    compressor = Compressor(inputs, 4, k.constant(harness.random(8, 32)))
+    far = k.add_attention(Attention(0, 1, 32, 1.0, latent=32, top_k=16, stride=4, lane=2))
+    layer = k.add_attention(Attention(4, 1, 32, 0.2, 20, latent=32, sinks=k.constant(harness.random(4)), distant=far))
+    cache = torch.zeros(8, k.layout.block_bytes, dtype=torch.uint8, device=k.device)
+    for now in (((0, 30), (0, 3)), ((30, 21), (3, 9)), ((51, 1), (12, 1))):
+        chunks = [Chunk(i, [0] * new, start, [[5, 2, 7, 0], [3]][i]) for i, (start, new) in enumerate(now)]
+        ops = harness.ops(harness.writer.write_chunks(chunks), cache)
+        ops.store_kv(x := harness.rows(ops.rows, 128), inputs, None)
+        yield (keys := ops.compress(x, compressor))
+        ops.select_tokens(ops.store_kv(keys, far, None), None, far)
         yield ops.attention(harness.rows(ops.rows, 5 * 32), layer, None)

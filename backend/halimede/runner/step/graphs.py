@@ -18,7 +18,7 @@ from halimede.kernels.eager.sampler import Controls
 from halimede.kernels.gpu.backend import GpuKernels
 from halimede.kernels.gpu.ops import GpuOps
 from halimede.kernels.gpu.sampler import draw
-from halimede.kernels.layers import Attention, DeltaRule
+from halimede.kernels.layers import Attention, Compressor, DeltaRule
 from halimede.kernels.ops import TensorParallel
 from halimede.kernels.staging import upload
 from halimede.protocol.errors import LoadError
@@ -66,9 +66,16 @@ class _PiecewiseOps(_FlatOps):
         self._cut(lambda live: out[: live.rows].copy_(live.attend(queries[: live.rows], layer)))
         return out
 
-    def select_tokens(self, queries: Tensor, weights: Tensor, indexer: Attention) -> None:
-        kept = self.mixer_rows("index weights", *weights.shape).copy_(weights)
-        self._cut(lambda live: live.select_tokens(queries[: live.rows], kept[: live.rows], indexer))
+    def select_tokens(self, queries: Tensor, weights: Tensor | None, indexer: Attention) -> None:
+        kept = None if weights is None else self.mixer_rows("index weights", *weights.shape).copy_(weights)
+        self._cut(
+            lambda live: live.select_tokens(queries[: live.rows], None if kept is None else kept[: live.rows], indexer)
+        )
+
+    def compress(self, x: Tensor, layer: Compressor) -> Tensor:
+        out = self.mixer_rows("output", len(x), layer.biases.shape[1])
+        self._cut(lambda live: out[: live.rows].copy_(live.compress(out[: live.rows], layer)))
+        return out
 
     def delta_rule(self, x: Tensor, layer: DeltaRule) -> Tensor:
         inputs = self.mixer_rows("input", *x.shape).copy_(x)

@@ -81,7 +81,7 @@ class _Stage:
         )
         kernels, config, parallel = decoder.kernels, decoder.config, decoder.parallel
         self._gathers = parallel.last and parallel.tp_size > 1 and not decoder.checkpoint.pooling
-        self._received = kernels.buffer(0 if parallel.first else kernels.batch.max_tokens, config.hidden_size)
+        self._received = kernels.buffer(0 if parallel.first else kernels.batch.max_tokens, config.hidden_width)
         self._gathered = kernels.buffer(len(kernels.batch.logits_indices) if self._gathers else 0, config.vocab_size)
 
     def __call__(self, ops: Ops[Rows]) -> Body[Rows]:

@@ -137,7 +137,7 @@ def _experts(calls: Calls, module: Any, ups: list[Linear], downs: list[Linear]) 
     limit = getattr(module, "limit", None) or getattr(module, "swiglu_limit", None) or 0
     wanted = theirs(probe.to(calls.kernels.device)).cpu()
     for kind in get_args(Activation):
-        if kind != "swiglu_oai" or module.has_gate:
+        if not kind.startswith("swiglu") or module.has_gate:
             ours = activate(probe, Matrix([], kind, module.has_gate, 1, float(limit)))
             if torch.allclose(ours, wanted, rtol=1e-5, atol=1e-5):
                 return PackedExperts(

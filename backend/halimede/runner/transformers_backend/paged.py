@@ -100,7 +100,9 @@ class Paged(CompiledModel):
             inputs, run = next(layers)
             inputs[: len(q)] = torch.cat([q, k, v], dim=1)
             with torch.get_device_module(q.device).device(q.device) if q.device.type != "cpu" else nullcontext():
-                return run(contexts[q.device]).outputs[0].reshape(q.shape).to(q.dtype, copy=True)  # the next call reuses it
+                return (
+                    run(contexts[q.device]).outputs[0].reshape(q.shape).to(q.dtype, copy=True)
+                )  # the next call reuses it
 
         tokens = state.read_tokens(slots, positions)()[0].tolist()
         with _attending(attend):

@@ -50,8 +50,9 @@ def store_kv(ops: "CpuOps", qkv: Buffer, layer: Attention, angles: Buffer | None
     common.update(angles=angles.tensor if angles else NO_FLOATS, rotated=angles.width if angles else 0)
     if layer.latent:
         ops.launch(
-            latent.store_latent, Grid(qkv.count, ops.recording.row_block), qk=qkv.tensor, heads=layer.heads, **common
-        )
+            latent.store_latent, Grid(qkv.count, ops.recording.row_block), qk=qkv.tensor, heads=layer.heads,
+            positions=ops.batch.positions, stride=layer.stride, lane=layer.lane, **common,
+        )  # fmt: skip
         return
     q_norm, k_norm = layer.q_norm, layer.k_norm
     ops.launch(
@@ -78,7 +79,7 @@ class PagedAttention(AttentionBackend["CpuOps", Buffer, AttentionJobs]):
 
     def plan(self, ops: "CpuOps", layer: Attention) -> AttentionJobs:
         batch = ops.batch
-        segments = -(-batch.groups[0].pages * batch.block_size // SEGMENT)
+        segments = -(-max(batch.groups[0].pages * batch.block_size, layer.top_k) // SEGMENT)
         counts, jobs = integers(2), integers(4 * max(batch.max_tokens, SPLIT_TOKENS * segments))
         ops.launch(
             paged.plan, Grid(ops.sequences), counts=counts, jobs=jobs, starts=batch.starts,
@@ -130,7 +131,8 @@ class PagedLatentAttention(PagedAttention):
         ops.launch(
             latent.attend, Grid(plan.number, 1, layer.heads // heads), **reading, qk=queries.tensor, heads=heads,
             all_heads=layer.heads, dim=layer.head_dim, latent=layer.latent, scale=layer.scale, top_k=layer.top_k,
-            selected=ops.selection.slots.tensor if layer.top_k else NO_INTEGERS,
+            selected=ops.selection.slots.tensor if layer.top_k else NO_INTEGERS, **_sinks(layer),
+            distant=ops.kernels.layout.arguments(ops.cache, layer.distant or layer)["cache"],
         )  # fmt: skip
 
 
@@ -147,8 +149,11 @@ def _operands(ops: "CpuOps") -> Tensor:
 
 
 def _visible(ops: "CpuOps", layer: Attention) -> dict[str, Argument]:
-    sinks = NO_FLOATS if layer.sinks is None else layer.sinks
-    return {"ahead": _ahead(ops, layer), "window": _window(layer), "sinks": sinks, "sunk": layer.sinks is not None}
+    return {"ahead": _ahead(ops, layer), "window": _window(layer), **_sinks(layer)}
+
+
+def _sinks(layer: Attention) -> dict[str, Argument]:
+    return {"sinks": NO_FLOATS if layer.sinks is None else layer.sinks, "sunk": layer.sinks is not None}
 
 
 def _ahead(ops: "CpuOps", layer: Attention) -> Tensor:

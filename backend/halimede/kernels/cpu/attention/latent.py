@@ -11,6 +11,7 @@ from halimede.kernels.cpu.attention.paged import (
     PAGES,
     SEGMENT,
     SPLIT_TOKENS,
+    begin,
     conclude,
     merge,
     peak,
@@ -39,13 +40,16 @@ _RUN = 3 * PAGE  # tokens that are widened at a time
 def store_latent(
     start: int, stop: int, _: int, __: Ptr, qk: Ptr, heads: int, dim: int,
     cache: Ptr, block_stride: int, page_size: int, block_size: int, slots: Ptr, angles: Ptr, rotated: int,
+    positions: Ptr, stride: int, lane: int,
 ) -> None:  # fmt: skip
     """Rotates the queries and the key in place, and writes the key to the cache."""
     for row in range(start, stop):
         for head in range(row * (heads + 1), (row + 1) * (heads + 1)):
             rotate(qk + head * dim, angles + row * rotated, rotated // 2)
+        if (positions[row] + 1) % stride:
+            continue
         key, scale = qk + (row * (heads + 1) + heads) * dim, np.float32(1)
-        block, offset = divmod(slots[row], block_size)
+        block, offset = divmod(slots[row] - lane, block_size)
         page, token = cache + (block * block_stride + offset // PAGE * page_size), offset % PAGE
         if is_int8(cache):
             scale, scales = peak(key, dim) / np.float32(127), as_floats(page + whole_lanes(dim) * PAGE)
@@ -57,11 +61,13 @@ def store_latent(
 def attend(
     index: int, _: int, part: int, scratch: Ptr, out: Ptr, qk: Ptr, all_heads: int, heads: int, dim: int, latent: int,
     cache: Ptr, block_stride: int, page_size: int, block_size: int, tables: Ptr, table_stride: int,
-    jobs: Ptr, positions: Ptr, partials: Ptr, rounded: Ptr, selected: Ptr, top_k: int, scale: float,
+    jobs: Ptr, positions: Ptr, partials: Ptr, rounded: Ptr, selected: Ptr, top_k: int, distant: Ptr, sinks: Ptr,
+    sunk: int, scale: float,
 ) -> None:  # fmt: skip
     """One job, for so many `heads`. Its values start at the panel that holds the latent's first dimension.
 
     With `top_k`, a job is one token. Its context is the slots that were `selected`, and its position the last of those.
+    A negative entry is the complement of a slot in `distant`.
     """
     job = jobs + 4 * index
     blocks, start, tokens, only = tables + job[0] * table_stride, job[1], job[2] - job[1], job[3]
@@ -89,7 +95,7 @@ def attend(
         for at in range(dim):
             queries[panel + at * LANES + row % LANES] = head[at] * np.float32(scale) if row < rows else 0
     for row in range(rows):
-        merged[row * size + padded + 1] = 0
+        begin(merged + row * size, padded, sinks + (first_head + row % heads), sunk)
 
     for segment in range(max(only, 0), only + 1 if only >= 0 else (end - 1) // SEGMENT + 1):
         base = segment * SEGMENT
@@ -101,8 +107,9 @@ def attend(
             for panel in range(panels):
                 values[page * panels + panel] = keys[page] + (before + panel) * PAGE * LANES
         for token in range(length if top_k else 0):
-            block, offset = divmod(selected[start * top_k + base + token], block_size)
-            source = cache + (block * block_stride + offset // PAGE * page_size)
+            slot = selected[start * top_k + base + token]
+            block, offset = divmod(max(slot, ~slot), block_size)
+            source = (distant if slot < 0 else cache) + (block * block_stride + offset // PAGE * page_size)
             _copy_key(gathered + token // PAGE * page_size, token % PAGE, source, offset % PAGE, depth)
         for first in range(0, length, _RUN):
             count = min(length - first, _RUN)

@@ -24,7 +24,16 @@ if TYPE_CHECKING:
 
 _SLAB = 1 << 20  # weights converted at a time, to bound the memory that loading needs
 _LISTED = -1
-_ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "relu": 3, "swiglu_oai": 4, "gelu": 5, "relu2": 6}
+_ACTIVATIONS = {
+    None: 0,
+    "silu": 1,
+    "gelu_tanh": 2,
+    "relu": 3,
+    "swiglu_oai": 4,
+    "gelu": 5,
+    "relu2": 6,
+    "swiglu_clamped": 7,
+}
 
 
 class Jobs(NamedTuple):
@@ -126,9 +135,9 @@ def finish(
             gains, left = own + terms_stride // 2, outputs - column - (0 if gated else LANES)
             first = fma(first, load_first(gains, outputs - column), load_first(own, outputs - column))
             second = fma(second, load_first(gains + gap, left), load_first(own + gap, left))
-        if activation == 4:
+        if activation in (4, 7):
             first = if_less(limit, first, limit, first)
-            second = maximum(if_less(limit, second, limit, second), -limit) + 1
+            second = maximum(if_less(limit, second, limit, second), -limit) + (1 if activation == 4 else 0)
         first = _activate(first, activation)
         if gated:
             store_first(to, outputs - column, first * second * scale)
@@ -153,4 +162,4 @@ def _activate(x: Vec, activation: int) -> Vec:
     # GELU's tanh form is x * sigmoid(2 * sqrt(2 / pi) * (x + 0.044715 x^3)).
     if activation == 2:
         return gated_by(x, x * fma(x * x, 0.0713548162726, 1.5957691216057))
-    return gated_by(x, x if activation == 1 else x * 1.702)
+    return gated_by(x, x * 1.702 if activation == 4 else x)

@@ -48,7 +48,7 @@ class Contexts(NamedTuple):
     starts: Tensor
     lengths: Tensor
     tables: Tensor
-    of_slots: bool = False  # a table lists slots, and not blocks
+    of_slots: bool = False  # a table lists slots, and not blocks. Those of `Attention.distant` are complemented
 
 
 def attend(tile: AttentionTile, ops: "GpuOps", q: Tensor, layer: Attention, contexts: Contexts | None = None) -> Tensor:
@@ -69,6 +69,7 @@ def attend(tile: AttentionTile, ops: "GpuOps", q: Tensor, layer: Attention, cont
         out=out, partials=partials, arrivals=ops.kernels.arrivals, q=q, **ops.cache_of(layer).arguments,
         sinks=layer.sinks, ahead=layer.ahead, tables=table, table_stride=table.stride(0),
         starts=contexts.starts, lengths=contexts.lengths, sequences=sequences, segments=segments,
+        distant=(layer.distant or layer).place.offset - layer.place.offset,
         SLOTS=contexts.of_slots, CHUNKED=layer.chunked, distance_bias=layer.distance_bias,
         REACH=0 if layer.distance_bias is None else layer.distance_bias.shape[1] // 2,
         window=min(layer.window, 1 << 30) if layer.window else None, scale=layer.scale * key_scale * math.log2(math.e),
@@ -110,24 +111,29 @@ def _widened(x, factors, inside, dtype: tl.constexpr):
 
 @triton.jit
 def _fold(
-    sums, peak, total, queries, turned, edge, last, cache, scales, block_stride, scale_stride, table, head, low, high,
+    sums, peak, total, queries, turned, edge, last, cache, scales, strides, table, head, low, high,
     oldest, end, window, scale, biases, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROPE: tl.constexpr,
     PAGE: tl.constexpr, BLOCK_N: tl.constexpr, SLOTS: tl.constexpr, MASKED: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Adds the keys from `low` to `high` to a running softmax. Each rounding is spelt out, so masks change no bit."""
+    block_stride, scale_stride, distant = strides
     ENTRY: tl.constexpr = 1 if SLOTS else PAGE
     coming = _blocks(table, low, oldest, end, ENTRY, BLOCK_N)
     for begin in tl.range(low, high, BLOCK_N, num_stages=STAGES):
+        shift = 0  # in bytes
+        if SLOTS:
+            shift, coming = tl.where(coming < 0, distant, 0), tl.maximum(coming, -1 - coming)
         blocks, positions = coming.to(tl.int64), begin + tl.arange(0, BLOCK_N)
         slots = (coming if SLOTS else positions) % PAGE * KV_HEADS + head
         if SLOTS:
             blocks //= PAGE
         coming = _blocks(table, begin + BLOCK_N, oldest, end, ENTRY, BLOCK_N)  # now, or it would cost a stage
         inside = (positions >= oldest) & (positions < end)
-        source = cache + (blocks * block_stride + slots * (ROPE + DIM))[:, None]
+        elements = tl.multiple_of(shift // (cache.dtype.element_ty.primitive_bitwidth // 8), 16) if SLOTS else 0
+        source = cache + (blocks * block_stride + slots * (ROPE + DIM) + elements)[:, None]
         key_factors, value_factors = scales, scales
         if scales is not None:
-            key_factors = scales + blocks * scale_stride + slots
+            key_factors = scales + blocks * scale_stride + slots + shift // 4
             value_factors = key_factors + PAGE * KV_HEADS
         keys = _widened(
             _load_heads(source + ROPE, inside, DIM, sums.shape[1], MASKED), key_factors, inside, queries.dtype
@@ -139,6 +145,8 @@ def _fold(
                 _load_heads(source, inside, ROPE, turned.shape[1], MASKED), key_factors, inside, queries.dtype
             )
             scores = tl.dot(turned, tl.trans(rotated), scores, input_precision="ieee")
+        elif SLOTS:  # only latents are listed
+            values = keys
         else:
             stored = _load_heads(source + PAGE * KV_HEADS * DIM, inside, DIM, sums.shape[1], MASKED)
             values = _widened(stored, value_factors, inside, queries.dtype)
@@ -165,7 +173,7 @@ def _empty(ROWS: tl.constexpr, WIDTH: tl.constexpr):
 
 @triton.jit
 def _softmax(
-    queries, turned, edge, last, cache, scales, block_stride, scale_stride, table, head, low, high, oldest, end, window,
+    queries, turned, edge, last, cache, scales, strides, table, head, low, high, oldest, end, window,
     scale, biases, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROPE: tl.constexpr, PAGE: tl.constexpr,
     BLOCK_N: tl.constexpr, SLOTS: tl.constexpr, DIAGONAL: tl.constexpr,
 ):  # fmt: skip
@@ -175,18 +183,18 @@ def _softmax(
         if window is not None:
             common = tl.maximum(tl.minimum(tl.cdiv(tl.max(edge, 0), BLOCK_N) * BLOCK_N, high), low)
             sums, peak, total = _fold(
-                sums, peak, total, queries, turned, edge, last, cache, scales, block_stride, scale_stride, table, head,
+                sums, peak, total, queries, turned, edge, last, cache, scales, strides, table, head,
                 low, common, oldest, end, window, scale, biases, KV_HEADS, DIM, ROPE, PAGE, BLOCK_N, SLOTS, True, 1,
             )  # fmt: skip
             low = common
         clear = tl.maximum(tl.minimum((tl.min(last, 0) + 1) // BLOCK_N * BLOCK_N, high), low)
         sums, peak, total = _fold(
-            sums, peak, total, queries, turned, edge, last, cache, scales, block_stride, scale_stride, table, head,
+            sums, peak, total, queries, turned, edge, last, cache, scales, strides, table, head,
             low, clear, oldest, end, window, scale, biases, KV_HEADS, DIM, ROPE, PAGE, BLOCK_N, SLOTS, False, None,
         )  # fmt: skip
         low = clear
     return _fold(
-        sums, peak, total, queries, turned, edge, last, cache, scales, block_stride, scale_stride, table, head,
+        sums, peak, total, queries, turned, edge, last, cache, scales, strides, table, head,
         low, high, oldest, end, window, scale, biases, KV_HEADS, DIM, ROPE, PAGE, BLOCK_N, SLOTS, True,
         1 if DIAGONAL else None,
     )  # fmt: skip
@@ -200,10 +208,10 @@ def _join(sums, peak, total, more, more_peak, more_total):
     return tl.fma(sums, old[:, None], more * new[:, None]), higher, tl.fma(total, old, more_total * new)
 
 
-@triton.jit(do_not_specialize=["sequences", "segments", "table_stride"])
+@triton.jit(do_not_specialize=["sequences", "segments", "table_stride", "distant"])
 def _attend(
     out, partials, arrivals, q, cache, scales, sinks, ahead, distance_bias, tables, starts, lengths, sequences,
-    segments, block_stride, scale_stride, table_stride, window, scale, value_scale,
+    segments, block_stride, scale_stride, distant, table_stride, window, scale, value_scale,
     GROUP: tl.constexpr, QUERIES: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROPE: tl.constexpr,
     PAGE: tl.constexpr, SEQUENCES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, WIDTH: tl.constexpr,
     ROPE_WIDTH: tl.constexpr, SEGMENT: tl.constexpr, LEAST_SEGMENT: tl.constexpr, DIAGONAL: tl.constexpr,
@@ -243,11 +251,12 @@ def _attend(
         edge = own // window * window if CHUNKED else tl.maximum(own - window + 1, 0)
         oldest = tl.min(edge, 0)  # pages before this may be gone
     low, end = oldest // BLOCK_N * BLOCK_N, tl.max(last, 0) + 1
+    strides = block_stride, scale_stride, distant
     table, head = tables + sequence.to(tl.int64) * table_stride, part * GROUP // QUERIES
 
     if partials is None and SEGMENT == 0:
         sums, peak, total = _softmax(
-            queries, turned, edge, last, cache, scales, block_stride, scale_stride, table, head, low, end, oldest, end,
+            queries, turned, edge, last, cache, scales, strides, table, head, low, end, oldest, end,
             window, scale, biases, KV_HEADS, DIM, ROPE, PAGE, BLOCK_N, SLOTS, DIAGONAL,
         )  # fmt: skip
     else:
@@ -263,7 +272,7 @@ def _attend(
         for piece in range(program, pieces, programs):
             begin = origin + piece * span
             more, more_peak, more_total = _softmax(
-                queries, turned, edge, last, cache, scales, block_stride, scale_stride, table, head,
+                queries, turned, edge, last, cache, scales, strides, table, head,
                 tl.maximum(begin, low), tl.minimum(begin + span, end), oldest, end, window, scale, biases,
                 KV_HEADS, DIM, ROPE, PAGE, BLOCK_N, SLOTS, DIAGONAL,
             )  # fmt: skip

@@ -30,11 +30,11 @@ def store_kv(q: Tensor, qkv: Tensor, layer: Attention, angles: Tensor | None, op
 
 def store_latent(q: Tensor, qk: Tensor, layer: Attention, angles: Tensor | None, ops: "GpuOps") -> None:
     """Like `store_kv`. There may be a hundred wide heads, so each has a program of its own."""
-    assert angles is not None
     batch, cache = ops.batch, ops.cache_of(layer)
     _store_latent[len(qk), layer.heads + 1](
         q=q, qk=qk, angles=angles, slots=batch.slots_of(layer), **cache.arguments, HEADS=layer.heads,
-        DIM=layer.head_dim, HALF=angles.shape[1] // 2, BLOCK=batch.block_size,
+        DIM=layer.head_dim, HALF=0 if angles is None else angles.shape[1] // 2, BLOCK=batch.block_size,
+        positions=batch.positions, lane=layer.lane, STRIDE=layer.stride,
         WIDTH=triton.next_power_of_2(layer.head_dim), key_scale=ops.cache_scales(layer)[0],
     )  # fmt: skip
 
@@ -90,21 +90,24 @@ def _store_kv(
     tl.store(cache + slot // BLOCK * block_stride + at * DIM + dims, x.to(cache.dtype.element_ty), stored & live)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["lane"])
 def _store_latent(
-    q, qk, angles, slots, cache, scales, block_stride, scale_stride, key_scale,
+    q, qk, angles, slots, cache, scales, block_stride, scale_stride, key_scale, positions, lane, STRIDE: tl.constexpr,
     HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1)
     dims = tl.arange(0, WIDTH)
     source = qk + (token * (HEADS + 1) + head) * DIM
-    partners, rotated = tl.where(dims < HALF, dims + HALF, dims - HALF), dims < 2 * HALF
-    pair = angles + token * 2 * HALF + tl.minimum(dims, partners)
-    x = tl.load(source + dims, dims < DIM, other=0.0).to(tl.float32) * tl.load(pair, rotated, other=1.0)
-    sin = tl.load(pair + HALF, rotated, other=0.0)
-    x += tl.load(source + partners, rotated, other=0.0).to(tl.float32) * tl.where(dims < HALF, -sin, sin)
-    slot = tl.load(slots + token).to(tl.int64)
+    x, slot = tl.load(source + dims, dims < DIM, other=0.0).to(tl.float32), tl.load(slots + token).to(tl.int64)
+    if angles is not None:
+        partners, rotated = tl.where(dims < HALF, dims + HALF, dims - HALF), dims < 2 * HALF
+        pair = angles + token * 2 * HALF + tl.minimum(dims, partners)
+        sin = tl.load(pair + HALF, rotated, other=0.0)
+        x *= tl.load(pair, rotated, other=1.0)
+        x += tl.load(source + partners, rotated, other=0.0).to(tl.float32) * tl.where(dims < HALF, -sin, sin)
+    if STRIDE > 1:
+        slot = tl.where((tl.load(positions + token) + 1) % STRIDE == 0, slot - lane, -1)
     if head < HEADS:
         tl.store(q + (token * HEADS + head) * DIM + dims, x.to(q.dtype.element_ty), dims < DIM)
     elif slot >= 0:
