@@ -47,7 +47,9 @@ LATENT = {
     "rope_parameters": YARN | {"mscale": 0.9, "mscale_all_dim": 0.7},
     **GROUPED,
 }
-INDEXED = LATENT | {"q_lora_rank": 48, "index_n_heads": 20, "index_head_dim": 24, "index_topk": 40}
+CALMER = {"initializer_range": 0.14}  # or any rounding would change many choices of experts and tokens
+INDEXED = LATENT | {"q_lora_rank": 48, "index_n_heads": 20, "index_head_dim": 24, "index_topk": 40} | CALMER
+INDEXED["pad_token_id"] = None  # its embedding would be zero, so that all its scores tie, and torch breaks ties anyhow
 CSA, HCA = "compressed_sparse_attention", "heavily_compressed_attention"
 GEMMA_4 = {
     **{"head_dim": 16, "global_head_dim": 32, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 3.0},
@@ -74,7 +76,7 @@ CASES = {
         },
     },
     "glm_moe_dsa": INDEXED | {"indexer_types": ["full", "shared", "full"]},
-    "glm4_moe_lite": LATENT | {"q_lora_rank": 48, "mlp_layer_types": ["sparse", "dense", "sparse"]},
+    "glm4_moe_lite": LATENT | CALMER | {"q_lora_rank": 48, "mlp_layer_types": ["sparse", "dense", "sparse"]},
     "minimax_m2": {"head_dim": 24, "num_local_experts": 6, "num_experts_per_tok": 3, "rotary_dim": 12, **ROPE},
     "llama4_text": {
         **{"head_dim": 24, "num_local_experts": 4, "intermediate_size_mlp": 72, "interleave_moe_layer_step": 2},

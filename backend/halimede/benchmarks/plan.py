@@ -142,6 +142,11 @@ def _four_bits() -> list[Comparison]:
         sides = (ours, replace(one, kind="reading")), (replace(OURS, label="the machine"), Workload("bandwidth"))
         plan.append(Comparison(f"{kind}-bandwidth", "Weights read while decoding", *sides, ">=", 0.85))
 
+    for kind in ("q3_k_m", "iq4_xs"):
+        few = Contender(f"Halimede {kind.upper()}", "triton", gguf=kind)
+        theirs = Contender(f"llama.cpp {kind.upper()}", "llama.cpp", gguf=kind)
+        plan += [_versus(f"{kind}-{key}", few, theirs, loads[key][0], 1) for key in ("1", "8")]
+
     eight = Contender("Halimede Q8_0", "triton", gguf="q8_0")
     plan.append(_versus("q8_0-1", eight, replace(eight, label="llama.cpp Q8_0", kind="llama.cpp"), one, 1.5))
 

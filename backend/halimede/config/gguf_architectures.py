@@ -33,7 +33,7 @@ _ROPE_KEYS = {
     "rope.scaling.yarn_attn_factor": "attention_factor",
 }
 _POOLING_TYPES = {0: None, 1: "MEAN", 2: "CLS", 3: "LAST"}
-_SOFTMAX, _SIGMOID = 1, 2
+_SOFTMAX, _SIGMOID, _ROOT_SOFTPLUS = 1, 2, 4
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {  # of keys that are not applied: those that ask for nothing, or any
     **dict.fromkeys(("vocab_size", "tensor_data_layout", "use_parallel_residual", "rope.scaling.finetuned"), ()),
     **dict.fromkeys(("attention.causal", "expert_weights_norm"), (True,)),
@@ -58,6 +58,11 @@ class _Model:
     @property
     def layers(self) -> int:
         return self.config["num_hidden_layers"]
+
+    @property
+    def epsilon(self) -> float:
+        """Converters differ in the kind of norm that they file it under."""
+        return self.config.get("layer_norm_epsilon") or self.config["rms_norm_eps"]
 
     def has(self, layer: int, tensor: str) -> bool:
         return f"blk.{layer}.{tensor}.weight" in self.shapes
@@ -307,6 +312,21 @@ def _indexer(m: _Model) -> Config:
     return config | {"indexer_types": ["full" if each else "shared" for each in own]}
 
 
+def _deepseek_v4(m: _Model) -> Config:
+    k, limit = m.keys, m.keys.by_layer("swiglu_clamp_exp", m.layers)[0]
+    names = {"attention.output_group_count": "o_groups", "attention.output_lora_rank": "o_lora_rank"}
+    names |= {f"attention.{name}": name for name in ("q_lora_rank", "sliding_window", "compress_ratios")}
+    names |= {"attention.compress_rope_freq_base": "compress_rope_theta", "hash_layer_count": "num_hash_layers"}
+    names |= {"hyper_connection.count": "hc_mult", "hyper_connection.epsilon": "hc_eps"}
+    names |= {"hyper_connection.sinkhorn_iterations": "hc_sinkhorn_iters"}
+    names |= {"expert_shared_count": "n_shared_experts", "expert_weights_scale": "routed_scaling_factor"}
+    if {*k["swiglu_clamp_exp"], *k.get("swiglu_clamp_shexp", ())} != {limit}:
+        raise ValueError("its header sets swiglu_clamp_exp to several values, and Halimede applies only one")
+    k.allow("expert_gating_func", _ROOT_SOFTPLUS)
+    k.allow("embedding_length_out")
+    return k.renamed(names) | {"swiglu_limit": limit}
+
+
 def _mamba(m: _Model) -> Config:
     k, heads = m.keys, m.keys["ssm.time_step_rank"]
     return {
@@ -341,7 +361,7 @@ def _nemotron(m: _Model) -> Config:
     return m.keys.renamed(sizes | {"moe_latent_size": "moe_latent_size"}) | {
         "hybrid_override_pattern": "".join(kinds),
         "n_routed_experts": m.config.get("num_experts"),
-        "layer_norm_epsilon": m.config.get("rms_norm_eps") or m.config["layer_norm_epsilon"],
+        "layer_norm_epsilon": m.epsilon,
     }
 
 
@@ -349,7 +369,7 @@ def _encoder(m: _Model) -> Config:
     """RoBERTa's files have the positions cut to begin as BERT's do."""
     m.keys.allow("attention.causal", False)
     labels = m.keys.get("classifier.output_labels", [])
-    config = {"architectures": ["BertModel"], "layer_norm_eps": m.config["layer_norm_epsilon"]}
+    config = {"architectures": ["BertModel"], "layer_norm_eps": m.epsilon}
     if types := m.shapes.get("token_types.weight"):
         config["type_vocab_size"] = (1, *types)[-2]
     if head := m.shapes.get("cls.output.weight"):
@@ -367,10 +387,10 @@ def _modern_bert(m: _Model) -> Config:
     names |= {"attention.sliding_window_pattern": "global_attn_every_n_layers"}
     names |= {"rope.freq_base": "global_rope_theta", "rope.freq_base_swa": "local_rope_theta"}
     return m.keys.renamed(names) | {
-        "norm_eps": m.config["layer_norm_epsilon"],
+        "norm_eps": m.epsilon,
         "norm_bias": "output_norm.bias" in m.shapes,
         "classifier_bias": "cls.bias" in m.shapes,
-        "classifier_pooling": "mean",
+        "classifier_pooling": {1: "mean", 2: "cls"}[m.keys.get("classifier.pooling_type", 1)],
     }
 
 
@@ -394,6 +414,7 @@ ARCHITECTURES: dict[str, tuple[Any, ...]] = {
     "phi3": ("phi3", _phi3),
     "deepseek2": ("deepseek_v3", _grouped_experts, _latent),
     "deepseek32": ("deepseek_v32", _grouped_experts, _latent, _indexer),
+    "deepseek4": ("deepseek_v4", _deepseek_v4, _indexer),
     "chatglm": ("glm",),
     "glm4": ("glm4",),
     "glm4moe": ("glm4_moe", _grouped_experts, _glm4_moe),

@@ -48,6 +48,8 @@ def _shrink_text(config):
     small["vocab_size"] = VOCABULARY
     if "compress_ratios" in config:  # the window must hold a whole run
         small |= {"sliding_window": config["sliding_window"], "index_topk": 8}
+    if "sparse_attention_config" in config:  # it has a head for each KV head
+        small["sparse_attention_config"]["sparse_num_index_heads"] = 2
     heads, unshared = config["num_attention_heads"], config.get("num_key_value_heads") == config["num_attention_heads"]
     sized = config.get("head_dim") or config.get("kv_lora_rank")
     small |= {"num_attention_heads": 4, "hidden_size": 256 if sized else 4 * config["hidden_size"] // heads}

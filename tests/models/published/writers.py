@@ -69,6 +69,8 @@ def _write_floats(config, folder):
             values.uniform_(-5, 0)
         elif name.endswith("tid2eid"):
             draw_choices(values, config["n_routed_experts"])
+        elif name.endswith("k_norm.weight") and config["model_type"] == "gemma4":  # it is attention's only scale
+            values.copy_((1 + 0.1 * torch.randn_like(values)) * len(values) ** -0.5)
         elif values.dim() == 1:
             values += 0.1 * torch.randn_like(values)
         elif values.is_floating_point():

@@ -66,6 +66,7 @@ def _convert_on_request():
     sys.path[:0] = [str(SOURCE), str(SOURCE / "gguf-py")]
     import convert_hf_to_gguf as program
     from conversion.base import TextModel
+    from conversion.bert import NomicBertModel
 
     def write_vocabulary(model):
         try:
@@ -83,6 +84,7 @@ def _convert_on_request():
         return type(found.__name__, (found,), own) if own else found
 
     TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
+    NomicBertModel._is_tokenizer_xlmroberta = lambda _: False
     program.get_model_class = find_class
     logging.basicConfig(level=logging.ERROR)
     answers, sys.stdout = sys.stdout, sys.stderr

@@ -127,7 +127,7 @@ def _combine(
     for choice in tl.static_range(TOP_K):
         pair = token * TOP_K + choice
         expert = tl.load(chosen + pair)
-        part = tl.load(parts + pair * SIZE + columns, (columns < SIZE) & (expert < HELD), other=0.0)
+        part = tl.load(parts + pair * SIZE + columns, columns < tl.where(expert < HELD, SIZE, 0), other=0.0)
         total += part.to(tl.float32) * tl.load(shares + pair)
         tl.store(counts + expert, 0, (tl.program_id(1) == 0) & (expert < HELD))
     tl.store(out + token * SIZE + columns, total.to(out.dtype.element_ty), columns < SIZE)

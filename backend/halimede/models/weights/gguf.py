@@ -20,6 +20,8 @@ from halimede.models.weights.gguf_names import model_views
 from halimede.models.weights.gguf_views import View
 from halimede.protocol.errors import LoadError
 
+_PLAIN = FLOATS | {"I32": torch.int32}
+
 
 class GgufWeights(Weights):
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -37,7 +39,7 @@ class GgufWeights(Weights):
 
         kinds = {each["type"] for name, each in self._tensors.items() if not name.startswith(("v.", "mm."))}
         self.dtype = torch.float32 if kinds == {"F32"} else torch.bfloat16 if "BF16" in kinds else torch.float16
-        if others := sorted(kinds - TYPES.keys() - FLOATS.keys()):
+        if others := sorted(kinds - TYPES.keys() - _PLAIN.keys()):
             logger.warning("{} has tensors of type {}, which are widened to 16 bits", self.source, ", ".join(others))
 
     def expect(self, name: str, shape: tuple[int, ...] | None, *dtypes: torch.dtype) -> Stored:
@@ -51,6 +53,9 @@ class GgufWeights(Weights):
             rows, columns = (*parts, *(range(size) for size in shape[len(parts) :]))
             return _floats(self.reader(name, shape, None, False)[0](rows, columns))
         return self._whole(name).reshape(shape)[slices(parts)]
+
+    def read_choices(self, name: str, rows: int, count: int) -> Tensor:
+        return self.read(name, (rows, count))
 
     def reader(self, name: str, shape: tuple[int, ...], expert: int | None, transposed: bool) -> tuple[Reader, int]:
         kind, view, first = self.expect(name, shape).dtype, self._views[name], (expert or 0) * shape[-2]
@@ -106,8 +111,8 @@ class GgufWeights(Weights):
             data = np.fromfile(tensor["file"], np.uint8, len(rows) * blocks * size, offset=start)
             cut = torch.from_numpy(data.reshape(len(rows), blocks, size)[:, wanted.start : wanted.stop])
             first, last = columns.start % count, columns.start % count + len(columns)
-            if kind.name in FLOATS:
-                return cut.flatten(1).contiguous().view(FLOATS[kind.name])
+            if kind.name in _PLAIN:
+                return cut.flatten(1).contiguous().view(_PLAIN[kind.name])
             if kind.name in TYPES:
                 return TYPES[kind.name](cut).columns(first, last)
             return torch.from_numpy(gguf.quants.dequantize(cut.flatten(1).contiguous().numpy(), kind)[:, first:last])

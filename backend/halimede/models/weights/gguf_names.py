@@ -78,6 +78,21 @@ _DEEPSEEK = _LLAMA | {
     **{"indexer.k_norm": "self_attn.indexer.k_norm", "indexer.proj": "self_attn.indexer.weights_proj"},
     **{"indexer.attn_k": "self_attn.indexer.wk", "indexer.attn_q_b": "self_attn.indexer.wq_b"},
 }
+_COMPRESSOR = {"kv": "wkv", "gate": "wgate", "norm": "norm", "ape.weight": "ape"}
+_CONNECTION = ("fn", "base", "scale")
+_DEEPSEEK_V4 = {
+    **{"token_embd": "/embed", "output_norm": "/norm", "output": "/head", "attn_sinks.weight": "attn.attn_sink"},
+    **{f"output_hc_{part}.weight": f"/hc_head_{part}" for part in _CONNECTION},
+    **{f"hc_{branch}_{part}.weight": f"hc_{branch}_{part}" for branch in ("attn", "ffn") for part in _CONNECTION},
+    **{"attn_q_a": "attn.wq_a", "attn_q_b": "attn.wq_b", "attn_q_a_norm": "attn.q_norm", "attn_kv": "attn.wkv"},
+    **{"attn_kv_a_norm": "attn.kv_norm", "attn_output_a": "attn.wo_a", "attn_output_b": "attn.wo_b"},
+    **{f"attn_compressor_{part}": f"attn.compressor.{name}" for part, name in _COMPRESSOR.items()},
+    **{f"indexer_compressor_{part}": f"attn.indexer.compressor.{name}" for part, name in _COMPRESSOR.items()},
+    **{"indexer.attn_q_b": "attn.indexer.wq_b", "indexer.proj": "attn.indexer.weights_proj"},
+    **_experts("ffn."),
+    **{f"ffn_{part}_shexp": f"ffn.shared_experts.w{number}" for part, number in zip(_MLP, "132", strict=True)},
+    **{"exp_probs_b.bias": "ffn.gate.bias", "ffn_gate_tid2eid.weight": "ffn.gate.tid2eid"},
+}
 _LLAMA4 = _LLAMA | _experts("feed_forward.", "shared_expert") | {"ffn_gate_inp": "feed_forward.router"}
 _LLAMA4 |= {f"ffn_{part}": f"feed_forward.{part}_proj" for part in _MLP}
 _GRANITE = _LLAMA | _recurrent("mamba.") | _experts("block_sparse_moe.") | {"ffn_gate_inp": "block_sparse_moe.router"}
@@ -133,6 +148,7 @@ _LAYOUTS = {
     ),
     "qwen3next": _Layout(_QWEN3_5, (*_DELTA_NET, undo.split_gates), mtp_layers="mtp.layers"),
     **dict.fromkeys(("deepseek2", "deepseek32", "glm-dsa"), _Layout(_DEEPSEEK, (undo.join_expansions,))),
+    "deepseek4": _Layout(_DEEPSEEK_V4, layers="layers"),
     "minimax-m2": _Layout(_LLAMA | {"exp_probs_b.bias": "mlp.e_score_correction_bias"}),
     "granitehybrid": _Layout(_GRANITE, (undo.unpair, undo.recurrent_layers, undo.fuse_shared_mlp)),
     **dict.fromkeys(

@@ -63,7 +63,7 @@ def split_qkv(views: Views, config: Config) -> None:
 
 
 def stack_experts(views: Views, config: Config) -> None:
-    views.fuse(("experts.gate_proj", "experts.up_proj"), "experts.gate_up_proj", config["model_type"] == "gpt_oss")
+    views.fuse((".experts.gate_proj", ".experts.up_proj"), ".experts.gate_up_proj", config["model_type"] == "gpt_oss")
 
 
 def unpair(views: Views, config: Config) -> None:

@@ -121,6 +121,6 @@ def compressed_attention(harness: Harness) -> Iterator[Tensor]:
         chunks = [Chunk(i, [0] * new, start, [[5, 2, 7, 0], [3]][i]) for i, (start, new) in enumerate(now)]
         ops = harness.ops(harness.writer.write_chunks(chunks), cache)
         ops.store_kv(x := harness.rows(ops.rows, 128), inputs, None)
-        yield (keys := ops.compress(x, compressor))
+        yield (keys := ops.compress(x, compressor)).reshape(1, -1)  # since most rows are zero
         ops.select_tokens(ops.store_kv(keys, far, None), None, far)
         yield ops.attention(harness.rows(ops.rows, 5 * 32), layer, None)

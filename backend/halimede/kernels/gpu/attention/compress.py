@@ -34,7 +34,7 @@ def _compress(
     token, dims, members = tl.program_id(0), tl.program_id(1) * 16 + tl.arange(0, 16), tl.arange(0, MEMBERS)[:, None]
     table, length = locate(token, tables, table_stride, starts, lengths, sequences, SEQUENCES)
     places = length - SPAN + members
-    live = (members < SPAN) & (places >= 0) & (length % STRIDE == 0)
+    live = (members < tl.where(length % STRIDE == 0, SPAN, 0)) & (places >= 0)
     blocks = tl.load(table + places // PAGE, live, other=0).to(tl.int64)
     source = cache + blocks * block_stride + places % PAGE * (2 * HALF) + members // STRIDE * DIM + dims[None, :]
     values = tl.load(source, live, other=0.0).to(tl.float32)
