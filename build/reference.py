@@ -1,14 +1,19 @@
-"""Writes docs/flags.md from the code. `make docs` runs it, and a test checks that the page is current."""
+"""Writes docs/flags.md and docs/families.md from the code. `make docs` runs it, and a test checks them."""
 
 import argparse
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from halimede.cli import COMMANDS, serve
 from halimede.config import vllm
+from halimede.config.gguf_architectures import ARCHITECTURES
+from halimede.config.gguf_projector import PROJECTORS
+from halimede.config.vision import VISION_FAMILIES, vision_class
+from halimede.models.registry import ENCODER_FAMILIES, FAMILIES, TEXT_HALVES
 
-PAGE = Path(__file__).parents[1] / "docs/flags.md"
+DOCS = Path(__file__).parents[1] / "docs"
 SECTIONS = {  # of the engine's settings, by the first of each
     "model": "Model",
     "device": "Device",
@@ -31,8 +36,8 @@ In `model.json` and `LLM`, an engine flag has underscores: `--max-model-len` is 
 """
 
 
-def table(title: str, head: str, rows: Iterable[tuple[str, str]]) -> Iterator[str]:
-    yield from (f"## {title}", "", f"| {head} |", "| --- | --- |")
+def table(title: str, head: str, rows: Iterable[tuple[str, ...]]) -> Iterator[str]:
+    yield from (f"## {title}", "", f"| {head} |", "| --- " * (head.count("|") + 1) + "|")
     yield from ("| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in rows)
     yield ""
 
@@ -61,7 +66,7 @@ def own_flags() -> dict[str, list[tuple[str, str]]]:
     return sections
 
 
-def page() -> str:
+def flags_page() -> str:
     lines = [HEAD, *table("Commands", "command | what it does", ((f"`{c}`", text) for c, text in COMMANDS.items()))]
     for title, rows in own_flags().items():
         lines += table(title, "flag | meaning", rows)
@@ -73,5 +78,40 @@ def page() -> str:
     return "\n".join([*lines, *table("vLLM's flags that are refused", "what is missing | flags", rows)])
 
 
+def by_file(classes: dict[str, type]) -> Iterator[tuple[str, str, str]]:
+    """Each file's first line says what its families are."""
+    kinds = defaultdict(list)
+    for kind, family in classes.items():
+        kinds[family.__module__].append(kind)
+    for module, own in kinds.items():
+        file = module.removeprefix("halimede.").replace(".", "/") + ".py"
+        yield str(sys.modules[module].__doc__).splitlines()[0], quoted(own), f"`{file}`"
+
+
+def quoted(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def families_page() -> str:
+    head, seeing = "family | `model_type` | file", VISION_FAMILIES.items()
+    filming = [kind for kind, family in seeing if vision_class(family.processor).takes_videos]
+    lines = [
+        "# Native families",
+        "",
+        "This page is generated from the code by `make docs`. [Models](models.md) explains it.",
+        "",
+    ]
+    lines += table("Text", head, by_file(FAMILIES | TEXT_HALVES))
+    lines += [f"Of {quoted(TEXT_HALVES)}, only the text model is served.", ""]
+    lines += table("Images", head, by_file({kind: vision_class(family.model) for kind, family in seeing}))
+    lines += [f"These also take video: {quoted(filming)}.", ""]
+    lines += table("Encoders", head, by_file(ENCODER_FAMILIES))
+    lines += ["## GGUF", "", f"- **Architectures:** {quoted(ARCHITECTURES)}."]
+    return "\n".join([*lines, f"- **Image encoders,** in `mmproj` files: {quoted(PROJECTORS)}.", ""])
+
+
+PAGES = {"flags.md": flags_page, "families.md": families_page}
+
 if __name__ == "__main__":
-    PAGE.write_text(page())
+    for name, write in PAGES.items():
+        (DOCS / name).write_text(write())

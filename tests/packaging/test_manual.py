@@ -14,9 +14,10 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
-def test_the_page_of_flags_is_current_and_whole():
+def test_the_generated_pages_are_current_and_whole():
+    for name, write in runpy.run_path(str(ROOT / "build/reference.py"))["PAGES"].items():
+        assert (ROOT / "docs" / name).read_text() == write(), "run `make docs`"
     page = (ROOT / "docs/flags.md").read_text()
-    assert page == runpy.run_path(str(ROOT / "build/reference.py"))["page"](), "run `make docs`"
     names = [*EngineConfig.model_fields, *(name for name, each in vllm.ARGUMENTS.items() if each.missing)]
     assert [name for name in names if f"`--{name.replace('_', '-')}`" not in page] == []
 

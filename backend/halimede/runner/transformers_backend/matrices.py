@@ -40,6 +40,7 @@ class Matrices:
         self.weights, self._checkpoint = weights, checkpoint
         self._stored: dict[str, list[LazyWeight]] = {}  # by parameter, for each expert
         self._modules: set[str] = set()  # that have those
+        self._pieces: set[str] = set()  # stored modules that transformers would have joined into one
 
     def take_quantized(self, model: Any) -> None:
         """Before transformers loads the model: what it could not read leaves its parameters."""
@@ -51,11 +52,13 @@ class Matrices:
                 own, parameter = f"{name}.{part}", getattr(module, part)
                 if own not in linear:
                     found = self._find_experts(model, own, parameter.shape, module.is_transposed, names)
-                elif id(parameter) in saved_as:  # otherwise transformers changes it on the way in
+                elif id(parameter) in saved_as:
                     stored = names.get(unwrapped(saved_as[id(parameter)])) or names.get(unwrapped(own))
                     found = [self.weights.matrix(stored, tuple(parameter.shape))] if stored else []
-                else:
-                    found = []
+                else:  # transformers changes it on the way in
+                    numbers = torch.arange(len(parameter), device="cpu")[:, None]
+                    saved = revert_weight_conversion(model, {own: numbers})
+                    found = self._join(saved, 1, len(parameter), parameter.shape[1], names)
                 if found:
                     self._stored[own] = found
                     self._modules.add(name)
@@ -72,7 +75,7 @@ class Matrices:
     def has(self, name: str) -> bool:
         """Whether a tensor that transformers found no place for belongs to a matrix here."""
         module = name.rpartition(".")[0]
-        taken = name.endswith(CACHE_SCALES) or self.weights.was_read(name)
+        taken = name.endswith(CACHE_SCALES) or self.weights.was_read(name) or unwrapped(module) in self._pieces
         return taken or any(part in self._modules for part in (module, module.rsplit(".", 2)[0]))
 
     def replace(self, model: nn.Module, calls: Callable[[torch.device], Calls]) -> None:
@@ -101,13 +104,20 @@ class Matrices:
             parts = ("gate_proj", "up_proj") if own == "gate_up_proj" else (own,)
             pieces = numbers.view(count, len(parts), -1)
             saved = {f"{module}.{e}.{part}.weight": pieces[e, i] for e in range(count) for i, part in enumerate(parts)}
-        experts: list[list[LazyWeight]] = [[] for _ in range(count)]
+        return self._join(saved, count, outputs, inputs, names)
+
+    def _join(
+        self, saved: dict[str, Tensor], count: int, outputs: int, inputs: int, names: dict[str, str]
+    ) -> list[LazyWeight]:
+        """`count` matrices, if each stored tensor is a run of their numbered rows."""
+        matrices: list[list[LazyWeight]] = [[] for _ in range(count)]
         for each, rows in sorted(saved.items(), key=lambda pair: int(pair[1].min())):
-            if unwrapped(each) not in names or not (rows.flatten().diff() == 1).all():
+            if unwrapped(each) not in names or len(rows) != rows.numel() or not (rows.flatten().diff() == 1).all():
                 return []
-            weight = self.weights.matrix(names[unwrapped(each)], (rows.numel(), inputs))
-            experts[int(rows.min()) // outputs].append(weight)
-        return list(map(stack, experts))
+            weight = self.weights.matrix(names[unwrapped(each)], (len(rows), inputs))
+            matrices[int(rows.min()) // outputs].append(weight)
+            self._pieces.add(unwrapped(each).rpartition(".")[0])
+        return list(map(stack, matrices))
 
     def _layers(self, module: Any, name: str, part: str) -> list[Linear]:
         """One for each expert."""
