@@ -10,10 +10,12 @@ import openai
 import pytest
 import torch
 import transformers
+import tritonclient.grpc as grpcclient
 
 from halimede import LLM, cli
+from halimede.serving.triton import programs
 from tests.pooling.models import vectors
-from tests.servers import ROOT, fetch, halimede_serve, tritonserver
+from tests.servers import ROOT, fetch, halimede_serve, tritonserver, write_repository
 from tests.serving.triton.streams import ask
 
 MINILM, E5, RERANKER = (
@@ -181,3 +183,80 @@ def test_a_folder_that_sentence_transformers_has_just_saved(tmp_path):
     model.save(str(tmp_path))
     with LLM(tmp_path, truncation="cut_end") as llm:
         assert np.abs(vectors(llm.embed(TEXTS)).numpy() - model.encode(TEXTS)).max() < 1e-4
+
+
+def test_rerank_cuts_each_document(url):
+    def scores(documents, **more):
+        results = post(url, "/v2/rerank", model="reranker", query=QUERY, documents=documents, **more)[1]["results"]
+        return [each["relevance_score"] for each in results]
+
+    assert scores(["a moon of neptune " * 500, "bread"], max_tokens_per_doc=4) == scores(["a moon of neptune", "bread"])
+
+
+def infer(server, model, output, parameters=None, **inputs):
+    kinds = dict.fromkeys(inputs, "INT64" if "input_ids" in inputs else "BYTES")
+    tensors = [{"name": k, "datatype": kinds[k], "shape": np.shape(v), "data": v} for k, v in inputs.items()]
+    status, reply = post(server.http, f"/v2/models/{model}/infer", inputs=tensors, parameters=parameters or {})
+    assert status == 200, reply
+    (found,) = reply["outputs"]
+    assert (found["name"], found["datatype"]) == (output, "FP32")
+    return np.array(found["data"], np.float32).reshape(found["shape"])
+
+
+def test_a_pooling_model_is_an_ordinary_triton_model(url, triton):
+    wanted = [each["embedding"] for each in post(url, "/v1/embeddings", model="embedder", input=TEXTS)[1]["data"]]
+    assert infer(triton, "embedder", "embedding", text_input=TEXTS).tolist() == wanted
+    padded = transformers.AutoTokenizer.from_pretrained(MINILM)(TEXTS, padding=True, return_token_type_ids=False)
+    assert infer(triton, "embedder", "embedding", **padded).tolist() == wanted
+    assert infer(triton, "embedder", "embedding", {"truncate_prompt_tokens": -1}, text_input=["a " * 9000]).size == 384
+    with pytest.raises(AssertionError, match="text_input: This model's maximum context"):
+        infer(triton, "embedder", "embedding", text_input=["a " * 9000])
+    scores = [each["score"] for each in post(url, "/score", model="reranker", text_1=QUERY, text_2=TEXTS)[1]["data"]]
+    assert infer(triton, "reranker", "scores", text_input=TEXTS, query=[QUERY])[:, 0].tolist() == scores
+    with grpcclient.InferenceServerClient(triton.grpc) as client:
+        texts = grpcclient.InferInput("text_input", [len(TEXTS)], "BYTES").set_data_from_numpy(np.array(TEXTS, object))
+        assert client.infer("embedder", [texts]).as_numpy("embedding").tolist() == wanted
+
+
+ENSEMBLE = """platform: "ensemble"
+max_batch_size: 8
+input { name: "TEXT" data_type: TYPE_STRING dims: [1] }
+output { name: "VECTOR" data_type: TYPE_FP32 dims: [-1] }
+ensemble_scheduling { step {
+  model_name: "batched" model_version: -1
+  input_map { key: "text_input" value: "TEXT" }
+  output_map { key: "embedding" value: "VECTOR" }
+} }
+"""
+
+
+@pytest.mark.long
+def test_in_an_ensemble_under_perf_analyzer_and_as_a_decoupled_model(tmp_path):
+    write_repository(tmp_path, "batched", 'backend: "python"\nmax_batch_size: 8', model=MINILM)
+    write_repository(tmp_path, "older", 'backend: "python"\nmodel_transaction_policy { decoupled: true }', model=MINILM)
+    (tmp_path / "whole/1").mkdir(parents=True)
+    (tmp_path / "whole/config.pbtxt").write_text(ENSEMBLE)
+    (data := tmp_path / "data.json").write_text(
+        json.dumps({"data": [{"text_input": {"content": [QUERY], "shape": [1]}}]})
+    )
+    with tritonserver(tmp_path) as server:
+        found = infer(server, "whole", "VECTOR", TEXT=[[text] for text in TEXTS])
+        (older,) = ask(server, model="older", embedding_request={"input": TEXTS[1]})
+        assert found.shape == (4, 384) and found[1].tolist() == json.loads(older["text_output"][0])
+        for protocol, address in (("grpc", server.grpc), ("http", server.http.removeprefix("http://"))):
+            flags = [
+                "-m",
+                "batched",
+                "-b",
+                "2",
+                "-i",
+                protocol,
+                "-u",
+                address,
+                "--input-data",
+                data,
+                "--request-count",
+                "20",
+            ]
+            done = subprocess.run([programs.find("perf_analyzer"), *flags], capture_output=True, text=True, timeout=120)
+            assert done.returncode == 0 and "Throughput" in done.stdout, done

@@ -23,11 +23,22 @@ from halimede.config.text import add_encoding_flag
 from halimede.measure import sweep
 from halimede.measure.commands import number, output_file
 from halimede.measure.datasets import GSM8K_NAME, find_dataset, read_prompts
+from halimede.measure.goodput import target
 from halimede.measure.machine import describe_machine
 from halimede.protocol.errors import LoadError
 
 _MODEL, _LARGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
-_SWEEP_FLAGS = ("url", "name", "api_key", "concurrency", "input_len", "output_len", "requests_per_stream", "timeout")
+_SWEEP_FLAGS: tuple[str, ...] = (
+    "url",
+    "name",
+    "api_key",
+    "concurrency",
+    "input_len",
+    "output_len",
+    "requests_per_stream",
+    "timeout",
+)
+_SWEEP_FLAGS += ("goodput",)
 _COMPARE_FLAGS = ("resume", "redo", "pairs", "minutes", "large_model", "quantized_model", "hybrid_model")
 _ENGINE_FLAGS = tuple(name for name in EngineConfig.model_fields if name != "model")
 
@@ -47,6 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output-len", type=_counts, metavar="N,N", help="output tokens (default: 128)")
     add("--requests-per-stream", type=number(int), metavar="N", help="one after another (default: 1)")
     add("--timeout", type=number(float), help="seconds after which a request fails (default: 1800)")
+    add("--goodput", type=target, nargs="+", metavar="NAME:MS", help="latency targets, of ttft, tpot and e2el")
     add("--warmup", action="store_true", help="make a short untimed run before each point")
 
     add = parser.add_argument_group("the comparison").add_argument
@@ -96,15 +108,18 @@ def _sweep(args: argparse.Namespace, subject: sweep.Subject, prompts: list[str])
     grid = args.concurrency or [1, 8, 32], [16] if prompts else args.input_len or [64, 256], args.output_len or [128]
     output = args.output or Path("bench.json")
     rows: list[sweep.Row] = []
-    limits = None
+    limits, targets = None, dict(args.goodput or ())
     try:
-        points = sweep.sweep(subject, grid, args.requests_per_stream or 1, args.warmup, args.timeout or 1800, prompts)
+        points = sweep.sweep(
+            subject, grid, args.requests_per_stream or 1, args.warmup, args.timeout or 1800, prompts, targets
+        )
         rows.extend(tqdm(points, total=math.prod(map(len, grid)), unit="point"))
         limits = sweep.add_shares(subject, rows)  # last, so that its buffers stay out of the peak memory
     finally:
         if rows:
             about = {"machine": describe_machine(), "model": subject.model, "settings": subject.settings}
             document = {"version": 1, **about, "warmup": args.warmup, "limits": limits, "rows": rows}
+            document |= {"targets": targets} if targets else {}
             output.write_text(json.dumps(document, indent=1) + "\n")
             print(sweep.sweep_table(rows))
             sweep.plot_sweep(rows, args.plot or output.with_suffix(".png"))

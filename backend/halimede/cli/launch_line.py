@@ -12,14 +12,16 @@ from halimede.config import vllm
 from halimede.config.engine import EngineConfig
 from halimede.config.flags import add_engine_flags, engine_config
 from halimede.config.text import add_encoding_flag, read_text, reading
+from halimede.measure.commands import number
 from halimede.processing.replies.formats import check_parser_names
 
-TRITON_FLAGS = ("grpc_port", "http_port", "metrics_port", "triton_host", "triton_arg", "otlp_traces_endpoint")
+TRITON_FLAGS = ("grpc_port", "http_port", "metrics_port", "triton_host", "triton_arg")
 TLS_FLAGS = ("ssl_keyfile", "ssl_certfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers")
 _GATEWAY_FLAGS = (
     *("host", "port", "api_key", "root_path", "disable_uvicorn_access_log", "disable_access_log_for_endpoints"),
     *("allowed_origins", "allowed_methods", "allowed_headers", "allow_credentials", "disable_log_requests", *TLS_FLAGS),
-    *("share_prefix_cache", "uvicorn_log_level"),
+    *("share_prefix_cache", "uvicorn_log_level", "tenants", "response_store_mib", "response_store_hours"),
+    "otlp_traces_endpoint",
 )
 
 
@@ -48,6 +50,19 @@ def _add_gateway_flags(parser: argparse.ArgumentParser) -> None:
     add("--host", type=address, default=host, help="its address (default: $HALIMEDE_HOST, else 127.0.0.1)")
     add("--port", type=port, default=8000, help="its port (default: 8000)")
     add("--api-key", action="append", help="a key that clients may send (default: $HALIMEDE_API_KEY or $VLLM_API_KEY)")
+    add("--tenants", metavar="FILE", help="keys with names and limits, in YAML; it is read again when it changes")
+    add(
+        "--response-store-mib",
+        type=number(float, inclusive=True),
+        metavar="N",
+        help="memory for stored responses; 0 stores none (default: 256)",
+    )
+    add(
+        "--response-store-hours",
+        type=number(float),
+        metavar="N",
+        help="how long one is kept after its last use (default: 24)",
+    )
     add(
         "--share-prefix-cache",
         action=argparse.BooleanOptionalAction,
@@ -67,6 +82,7 @@ def _add_gateway_flags(parser: argparse.ArgumentParser) -> None:
     add("--uvicorn-log-level", choices=levels, help="above info, write no access log")
     add("--disable-access-log-for-endpoints", metavar="PATH,PATH", help="leave these routes out of it")
     add("--disable-log-requests", action="store_true", help="keep callers' request ids out of the backend's log")
+    add("--otlp-traces-endpoint", metavar="URL", help="an OpenTelemetry collector, as in http://HOST:4318/v1/traces")
     add("--enable-auto-tool-choice", action="store_true", help=argparse.SUPPRESS)
 
 
@@ -76,7 +92,6 @@ def _add_triton_flags(parser: argparse.ArgumentParser) -> None:
         add(f"--{name}-port", type=port, help=f"default: {default}, or a free one if that is busy")
     add("--triton-host", help="the address of those ports (default: 127.0.0.1)")
     add("--triton-arg", action="append", metavar="ARG", help="passed on, as in --triton-arg=--log-info=true")
-    add("--otlp-traces-endpoint", metavar="URL", help="an OpenTelemetry collector, as in http://HOST:4318/v1/traces")
 
 
 def add_tensorrt_flag(parser: argparse.ArgumentParser) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from pathlib import Path
 
 from halimede.cli.guards import refuse
 from halimede.cli.launch_line import TLS_FLAGS, TRITON_FLAGS, add_launch_flags, add_tensorrt_flag, launch_config
@@ -12,6 +13,7 @@ from halimede.config.flags import model_name
 from halimede.config.vllm import ARGUMENTS
 from halimede.protocol.errors import LoadError
 from halimede.serving.gateway.settings import GatewaySettings, api_keys, checked_tls
+from halimede.serving.gateway.tenants import Tenants
 from halimede.serving.triton import programs
 
 _ABOVE_INFO = ("warning", "error", "critical")  # the access log's level
@@ -89,16 +91,25 @@ def _gateway_settings(args: argparse.Namespace) -> GatewaySettings:
     if args.allowed_origins is None:
         refuse(args, ("allowed_methods", "allowed_headers", "allow_credentials"), "needs --allowed-origins")
     unlogged = [path.strip() for path in (args.disable_access_log_for_endpoints or "").split(",")]
+    if args.tenants is not None:
+        Tenants(api_keys(args.api_key), Path(args.tenants).expanduser())  # so that a wrong file stops the start early
+    if args.otlp_traces_endpoint is not None and not args.otlp_traces_endpoint.startswith(("http://", "https://")):
+        raise LoadError("--otlp-traces-endpoint: spans are exported over HTTP, as in http://HOST:4318/v1/traces")
+    store_mib = GatewaySettings.store_bytes / 2**20 if args.response_store_mib is None else args.response_store_mib
     return GatewaySettings(
         args.host,
         args.port,
         api_keys(args.api_key),
+        None if args.tenants is None else Path(args.tenants).expanduser(),
         share_prefix_cache=bool(args.share_prefix_cache),
         root_path=(args.root_path or "").rstrip("/"),
         cors=cors if args.allowed_origins else None,
         tls=checked_tls({name: value for name in TLS_FLAGS if (value := getattr(args, name)) is not None}),
         unlogged=None if args.disable_uvicorn_access_log or args.uvicorn_log_level in _ABOVE_INFO else unlogged,
         backend_logs_ids=not args.disable_log_requests,
+        store_bytes=int(store_mib * 2**20),
+        store_seconds=3600 * args.response_store_hours if args.response_store_hours else GatewaySettings.store_seconds,
+        traces_endpoint=args.otlp_traces_endpoint,
     )
 
 
@@ -106,7 +117,5 @@ def _tracing(endpoint: str | None) -> list[str]:
     """With a rate of 0, Triton traces only the requests that bring a traceparent."""
     if endpoint is None:
         return []
-    if not endpoint.startswith(("http://", "https://")):
-        raise LoadError("--otlp-traces-endpoint: Triton exports over HTTP, as in http://HOST:4318/v1/traces")
     settings = ("mode=opentelemetry", f"opentelemetry,url={endpoint}", "level=TIMESTAMPS", "rate=0", "count=-1")
     return [f"--trace-config={setting}" for setting in settings]

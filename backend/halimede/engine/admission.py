@@ -53,6 +53,7 @@ def make_sequence(
         priority=request.priority,
         turn=ticket + request.choice,
         ticket=ticket,
+        tenant=request.tenant,
         outbox=outbox,
         tokens=tokens,
         prompt_length=length,
@@ -66,14 +67,14 @@ def make_sequence(
         media=media,
         batch_media=request.batch_media,
         adapter=request.adapter,
-        salt=_tenant(request) if config.enable_prefix_caching else (ticket, request.choice // request.samples),
+        salt=_salt(request) if config.enable_prefix_caching else (ticket, request.choice // request.samples),
         shares_blocks=config.enable_prefix_caching or request.samples > 1 or request.transfer is not None,
         transfer=request.transfer and replace(request.transfer, key=_transfer_key(request, tokens, media)),
         prompt_scores=None if params.prompt_logprobs is None else [],
     )
 
 
-def _tenant(request: EngineRequest) -> Hashable:
+def _salt(request: EngineRequest) -> Hashable:
     """What a prompt's blocks depend on or are kept apart by, beside the prompt."""
     return request.cache_salt, request.adapter and request.adapter.digest
 
@@ -81,7 +82,7 @@ def _tenant(request: EngineRequest) -> Hashable:
 def _transfer_key(request: EngineRequest, tokens: list[int], media: tuple[Media, ...]) -> bytes:
     """Only a server that was given the same prompt, salt and adapter comes to the same key."""
     images = [(item.start, item.end, item.digest) for item in media]
-    about = request.transfer and request.transfer.id, request.choice, _tenant(request), images
+    about = request.transfer and request.transfer.id, request.choice, _salt(request), images
     return sha256(ascii(about).encode() + array("i", tokens).tobytes()).digest()
 
 

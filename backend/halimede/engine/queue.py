@@ -5,6 +5,7 @@ import threading
 from typing import Protocol
 
 from halimede.engine.sequence import Sequence
+from halimede.engine.shares import Shares, remove_sorted
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.request import EngineOutput
 
@@ -28,13 +29,13 @@ class RequestQueue:
         self.open: dict[int, Sequence] = {}
         self._capacity = capacity
         self._changed = threading.Condition()
-        self._shared: list[Sequence] = []  # sorted, the most urgent first
+        self.shares = Shares()
         self._routed: dict[Consumer, list[Sequence]] = {}  # per serving replica: sequences left for its next step
         self._refusal: RequestError | None = None
 
     def __len__(self) -> int:
         with self._changed:
-            return len(self._shared) + sum(len(seqs) + len(own.parked) for own, seqs in self._routed.items())
+            return self.shares.waiting + sum(len(seqs) + len(own.parked) for own, seqs in self._routed.items())
 
     @property
     def served(self) -> bool:
@@ -44,41 +45,39 @@ class RequestQueue:
         with self._changed:
             if self._refusal:
                 raise RequestError(self._refusal.kind, self._refusal.message)
-            if len(self) >= self._capacity:
+            if len(self) >= self._capacity and not self.shares.has_room(seq, self._capacity):
                 raise RequestError(ErrorKind.OVERLOADED, f"{self._capacity} requests are already waiting")
             self.open[seq.id] = seq
-            bisect.insort(self._shared, seq)
+            self.shares.join(seq)
+            self.shares.add(seq)
             self._changed.notify_all()
 
     def first(self, consumer: Consumer) -> Sequence | None:
         """The most urgent sequence that is for `consumer`. Those ahead that suit another replica go there."""
-        if not self._shared and not self._routed.get(consumer):  # the usual case in a step, and it needs no lock
+        if not self.shares.waiting and not self._routed.get(consumer):  # the usual case, and it needs no lock
             return None
         with self._changed:
             if consumer not in self._routed:
                 return None
-            while self._shared and len(self._routed) > 1:
-                seq = self._shared[0]
+            while len(self._routed) > 1 and (seq := self.shares.first()):
                 bids = {other: other.bid(seq, len(ahead)) for other, ahead in self._routed.items()}
                 best = min(bids, key=bids.__getitem__)
                 if bids[best] == bids[consumer] or bids[best][0]:
                     break
-                bisect.insort(self._routed[best], self._shared.pop(0))
+                self.shares.remove(seq)
+                bisect.insort(self._routed[best], seq)
                 self._changed.notify_all()
-            return min(self._shared[:1] + self._routed[consumer][:1], default=None)
+            return self.shares.first(*self._routed[consumer][:1])
 
     def claim(self, seq: Sequence, owner: Consumer | None = None) -> bool:
         """Take a sequence out of the queue, to run it or, with no owner, to end it. False if someone else was first."""
         with self._changed:
             if owner is not None and owner not in self._routed:
                 raise Dismissed
-            for seqs in (self._shared, *self._routed.values()):
-                index = bisect.bisect_left(seqs, seq)
-                if index < len(seqs) and seqs[index] is seq:
-                    del seqs[index]
-                    seq.owner = owner
-                    return True
-            return False
+            found = self.shares.remove(seq) or any(remove_sorted(seqs, seq) for seqs in self._routed.values())
+            if found:
+                seq.owner = owner
+            return found
 
     def start(self, seq: Sequence, owner: Consumer) -> None:
         """From now on a claimed sequence is lost with its replica. Until now it would have gone back to the queue."""
@@ -91,14 +90,15 @@ class RequestQueue:
         """Offer the sequences that were left for a replica to all again."""
         with self._changed:
             if seqs := self._routed.get(consumer):
-                self._shared = sorted(self._shared + seqs)
+                for seq in seqs:
+                    self.shares.add(seq)
                 seqs.clear()
                 self._changed.notify_all()
 
     def wait(self, consumer: Consumer) -> None:
         """Sleep until there may be a sequence for `consumer`, or it is woken or dismissed."""
         with self._changed:
-            self._changed.wait_for(lambda: self._shared or consumer.woken or self._routed.get(consumer, True))
+            self._changed.wait_for(lambda: self.shares.waiting or consumer.woken or self._routed.get(consumer, True))
 
     def doze(self, consumer: Consumer, seconds: float) -> None:
         """For a consumer whose sequences cannot go on yet: sleep until anything changes."""
@@ -117,6 +117,7 @@ class RequestQueue:
             if self.open.pop(seq.id, None) is None:
                 return
             seq.ended = True
+            self.shares.leave(seq)
             if not self.open:
                 self._changed.notify_all()
         seq.send(output)
@@ -136,7 +137,7 @@ class RequestQueue:
                     lost.append(seq)
                 else:
                     seq.owner = None
-                    bisect.insort(self._shared, seq)
+                    self.shares.add(seq)
             self._changed.notify_all()
         for seq in lost:
             self.end(seq, EngineOutput(error=seq.abort or error))
@@ -148,7 +149,7 @@ class RequestQueue:
 
     def fail_waiting(self, error: RequestError) -> None:
         with self._changed:
-            seqs, self._shared = self._shared, []
+            seqs = self.shares.take_all()
         for seq in seqs:
             self.end(seq, EngineOutput(error=error))
 

@@ -14,6 +14,7 @@ from halimede.engine.gate import Gate
 from halimede.engine.grammar_pacing import GrammarPacing
 from halimede.engine.queue import RequestQueue
 from halimede.engine.sequence import Sequence
+from halimede.engine.shares import rank, victim_among
 from halimede.engine.slots import Slots
 from halimede.engine.speculation.draft import Draft
 from halimede.engine.speculation.drafter import Drafter
@@ -94,7 +95,7 @@ class Scheduler:
         # Decodes go first, so a long prompt delays them by one chunk at a time.
         order = self._running_slots()
         reading = self._reading(order)
-        prefills = s.seqs[order[reading]].tolist()
+        prefills = sorted(s.seqs[order[reading]].tolist(), key=rank)
         chunks, drafts = self._decode(budget, order[~reading] if prefills else order, not prefills)
         for seq in self._let_short_prompts_pass(budget, prefills):
             self._admit(budget, seq.priority)
@@ -323,8 +324,11 @@ class Scheduler:
         return started
 
     def _first_waiting(self) -> Sequence | None:
-        seq = self._queue.first(self)
-        return self.waiting[0] if self.waiting and (seq is None or self.waiting[0] < seq) else seq
+        own, queued = self.waiting if self._queue.shares.several else self.waiting[:1], self._queue.first(self)
+        return min([*own, queued] if queued else own, key=rank) if own else queued
+
+    def _victim(self) -> Sequence:
+        return victim_among(self.running) if self._queue.shares.several else self.running[-1]
 
     def _place(self, seq: Sequence, promised: int = 0) -> int | None:
         """The sequence's cached tokens, or None if there is no room for it."""
@@ -343,15 +347,17 @@ class Scheduler:
         self.slots.assign(seq, cached)
         bisect.insort(self.running, seq)
         self._order = None
+        seq.share.running.add(seq)
         if first:
-            seq.cached_tokens, seq.scheduled_at = cached, time.monotonic()
+            seq.cached_tokens, seq.outbox.scheduled_at = cached, time.monotonic()
+            seq.share.served += (seq.prompt_length - cached) / seq.share.weight
             self._totals.prompt_tokens += seq.prompt_length
             self._totals.cached_tokens += cached
 
     def _make_way(self, budget: _Budget) -> None:
         """Preempt for a waiting sequence that outranks the running ones in its way."""
         seq = self._first_waiting()
-        while seq and self.running and seq.outranks(self.running[-1]) and self._place(seq) is None:
+        while seq and self.running and seq.outranks(self._victim()) and self._place(seq) is None:
             self._preempt(budget)
 
     def _grow_prompts(self, budget: _Budget) -> None:
@@ -364,7 +370,7 @@ class Scheduler:
     def _grow(self, budget: _Budget, seq: Sequence) -> None:
         """Find pages for the sequence's next token, from less urgent ones if need be. The least urgent waits."""
         end = self._chunk_end(seq, int(self.slots.scheduled[seq.slot]) + 1)
-        while not self.slots.extend(seq, end) and self.running[-1] is not seq:
+        while not self.slots.extend(seq, end) and self._victim() is not seq:
             self._preempt(budget)
 
     def _chunk_end(self, seq: Sequence, end: int) -> int:
@@ -374,13 +380,14 @@ class Scheduler:
 
     def _preempt(self, budget: _Budget) -> None:
         """The least urgent sequence leaves its blocks in the cache, and resumes from those that are still there."""
-        seq = self.running[-1]
+        seq = self._victim()
         if self._can.prefix_reuse:
             self.pool.publish(seq, int(self.slots.computed[seq.slot]))
         self._release(seq, swap=budget.swaps > 0)
         budget.swaps -= 1
         bisect.insort(self.waiting, seq)
         self._totals.preemptions += 1
+        seq.outbox.preemptions += 1
 
     def _end(self, seq: Sequence, output: EngineOutput) -> None:
         if seq.tables:
@@ -398,6 +405,7 @@ class Scheduler:
 
     def _release(self, seq: Sequence, swap: bool = True) -> None:
         self.running.remove(seq)
+        seq.share.running.discard(seq)
         self._order = None
         self.pool.release(seq, swap)
         self.slots.release(seq)

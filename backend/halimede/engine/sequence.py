@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 
 from loguru import logger
 
+from halimede.engine.shares import Share
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.media import StepMedia
 from halimede.protocol.request import (
+    NO_TENANT,
     Adapter,
     Constraint,
     EngineOutput,
@@ -15,6 +17,7 @@ from halimede.protocol.request import (
     Media,
     Outbox,
     PositionLogprobs,
+    Tenant,
     Transfer,
 )
 from halimede.protocol.step import Chunk, SamplingMetadata
@@ -40,6 +43,7 @@ class Sequence:
     salt: Hashable = None  # only sequences with equal salts share blocks
     shares_blocks: bool = True
     ticket: int = 0  # of its call
+    tenant: Tenant = NO_TENANT
     transfer: Transfer | None = None
     adapter: Adapter | None = None
     prompt_scores: list[PositionLogprobs] | None = None  # gathered chunk by chunk, until the first output carries them
@@ -50,9 +54,9 @@ class Sequence:
     published: int = 0  # tokens whose full pages have been offered to the cache
     slot: int = -1
     cached_tokens: int = 0
-    scheduled_at: float = 0.0
     speculates: bool = True
 
+    share: Share = field(default_factory=Share)  # its tenant's, once it is in the queue
     owner: object = None  # the scheduler that claimed it
     started: bool = False
     abort: RequestError | None = None  # set by any thread; whoever holds the sequence then ends it
@@ -63,13 +67,14 @@ class Sequence:
         return (self.priority, self.turn, self.id) < (other.priority, other.turn, other.id)
 
     def outranks(self, other: "Sequence") -> bool:
-        """Whether it may preempt `other`: a sequence with a worse priority, or a later choice of another call."""
+        """Whether it may preempt `other`: for a worse priority, an unfair share, or a later choice of another call."""
+        if self.priority == other.priority and self.share is not other.share:
+            return self.share.load(1) <= other.share.load(-1)
         extra = other.turn > other.ticket and other.ticket != self.ticket
         return self.priority < other.priority or (extra and self < other)
 
     def send(self, output: EngineOutput) -> None:
-        output.prompt_tokens = self.prompt_length
-        output.cached_tokens, output.scheduled_at = self.cached_tokens, self.scheduled_at
+        output.prompt_tokens, output.cached_tokens = self.prompt_length, self.cached_tokens
         self.outbox.pending.append(output)
         self.notify(output)
 

@@ -24,7 +24,7 @@ from halimede.processing.output_processor import OutputProcessor
 from halimede.processing.pooling import PoolingInputs, PoolingOutputs, check_task, tasks_of
 from halimede.protocol import schema
 from halimede.protocol.errors import ErrorKind, InvalidRequest, RequestError, shutting_down, timed_out
-from halimede.protocol.request import Transfer
+from halimede.protocol.request import Tenant, Transfer
 from halimede.version import __version__
 
 # Requests are prepared on threads of their own kind, so that none waits for a slower kind.
@@ -47,6 +47,7 @@ class Frontend:
         queued = request if isinstance(request, schema.QueuedRequest) else None
         stream = RequestStream(self.engine, wake, self.totals, queued.timeout if queued else None)
         stream.log = self._log(request_id) if queued else None
+        stream.progress_seconds = queued.progress_seconds if queued else None
         if queued and queued.call_id:
             self._by_id[queued.call_id] = stream
         if stream.deadline:
@@ -132,7 +133,11 @@ class Frontend:
         transfer, handover = self._transfer(request.kv_transfer_params)
         adapter, choices = self.adapters.find(request.lora_name), self.inputs.process(request)
         for choice in choices:
-            choice.transfer, choice.adapter = transfer, adapter
+            choice.transfer, choice.adapter, choice.tenant = (
+                transfer,
+                adapter,
+                Tenant(request.tenant, request.tenant_weight),
+            )
         if bounded:
             bound_reply(request, choices, self.engine.checkpoint.max_model_len, self.engine.config.output_cap)
         stream.submit(choices, OutputProcessor(self.inputs, request, choices, handover))
@@ -142,7 +147,7 @@ class Frontend:
         assert pooling
         adapter, choices = self.adapters.find(request.lora_name), PoolingInputs(self.inputs, pooling, request).process()
         for choice in choices:
-            choice.adapter = adapter
+            choice.adapter, choice.tenant = adapter, Tenant(request.tenant, request.tenant_weight)
         stream.submit(choices, PoolingOutputs(pooling, request, choices))
 
     def _update_adapters(self, request: schema.AdapterRequest, stream: RequestStream) -> None:

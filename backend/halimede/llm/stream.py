@@ -1,11 +1,13 @@
 """One open request: the engine's threads put outputs in, and a front end reads responses out."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter
+from weakref import ref
 
 from halimede.engine.engine import Engine
 from halimede.llm.metrics import RequestMetrics, Totals
@@ -42,12 +44,19 @@ class RequestStream:
         self._outputs: OutputProcessor | PoolingOutputs | None = None
         self._answer: schema.Response | None = None
         self._ended = False
+        self.progress_seconds: float | None = None  # see QueuedRequest
+        self._begun = self._progress_due = self._error_announced = False
         self._uncounted = threading.Lock()
 
     @property
     def backlog(self) -> int:
         """About how many values the next response will hold."""
         return self._values + self._token_values * sum(map(len, map(_PENDING, self._outboxes)))
+
+    @property
+    def _reminds(self) -> bool:
+        """Whether it has responses with nothing but its progress. An infinite period asks for none."""
+        return self.progress_seconds is not None and math.isfinite(self.progress_seconds)
 
     def answer(self, response: schema.Response) -> None:
         """For a request that needs no engine."""
@@ -72,6 +81,8 @@ class RequestStream:
         if self.error is not None:  # set by another thread, which could not know the last id
             self._stop_all()
         self.started = True
+        if self._reminds:
+            _remind(ref(self), self._engine, self.progress_seconds or 0)
         if any(map(_PENDING, self._outboxes)):
             self._signal(urgent=True)
 
@@ -93,25 +104,47 @@ class RequestStream:
             return None
         response = self._process(self._outputs) if self._outputs and self.started else self._answer
         if self.error is not None:
+            if self._reminds and self.started and not self._error_announced:
+                self._error_announced = True
+                self._signal(urgent=True)
+                return {"final": False, "waiting": False, "progress": self.progress()}
             self._end()
             raise self.error
+        due, self._progress_due = self._progress_due, False
+        if due and not response:
+            return {"final": False, "waiting": True, "progress": self.progress()}
         if response:
             self._values = 0
             if self.log:
                 self.log.add(response)
             if usage := response.get("usage"):
                 self.metrics.num_prompt_tokens = usage["prompt_tokens"]
+                self.metrics.num_cached_tokens = usage["cached_tokens"]
                 self.metrics.num_generation_tokens = usage["completion_tokens"]
                 if self._outputs and self._outputs.may_stop_early:  # its last token may have been a bare id
                     self.metrics.last_token_ts = time.monotonic()
+            if self.progress_seconds and (response["final"] or not self._begun):
+                response["progress"] = self.progress()
+            self._begun = True
             if response["final"]:
                 self._end()
         return response
+
+    def progress(self) -> schema.Progress:
+        self._note_scheduling()
+        return self.metrics.progress(time.monotonic())
+
+    def _note_scheduling(self) -> None:
+        self.metrics.scheduled_ts = min(
+            (each.scheduled_at for each in self._outboxes if each.scheduled_at), default=0.0
+        )
+        self.metrics.num_preemptions = sum(outbox.preemptions for outbox in self._outboxes)
 
     def _count(self) -> None:
         """Once. The totals are only of requests that reached the engine."""
         if not self._uncounted.acquire(blocking=False):
             return
+        self._note_scheduling()
         if self.log:
             self.log.ended(self.error)
         if self._outputs and self._ids:
@@ -152,9 +185,10 @@ class RequestStream:
             times = self.metrics
             self._values += output.prompt_tokens * self._prompt_values[index]
             self._prompt_values[index] = 0
-            times.last_token_ts = time.monotonic()
-            times.first_token_ts = times.first_token_ts or times.last_token_ts
-            times.scheduled_ts = times.scheduled_ts or output.scheduled_at
+            if output.error is None:
+                times.last_token_ts = time.monotonic()
+                times.first_token_ts = times.first_token_ts or times.last_token_ts
+                times.scheduled_ts = times.scheduled_ts or self._outboxes[index].scheduled_at
         final = output is not None and output.final
         if self.started and (self._eager or final):
             self._signal(final)
@@ -168,3 +202,18 @@ class RequestStream:
     def _stop_all(self) -> None:
         for request_id in list(self._ids):
             self._engine.cancel(request_id)
+
+
+def _remind(weak: "ref[RequestStream]", engine: Engine, seconds: float) -> None:
+    """Has a stream's reader look at it so often, for as long as it is open. The alarm keeps no stream alive."""
+
+    def is_open() -> bool:
+        return (stream := weak()) is not None and not stream._ended and stream.error is None
+
+    def ring() -> None:
+        if stream := weak():
+            stream._progress_due = True
+            stream._signal(urgent=False)
+            _remind(weak, engine, seconds)
+
+    engine.set_alarm(time.monotonic() + seconds, ring, is_open)

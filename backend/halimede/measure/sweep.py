@@ -4,6 +4,7 @@ import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -17,7 +18,8 @@ from halimede.measure.endpoints import connect
 from halimede.measure.endpoints.base import Endpoint
 from halimede.measure.endpoints.local import LocalEndpoint
 from halimede.measure.endpoints.openai import is_http
-from halimede.measure.load import run_load
+from halimede.measure.goodput import Targets, goodput, highest_rate
+from halimede.measure.load import Run, run_load
 from halimede.measure.machine import PeakMemory, family, listener
 from halimede.measure.prompts import random_requests
 from halimede.measure.report import problems
@@ -35,6 +37,9 @@ _COLUMNS = [
     ("per token ms", "per_token_ms", ".2f"),
     ("p99 ", "per_token_p99_ms", ".2f"),
     ("token/s", "tokens_per_second", ".1f"),
+    ("met", "met_share", ".0%"),
+    ("good req/s", "goodput", ".2f"),
+    ("highest req/s", "highest_rate", ".2f"),
     ("peak MB", "peak_memory_mb", ".0f"),
     ("cached", "cached_share", ".0%"),
     ("accepted", "accepted_share", ".0%"),
@@ -42,6 +47,8 @@ _COLUMNS = [
     ("FLOPs", "flop_share", ".0%"),
     ("of limit", "limit_share", ".0%"),
 ]
+_WITH_TARGETS = ("met_share", "goodput", "highest_rate")
+_RATE_REQUESTS = 32  # at least, in each run at a rate
 
 
 @dataclass
@@ -80,25 +87,34 @@ def sweep(
     warmup: bool,
     timeout: float,
     prompts: Sequence[str] = (),
+    targets: Targets | None = None,
 ) -> Iterator[Row]:
     """A row for each point of the grid of concurrency, input length and output length.
 
-    With `prompts`, each point takes the next of them, and its input length is their mean.
+    With `prompts`, each point takes the next of them, and its input length is their mean. With `targets`, the last row
+    of each pair of lengths has the highest rate that meets them.
     """
     texts = itertools.cycle(prompts)
     concurrencies, input_lens, output_lens = grid
-    for input_len, output_len, streams in itertools.product(input_lens, output_lens, concurrencies):
+
+    def load(input_len: int, output_len: int, count: int, streams: int, rate: float | None = None) -> Run:
+        requests = random_requests(count, input_len, output_len, subject.vocab_size)
+        if prompts:
+            requests = [replace(request, prompt=_prompt(subject, next(texts))) for request in requests]
+        run = run_load(subject.endpoint, requests, streams, rate=rate, timeout=timeout)
+        if len(run.traces) < run.total:
+            raise KeyboardInterrupt
+        return run
+
+    capacity = 0.0  # the most requests a second at these lengths
+    for input_len, output_len, (place, streams) in itertools.product(input_lens, output_lens, enumerate(concurrencies)):
+        at_lengths = partial(load, input_len, output_len)
         if warmup:
             requests = random_requests(streams, min(input_len, 16), min(output_len, 4), subject.vocab_size)
             if len(run_load(subject.endpoint, requests, streams, timeout=timeout).traces) < streams:
                 raise KeyboardInterrupt
-        requests = random_requests(streams * requests_per_stream, input_len, output_len, subject.vocab_size)
-        if prompts:
-            requests = [replace(request, prompt=_prompt(subject, next(texts))) for request in requests]
         with PeakMemory(family(subject.pid) if subject.pid else []) as peak:
-            run = run_load(subject.endpoint, requests, streams, timeout=timeout)
-        if len(run.traces) < run.total:
-            raise KeyboardInterrupt
+            run = at_lengths(streams * requests_per_stream, streams)
         if prompts:
             input_len = round(np.mean(run.values("InputTokens") or [0]))
         row: Row = {"concurrency": streams, "input_len": input_len, "output_len": output_len}
@@ -114,6 +130,12 @@ def sweep(
             "accepted_share": run.accepted_share,
             "problems": problems(run),
         }
+        if targets:
+            row |= goodput(run, targets)
+            capacity = max(capacity * bool(place), len(run.returned) / run.elapsed)
+            if capacity and place == len(concurrencies) - 1:
+                count = max(max(concurrencies) * requests_per_stream, _RATE_REQUESTS)
+                row["highest_rate"] = highest_rate(partial(at_lengths, count, count), capacity, targets)
         yield row
 
 
@@ -136,9 +158,10 @@ def add_shares(subject: Subject, rows: Sequence[Row]) -> dict[str, float] | None
 
 
 def sweep_table(rows: Sequence[Row]) -> PrettyTable:
-    table = PrettyTable([heading for heading, _, _ in _COLUMNS], align="r")
+    columns = [column for column in _COLUMNS if column[1] not in _WITH_TARGETS or "goodput" in rows[0]]
+    table = PrettyTable([heading for heading, _, _ in columns], align="r")
     for row in rows:
-        table.add_row(["-" if row.get(key) is None else format(row[key], style) for _, key, style in _COLUMNS])
+        table.add_row(["-" if row.get(key) is None else format(row[key], style) for _, key, style in columns])
     return table
 
 
@@ -151,14 +174,20 @@ def plot_sweep(rows: Sequence[Row], path: Path) -> None:
         "per_token_ms": "Per token, ms (median)",
         "peak_memory_mb": "Peak memory, MB",
     }
-    figure = Figure(figsize=(11, 7), layout="constrained")
+    if "goodput" in rows[0]:
+        panels["goodput"] = "Requests per second within the targets (dashed: the highest rate)"
+        panels["met_share"] = "Share of requests within the targets"
+    figure = Figure(figsize=(11, 1.75 * len(panels)), layout="constrained")
     streams = sorted({row["concurrency"] for row in rows})
-    for axes, (key, title) in zip(figure.subplots(2, 2).flat, panels.items(), strict=True):
+    for axes, (key, title) in zip(figure.subplots(len(panels) // 2, 2).flat, panels.items(), strict=True):
         for (input_len, output_len), group in itertools.groupby(
             rows, lambda row: (row["input_len"], row["output_len"])
         ):
-            points = sorted((row["concurrency"], row[key] or np.nan) for row in group)
-            axes.plot(*zip(*points, strict=True), marker="o", label=f"{input_len} in, {output_len} out")
+            own = list(group)
+            points = sorted((row["concurrency"], np.nan if row[key] is None else row[key]) for row in own)
+            (line,) = axes.plot(*zip(*points, strict=True), marker="o", label=f"{input_len} in, {output_len} out")
+            if key == "goodput" and "highest_rate" in own[-1]:
+                axes.axhline(own[-1]["highest_rate"], color=line.get_color(), linestyle="dashed")
         axes.axhline(0, linewidth=0)  # so that the margin above a flat line is a share of its height
         axes.set_xlim(streams[0] / 1.2, streams[-1] * 1.2)  # a panel may have no point to take them from
         axes.set_xscale("log", base=2)

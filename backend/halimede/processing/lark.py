@@ -10,10 +10,11 @@ from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from halimede.processing import schemas, wide_objects
+from halimede.processing.in_string import in_json_string
 from halimede.processing.wide_objects import quoted
 from halimede.protocol.errors import InvalidRequest
 from halimede.protocol.params import StructuredOutputs
-from halimede.protocol.schema import read_object
+from halimede.protocol.schema import GRAMMAR_KEYWORD, read_object
 
 MAX_SCHEMA_CHARACTERS = 100_000  # also of a pattern, and of all choices together
 MAX_SCHEMA_DEPTH = 64  # levels of JSON nesting
@@ -64,9 +65,24 @@ class Lark:
 
     def json(self, schema: Any) -> str:
         """The schema has been through `check_schemas`."""
+        if rule := self._text_under_a_grammar(schema):
+            return rule
         rewritten = schemas.enforceable(schema) if isinstance(schema, dict) else schema
         whole = rewritten if isinstance(rewritten, dict) else {"allOf": [rewritten]}
         return wide_objects.write(whole, self, self._json_by_llguidance)
+
+    def _text_under_a_grammar(self, schema: Any) -> str | None:
+        """A string with that keyword, or an object whose only property is one."""
+        if not isinstance(schema, dict):
+            return None
+        if isinstance(grammar := schema.get(GRAMMAR_KEYWORD), str):
+            inner = self.rule(f"%lark {{\n{in_json_string(_as_lark(grammar, self._field))}\n}}")
+            return self.rule(rf'"\"" {inner} "\""')
+        if isinstance(properties := schema.get("properties"), dict) and len(properties) == 1:
+            ((key, own),) = properties.items()
+            if isinstance(own, dict) and GRAMMAR_KEYWORD in own and (value := self._text_under_a_grammar(own)):
+                return self.rule(f'{quoted("{" + json.dumps(key) + ": ")} {value} "}}"')
+        return None
 
     def _json_by_llguidance(self, schema: Any) -> str:
         whole = schema if isinstance(schema, dict) else {"allOf": [schema]}

@@ -65,6 +65,8 @@ class PoolingInputs:
             sources = [self._inputs.processor.apply_chat_template(request)[0]]
         if sum(len(text) for text in (*sources, *request.queries) if isinstance(text, str)) > MAX_PROMPT_CHARACTERS:
             raise InvalidRequest("prompts", f"has more than the limit of {MAX_PROMPT_CHARACTERS} characters")
+        if request.max_tokens_per_doc:
+            sources = [self._opening(str(document), request.max_tokens_per_doc) for document in sources]
         if request.task == "score" and self._pooling.task == "classify":
             found = self._pairs(request.queries * (len(sources) // len(request.queries)), list(map(str, sources)))
         else:
@@ -75,6 +77,14 @@ class PoolingInputs:
             )
             for index, (ids, second) in enumerate(found)
         ]
+
+    def _opening(self, text: str, tokens: int) -> str:
+        """The part of a text that its first tokens cover."""
+        check_unicode(text, "prompts")
+        tokenizer = self._inputs.processor.need_tokenizer("prompts")
+        part = excerpt(tokenizer, text, tokens) or text
+        spans = tokenizer.backend.encode(part, add_special_tokens=False).offsets
+        return part[: min(spans[tokens - 1][1], spans[tokens][0])] if len(spans) > tokens else text
 
     def _singles(self, sources: Sequence[str | list[int]], field: str) -> list[tuple[list[int], int]]:
         texts = self._encode([self._pooling.prefix + each for each in sources if isinstance(each, str)], field)

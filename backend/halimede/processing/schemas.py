@@ -11,6 +11,8 @@ from urllib.parse import unquote
 
 import regex
 
+from halimede.protocol.schema import GRAMMAR_KEYWORD
+
 Schema = dict[str, Any]
 
 _ONE = ("additionalProperties", "additionalItems", "items", "contains", "propertyNames", "if", "then", "else", "not")
@@ -259,7 +261,7 @@ def bare_strings(schema: Any, root: Schema) -> bool | list[str]:
     """True if it takes any string, or the strings that it lists, and else at most null. False for any other schema."""
     kinds, branches = types(schema, root), list(_branches(schema, root))
     limits = [key for node in branches for key in node.keys() & _LIMITS if key != "format" or node[key] in _FORMATS]
-    if kinds - {"null"} != {"string"} or limits:
+    if kinds - {"null"} != {"string"} or limits or any(GRAMMAR_KEYWORD in node for node in branches):
         return False
     lists = [choices for node in branches if (choices := _choices(node)) is not None]
     if not lists:

@@ -59,6 +59,16 @@ class Transfer:
     key: bytes = b""  # of the id, the choice, the tenant and the prompt; admission sets it
 
 
+class Tenant(NamedTuple):
+    """Under load, tenants share the engine by their weights."""
+
+    name: str
+    weight: float = 1.0
+
+
+NO_TENANT = Tenant("")
+
+
 @dataclass(slots=True)
 class EngineRequest:
     prompt: Sequence[int]
@@ -76,6 +86,7 @@ class EngineRequest:
     samples: int = 1  # choices of each prompt, which compute that prompt once
     transfer: Transfer | None = None
     adapter: Adapter | None = None
+    tenant: Tenant = NO_TENANT
     second: int = 0  # see SamplingMetadata
 
 
@@ -107,7 +118,6 @@ class EngineOutput:
     error: RequestError | None = None  # a cancelled request ends with ErrorKind.CANCELLED
     drafted: int = 0  # draft tokens that the step checked. All of `tokens` but the last are those that were right
     vector: Any = None  # of a pooling model: float32, before it is normalised or made into odds
-    scheduled_at: float = field(default=0.0, compare=False)  # the time.monotonic() at which the request left the queue
 
     @property
     def final(self) -> bool:
@@ -121,12 +131,14 @@ class Outbox:
     reader hears of them only while it is `listening`. A first or a last output is never bare.
     """
 
-    __slots__ = ("_ended", "listening", "notify", "pending")
+    __slots__ = ("_ended", "listening", "notify", "pending", "preemptions", "scheduled_at")
 
     def __init__(self, notify: Callable[[EngineOutput | None], None], listening: bool = True) -> None:
         """`notify` is called on an engine thread, with the output or with None for a bare id. It must not block."""
         self.notify, self.listening, self._ended = notify, listening, False
         self.pending: list[Any] = []
+        self.scheduled_at = 0.0  # the time.monotonic() at which the request left the queue
+        self.preemptions = 0
 
     def take(self) -> list[EngineOutput]:
         """All that is pending. A run of bare ids becomes one output."""

@@ -25,6 +25,7 @@ MAX_PROMPTS = 2048
 MAX_MESSAGES = 16384  # also of their parts and tool calls together
 MAX_TOKEN_IDS = 4_000_000  # of all the prompts of a request
 MAX_JSON_BYTES = 64 << 20
+GRAMMAR_KEYWORD = "x-lark-grammar"  # in the schema of a tool's only parameter, which is a string
 VIDEO_PARTS = ("video_url", "input_video", "video")  # the types of content parts that hold one
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -166,6 +167,9 @@ class QueuedRequest(PromptRequest):
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
     call_id: RequestId | None = None
     lora_name: str | None = None
+    tenant: Annotated[str, Field(max_length=256)] = ""
+    tenant_weight: float = Field(default=1.0, ge=1e-3, le=1e6)
+    progress_seconds: float | None = Field(default=None, ge=0.01)  # asks for `progress`, and for a response so often
 
 
 class GenerateRequest(QueuedRequest):
@@ -210,6 +214,7 @@ class PoolRequest(QueuedRequest):
     use_activation: bool | None = None  # whether to normalise, or to give odds; unset follows the model
     truncate_prompt_tokens: Annotated[StrictInt, Field(ge=-1)] | None = None  # -1 keeps all that fit
     truncation_side: Literal["left", "right"] | None = None  # that loses tokens; unset is right
+    max_tokens_per_doc: Annotated[StrictInt, Field(ge=1)] | None = None  # to score: each prompt is first cut to this
     add_generation_prompt: bool = False
     return_prompt: bool = False
 
@@ -222,6 +227,8 @@ class PoolRequest(QueuedRequest):
         texts = self.prompts or []
         if self.task != "score" and self.queries:
             raise InvalidRequest("queries", "are only for scoring")
+        if self.task != "score" and self.max_tokens_per_doc:
+            raise InvalidRequest("max_tokens_per_doc", "is only for scoring")
         if self.task == "score" and not (texts and all(isinstance(text, str) for text in texts)):
             raise InvalidRequest("prompts", "must be texts")
         if self.task == "score" and len(self.queries) not in (1, len(texts)):
@@ -327,12 +334,24 @@ class Usage(_OptionalUsage):
     completion_tokens: int
 
 
+class Progress(TypedDict):
+    """The seconds that a request has spent in each phase so far."""
+
+    prepare: float  # on its template, tokens, images and grammar
+    queue: float
+    prompt: float
+    decode: float
+    preemptions: int
+
+
 class Response(TypedDict, total=False):
     """`final` is always there. It is true in a request's last response, which is its only one unless it streams."""
 
     final: bool
     choices: list[ChoiceDelta]  # generate: those that gained something, by index
     usage: Usage  # generate and pool
+    progress: Progress  # with progress_seconds: in the first and last responses, and in any that has no `usage`
+    waiting: bool  # in one that has no `usage`: the engine has the request. False comes just before an error
     vectors: list[str]  # pool: for each prompt, little-endian float32s in base64; a score is one of them
     labels: list[str]  # pool, to classify
     kv_transfer_params: dict[str, Any]  # generate with do_remote_decode, in the last: what the decoder is to be given

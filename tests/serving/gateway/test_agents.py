@@ -11,6 +11,7 @@ from openai.types.responses import ResponseStreamEvent
 
 from halimede.serving.dialects.anthropic.prompt import read_prompt
 from halimede.serving.dialects.openai.responses_input import read_input
+from halimede.serving.dialects.openai.responses_tools import Toolbox
 from tests.llm.scripted import FAIL
 from tests.processing.replies.families import FAMILIES, HERMES
 from tests.processing.replies.model import tool, write_model
@@ -211,7 +212,7 @@ def test_images_become_chat_parts():
     given = [{"type": "input_image", "image_url": part["image_url"]["url"], "detail": "auto"}]
     items = [{"type": "function_call_output", "call_id": "1", "output": given}, {"role": "user", "content": given}]
     wanted = [{"role": "tool", "tool_call_id": "1", "content": [part]}, {"role": "user", "content": [part]}]
-    assert messages == read_input(items) == wanted
+    assert messages == read_input(items, Toolbox([])) == wanted
 
 
 @pytest.mark.parametrize(
@@ -220,8 +221,8 @@ def test_images_become_chat_parts():
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"background": True}, "background"),
         ({"truncation": "auto"}, "truncation"),
-        ({"tools": [{"type": "web_search"}]}, "tools.0.type"),
-        ({"input": [{"type": "item_reference", "id": "a"}]}, "input.0.type"),
+        ({"tools": [{"type": "computer"}]}, "tools.0.type"),
+        ({"input": [{"type": "item_reference", "id": "a"}]}, "input.0.id"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input.0.content.0"),
         ({"reasoning": {"effort": "some"}}, "reasoning.effort"),
         ({"max_output_tokens": -1}, "max_output_tokens"),

@@ -46,10 +46,10 @@ def serve(backend, metrics_url=None, **settings):
 
 
 @contextmanager
-def scripted_gateway(folder, api_keys=(), **settings):
+def scripted_gateway(folder, api_keys=(), front=(), **settings):
     engine, model = scripted_engine(folder if (folder / "config.json").exists() else write_folder(folder), **settings)
     tokenizer = load_tokenizer(folder)
-    with serve(LocalClient(engine), api_keys=api_keys) as gateway:
+    with serve(LocalClient(engine), api_keys=api_keys, **dict(front)) as gateway:
         gateway.engine, gateway.model, gateway.encode = engine, model, tokenizer.encode
         gateway.complete = lambda **fields: gateway.client.completions.create(**{"model": "m", "prompt": "hi"} | fields)
         gateway.chat = lambda **f: gateway.client.chat.completions.create(**{"model": "m", "messages": USER} | f)

@@ -1,7 +1,8 @@
 """Finds a checkpoint's chat template, and renders conversations with it."""
 
 import re
-from functools import cached_property, partial
+from contextlib import suppress
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ _RESERVED = {
     "return_assistant_tokens_mask",
     "tools",
 }
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 class ChatTemplate:
@@ -32,6 +34,7 @@ class ChatTemplate:
         self.source = source
         self.tool_source = tool_source or source  # some checkpoints keep a second template for requests with tools
         self._tokens, self._config = tokens, config
+        self._effort = cache(self._nearest_effort)
         for name in sorted(_RESERVED & (config.default_chat_template_kwargs or {}).keys()):
             raise LoadError(f"default_chat_template_kwargs.{name}: cannot be set here")
 
@@ -54,13 +57,13 @@ class ChatTemplate:
         options = dict(self._config.default_chat_template_kwargs or {})
         if call.thinking is not None:
             options |= {"enable_thinking": call.thinking, "thinking": call.thinking}
+        source, traits = (self.tool_source, self.traits) if call.tools else (self.source, self._plain_traits)
         if call.reasoning_effort is not None:
-            options["reasoning_effort"] = call.reasoning_effort
+            options["reasoning_effort"] = self._effort(source, call.reasoning_effort, call.thinking)
         options |= call.chat_template_kwargs | {
             "add_generation_prompt": call.add_generation_prompt and not call.continue_final_message,
             "continue_final_message": call.continue_final_message,
         }
-        source, traits = (self.tool_source, self.traits) if call.tools else (self.source, self._plain_traits)
         refusals = []
         for attempt, tools in attempts(messages, call.tools or None, traits):
             try:
@@ -68,6 +71,17 @@ class ChatTemplate:
             except Exception as error:  # a template is a program, and may fail in any way
                 refusals.append(error)
         raise InvalidRequest("messages", f"the chat template refused them: {refusals[0]!s:.300}")
+
+    def _nearest_effort(self, source: str, asked: str, thinking: bool | None) -> str:
+        """Of those that the template takes. Of two that are equally near, the higher."""
+        place, others = _EFFORTS.index(asked), _EFFORTS[1:][::-1]
+        switches = dict.fromkeys(("enable_thinking", "thinking"), thinking)
+        for effort in (asked, *sorted(others, key=lambda other: abs(_EFFORTS.index(other) - place))):
+            with suppress(Exception):  # a template refuses by raising anything
+                question = [{"role": "user", "content": "Hello"}]
+                self._render(source, question, reasoning_effort=effort, add_generation_prompt=True, **switches)
+                return effort
+        return asked
 
     def _find_traits(self, source: str) -> Traits:
         return find_traits(partial(self._render, source), source, self._config)

@@ -59,6 +59,7 @@ class Matrices:
                     numbers = torch.arange(len(parameter), device="cpu")[:, None]
                     saved = revert_weight_conversion(model, {own: numbers})
                     found = self._join(saved, 1, len(parameter), parameter.shape[1], names)
+                    self._pieces |= {f"{name.rpartition('.')[0]}.{each.split('.')[-2]}" for each in saved if found}
                 if found:
                     self._stored[own] = found
                     self._modules.add(name)
@@ -75,7 +76,7 @@ class Matrices:
     def has(self, name: str) -> bool:
         """Whether a tensor that transformers found no place for belongs to a matrix here."""
         module = name.rpartition(".")[0]
-        taken = name.endswith(CACHE_SCALES) or self.weights.was_read(name) or unwrapped(module) in self._pieces
+        taken = name.endswith(CACHE_SCALES) or self.weights.was_read(name) or module in self._pieces
         return taken or any(part in self._modules for part in (module, module.rsplit(".", 2)[0]))
 
     def replace(self, model: nn.Module, calls: Callable[[torch.device], Calls]) -> None:
@@ -116,7 +117,6 @@ class Matrices:
                 return []
             weight = self.weights.matrix(names[unwrapped(each)], (len(rows), inputs))
             matrices[int(rows.min()) // outputs].append(weight)
-            self._pieces.add(unwrapped(each).rpartition(".")[0])
         return list(map(stack, matrices))
 
     def _layers(self, module: Any, name: str, part: str) -> list[Linear]:

@@ -46,8 +46,7 @@ class BlockDialect(HttpDialect[schema.GenerateRequest]):
 
     def write(self, response: schema.Response) -> bytes:
         self.usage, (self.last,), streams = response["usage"], response["choices"], self.streams
-        events = [self.started()] if streams and not self._begun else []
-        self._begun = True
+        events = [self.start_once()] if streams else []
         for block, text in self._pieces(self.last):
             if not self.blocks or block.call_id or block.kind != self.blocks[-1].kind:
                 events += [self.closed(self.blocks[-1])] if streams and self.blocks else []
@@ -63,6 +62,10 @@ class BlockDialect(HttpDialect[schema.GenerateRequest]):
         if response["final"]:
             events += [*map(self.closed, self.blocks[-1:]), self.ended()]
         return b"".join(events)
+
+    def start_once(self) -> bytes:
+        begun, self._begun = self._begun, True
+        return b"" if begun else self.started()
 
     def _pieces(self, delta: schema.ChoiceDelta) -> list[tuple[ContentBlock, str]]:
         """In the order of writing: the rest of an open call came before anything else."""

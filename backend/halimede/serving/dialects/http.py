@@ -1,12 +1,14 @@
 """A dialect of the gateway."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from pydantic_core import to_json
 
+from halimede.protocol.errors import RequestError
 from halimede.protocol.schema import Response
 from halimede.serving.dialects.base import Dialect, Request
+from halimede.serving.dialects.store import History
 
 Json = dict[str, Any]
 
@@ -22,6 +24,24 @@ class HttpDialect(Dialect[Request, bytes]):
     def __init__(self, body: Json, model: str) -> None:
         """`model` is the served name. The body's own has been checked against it."""
         self.model = model
+
+    @classmethod
+    def open(cls, body: Json, model: str, history: History) -> "HttpDialect[Any]":
+        """For a dialect that reads or stores earlier responses."""
+        return cls(body, model)
+
+    @staticmethod
+    def refers_back(body: Json) -> bool:
+        """Whether the request may be far larger than its body."""
+        return False
+
+    def streams_refusal(self, error: RequestError, headers: Mapping[str, str]) -> bool:
+        """Whether this client must be told in a stream's events, and not by a status."""
+        return False
+
+    def keep_alive(self) -> bytes:
+        """For a stream that has been silent for a while, perhaps since its start."""
+        return b": keep-alive\n\n"
 
     @staticmethod
     def error(status: int, message: str, code: str | None, param: str | None) -> Json:

@@ -1,12 +1,11 @@
 """The gateway's routes."""
 
 import asyncio
-import json
 import time
 from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import httpx
 from fastapi import FastAPI, Request, Response
@@ -19,10 +18,11 @@ from starlette.types import Receive, Scope, Send
 
 from halimede.protocol import schema
 from halimede.protocol.errors import ErrorKind, InvalidRequest, RequestError, shutting_down
-from halimede.protocol.large_json import HEAVY_VALUES
 from halimede.serving.dialects.http import HttpDialect
+from halimede.serving.dialects.openai.responses import Responses
 from halimede.serving.dialects.routes import BY_PATH
-from halimede.serving.gateway.access import CLIENT_LEFT, Access, Follow, HttpMetrics
+from halimede.serving.dialects.store import ResponseStore
+from halimede.serving.gateway.access import Access, Follow, HttpMetrics
 from halimede.serving.gateway.http import (
     CatchFailures,
     RequireKey,
@@ -35,15 +35,18 @@ from halimede.serving.gateway.http import (
     salt_for,
 )
 from halimede.serving.gateway.models import ANSWER_SECONDS, EngineClient, Models, Served, UnknownModel
+from halimede.serving.gateway.quotas import Quotas, estimate_tokens
+from halimede.serving.gateway.relay import Relay
 from halimede.serving.gateway.settings import GatewaySettings
+from halimede.serving.gateway.stored import StoredRoutes
+from halimede.serving.gateway.tenants import Tenants
 from halimede.serving.metrics import exposition
 from halimede.version import __version__
 
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+if TYPE_CHECKING:
+    from halimede.serving.gateway.tracing import Tracing
+
+_EXPIRY_SECONDS = 10.0
 
 
 def create_app(
@@ -52,31 +55,46 @@ def create_app(
     """The engine need not be up yet, and may restart. /metrics relays `metrics_url` too, if there is one."""
     settings = settings or GatewaySettings()
 
+    tracing = _tracing(settings.traces_endpoint) if settings.traces_endpoint else None
+    routes = GatewayRoutes(client, metrics_url, settings)
+
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         app.state.loop = asyncio.get_running_loop()
+        expiry = asyncio.create_task(_expire(routes.stored.store))
         yield
+        expiry.cancel()
+        if tracing:
+            await asyncio.to_thread(tracing.close)
         await client.close()
 
     async def on_error(request: Request, error: Exception) -> Response:
         return failure(dialect_at(request.scope), error)
 
     app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
-    routes = app.state.routes = GatewayRoutes(client, metrics_url, settings.share_prefix_cache)
+    app.state.routes = routes
     for path, dialect in BY_PATH.items():
         app.add_route(path, partial(routes.post, dialect), ["POST"])
-    gets = {"/models": routes.models, "/v1/models": routes.models, "/v1/models/{name:path}": routes.model}
+    gets: dict[str, Any] = {
+        "/models": routes.models,
+        "/v1/models": routes.models,
+        "/v1/models/{name:path}": routes.model,
+    }
     gets |= {"/health": routes.health, "/live": routes.live, "/version": routes.version, "/metrics": routes.metrics}
     for path, handler in (gets | {"/load": routes.load, "/get_load": routes.load}).items():
         app.add_route(path, handler)
     app.add_route("/ping", routes.health, ["GET", "POST"])
+    for prefix in Responses.paths:
+        app.add_route(prefix + "/{name}", routes.stored.response, ["GET", "DELETE"])
+        app.add_route(prefix + "/{name}/input_items", routes.stored.input_items)
     for kind in (RequestError, UnknownModel, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, on_error)
 
     app.add_middleware(CatchFailures)  # each wraps those before it
-    if settings.api_keys:
-        app.add_middleware(RequireKey, keys=settings.api_keys)
-    app.add_middleware(Follow, routes.http_metrics, {*BY_PATH, *gets}, settings.unlogged, settings.backend_logs_ids)
+    if settings.api_keys or settings.tenants_file:
+        app.add_middleware(RequireKey, Tenants(settings.api_keys, settings.tenants_file))
+    known, trace = {*BY_PATH, *gets}, tracing.record if tracing else None
+    app.add_middleware(Follow, routes.http_metrics, known, settings, routes.quotas, trace)
     if settings.cors:
         app.add_middleware(CORSMiddleware, expose_headers=["x-request-id"], **settings.cors)
     if settings.root_path:
@@ -85,10 +103,11 @@ def create_app(
 
 
 class GatewayRoutes:
-    def __init__(self, client: EngineClient, metrics_url: str | None, share_prefix_cache: bool) -> None:
+    def __init__(self, client: EngineClient, metrics_url: str | None, settings: GatewaySettings) -> None:
         self.draining = False  # new requests are refused, and /health says so
-        self._share_prefix_cache = share_prefix_cache
-        self.http_metrics = HttpMetrics()
+        self._settings = settings
+        self.http_metrics, self.quotas = HttpMetrics(), Quotas()
+        self.stored = StoredRoutes(ResponseStore(settings.store_bytes, settings.store_seconds))
         self._models = Models(client)
         self._metrics_url = metrics_url
         self._loading_adapter = asyncio.Lock()
@@ -96,32 +115,49 @@ class GatewayRoutes:
         self.open_requests = 0
 
     async def post(self, kind: type[HttpDialect[Any]], request: Request) -> Response:
+        access: Access = request.scope["access"]
+        if access.tenant and access.tenant.named:
+            access.charge = self.quotas.admit(access.tenant)
+        if kind.changes_models:
+            _check_operator(request)
         body, heavy = await read_body(request)
         if self.draining:
             raise shutting_down()
         if not isinstance(name := body.get("model"), str | None):
             raise InvalidRequest("model", "must be a string")
-        served = await self._models.find(name)
-        request.scope["access"].model = name = served.listed_as(name)
-        dialect = await aside(heavy, kind, body, name)
+        served = await self._models.find(name, _allowed(request))
+        access.model = name = served.listed_as(name)
+        dialect = await aside(heavy or kind.refers_back(body), kind.open, body, name, self.stored.history(request))
+        access.request = dialect.request
         if isinstance(dialect.request, schema.QueuedRequest):
             if name not in served.names:
                 dialect.request.lora_name, dialect.names = name, dialect.names | {"lora_name": "model"}
-            if dialect.request.priority and served.description["settings"].get("scheduling_policy") != "priority":
-                raise InvalidRequest("priority", "needs a server that was started with --scheduling-policy priority")
-            if "key_digest" in request.scope and not self._share_prefix_cache:
-                dialect.request.cache_salt = salt_for(request.scope["key_digest"], dialect.request.cache_salt)
+            self._complete(dialect.request, served, request.scope)
         if isinstance(dialect.request, schema.AdapterRequest) and dialect.request.lora_path is not None:
             return WhileConnected(partial(self._load_adapter, served, dialect))
         return WhileConnected(partial(self._respond, served.client, dialect))
 
-    async def models(self, _: Request) -> Response:
+    def _complete(self, request: schema.QueuedRequest, served: Served, scope: Scope) -> None:
+        """Adds what the gateway knows of the caller."""
+        access: Access = scope["access"]
+        if request.priority and served.description["settings"].get("scheduling_policy") != "priority":
+            raise InvalidRequest("priority", "needs a server that was started with --scheduling-policy priority")
+        request.progress_seconds = self._settings.keep_alive_seconds
+        if access.tenant:
+            request.tenant, request.tenant_weight = access.tenant.name, access.tenant.weight
+            if not self._settings.share_prefix_cache:
+                request.cache_salt = salt_for(scope["key_digest"], request.cache_salt)
+            if access.charge and access.tenant.tokens_per_minute and not isinstance(request, schema.RenderRequest):
+                self.quotas.check_tokens(access.tenant)  # others may have been charged while its body was read
+                access.charge.settle(estimate_tokens(request))
+
+    async def models(self, request: Request) -> Response:
         models = await self._models.read()
-        cards = [self._card(served, name) for served in models for name in (*served.names, *served.adapters)]
+        cards = [self._card(served, name) for served in models for name in served.names_for(_allowed(request))]
         return JSONResponse({"object": "list", "data": cards})
 
     async def model(self, request: Request) -> Response:
-        served = await self._models.find(name := request.path_params["name"])
+        served = await self._models.find(name := request.path_params["name"], _allowed(request))
         return JSONResponse(self._card(served, served.listed_as(name)))
 
     async def check_health(self) -> None:
@@ -147,7 +183,8 @@ class GatewayRoutes:
         """Under vLLM's name, and under the one that vllm-router reads."""
         return JSONResponse({"server_load": self.open_requests, "load": self.open_requests})
 
-    async def metrics(self, _: Request) -> Response:
+    async def metrics(self, request: Request) -> Response:
+        _check_operator(request)
         relayed = await _relay(self._metrics_url) if self._metrics_url else b""
         models = [(served.names[0], await served.instances()) for served in await self._models.read()]
         text = exposition(models, relayed) + generate_latest(self.http_metrics.registry)
@@ -163,32 +200,9 @@ class GatewayRoutes:
     async def _respond(
         self, client: EngineClient, dialect: HttpDialect[Any], scope: Scope, receive: Receive, send: Send
     ) -> None:
-        """The status waits for the first response, so a refused request gets its own and no events."""
-        access: Access = scope["access"]
-        begun = False
         self.open_requests += 1
         try:
-            async with aclosing(client.call(dialect.request, access.caller)) as responses:
-                async for response in responses:
-                    access.usage = response.get("usage")
-                    body = await aside(schema.count_values(response) > HEAVY_VALUES, dialect.write, response)
-                    if dialect.changes_models:
-                        await self._models.refresh()
-                    if not dialect.streams:
-                        return await Response(body, media_type="application/json")(scope, receive, send)
-                    if not begun:
-                        begun, access.first_at = True, time.monotonic()
-                        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-                        access.status = CLIENT_LEFT  # unless the stream reaches its end
-                    if response["final"]:
-                        access.status = 200
-                    await send({"type": "http.response.body", "body": body, "more_body": not response["final"]})
-        except RequestError as error:
-            refusal = failure(type(dialect), error.renamed(dialect.names))
-            if not begun:
-                return await refusal(scope, receive, send)
-            access.status = refusal.status_code
-            await send({"type": "http.response.body", "body": dialect.last_events(json.loads(bytes(refusal.body)))})
+            await Relay(dialect, scope, receive, send).run(client, self._models, self._settings.keep_alive_seconds)
         finally:
             self.open_requests -= 1
 
@@ -200,6 +214,28 @@ class GatewayRoutes:
             "parent": None if base else served.names[0],
             "max_model_len": served.description["max_model_len"],
         }
+
+
+def _allowed(request: Request) -> tuple[str, ...] | None:
+    tenant = request.scope["access"].tenant
+    return tenant.models if tenant else None
+
+
+def _check_operator(request: Request) -> None:
+    if (tenant := request.scope["access"].tenant) and not tenant.operates:
+        raise HTTPException(403, "this route needs the key of a tenant that has admin: true")
+
+
+def _tracing(endpoint: str) -> "Tracing":
+    from halimede.serving.gateway.tracing import Tracing  # slow to import
+
+    return Tracing(endpoint)
+
+
+async def _expire(store: ResponseStore) -> None:
+    while True:
+        await asyncio.sleep(_EXPIRY_SECONDS)
+        store.expire()
 
 
 async def _check_listening(url: str) -> None:

@@ -1,10 +1,10 @@
 """The gateway's HTTP manners: statuses, API keys, the body limit, and noticing that a client has left."""
 
 import asyncio
-import hashlib
 import hmac
 import traceback
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
+from http import HTTPStatus
 from typing import Any, TypeVar
 
 from fastapi import Request, Response
@@ -18,6 +18,7 @@ from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.large_json import HEAVY_BYTES
 from halimede.serving.dialects.routes import Kind, dialect_for
 from halimede.serving.gateway.models import UnknownModel
+from halimede.serving.gateway.tenants import Tenants, digest_of
 
 T = TypeVar("T")
 
@@ -35,13 +36,23 @@ _STATUS = {
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
 
 
-def refusal(
-    dialect: Kind, status: int, message: str, code: str | None = None, param: str | None = None
-) -> JSONResponse:
-    return JSONResponse(dialect.error(status, message, code, param), status, _HEADERS.get(status))
+class Refusal(JSONResponse):
+    reason = ""  # for the log, so it quotes nothing that the caller sent
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if "access" in scope:
+            scope["access"].reason = self.reason
+        await super().__call__(scope, receive, send)
 
 
-def failure(dialect: Kind, error: Exception) -> JSONResponse:
+def refusal(dialect: Kind, status: int, message: str, code: str | None = None, param: str | None = None) -> Refusal:
+    response = Refusal(dialect.error(status, message, code, param), status, _HEADERS.get(status))
+    about = param if status in (400, 404, 500) else message
+    response.reason = (code or HTTPStatus(status).name.lower()) + (f": {about:.200}" if about else "")
+    return response
+
+
+def failure(dialect: Kind, error: Exception) -> Refusal:
     if isinstance(error, RequestError):
         message = f"{error.field}: {error.message}" if error.field else error.message
         code = "context_length_exceeded" if error.overflows else error.kind.value
@@ -49,7 +60,9 @@ def failure(dialect: Kind, error: Exception) -> JSONResponse:
     if isinstance(error, UnknownModel):
         return refusal(dialect, 404, str(error), "model_not_found", "model")
     if isinstance(error, HTTPException):
-        response = refusal(dialect, error.status_code, error.detail)
+        response = refusal(
+            dialect, error.status_code, error.detail, "rate_limit_exceeded" if error.status_code == 429 else None
+        )
         response.headers.update(error.headers or {})
         return response
     return refusal(dialect, 500, f"the gateway failed with {type(error).__name__}", ErrorKind.INTERNAL.value)
@@ -85,22 +98,20 @@ async def aside(heavy: bool, work: Callable[..., T], *arguments: Any) -> T:
 class RequireKey:
     """Lets nothing but OPEN_ROUTES through without one of the keys."""
 
-    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
-        self._app = app
-        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]  # so that no length shows in the timing
+    def __init__(self, app: ASGIApp, tenants: Tenants) -> None:
+        self._app, self._tenants = app, tenants
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "lifespan" and route_of(scope) not in OPEN_ROUTES:
             dialect, headers = dialect_at(scope), dict(scope["headers"])
             scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
             keys = [key] * (scheme.lower() == b"bearer") + [headers.get((dialect.key_header or "").encode(), b"")]
-            digests = [hashlib.sha256(key.strip()).digest() for key in keys]
-            valid = [digest for digest in digests for known in self._digests if hmac.compare_digest(digest, known)]
+            valid = [(digest, tenant) for digest in map(digest_of, keys) if (tenant := self._tenants.find(digest))]
             if not valid:
                 message = "the Authorization header must be `Bearer` and a valid API key"
                 message += f", or {dialect.key_header} must be one" if dialect.key_header else ""
                 return await refusal(dialect, 401, message, "invalid_api_key")(scope, receive, send)
-            scope["key_digest"] = valid[0]
+            scope["key_digest"], scope["access"].tenant = valid[0]
         await self._app(scope, receive, send)
 
 

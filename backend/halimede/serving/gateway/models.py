@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Collection
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Protocol
@@ -57,6 +57,13 @@ class Served:
     def listed_as(self, name: str | None) -> str:
         return name if name and (name in self.names or name in self.adapters) else self.names[0]
 
+    def names_for(self, allowed: Collection[str] | None) -> list[str]:
+        """Those that a caller who may use these is shown. Any of the model's own names allows all of them."""
+        if allowed is None:
+            return [*self.names, *self.adapters]
+        own = self.names * any(name in allowed for name in (*self.names, *self.other_names))
+        return [*own, *(name for name in self.adapters if name in allowed)]
+
     async def instances(self) -> list[schema.Description]:
         """A fresh description of each of the model's instances that answers."""
         found, count = {self.description["instance"][0]: self.description}, self.description["instance"][1]
@@ -84,7 +91,20 @@ class Models:
         for _ in range(2):
             await self.read()
 
-    async def find(self, name: str | None) -> Served:
+    async def find(self, name: str | None, allowed: Collection[str] | None = None) -> Served:
+        """To a caller with a list of `allowed` names, other models and adapters do not exist."""
+        found = await self._find(name)
+        if found and (allowed is None or found.listed_as(name) in found.names_for(allowed)):
+            return found
+        listed = (
+            ", ".join(repr(each) for served in self._served for each in served.names_for(allowed))
+            or "none for this key"
+        )
+        if not name:
+            raise InvalidRequest("model", f"is required, since this server has several: {listed}")
+        raise UnknownModel(f"the model {name!r:.200} does not exist; this server has {listed}")
+
+    async def _find(self, name: str | None) -> Served | None:
         """A name that is known waits for nothing. A lone model that has no served name answers to any."""
         stale = not self._client.fixed and time.monotonic() - self._read_at > _FRESH_SECONDS
         if found := self._named(name):
@@ -93,12 +113,7 @@ class Models:
             return found
         if stale or not self._lone(name):
             await self.read()
-        if found := self._named(name) or self._lone(name):
-            return found
-        listed = ", ".join(repr(each) for served in self._served for each in (*served.names, *served.adapters))
-        if not name:
-            raise InvalidRequest("model", f"is required, since this server has several: {listed}")
-        raise UnknownModel(f"the model {name!r:.200} does not exist; this server has {listed}")
+        return self._named(name) or self._lone(name)
 
     async def check_free(self, name: str, wanting: Served) -> None:
         """For an adapter's name. Raises InvalidRequest if requests for it already go to another model."""

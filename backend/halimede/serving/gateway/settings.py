@@ -4,6 +4,7 @@ import os
 import ssl
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from halimede.protocol.errors import LoadError
@@ -14,12 +15,17 @@ class GatewaySettings:
     host: str = "127.0.0.1"
     port: int = 8000
     api_keys: Sequence[str] = ()
+    tenants_file: Path | None = None
     share_prefix_cache: bool = False  # among the keys
     root_path: str = ""
     cors: dict[str, Any] | None = None  # the arguments of Starlette's middleware
     tls: dict[str, Any] = field(default_factory=dict)  # those of uvicorn
     unlogged: Sequence[str] | None = ()  # routes that the access log leaves out; None for all
     backend_logs_ids: bool = True
+    store_bytes: int = 256 << 20
+    store_seconds: float = 24 * 3600
+    keep_alive_seconds: float = 5.0
+    traces_endpoint: str | None = None
 
 
 def api_keys(given: Sequence[str] | None) -> list[str]:

@@ -9,10 +9,12 @@ import numpy as np
 import triton_python_backend_utils as pb
 from loguru import logger
 
+from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.repository import read_model
 from halimede.llm.assemble import start_engine
 from halimede.llm.frontend import Frontend
+from halimede.processing.pooling import tasks_of
 from halimede.protocol.caller import MAX_ID_CHARACTERS
 from halimede.protocol.errors import LoadError, RequestError
 from halimede.serving.dialects.triton import read_request
@@ -31,8 +33,10 @@ class TritonPythonModel:
     @staticmethod
     def auto_complete_config(config: Any) -> Any:
         unlink_shared_memory()  # this runs in a stub of its own
-        tensors.complete(config.as_dict())
-        config.set_model_transaction_policy({"decoupled": True})
+        given = config.as_dict()
+        tensors.complete(given, pooling := _pools(given))
+        if not pooling:
+            config.set_model_transaction_policy({"decoupled": True})
         return config
 
     def initialize(self, args: dict[str, str]) -> None:
@@ -47,6 +51,10 @@ class TritonPythonModel:
             self._config = for_instance(_read_settings(model, name), gpus, device)
             self._engine = start_engine(self._config)
             try:
+                self._task = tasks_of(self._engine.checkpoint.pooling)[0]
+                self._decoupled = pb.using_decoupled_model_transaction_policy(model)
+                if self._task == "generate" and not self._decoupled:
+                    raise LoadError("config.pbtxt: model_transaction_policy: must be decoupled")
                 number = gpus.index(device) if len(gpus) > 1 else 0
                 self._frontend = Frontend(self._engine, (number, len(gpus)))
                 self._metrics = TritonMetrics(self._frontend, labels, number)
@@ -74,8 +82,10 @@ class TritonPythonModel:
             sender = request.get_response_sender()
             try:
                 timeout, parameters = request.timeout() / 1e6 or None, request.parameters()
-                dialect = read_request(read_inputs(request), parameters, timeout, self._config)
+                dialect = read_request(read_inputs(request), parameters, timeout, self._config, self._task)
                 logged_id = dialect.request_id if isinstance(dialect, NativeDialect) else None
+                if isinstance(dialect, NativeDialect) and not self._decoupled:
+                    dialect.answer_once()
                 self._responder.open(sender, dialect, logged_id, request.request_id()[:MAX_ID_CHARACTERS])
             except Exception as problem:
                 error = problem if isinstance(problem, RequestError) else internal_error(problem)
@@ -94,11 +104,22 @@ class TritonPythonModel:
         self._metrics.close()
 
 
+def _pools(model: dict[str, Any]) -> bool:
+    """A model that cannot be opened is left for `initialize` to report."""
+    try:
+        follow_python_path()
+        return open_checkpoint(_read_model(model)[0], weights=False).pooling is not None
+    except LoadError:
+        return False
+
+
+def _read_model(model: dict[str, Any]) -> tuple[EngineConfig, list[str]]:
+    parameters = {key: value["string_value"] for key, value in model.get("parameters", {}).items()}
+    return read_model(Path(pb.get_model_dir()), parameters)
+
+
 def _read_settings(model: dict[str, Any], name: str) -> EngineConfig:
-    if not pb.using_decoupled_model_transaction_policy(model):
-        raise LoadError("config.pbtxt: model_transaction_policy: must be decoupled")
-    parameters = {key: value["string_value"] for key, value in model["parameters"].items()}
-    config, idle = read_model(Path(pb.get_model_dir()), parameters)
+    config, idle = _read_model(model)
     if config.node_rank:
         raise LoadError("node_rank: only node 0 runs Triton; start the other nodes with `halimede serve`")
     if idle:

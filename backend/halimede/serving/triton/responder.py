@@ -45,12 +45,12 @@ class _Open:
 
 def _log(stream: _Open, outcome: str) -> None:
     if stream.request_id is not None and stream.source:
-        times = stream.source.metrics
-        tokens = f"prompt_tokens={times.num_prompt_tokens} output_tokens={times.num_generation_tokens}"
-        seconds = (
-            f"queue={max(times.scheduled_ts - times.queued_ts, 0):.3f}s first_token={times.first_token_latency:.3f}s"
-        )
-        logger.info("Request {} ended with {}: {} {}", json.dumps(stream.request_id), outcome, tokens, seconds)
+        times, phases = stream.source.metrics, stream.source.progress()
+        words = [f"prompt_tokens={times.num_prompt_tokens} cached_tokens={times.num_cached_tokens}"]
+        words += [f"output_tokens={times.num_generation_tokens} preemptions={phases['preemptions']}"]
+        words += [f"queue={phases['queue']:.3f}s prompt={phases['prompt']:.3f}s decode={phases['decode']:.3f}s"]
+        words += [f"first_token={times.first_token_latency:.3f}s"]
+        logger.info("Request {} ended with {}: {}", json.dumps(stream.request_id), outcome, " ".join(words))
 
 
 def _encode(stream: _Open) -> _Encoded:

@@ -56,6 +56,17 @@ _OUTPUTS = {
     "num_output_tokens": ("UINT32", [-1]),
     schema.OUTPUT_NAME: ("STRING", [1]),
 }
+POOLING_INPUTS: Declared = {
+    "text_input": ("STRING", [-1]),
+    "query": ("STRING", [-1]),
+    "input_ids": ("INT64", [-1, -1]),
+    "attention_mask": ("INT64", [-1, -1]),
+}
+_EMBEDDING_REQUEST = (
+    *(EMBEDDING_INPUT, "return_num_input_tokens", "return_num_output_tokens"),
+    *("text_output", "num_input_tokens", "num_output_tokens"),
+)
+_POOLING_OUTPUTS: Declared = {"embedding": ("FP32", [-1, -1]), "scores": ("FP32", [-1, -1])}
 # Over HTTP, Triton turns an option into the input of its name, and refuses a value of another type. So these inputs
 # would change what the text form's options mean, and are there only with the parameter `tensorrt_llm`.
 _ALSO_OPTIONS = (
@@ -64,7 +75,7 @@ _ALSO_OPTIONS = (
 )
 
 
-def complete(config: dict[str, Any]) -> None:
+def complete(config: dict[str, Any], pooling: bool = False) -> None:
     """Add the tensors that a configuration leaves out."""
     batched = config["max_batch_size"] > 0  # Triton then puts a dimension of its own in front
     inputs, outputs = (
@@ -74,7 +85,17 @@ def complete(config: dict[str, Any]) -> None:
     more_inputs, more_outputs = _tensorrts(batched)
     if "tensorrt_llm" not in config.get("parameters", {}):
         more_inputs = {name: tensor for name, tensor in more_inputs.items() if name not in _ALSO_OPTIONS}
-    declare(config, inputs | more_inputs | inputs, outputs | more_outputs | outputs)
+    inputs, outputs = inputs | more_inputs | inputs, outputs | more_outputs | outputs
+    if pooling:  # of the others, it keeps those that it can serve or that its file names
+        own_inputs, own_outputs = (
+            {name: (kind, dims[-1:] if batched else dims) for name, (kind, dims) in tensors.items()}
+            for tensors in (POOLING_INPUTS, _POOLING_OUTPUTS)
+        )
+        written = {tensor["name"] for side in ("input", "output") for tensor in config[side]}
+        kept = written | {schema.INPUT_NAME, schema.OUTPUT_NAME, *_EMBEDDING_REQUEST}
+        inputs = {name: tensor for name, tensor in inputs.items() if name in kept} | own_inputs
+        outputs = {name: tensor for name, tensor in outputs.items() if name in kept} | own_outputs
+    declare(config, inputs, outputs)
 
 
 def _tensorrts(batched: bool) -> tuple[Declared, Declared]:

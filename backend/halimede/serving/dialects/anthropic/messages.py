@@ -21,6 +21,7 @@ _NAMES = {
 }
 _ERRORS = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
@@ -83,6 +84,9 @@ class Messages(BlockDialect):
 
     def ended(self) -> bytes:
         return event("message_delta", delta=self._ending(), usage=self._usage()) + event("message_stop")
+
+    def keep_alive(self) -> bytes:
+        return event("ping")
 
     def last_events(self, error: Json) -> bytes:
         return event("error", error=error["error"])

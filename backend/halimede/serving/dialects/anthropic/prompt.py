@@ -1,5 +1,7 @@
 """The fields of a Messages request that make its prompt, as those of a chat request."""
 
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 from halimede.protocol.errors import InvalidRequest
@@ -20,9 +22,12 @@ def read_prompt(body: Json) -> tuple[Json, Json]:
     if not isinstance(system, str):
         system = [part for part in _read_parts(system, "system") if not part.get("text", "").startswith(_BILLING)]
     messages = [{"role": "system", "content": system}] if system else []
-    for where, message in objects(body.pop("messages"), "messages"):
+    given = objects(body.pop("messages"), "messages")
+    for where, message in given:
         messages += _read_message(message, where)
-    prompt = taken(body, "chat_template_kwargs") | {"messages": messages, "tools": _read_tools(body.pop("tools", []))}
+    forced = body["tool_choice"].get("name") if isinstance(body.get("tool_choice"), dict) else None
+    tools = _read_tools(body.pop("tools", []), [forced, *_named_tools(message for _, message in given)])
+    prompt = taken(body, "chat_template_kwargs") | {"messages": messages, "tools": tools}
     if messages and messages[-1]["role"] == "assistant" and messages[-1]["content"] and len(messages[-1]) == 2:
         prompt["continue_final_message"] = True  # a prefill
 
@@ -34,7 +39,8 @@ def read_prompt(body: Json) -> tuple[Json, Json]:
         prompt["enable_thinking"] = thinking["type"] != "disabled"
         more |= {"thinking_token_budget": thinking["budget_tokens"]} if "budget_tokens" in thinking else {}
         more |= {"include_reasoning": False} if thinking.get("display") == "omitted" else {}
-    output = members(body.pop("output_config", {}), "output_config", "effort", "format")
+    output = members(body.pop("output_config", {}), "output_config", "effort", "format", "task_budget")
+    members(output.get("task_budget", {}), "output_config.task_budget", "type", "total", "remaining")  # only advice
     if "effort" in output:
         prompt["reasoning_effort"] = output["effort"]
     if shape := output.get("format", body.pop("output_format", None)):
@@ -90,6 +96,14 @@ def _read_part(block: Json, where: str) -> Json:
     kind, source = block.get("type"), block.get("source")
     if kind == "text":
         return {"type": "text", "text": string(block, "text", where)}
+    if kind == "tool_reference":
+        return {"type": "text", "text": f"The tool {string(block, 'tool_name', where)} can be called now."}
+    if kind == "search_result":
+        texts = [string(part, "text", place) for place, part in objects(block.get("content"), f"{where}.content")]
+        return {
+            "type": "text",
+            "text": "\n".join([string(block, "title", where), string(block, "source", where), *texts]),
+        }
     if kind not in ("image", "document") or not isinstance(source, dict):
         raise InvalidRequest(where, f"a block of type {kind!r:.80} is not supported here")
     where, form = f"{where}.source", (kind, source.get("type"))
@@ -104,7 +118,20 @@ def _read_part(block: Json, where: str) -> Json:
     raise InvalidRequest(f"{where}.type", f"{source.get('type')!r:.80} is not supported for a block of type {kind}")
 
 
-def _read_tools(given: Any) -> list[Json]:
+def _named_tools(messages: Iterable[Json]) -> set[str]:
+    """Those that messages which have been read call or refer to."""
+    blocks = [block for message in messages if isinstance(message["content"], list) for block in message["content"]]
+    inner = [
+        block["content"]
+        for block in blocks
+        if block["type"] == "tool_result" and isinstance(block.get("content"), list)
+    ]
+    keys = {"tool_use": "name", "tool_reference": "tool_name"}
+    return {block[keys[block["type"]]] for block in chain(blocks, *inner) if block["type"] in keys}
+
+
+def _read_tools(given: Any, loaded: list[Any]) -> list[Json]:
+    """One with `defer_loading` is left out until it is among those that are `loaded`."""
     tools = []
     for where, tool in objects(given, "tools"):
         if tool.get("type") not in (None, "custom"):
@@ -113,7 +140,8 @@ def _read_tools(given: Any) -> list[Json]:
             raise InvalidRequest(f"{where}.input_schema", "must be the JSON schema of an object")
         function = {key: tool[key] for key in ("name", "description") if tool.get(key) is not None}
         function |= {"parameters": tool["input_schema"]} | ({"strict": True} if tool.get("strict") else {})
-        tools.append({"type": "function", "function": function})
+        if not tool.get("defer_loading") or tool.get("name") in loaded:
+            tools.append({"type": "function", "function": function})
     return tools
 
 

@@ -14,8 +14,14 @@ from halimede.serving.dialects.http import HttpDialect, Json
 _FIELDS = (
     *("dimensions", "use_activation", "truncate_prompt_tokens", "add_special_tokens", "priority", "timeout"),
     *("cache_salt", "messages", "add_generation_prompt", "continue_final_message", "chat_template_kwargs"),
+    "max_tokens_per_doc",
 )
-_IDLE = {"embed_dtype": ("float32",), "endianness": ("native", "little"), "stream": (False,)}
+_IDLE = {
+    "embed_dtype": ("float32",),
+    "endianness": ("native", "little"),
+    "stream": (False,),
+    "max_tokens_per_doc": (0,),
+}
 _PAIR_NAMES = (("text_1", "text_2"), ("data_1", "data_2"), ("queries", "documents"), ("queries", "items"))
 
 

@@ -8,15 +8,20 @@ from halimede.serving.dialects.http import HttpDialect, Json
 from halimede.serving.dialects.openai.chat import ChatCompletions
 from halimede.serving.dialects.openai.completions import Completions
 from halimede.serving.dialects.openai.responses import Responses
+from halimede.serving.dialects.store import NO_HISTORY, History
 
 
 class RenderChat(HttpDialect[schema.RenderRequest]):
     paths = ("/v1/chat/completions/render",)
     route: ClassVar[type[HttpDialect[Any]]] = ChatCompletions
 
-    def __init__(self, body: Json, model: str) -> None:
+    @classmethod
+    def open(cls, body: Json, model: str, history: History) -> "RenderChat":
+        return cls(body, model, history)
+
+    def __init__(self, body: Json, model: str, history: History = NO_HISTORY) -> None:
         super().__init__(body, model)
-        whole = self.route(body, model)
+        whole = self.route.open(body, model, history)
         fields = {name: getattr(whole.request, name) for name in whole.request.model_fields_set - {"stream"}}
         self.names, self.request = whole.names, schema.RenderRequest.model_construct(**fields)
 
@@ -34,3 +39,4 @@ class RenderCompletions(RenderChat):
 class RenderResponses(RenderChat):
     paths = ("/v1/responses/render",)
     route = Responses
+    refers_back = staticmethod(Responses.refers_back)

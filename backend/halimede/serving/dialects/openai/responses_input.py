@@ -1,18 +1,20 @@
-"""The Responses API's items and tools, as chat messages and tools."""
+"""The Responses API's items, as chat messages."""
 
 from typing import Any
 
 from halimede.protocol.errors import InvalidRequest
 from halimede.serving.dialects.fields import objects, string
 from halimede.serving.dialects.http import Json
+from halimede.serving.dialects.openai.responses_tools import SEARCH, Toolbox, flat_name
 
 _ROLES = ("system", "developer", "user", "assistant")
 
 
-def read_input(given: Any) -> list[Json]:
-    """The reasoning, text and calls of one turn are items in a row, and become one message."""
-    if isinstance(given, str):
-        return [{"role": "user", "content": given}]
+def read_input(items: list[Json], tools: Toolbox, earlier: int = 0) -> list[Json]:
+    """The reasoning, text and calls of one turn are items in a row, and become one message.
+
+    The first `earlier` items come from stored turns. `tools` gains those that a search has found.
+    """
     messages: list[Json] = []
 
     def turn(*unless: str) -> Json:
@@ -21,7 +23,8 @@ def read_input(given: Any) -> list[Json]:
             messages.append({"role": "assistant"})
         return messages[-1]
 
-    for where, item in objects(given, "input"):
+    for number, item in enumerate(items, -earlier):
+        where = f"input.{number}" if number >= 0 else "previous_response_id"
         kind = item.get("type") or "message"
         if kind == "message":
             if item.get("role") not in _ROLES:
@@ -36,16 +39,19 @@ def read_input(given: Any) -> list[Json]:
             parts = objects(item.get(key) or [], f"{where}.{key}")
             if text := "\n".join(string(part, "text", place) for place, part in parts):
                 turn("reasoning", "content", "tool_calls")["reasoning"] = text
-        elif kind == "function_call":
-            function = {"name": string(item, "name", where), "arguments": string(item, "arguments", where)}
-            call = {"id": string(item, "call_id", where), "type": "function", "function": function}
+        elif kind in ("function_call", "custom_tool_call", "tool_search_call"):
+            call = {"id": string(item, "call_id", where), "type": "function", "function": _read_call(item, where)}
             turn().setdefault("tool_calls", []).append(call)
-        elif kind == "function_call_output":
+        elif kind in ("function_call_output", "custom_tool_call_output"):
             content = _read_content(item.get("output"), f"{where}.output")
             messages.append({"role": "tool", "tool_call_id": string(item, "call_id", where), "content": content})
+        elif kind == "tool_search_output":
+            known = len(tools.by_name)
+            tools.add_found(item.get("tools"), f"{where}.tools")
+            content = f"Tools that can now be called too: {', '.join([*tools.by_name][known:]) or 'none'}."
+            messages.append({"role": "tool", "tool_call_id": string(item, "call_id", where), "content": content})
         else:
-            advice = ", since nothing is stored; send the item itself" if kind == "item_reference" else ""
-            raise InvalidRequest(f"{where}.type", f"{kind!r:.80} is not supported{advice}")
+            raise InvalidRequest(f"{where}.type", f"{kind!r:.80} is not supported")
     return messages
 
 
@@ -65,20 +71,9 @@ def _read_content(content: Any, field: str) -> str | list[Json]:
     return parts
 
 
-def read_tools(given: Any) -> list[Json]:
-    tools = []
-    for where, tool in objects(given, "tools"):
-        if tool.get("type") != "function":
-            raise InvalidRequest(f"{where}.type", f"{tool.get('type')!r:.80} is not supported; only functions are")
-        function = {key: tool[key] for key in ("name", "description", "parameters") if tool.get(key) is not None}
-        tools.append({"type": "function", "function": function | ({"strict": True} if tool.get("strict") else {})})
-    return tools
-
-
-def read_tool_choice(choice: Any) -> Any:
-    if not isinstance(choice, dict):
-        return choice
-    if choice.get("type") == "allowed_tools":
-        tools = [{"function": tool} for _, tool in objects(choice.get("tools"), "tool_choice.tools")]
-        return {"allowed_tools": {"mode": choice.get("mode"), "tools": tools}}
-    return {"type": "function", "function": choice}
+def _read_call(item: Json, where: str) -> Json:
+    if item["type"] == "tool_search_call":
+        return {"name": SEARCH, "arguments": item.get("arguments") or {}}
+    if item["type"] == "custom_tool_call":
+        return {"name": flat_name(item, where), "arguments": {"input": string(item, "input", where)}}
+    return {"name": flat_name(item, where), "arguments": string(item, "arguments", where)}

@@ -11,6 +11,7 @@ from halimede.serving.dialects.triton.embedding import EmbeddingDialect
 from halimede.serving.dialects.triton.mindie import MindieDialect
 from halimede.serving.dialects.triton.native import NativeDialect
 from halimede.serving.dialects.triton.tensorrt import TensorRTDialect
+from halimede.serving.dialects.triton.vectors import VectorsDialect
 from halimede.serving.dialects.triton.vllm import VllmDialect
 from halimede.serving.triton.tensorrt_tensors import INPUTS, Layout
 from halimede.serving.triton.tensors import EMBEDDING_INPUT, SAMPLING_INPUTS, TEXT_SWITCHES, Tensors, scalar
@@ -21,11 +22,15 @@ _TEXT = {"text_input", *TEXT_SWITCHES}
 _ONLY_TENSORRTS = (INPUTS["ensemble"].keys() | INPUTS["llmapi"].keys()) - _TEXT
 
 
-def read_request(inputs: Tensors, parameters: str, timeout: float | None, config: EngineConfig) -> TritonDialect:
-    """`parameters` is the JSON of Triton's request parameters, and `timeout` its timeout in seconds."""
+def read_request(
+    inputs: Tensors, parameters: str, timeout: float | None, config: EngineConfig, task: str = "generate"
+) -> TritonDialect:
+    """`parameters` is the JSON of Triton's request parameters, `timeout` its timeout in seconds, `task` the model's."""
     if EMBEDDING_INPUT in inputs:
         _allow_only(inputs, EMBEDDING_INPUT, "return_num_input_tokens", "return_num_output_tokens")
         return EmbeddingDialect(inputs, timeout)
+    if task != "generate" and schema.INPUT_NAME not in inputs:
+        return VectorsDialect(inputs, schema.read_object(parameters or "{}", "parameters"), timeout, task)
     prompts = [name for name in ("INPUT_IDS", "input_ids", "text_input", schema.INPUT_NAME) if name in inputs]
     if len(prompts) != 1:
         raise InvalidRequest("inputs", f"give exactly one of INPUT_IDS, input_ids, text_input and {schema.INPUT_NAME}")

@@ -1,6 +1,7 @@
 """Halimede's own form: the schema itself, as JSON in one tensor."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,6 +28,12 @@ class NativeDialect(Dialect[schema.AnyRequest, Iterator[Tensors]]):
                         groups.GROUP_PARAMETER, "must be 16 to 128 random characters, beside a call_id"
                     )
                 self.group, self._call_id = group, self.request.call_id
+
+    def answer_once(self) -> None:
+        """For a model that is not decoupled, which must give exactly one response."""
+        self._in_parts, self.group = False, None
+        if isinstance(self.request, schema.QueuedRequest) and self.request.progress_seconds:
+            self.request.progress_seconds = math.inf
 
     def write(self, response: schema.Response) -> Iterator[Tensors]:
         data = schema.encode_response(response)
