@@ -40,6 +40,7 @@ test: lint
 test-all: lint
 	build/system.sh
 	$(BIN)/python -m pip install --quiet --constraint build/constraints.txt --editable '.[dev-all]'
+	$(BIN)/python -m pip install --quiet --no-deps speculators hs-connectors pydantic-settings python-dotenv # it wants numpy 2
 	$(PYTEST) $(ARGS)
 
 bench: $(INSTALLED)

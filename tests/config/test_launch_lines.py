@@ -45,7 +45,10 @@ NAMES = {"served_model_name": "a", "served_model_aliases": ("b", "c")}
         ("""m --limit-mm '{"image": {"count": 2}, "video": 1}'""", {"limit_mm_per_prompt": 2, "max_videos": 1}),
         ("""m --media-io-kwargs '{"video": {"num_frames": 32, "fps": 2}}'""", {"video_num_frames": 32, "video_fps": 2}),
         ("m --media-io-kwargs.video.num_frames -1 --video-max-pixels 200704", {"video_max_pixels": 200704}),
-        ("m -cc.pass_config.fuse=True -O3 -ep --no-enable-chunked-prefill --cudagraph-capture-sizes 1 2", {}),
+        (
+            "m -cc.pass_config.fuse=True -O3 -ep --no-enable-chunked-prefill --cudagraph-capture-sizes 1 2",
+            {"enable_expert_parallel": True},
+        ),
         (
             """m -sc '{"method": "ngram"}' --speculative-config.prompt_lookup_max 3 --spec-tokens 2""",
             {"speculative_config": {"method": "ngram", "prompt_lookup_max": 3, "num_speculative_tokens": 2}},
@@ -77,7 +80,6 @@ def test_one_line_lists_the_flags_that_have_no_effect(said):
     settings("m -ep --attention-backend X --max-num-seqs 2 --limit-mm-per-prompt.audio 1")
     (line,) = said
     assert set(re.findall(r"--[\w.-]+", line)) == {
-        "--enable-expert-parallel",
         "--attention-backend",
         "--limit-mm-per-prompt.audio",
     }

@@ -55,7 +55,7 @@ def test_it_is_off_unless_asked_for():
 @pytest.mark.parametrize(
     ("text", "method"),
     [
-        ('{"method": "eagle3", "model": "a/b", "num_speculative_tokens": 2}', "eagle3"),
+        ('{"method": "medusa", "model": "a/b", "num_speculative_tokens": 2}', "medusa"),
         ('{"method": "mtp", "model": "another/head"}', "MTP head from another checkpoint"),
         ('{"model": "yuhuili/EAGLE-LLaMA3-Instruct-8B"}', "eagle"),
     ],

@@ -22,7 +22,7 @@ from halimede.protocol.cache import first_columns
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.params import SamplingParams
 from halimede.protocol.request import EngineRequest, EngineStats, Outbox, PositionLogprobs
-from halimede.protocol.step import COUNT, Capabilities, DraftTokens, Footprint, StepResult
+from halimede.protocol.step import COUNT, Capabilities, DraftShape, DraftTokens, Footprint, StepResult
 
 BLOCK, VOCAB, EOS, POISON = 16, 100, 99, 98
 CHECKPOINT = Checkpoint(Path("fake"), {}, {}, VOCAB, 512, frozenset({EOS}))
@@ -107,7 +107,8 @@ class Slotted:
 class FakeExecutor(Slotted):
     """Its clock runs by the rows of each step. Its draft model, if it has one, is right `skill` times in a hundred."""
 
-    def __init__(self, num_blocks=64, skill=75, row_cost=None, pass_cost=0.1, **can):
+    def __init__(self, num_blocks=64, skill=75, row_cost=None, pass_cost=0.1, draft_length=0, **can):
+        can["draft"] = DraftShape(draft_length) if draft_length else None
         super().__init__()
         self.skill, self.pass_cost, self.now, self.draft_cache, self.draft_rows = skill, pass_cost, 0.0, {}, 0
         self.cost = row_cost or (lambda rows: math.hypot(1, rows / (2 * self.capabilities.free_rows)))
@@ -151,7 +152,7 @@ class FakeExecutor(Slotted):
         self.now += self.pass_cost * self.cost(plan.chunks[COUNT].sum())
         for slot, start, count, _, _, _, masked in plan.chunks.T.tolist():
             own, context = self.slots[slot], []
-            assert start + count <= self.capabilities.draft_length
+            assert start + count <= self.capabilities.draft.length
             for position in range(start + count):
                 context.append(entry(context, own.tokens[position], position, ()))
                 place = own.blocks[position // BLOCK], position % BLOCK

@@ -45,6 +45,8 @@ def file_maker(family, tmp_path_factory):
     @functools.cache
     def make(kind):
         folder, load, targets = tmp_path_factory.mktemp(kind), load_oracle, r".*\.(o_proj|out_proj|q_proj|q_b_proj)"
+        # PEFT refuses the first for Mamba-2, and DeepSeek-V4 has other names
+        targets = {"nemotron_h": r".*\.[oq]_proj", "deepseek_v4": "lm_head"}.get(kind, targets)
         if kind in SEEING:
             model = base = make_image_checkpoint(folder, kind)
             load, targets = load_image_oracle, rf".*(language|text)_model{targets}"

@@ -146,7 +146,7 @@ def test_another_vocabulary_is_refused_at_its_first_difference(tiny_model, tmp_p
 
 
 def test_a_head_that_only_its_config_gives_away_warns_once_and_serves(tiny_model, plain, tmp_path, warnings):
-    (tmp_path / "config.json").write_text('{"model_type": "llama", "architectures": ["LlamaForCausalLMEagle3"]}')
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "architectures": ["EagleLlamaForCausalLM"]}')
     assert answers(tiny_model, draft_model=str(tmp_path)) == (plain, 0)
     assert len(warnings) == 1 and "'eagle' is not supported" in warnings[0]
 

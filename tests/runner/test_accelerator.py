@@ -20,13 +20,14 @@ from halimede.kernels.reference.backend import ReferenceKernels
 from halimede.protocol.cache import CacheGroup
 from halimede.protocol.errors import LoadError
 from halimede.protocol.params import SamplingParams
-from halimede.protocol.step import MASKED, Chunk, SamplingMetadata, StepPlan
+from halimede.protocol.step import COLUMNS, MASKED, Chunk, SamplingMetadata, StepPlan, table
 from halimede.runner.loading import defaults
 from halimede.runner.memory import plan as memory_plan
 from halimede.runner.step import graphs
 from halimede.runner.step.sampling import SamplingSettings
 from halimede.runner.step.state import DeviceState, RunnerState
 from tests.checkpoints import make_checkpoint
+from tests.heads import write_head
 from tests.runner.card import GIB, Card, HostUse, NoHost, plugged_in
 from tests.runner.driver import open_runner
 
@@ -213,3 +214,21 @@ def test_the_gpu_kernels_need_a_device_or_the_interpreter(model, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(LoadError, match="TRITON_INTERPRET=1"), open_runner(model, device="cpu", kernels="gpu"):
         pass
+
+
+@pytest.mark.parametrize("method", ["eagle3", "dflash"])
+def test_a_step_with_drafts_reads_nothing_back(tmp_path, method):
+    """The device's tensors have no values, so any read would raise. The second step rests on the first's outcome."""
+    model = make_checkpoint(tmp_path / "model", dtype="bfloat16", num_hidden_layers=2)
+    settings = SMALL | {"max_num_seqs": 8, "draft_model": str(write_head(tmp_path / "head", model, method))}
+    sampled = SamplingMetadata(SamplingParams(temperature=0.8, repetition_penalty=1.1), 0, 9)
+    with plugged_in(Card()) as card, open_runner(model, **settings) as runner:
+        assert runner.capabilities.draft.runs_ahead
+        runner.submit(StepPlan.of([Chunk(0, [5] * 9, 0, [0, 1], sampled)]))
+        for start, read_from, unconfirmed in ((9, 0, None), (13, 10, np.array([3]))):
+            reads = table([(0, read_from, start + 1 - read_from, 0, 0, 1, 0)], COLUMNS)
+            card.replayed.clear()
+            runner.submit(StepPlan(table([(0, start, 4, 3, 0, 1, 0)], COLUMNS), reads=reads, unconfirmed=unconfirmed))
+        assert len(card.replayed) >= 4 and sum("_draw" in graph.launches for graph in card.replayed) == (
+            4 if method == "eagle3" else 1
+        )

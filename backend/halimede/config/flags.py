@@ -13,6 +13,7 @@ from halimede.config.vllm import translate
 from halimede.protocol.errors import LoadError, did_you_mean
 
 _ALIASES = {
+    "enable_expert_parallel": ["-ep"],
     "tensor_parallel_size": ["-tp", "--tp"],
     "pipeline_parallel_size": ["-pp", "--pp"],
     "data_parallel_size": ["-dp", "--dp"],

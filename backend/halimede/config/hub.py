@@ -108,43 +108,44 @@ def _find_gguf(settings: EngineConfig, weights: bool) -> Path | None:
         if not (tag or ((settings.load_format == "gguf" or not others) and any(path.glob("*.gguf")))):
             return None
         names = [str(file.relative_to(path)) for depth in ("*", "*/*") for file in sorted(path.glob(f"{depth}.gguf"))]
-        return gguf.unpack(path / gguf.choose_file(str(path), names, tag), _projector(settings, path, names))
+        return gguf.unpack(path / gguf.choose_file(str(path), names, tag), _projector(settings, names, path))
     in_repository = re.fullmatch(r"(\w[^/]*/[^/]+)/(.+\.gguf)", name)
     if os.path.isfile(path) or (name.lower().endswith(".gguf") and not in_repository and not tag):
-        return gguf.unpack(path, _projector(settings, path.parent, []))
+        return gguf.unpack(path, _projector(settings, [], path.parent))
     if tag and not _local(name, "model"):
         with open_snapshot(name, settings.revision, settings.download_dir, "model") as snapshot:
             try:
                 names = snapshot.matching("*.gguf")
             except Unavailable as error:
                 raise Unavailable(f"{error}; name the file itself, as in {name}/NAME-{tag}.gguf") from error
-            projector = _projector(settings, snapshot.folder, names)
-            return _fetch_gguf(snapshot, gguf.choose_file(name, names, tag), projector, weights)
+            return _fetch_gguf(snapshot, gguf.choose_file(name, names, tag), _projector(settings, names), weights)
     if in_repository and not os.path.exists(name.partition("/")[0]):
         with open_snapshot(in_repository[1], settings.revision, settings.download_dir, "model") as snapshot:
-            return _fetch_gguf(snapshot, in_repository[2], _projector(settings, snapshot.folder, []), weights)
+            return _fetch_gguf(snapshot, in_repository[2], _projector(settings, []), weights)
     return gguf.unpack(path) if in_repository else None
 
 
-def _projector(settings: EngineConfig, folder: Path, names: list[str]) -> gguf.Projector | None:
-    """The setting is a path, or the name of a file beside the model."""
+def _projector(settings: EngineConfig, names: list[str], folder: Path | None = None) -> gguf.Projector | None:
+    """The setting is a path, or the name of a file beside the model. One that is on the hub gets a relative path."""
     name = settings.mmproj or gguf.choose_projector(names)
     if not name or not (settings.image_limit or settings.video_limit):
         return None
     given = Path(os.path.expanduser(name))
-    return gguf.Projector(given if settings.mmproj and os.path.isfile(given) else folder / given, bool(settings.mmproj))
+    if settings.mmproj and os.path.isfile(given):
+        return gguf.Projector(given.absolute(), True)
+    return gguf.Projector(folder / given if folder else given, bool(settings.mmproj))
 
 
 def _fetch_gguf(snapshot: Snapshot, file: str, projector: gguf.Projector | None, weights: bool) -> Path:
     parts, others = gguf.part_names(file), []
-    if projector and projector.file.is_relative_to(snapshot.folder):
-        others = [projector.file.relative_to(snapshot.folder).as_posix()]
+    if projector and not projector.file.is_absolute():
+        others = [projector.file.as_posix()]
     if not weights and not all(map(snapshot.is_cached, parts)):
         return gguf.preview(parts, snapshot.stream)
     if not weights and not all(map(snapshot.is_cached, others)):
         return gguf.unpack(snapshot.folder / file)
     snapshot.require(*parts, *others)
-    return gguf.unpack(snapshot.folder / file, projector)
+    return gguf.unpack(snapshot.folder / file, projector and projector._replace(file=snapshot.folder / projector.file))
 
 
 def _fetch_description(snapshot: Snapshot, settings: EngineConfig) -> None:

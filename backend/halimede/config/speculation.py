@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from halimede.config import heads
 from halimede.config.checkpoint import Checkpoint, open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.hub import find_model
@@ -17,7 +18,7 @@ from halimede.protocol.errors import LoadError, did_you_mean, first_problem
 MAX_DRAFT_TOKENS = 16
 _USUAL_TOKENS = 7  # only a cap: the length adapts
 _NGRAM_METHODS = ("ngram", "[ngram]", "ngram_gpu")
-_HEADS = re.compile(r"eagle|medusa|speculator|dflash|mtp", re.IGNORECASE)  # these read the target's hidden states
+_LACKING = re.compile(r"eagle(?![-_.]?3)|medusa|mtp", re.IGNORECASE)  # in a draft's name
 
 
 class SpeculativeConfig(BaseModel):
@@ -44,6 +45,7 @@ class Speculation:
     draft: EngineConfig | None = None
     draft_ranks: int | None = None
     mtp: bool = False  # the draft is the model's own multi-token prediction head
+    method: str | None = None  # as it was given
     notes: list[str] = field(default_factory=list)  # to warn of, once
 
 
@@ -60,19 +62,19 @@ def read_speculation(config: EngineConfig) -> Speculation:
     ]
     named = None if given.model in _NGRAM_METHODS else given.model
     model = _agreed({"speculative_config.model": named, "draft_model": config.draft_model})
-    head = _HEADS.search(PurePath(model or "").name)
+    head = _LACKING.search(PurePath(model or "").name)
     method = given.method or ("ngram" if given.model in _NGRAM_METHODS else head[0].lower() if head else None)
     mtp = bool(method and re.fullmatch(r"(\w+_)?mtp", method)) and model in (None, config.model)
     if mtp and config.self_draft:
         raise LoadError("self_draft: the draft is either the model's own copy or its MTP head; give one of them")
     if mtp:
         model = None
-    elif method not in (None, "draft_model", *_NGRAM_METHODS):
+    elif method not in (None, "draft_model", *heads.METHODS, *_NGRAM_METHODS):
         return Speculation(notes=[_lacking(method)])
     if config.self_draft and model:
         raise LoadError(f"self_draft: the draft is either the model's own copy or {model}; give one of them")
-    if method == "draft_model" and not (model or config.self_draft):
-        raise LoadError("speculative_config.model: the method draft_model needs it")
+    if (method == "draft_model" and not (model or config.self_draft)) or (method in heads.METHODS and not model):
+        raise LoadError(f"speculative_config.model: the method {method} needs it")
     if method in _NGRAM_METHODS and (model or config.self_draft):
         raise LoadError("speculative_config.method: ngram takes no draft model; leave it out, and both are used")
 
@@ -83,7 +85,7 @@ def read_speculation(config: EngineConfig) -> Speculation:
     if tokens > MAX_DRAFT_TOKENS:
         notes.append(f"A draft has at most {MAX_DRAFT_TOKENS} tokens here, not {tokens}")
     found = Speculation(min(tokens, MAX_DRAFT_TOKENS), notes=notes, draft_ranks=given.draft_tensor_parallel_size)
-    found.mtp = mtp and tokens > 0
+    found.mtp, found.method = mtp and tokens > 0, method
 
     least, most = given.prompt_lookup_min, given.prompt_lookup_max
     if least or most or method in _NGRAM_METHODS:
@@ -109,10 +111,15 @@ def open_draft(
     if config.self_draft and (stored_quantization(target) or config.quantization == draft.quantization):
         raise LoadError("self_draft: the model is quantized already, so a copy would be no faster; give draft_model")
     try:
-        about = read_json(find_model(draft, weights=False) / "config.json")
-        names = f"{about.get('model_type')} {about.get('architectures')} {about.get('speculators_model_type')}"
-        if head := _HEADS.search(names):
-            speculation.notes.append(_lacking(head[0].lower()))
+        method = heads.head_method(about := read_json(find_model(draft, weights=False) / "config.json"))
+        if speculation.method in heads.METHODS and method != speculation.method and method in (None, *heads.METHODS):
+            raise LoadError(f"the method is {speculation.method}, but {draft.model} is {method or 'a whole model'}")
+        if method in heads.METHODS:
+            head = heads.open_head(find_model(draft, weights), about, target)
+            check_quantization(draft, head)
+            return replace(head, max_model_len=min(target.max_model_len, draft.max_model_len or target.max_model_len))
+        if method:
+            speculation.notes.append(_lacking(method))
             return None
         checkpoint = open_checkpoint(draft.model_copy(update={"max_model_len": None}), weights)
         length = target.max_model_len if config.self_draft else min(checkpoint.max_model_len, target.max_model_len)
@@ -120,6 +127,26 @@ def open_draft(
     except LoadError as error:
         raise LoadError(f"the draft model: {error}") from None
     return replace(checkpoint, max_model_len=min(length, draft.max_model_len or length))
+
+
+def with_verifier(config: EngineConfig) -> EngineConfig:
+    """A `speculators` folder that is given as the model stands for its verifier, with itself as the draft."""
+    file = find_model(config, weights=False) / "config.json"
+    if not isinstance(about := read_json(file).get("speculators_config"), dict):
+        return config
+    try:
+        verifier, (proposal, *_) = about["verifier"]["name_or_path"], about["proposal_methods"]
+        own = {"model": config.model, "revision": config.revision}
+        own |= {} if config.num_draft_tokens is not None else {"num_speculative_tokens": proposal["speculative_tokens"]}
+    except (LookupError, TypeError, ValueError):
+        verifier = None
+    if not (verifier and isinstance(verifier, str)):
+        raise LoadError(
+            f"{file}: is a draft head that names no verifier; give it in speculative_config, beside its model"
+        )
+    return config.model_copy(
+        update={"model": verifier, "revision": None, "speculative_config": own | (config.speculative_config or {})}
+    )
 
 
 def _draft_config(config: EngineConfig, given: SpeculativeConfig, model: str | None) -> EngineConfig:
@@ -147,8 +174,8 @@ def _agreed(settings: dict[str, Any]) -> Any:
 
 def _lacking(method: str) -> str:
     what = "An MTP head from another checkpoint" if method.endswith("mtp") else f"The speculation method {method!r:.80}"
-    hint = "" if method.endswith("mtp") else did_you_mean(method, ["draft_model", "mtp", "ngram"])
+    hint = "" if method.endswith("mtp") else did_you_mean(method, ["draft_model", *heads.METHODS, "mtp", "ngram"])
     return (
         f"{what} is not supported, so the model is served without it. The tokens are the same. "
-        f"The methods are draft_model, mtp and ngram{hint or '.'}"
+        f"The methods are draft_model, eagle3, dflash, mtp and ngram{hint or '.'}"
     )

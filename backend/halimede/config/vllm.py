@@ -207,7 +207,7 @@ SHORT_FLAGS = {
     **{"-dpa": "data_parallel_address", "-dpb": "data_parallel_backend", "-dpe": "data_parallel_external_lb"},
     **{"-dph": "data_parallel_hybrid_lb", "-dpl": "data_parallel_size_local", "-dpn": "data_parallel_rank"},
     **{"-dpm": "data_parallel_multi_port_external_lb", "-dpp": "data_parallel_rpc_port"},
-    **{"-dpr": "data_parallel_start_rank", "-ep": "enable_expert_parallel"},
+    **{"-dpr": "data_parallel_start_rank"},
 }
 
 _IDLE_VALUES = {  # of our own settings: vLLM's ways to leave the choice to the engine, or to read the same files faster

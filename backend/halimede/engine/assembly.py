@@ -10,6 +10,7 @@ from halimede.engine.images import EncoderCache
 from halimede.engine.queue import RequestQueue
 from halimede.engine.scheduler import Scheduler
 from halimede.engine.slots import Slots
+from halimede.engine.speculation.chain import ChainProposer
 from halimede.engine.speculation.draft import Proposer
 from halimede.engine.speculation.drafter import Drafter
 from halimede.engine.speculation.model import ModelProposer
@@ -38,8 +39,10 @@ def make_scheduler(
 
 def _make_drafter(config: EngineConfig, executor: Executor, slots: Slots, clock: Callable[[], float]) -> Drafter:
     can, speculation = executor.capabilities, read_speculation(config)
-    proposers: list[Proposer] = [] if speculation.mtp else [NgramProposer(*speculation.lookup)]
-    if can.draft_length:
-        proposers.append(ModelProposer(executor, slots, config.max_num_batched_tokens, clock, speculation.mtp))
-    lacks_draft = (speculation.draft or speculation.mtp) and not can.draft_length
+    # A head cannot go on from an n-gram's guess, since it has no state for that token.
+    proposers: list[Proposer] = [] if can.draft and can.draft.reads_target else [NgramProposer(*speculation.lookup)]
+    if can.draft:
+        kind = ChainProposer if can.draft.chains else ModelProposer
+        proposers.append(kind(executor, slots, config.max_num_batched_tokens, clock))
+    lacks_draft = (speculation.draft or speculation.mtp) and not can.draft
     return Drafter(proposers, speculation.tokens if can.speculation and not lacks_draft else 0, can.free_rows, clock)

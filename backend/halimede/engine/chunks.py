@@ -5,7 +5,7 @@ These features live here, so that the scheduler deals in token counts and blocks
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from halimede.engine.speculation.draft import Draft
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.request import EngineOutput, FinishReason
 from halimede.protocol.step import MASKED, StepPlan, StepResult
+
+if TYPE_CHECKING:
+    from halimede.engine.speculation.chain import Chain
 
 T = TypeVar("T")
 
@@ -29,6 +32,7 @@ class ScheduledStep:
     drafts: dict[Sequence, Draft]
     began: float
     decodes: bool  # it reads no prompt
+    chain: "Chain | None" = None
     ahead: bool = False  # a grammar of it needs the token of an earlier step, which is still in flight
 
 

@@ -16,6 +16,7 @@ from halimede.engine.queue import RequestQueue
 from halimede.engine.sequence import Sequence
 from halimede.engine.shares import rank, victim_among
 from halimede.engine.slots import Slots
+from halimede.engine.speculation.chain import Chain
 from halimede.engine.speculation.draft import Draft
 from halimede.engine.speculation.drafter import Drafter
 from halimede.protocol.errors import ErrorKind, RequestError
@@ -47,6 +48,8 @@ class _Budget:
     prefills: int  # sequences that may still read their prompt
     swaps: int  # victims that may still move to host space
     chunks: list[tuple[int, ...]] = field(default_factory=list)
+    chain: Chain | None = None  # the drafts that the runner is to make
+    first: Sequence | None = None  # whose chunk is the first of those
 
 
 class Scheduler:
@@ -103,20 +106,23 @@ class Scheduler:
         self._admit(budget, math.inf)
         if budget.chunks:
             chunks = np.hstack([chunks, table(budget.chunks, COLUMNS)])
-        return self._step(chunks, drafts, not budget.chunks)
+        return self._step(chunks, drafts, not budget.chunks, budget.chain)
 
     def update(self, step: ScheduledStep, result: StepResult) -> None:
         """Take the result of the oldest step in flight."""
         s, chunks = self.slots, step.plan.chunks
         if result.open_slots != step.open_slots:
             raise RuntimeError(f"the runner holds {result.open_slots} sequences, and should hold {step.open_slots}")
-        self._drafter.timed(step.began, len(result.tokens) * step.decodes)
+        self._drafter.timed(step.began, len(result.tokens) * step.decodes, step.chain if step.decodes else None)
         slots, ends = chunks[SLOT].astype(np.intp), step.plan.logit_counts.cumsum()
+        if step.plan.unconfirmed is not None:  # where they really began is known by now
+            chunks = chunks.copy()
+            chunks[START] = np.where(step.plan.unconfirmed, s.length[slots] - 1, chunks[START])
         tokens, lengths = result.tokens[ends - 1], chunks[START] + 2
         live = s.generation[slots] == step.generation  # the others were preempted or stopped meanwhile
         self._gaps.add_all(s.gaps(slots[live & (chunks[SAMPLES] > 0)]))
         bare = live & s.bare[slots] & (lengths < s.limit[slots]) & ~s.may_end(tokens)
-        if step.drafts:
+        if step.drafts or step.chain:
             bare &= chunks[DRAFTS] == 0
         if len(plain := slots[bare]):
             s.append(plain, tokens[bare])
@@ -128,7 +134,7 @@ class Scheduler:
             for index in np.flatnonzero(live & ~bare).tolist():
                 seq = step.seqs[index]
                 if not (seq.abort or seq.ended):
-                    drafts = step.drafts[seq].tokens if seq in step.drafts else []
+                    drafts = step.drafts[seq].tokens if seq in step.drafts else result.drafts.get(seq.slot, [])
                     self._advance(seq, chunks[:, index].tolist(), drafts, result, int(ends[index]))
 
     def bid(self, seq: Sequence, ahead: int) -> tuple[bool, int]:
@@ -159,7 +165,9 @@ class Scheduler:
         s = self.slots
         return s.scheduled[slots] < np.maximum(s.prompt_length[slots], s.length[slots] - 1)
 
-    def _step(self, chunks: np.ndarray, drafts: dict[Sequence, Draft], decodes: bool) -> ScheduledStep | None:
+    def _step(
+        self, chunks: np.ndarray, drafts: dict[Sequence, Draft], decodes: bool, chain: Chain | None
+    ) -> ScheduledStep | None:
         """Even with no chunk, a sequence that waits for a gate may need copies, and an idle runner can free slots."""
         s, plan = self.slots, StepPlan(chunks)
         self.pool.host.flush(plan)
@@ -168,6 +176,11 @@ class Scheduler:
         s.describe(plan, {seq: draft.tokens for seq, draft in drafts.items()})
         slots = chunks[SLOT].astype(np.intp)
         step = ScheduledStep(plan, s.seqs[slots], s.generation[slots], s.open, drafts, self._drafter.now(), decodes)
+        if self._drafter.chainer and (unconfirmed := s.unconfirmed[slots]).any():
+            plan.unconfirmed = unconfirmed
+        if chain:
+            step.chain, plan.reads = chain, chain.reads
+            s.unconfirmed[slots] += chunks[DRAFTS]
         chunks[MASKED] = masked = s.constrained[slots] & chunks[SAMPLES]
         step.ahead = plan.masked and bool((masked & (chunks[START] >= s.length[slots])).any())
         for gate in self.gates:
@@ -178,15 +191,20 @@ class Scheduler:
     def _advance(self, seq: Sequence, chunk: list[int], drafts: list[int], result: StepResult, end: int) -> None:
         s, slot, totals = self.slots, seq.slot, self._totals
         if drafts and any(end - 1 - len(drafts) <= row < end for row in result.errors):
-            seq.speculates, s.scheduled[slot] = False, s.computed[slot]  # a wrong draft token may be what overflowed
-            return
+            seq.speculates = False  # a wrong draft token may be what overflowed
+            self._release(seq)  # so that a later step which is in flight counts for nothing
+            return bisect.insort(self.waiting, seq)
         try:
             output = take_result(seq, chunk, drafts, result, end)
         except RequestError as error:
             return self._end(seq, EngineOutput(error=error))
         s.computed[slot], s.length[slot] = chunk[START] + chunk[COUNT], len(seq.tokens)
         if drafts:  # the cache holds the wrong draft tokens too, until the next chunk overwrites them
-            s.computed[slot] = s.scheduled[slot] = len(seq.tokens) - 1
+            s.scheduled[slot] -= s.computed[slot] - (len(seq.tokens) - 1)
+            s.computed[slot] = len(seq.tokens) - 1
+        if drafts and slot in result.drafts and self._drafter.chainer:
+            s.unconfirmed[slot] -= len(drafts)
+            self._drafter.chainer.checked(seq, chunk[START], len(drafts), len(seq.tokens) - 2 - chunk[START])
         self._publish(seq)
         if output is None:
             return
@@ -213,9 +231,10 @@ class Scheduler:
         """The chunks of these sequences' next tokens, and their drafts. `alone` says that no prompt is being read."""
         s, share = self.slots, -(-len(slots) // self._batches(len(slots)))
         speculate = alone and self._drafter.pays(share)
+        chains = speculate and self._drafter.chainer is not None and not s.constrained[slots].any()
         known = s.length[slots]
-        if self._can.pending_tokens and not speculate:  # it may be given the token that a step in flight is drawing
-            known += known < s.limit[slots] - 1
+        if self._can.pending_tokens:  # it may be given the token that a step in flight is drawing
+            known = self._with_pending(slots, known, speculate, chains)
         slots = self._grammars.select(slots[s.scheduled[slots] < known])[: min(share, budget.tokens)]
         if len(full := slots[s.scheduled[slots] >= s.room[slots]]):
             for seq in s.seqs[full].tolist():
@@ -226,13 +245,27 @@ class Scheduler:
         chunks = np.zeros((COLUMNS, len(slots)), np.int32)
         chunks[SLOT], chunks[START], chunks[COUNT], chunks[SAMPLES] = slots, s.scheduled[slots], 1, 1
         spare = budget.tokens - len(slots)
-        drafts = self._drafter.draft(s.seqs[slots].tolist(), spare, s.extend_for_guesses) if speculate else {}
-        if drafts:
+        drafts: dict[Sequence, Draft] = {}
+        if chains:
+            budget.chain = self._drafter.chain(s.seqs[slots].tolist(), spare)
+            chunks[DRAFTS] = budget.chain.counts if budget.chain else 0
+        elif speculate and (drafts := self._drafter.draft(s.seqs[slots].tolist(), spare, s.extend_for_guesses)):
             chunks[DRAFTS] = [len(drafts[seq].tokens) if seq in drafts else 0 for seq in s.seqs[slots]]
+        if drafts or budget.chain:
             chunks[COUNT] += chunks[DRAFTS]
+            budget.tokens -= int(chunks[DRAFTS].sum())
         s.scheduled[slots] += chunks[COUNT]
-        budget.tokens -= len(slots) + sum(len(draft.tokens) for draft in drafts.values())
+        budget.tokens -= len(slots)
         return chunks, drafts
+
+    def _with_pending(self, slots: np.ndarray, known: np.ndarray, speculate: bool, chains: bool) -> np.ndarray:
+        """The tokens that a step may take for known. Drafts that the host makes need all before them."""
+        draft, s = self._can.draft, self.slots
+        runs_ahead = draft is not None and draft.runs_ahead
+        if speculate and not (chains and runs_ahead):
+            return known
+        hoped = known + s.unconfirmed[slots] if runs_ahead else known
+        return np.where(hoped < s.limit[slots] - 1, hoped + 1, known)
 
     def _batches(self, decodes: int) -> int:
         """A batch for each stage. Spare ones keep the stages busy through delays, once small batches cost no more."""
@@ -274,11 +307,16 @@ class Scheduler:
             self.slots.scheduled[seq.slot], count = end, end - start
             scored = 0 if seq.prompt_scores is None else min(end, length - 1) - start
             budget.chunks.append((seq.slot, start, count, 0, scored, length <= end < seq.limit, 0))
+            budget.first = budget.first or seq
             budget.prefills -= 1
             budget.tokens -= count
 
     def _has_room(self, budget: _Budget, seq: Sequence) -> bool:
         if budget.tokens <= 0 or budget.prefills <= 0:
+            return False
+        if budget.first and budget.first.deserves_more_than(
+            seq
+        ):  # so that this prompt does not lengthen that one's step
             return False
         # Without chunking, a prompt beyond the whole budget runs as the only prompt of its step.
         return self._can.chunking or not budget.chunks or len(seq.tokens) <= budget.tokens

@@ -69,9 +69,13 @@ class Sequence:
     def outranks(self, other: "Sequence") -> bool:
         """Whether it may preempt `other`: for a worse priority, an unfair share, or a later choice of another call."""
         if self.priority == other.priority and self.share is not other.share:
-            return self.share.load(1) <= other.share.load(-1)
+            return self.deserves_more_than(other)
         extra = other.turn > other.ticket and other.ticket != self.ticket
         return self.priority < other.priority or (extra and self < other)
+
+    def deserves_more_than(self, other: "Sequence") -> bool:
+        """Whether it would be fairer if its tenant ran one sequence more, and the other's one less."""
+        return self.share.load(1) <= other.share.load(-1)
 
     def send(self, output: EngineOutput) -> None:
         output.prompt_tokens, output.cached_tokens = self.prompt_length, self.cached_tokens

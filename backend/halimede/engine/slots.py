@@ -20,6 +20,7 @@ class Slots:
         self.pool, self.seqs = pool, np.empty(count, object)
         self.length, self.prompt_length, self.limit = np.zeros((3, count), np.int32)
         self.scheduled = np.zeros(count, np.int32)  # tokens given to the executor
+        self.unconfirmed = np.zeros(count, np.int32)  # of those, the runner's own drafts, which count as right so far
         self.computed = np.zeros(count, np.int32)  # tokens whose results came back
         self.room = np.zeros(count, np.int32)  # tokens that its pages hold
         self.sent = np.zeros(count, np.int32)  # tokens that the runner has
@@ -40,7 +41,7 @@ class Slots:
         self.seqs[slot], self.scheduled[slot], self.computed[slot] = seq, computed, computed
         self.length[slot], self.prompt_length[slot], self.limit[slot] = len(seq.tokens), seq.prompt_length, seq.limit
         self.room[slot], self.constrained[slot] = self.pool.room(seq), seq.constraint is not None
-        self.output_at[slot] = 0
+        self.output_at[slot], self.unconfirmed[slot] = 0, 0
         for token in seq.ends:
             self._ends[token & _END_MASK] += 1
 

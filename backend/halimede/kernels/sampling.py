@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from halimede.kernels.staging import upload
 from halimede.protocol.request import PositionLogprobs
 
 NOT_FINITE = -1
@@ -56,9 +57,20 @@ class SamplingRows:
     state: SamplingState
     table: np.ndarray  # int32 [rows, WIDTH]
     masks: np.ndarray  # uint8 [any, mask_bytes]: token t is bit t % 8 of byte t // 8
+    on_device: Tensor | None = None  # the table, where only the device knows the positions. The host's are no lower
 
     def __getitem__(self, rows: slice) -> "SamplingRows":
-        return SamplingRows(self.state, self.table[rows], self.masks)
+        return SamplingRows(
+            self.state, self.table[rows], self.masks, None if self.on_device is None else self.on_device[rows]
+        )
+
+    def uploaded(self, device: torch.device) -> Tensor:
+        """The table. What was written into the host's for masks is in it."""
+        table = upload(self.table, device, np.int32)
+        if self.on_device is not None:
+            for column in (POSITION, BANNED, UNIFORM):
+                table[:, column] = self.on_device[:, column]
+        return table
 
     @property
     def unedited(self) -> bool:

@@ -18,7 +18,7 @@ from halimede.config.kv_transfer import read_transfer
 from halimede.config.layout import Layout, plan_layout
 from halimede.config.lora import named_adapters
 from halimede.config.numa import numa_nodes, suggest_layout
-from halimede.config.speculation import open_draft, read_speculation
+from halimede.config.speculation import open_draft, read_speculation, with_verifier
 from halimede.engine.engine import Engine
 from halimede.engine.replica import Fuse
 from halimede.llm.draft import check_draft
@@ -44,7 +44,7 @@ def start_engine(config: EngineConfig, in_process: bool = False) -> Engine:
     accelerator, unless `in_process`: a fault that spoils the device's context then ends with that process.
     """
     logger.info("Loading {}", config.model)
-    layout = check_settings(config)
+    layout = check_settings(config := with_verifier(config))
     checkpoint = open_checkpoint(config)
     open_draft(config, checkpoint, read_speculation(config))  # downloads it, so that no rank has to
     with _loading if layout.nnodes == 1 else nullcontext():  # other nodes may keep it waiting for any time

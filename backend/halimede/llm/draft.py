@@ -7,6 +7,7 @@ from loguru import logger
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
+from halimede.config.heads import head_settings
 from halimede.config.hub import find_tokenizer
 from halimede.config.speculation import open_draft, read_speculation
 from halimede.processing.tokenizer import Tokenizer, load_tokenizer
@@ -24,7 +25,7 @@ def check_draft(config: EngineConfig, target: Checkpoint) -> None:
         from halimede.runner.loading.draft import draft_ranks  # it brings in torch
 
         draft_ranks(config, speculation, draft)
-        if not config.self_draft:
+        if not (config.self_draft or head_settings(draft)):
             own = find_tokenizer(config.tokenizer, config.trust_remote_code) if config.tokenizer else target.path
             speculation.notes += _compare_vocabularies(config, own, target, draft)
     for note in speculation.notes:

@@ -8,6 +8,7 @@ from halimede.config.checkpoint import Checkpoint, open_checkpoint
 from halimede.config.engine import DEVICE_SHARE, EngineConfig
 from halimede.config.host import available_memory
 from halimede.config.hub import find_tokenizer
+from halimede.config.speculation import with_verifier
 from halimede.llm.assemble import check_settings
 from halimede.models.registry import check_layout
 from halimede.processing.chat.template import load_chat_template
@@ -53,7 +54,7 @@ def inspect_model(config: EngineConfig) -> Inspection:
     found = Inspection(config.model)
     try:
         check_settings(config)
-        checkpoint = open_checkpoint(config, weights=False)
+        checkpoint = open_checkpoint(config := with_verifier(config), weights=False)
         about = survey(config, checkpoint)
         _find_parsers(config, checkpoint, about, found)
     except LoadError as error:

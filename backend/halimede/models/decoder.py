@@ -52,6 +52,7 @@ class Decoder(ABC):
     logit_cap: float | None = None
     rope_axes: ClassVar[int] = 1
     features: FeatureCache | None = None  # on the stages of an image model that add any
+    sees_ahead: ClassVar[bool] = False  # in any step, some tokens see later ones of their chunk
     can_defer = True  # see `forward`
     image_tokens = 0  # of features that there is room for
 
@@ -103,7 +104,7 @@ class Decoder(ABC):
         tied = self.config.tie_word_embeddings and not self.checkpoint.pooling
         if self.parallel.last:
             self.final_norm = self.load_final_norm()
-            self.head = None if self.checkpoint.pooling else self.matrices.load_head(self._table(self.head_name))
+            self.head = None if self.checkpoint.pooling else self.matrices.load_head(self.table(self.head_name))
         if self.parallel.first:
             self.embedding = self.load_embedding(self.head if tied and self.parallel.last else None)
         self.weights.release()
@@ -125,7 +126,7 @@ class Decoder(ABC):
         return [self.load_rope()]
 
     def load_embedding(self, head: Matrix | None = None) -> Matrix:
-        table = self._table(self.embedding_name)
+        table = self.table(self.embedding_name)
         return self.matrices.load(table) if head is None else self.matrices.tie(head, table.weight)
 
     def load_final_norm(self) -> Norm:
@@ -193,10 +194,10 @@ class Decoder(ABC):
             else self.embedding_name
         )
 
-    def _table(self, name: str) -> Linear:
-        """Adapters know it by the name of its use."""
+    def table(self, name: str, rows: range | None = None) -> Linear:
+        """The embedding or the output head. Adapters know it by the name of its use."""
         shape = self.config.vocab_size, self.config.hidden_size
-        table = self.weights.matrix(self._stored_as(name), shape, self.vocabulary)
+        table = self.weights.matrix(self._stored_as(name), shape, self.vocabulary if rows is None else rows)
         return Linear(replace(table, origins=(table.origins[0]._replace(name=name),)), scale=self.logit_scale)
 
     def refuse_unread(self, *prefixes: str) -> None:

@@ -124,7 +124,7 @@ class DeepseekV4(Llama):
 
     def _load_choices(self, name: str) -> torch.Tensor:
         s = self.config
-        table = self.weights.read_choices(name, s.vocab_size, s.num_experts_per_tok)
+        table = self.weights.read_integers(name, (s.vocab_size, s.num_experts_per_tok))
         if table.min() < 0 or table.max() >= s.num_experts or not table.sort().values.diff().all():
             raise LoadError(f"{self.weights.source}: {name} must give each token different experts of {s.num_experts}")
         return self.kernels.constant(table, torch.int32)

@@ -58,11 +58,13 @@ class Llama(Decoder):
         return core
 
     def read_qkv(self, prefix: str, biased: bool) -> Linear:
+        return self.read_column_parallel(self.qkv_parts(prefix), biased)
+
+    def qkv_parts(self, prefix: str) -> list[tuple[str, int, range]]:
         s = self.config
         q = s.num_attention_heads * s.head_dim, self.head_columns(self.heads)
         kv = s.num_key_value_heads * s.head_dim, self.head_columns(self.kv_heads)
-        parts = [(prefix + "q_proj", *q), (prefix + "k_proj", *kv), (prefix + "v_proj", *kv)]
-        return self.read_column_parallel(parts, biased)
+        return [(prefix + "q_proj", *q), (prefix + "k_proj", *kv), (prefix + "v_proj", *kv)]
 
     def load_mlp(self, block: str, index: int) -> FeedForward:
         return self.load_dense(block + "mlp.", self.config.intermediate_size)

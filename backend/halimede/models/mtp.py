@@ -2,17 +2,12 @@
 more layer predicts the token after that. It shares the model's embedding and output head.
 """
 
-from halimede.config.checkpoint import Checkpoint
-from halimede.kernels.backend import Kernels
-from halimede.kernels.layers import Norm, Rope
 from halimede.kernels.linear import Rows
 from halimede.kernels.ops import Ops
 from halimede.models.decoder import Decoder, MtpNames
-from halimede.models.layers import Block
+from halimede.models.draft_head import DraftHead
 from halimede.models.llama import Llama
-from halimede.models.weights.base import Weights
 from halimede.models.weights.idle import is_derived
-from halimede.parallel.state import ParallelState
 
 
 def layer_after_the_last(model: Decoder) -> MtpNames | None:
@@ -22,29 +17,21 @@ def layer_after_the_last(model: Decoder) -> MtpNames | None:
     return names if names.projection + ".weight" in model.weights else None
 
 
-class MtpHead(Decoder):
-    def __init__(
-        self, target: Llama, checkpoint: Checkpoint, weights: Weights, kernels: Kernels, parallel: ParallelState
-    ) -> None:
-        self.config_class = target.config_class  # type: ignore[misc]
-        super().__init__(checkpoint, weights, kernels, parallel)
-        self._target, self._loader = target, type(target)(checkpoint, weights, kernels, parallel)
+class MtpHead(DraftHead):
+    def __init__(self, target: Decoder, loader: Llama) -> None:
+        super().__init__(target, loader)
         assert target.mtp_names
         self._names = target.mtp_names
         self.layers = range(self.config.num_hidden_layers, self.config.num_hidden_layers + 1)
-        self.target_states = kernels.buffer(kernels.batch.max_tokens, self.config.hidden_size)  # filled for each step
 
     def load(self) -> None:
-        target, names, width = self._target, self._names, self.config.hidden_size
-        self.embedding, self.head = (
-            target.embedding if target.parallel.first else self._loader.load_embedding(),
-            target.head,
-        )
+        names, width = self._names, self.config.hidden_size
+        self.embedding, self.head = self.borrow_embedding(), self.target.head
         self._embedding_norm, self._hidden_norm = (
             self.load_norm(names.embedding_norm),
             self.load_norm(names.hidden_norm),
         )
-        projection = self._loader.read_column_parallel([(names.projection, width, range(width))], False, 2 * width)
+        projection = self.loader.read_column_parallel([(names.projection, width, range(width))], False, 2 * width)
         self._projection, self.ropes = self.matrices.load(projection), self.load_ropes()
         self.blocks = [self.load_block(names.block, self.layers.start)]
         self.final_norm = self.load_norm(names.final_norm)
@@ -57,14 +44,11 @@ class MtpHead(Decoder):
             lambda name: name.startswith(block) and not name.startswith(copies) and not is_derived(name)
         )
 
-    def load_rope(self) -> Rope:
-        return self._loader.make_rope(self._loader.rope_settings)
+    def combine(self, ops: Ops[Rows], taps: list[Rows]) -> Rows:
+        return ops.add_norm(taps[0], None, self.target.final_norm)[0]
 
-    def load_block(self, prefix: str, index: int) -> Block:
-        return self._loader.load_block(prefix, index)
-
-    def load_norm(self, name: str) -> Norm:
-        return self._loader.load_norm(name)
+    def fed_back(self, ops: Ops[Rows], outputs: list[Rows]) -> Rows:
+        return ops.add_norm(outputs[0], None, self.final_norm)[0]
 
     def embed(self, ops: Ops[Rows]) -> Rows:
         token, _ = ops.reduce_add_norm(self.embed_tokens(ops), None, self._embedding_norm)

@@ -71,6 +71,11 @@ class StepPlan:
     swap_out: list[tuple[int, int]] = field(default_factory=list)  # (block, host block)
     swap_in: list[tuple[int, int]] = field(default_factory=list)  # (host block, block)
     media: StepMedia | None = None
+    # With `reads`, the runner makes the chunks' drafts itself. They are the chunks of the draft's first pass.
+    reads: np.ndarray | None = None
+    # For each chunk, the drafts of such a step that is still in flight. Its START counts them as right.
+    unconfirmed: np.ndarray | None = None
+    draft_pass: int = 0  # in a plan for the draft: how many passes of this step came before
 
     @classmethod
     def of(cls, chunks: Sequence[Chunk]) -> "StepPlan":
@@ -112,6 +117,7 @@ class StepResult:
     errors: dict[int, str] = field(default_factory=dict)  # a row fails its request alone, and no block of it is cached
     open_slots: int = 0  # that hold a sequence, so that a leak cannot go unseen
     vectors: dict[int, np.ndarray] = field(default_factory=dict)  # of a pooling model, for each prompt that has ended
+    drafts: dict[int, list[int]] = field(default_factory=dict)  # by slot: those that the runner made
 
 
 class DraftTokens(NamedTuple):
@@ -133,6 +139,19 @@ def places_within(counts: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True, slots=True)
+class DraftShape:
+    """What an executor's draft model can do."""
+
+    length: int  # of the longest context that it drafts for
+    reads_target: bool = False  # it is a head on the target's hidden states
+    block: int = 0  # if its first pass guesses all the tokens at once: the positions that this takes
+    tokens: int = UNLIMITED  # in one draft
+    sequences: int = UNLIMITED  # in one pass
+    chains: bool = False  # it takes `StepPlan.reads`
+    runs_ahead: bool = False  # and `StepPlan.unconfirmed`
+
+
+@dataclass(frozen=True, slots=True)
 class Capabilities:
     """What an executor can do. The scheduler obeys."""
 
@@ -146,7 +165,7 @@ class Capabilities:
     stages: int = 1  # plans that can run at the same time
     pending_tokens: bool = False  # a sampled token reaches its slot on every rank, so a step may run ahead on it
     image_tokens: int = 0  # of encoded images that it has room to keep; 0 if it encodes none
-    draft_length: int = 0  # the context of its draft model; 0 if it has none
+    draft: DraftShape | None = None
     whole_images: bool = False  # an image's tokens see each other, so a chunk runs on to the end of one
     groups: tuple[CacheGroup, ...] = ()  # none stands for one group of full attention
 

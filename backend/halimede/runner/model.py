@@ -2,14 +2,15 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.kernels.backend import Kernels
+from halimede.kernels.ops import Ops
 from halimede.kernels.sampling import SamplerOutput
 from halimede.models.layers import Dense
 from halimede.models.vision.features import FeatureCache
@@ -29,9 +30,19 @@ class Rank:
     device_index: int
 
 
+class Taps(NamedTuple):
+    """The hidden states that a step gives beside its logits. Every rank has the same `layers`."""
+
+    layers: Sequence[int] = ()  # whose inputs they are. That of the layer after the last is the last one's output
+    combine: Callable[[Ops[Any], list[Any]], Any] | None = None  # makes one of them, on a rank that wants any
+
+
+NO_TAPS = Taps()
+
+
 class ModelOutput(NamedTuple):
     logits: Iterator[torch.Tensor]  # a few picks at a time, each valid until the next. Taking them runs the head
-    hidden_states: Sequence[torch.Tensor] = ()  # every token's, after each layer that was asked for
+    hidden_states: Sequence[torch.Tensor] = ()  # every token's, as `Taps` asked
     failures: Mapping[int, str] = {}  # by pick: those that failed alone
     sampled: SamplerOutput | None = None  # of all the picks, if the step did that too
 
@@ -66,7 +77,7 @@ class Model(ABC):
         """Of one KV block, on each device that holds a part of it."""
 
     @abstractmethod
-    def compile(self, blocks: int, hidden_layers: Collection[int] = (), graphs: bool = True) -> CompiledModel: ...
+    def compile(self, blocks: int, taps: Taps = NO_TAPS, graphs: bool = True) -> CompiledModel: ...
 
     @abstractmethod
     def close(self) -> None: ...

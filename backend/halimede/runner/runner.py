@@ -17,16 +17,16 @@ from halimede.config.lora import lora_limits
 from halimede.parallel.state import Communicator, ParallelState
 from halimede.protocol.jobs import DescribeCache, Job, JobDone, LoadAdapter, ReceiveBlocks, Result
 from halimede.protocol.media import StepImage
-from halimede.protocol.step import Capabilities, DraftTokens, Masks, StepPlan, StepResult
+from halimede.protocol.step import Capabilities, DraftShape, DraftTokens, Masks, StepPlan, StepResult
 from halimede.runner.adapters import AdapterLoader
 from halimede.runner.kv_transfer.mooncake import CacheLink, engine_class
 from halimede.runner.loading.draft import load_draft
+from halimede.runner.loading.native import NativeModel
 from halimede.runner.loading.platform import limit_threads
 from halimede.runner.loading.select import load_model
 from halimede.runner.memory.plan import MemoryPlan, plan_memory
 from halimede.runner.memory.swap import HostBlocks
 from halimede.runner.model import Model, Rank
-from halimede.runner.speculation.draft import DraftModel
 from halimede.runner.step.base import Step, Wait
 from halimede.runner.step.compile import compile_step
 from halimede.runner.step.generation import GenerationStep
@@ -55,7 +55,7 @@ class ModelRunner:
             model = resources.enter_context(
                 closing(load_model(config, checkpoint, Rank(parallel, communicator, device_index)))
             )
-            draft = load_draft(config, model)
+            shape, tapped, draft = load_draft(config, model)
             if draft:
                 resources.callback(draft.model.close)
             if model.platform.kind == "gpu":
@@ -64,9 +64,9 @@ class ModelRunner:
                 tune(config, model, draft.model if draft else None)
             memory = plan_memory(config, model, draft.model if draft else None, promised)
             slots = min(config.max_num_seqs, memory.blocks)
-            self.step = compile_step(model, draft, memory.blocks + memory.landing_blocks, slots)
+            self.step = compile_step(model, draft, memory.blocks + memory.landing_blocks, slots, tapped=tapped)
             self._offer_jobs(config, memory, host, resources)
-            self.capabilities = _capabilities(self.step, draft, memory)
+            self.capabilities = _capabilities(self.step, shape, memory)
             self._resources = resources.pop_all()
         weight_bytes = model.weight_bytes + (draft.model.weight_bytes if draft else 0)
         self.footprint = model.platform.footprint(weight_bytes, memory.block_bytes, model.kernels.matrices.formats)
@@ -125,14 +125,17 @@ class ModelRunner:
             self._jobs[LoadAdapter] = loader.load
 
 
-def _capabilities(step: Step, draft: DraftModel | None, memory: MemoryPlan) -> Capabilities:
-    can, communicator = step.model.capabilities, step.model.rank.communicator
-    draft_length = draft.model.checkpoint.max_model_len if draft else 0
+def _capabilities(step: Step, draft: DraftShape | None, memory: MemoryPlan) -> Capabilities:
+    can, batch = step.model.capabilities, step.model.kernels.batch
+    if draft and step.model.platform.queued and step.feeds_itself and isinstance(step.model, NativeModel):
+        # Otherwise the host must know the positions: for a recurrent state's checkpoints, or for an image model's RoPE.
+        exact = batch.groups[-1].recurrent or len(batch.rope_positions) > 1 or step.model.decoder.features is not None
+        draft = replace(draft, chains=True, runs_ahead=not exact)
     return replace(
         can,
         num_blocks=memory.blocks,
         host_blocks=memory.host_blocks if step.compiled.caches else 0,
         pending_tokens=step.feeds_itself,
         depth=can.depth if step.feeds_itself else 1,
-        draft_length=-communicator.minimum(-draft_length) if communicator else draft_length,
+        draft=draft,
     )

@@ -13,6 +13,7 @@ from loguru import logger
 from halimede.config.checkpoint import Checkpoint, open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.layout import Layout, plan_layout
+from halimede.config.speculation import with_verifier
 from halimede.protocol.errors import LoadError
 from halimede.runner.loading.defaults import with_device_defaults
 from halimede.runner.loading.select import check_loadable, needs_ranks
@@ -28,6 +29,7 @@ POLL_SECONDS = 0.5
 
 def serve_node(config: EngineConfig) -> int:
     """Run until SIGTERM or SIGINT. Raises LoadError if node 0 refuses this node."""
+    config = with_verifier(config)
     layout, described = plan_layout(config), open_checkpoint(config, weights=False)
     check_loadable(config, described)
     needs_ranks(config, described, layout)  # refuses a layout that cannot work

@@ -36,6 +36,10 @@ class Acceptance:
         """For a request's next token, before the draft model has run."""
         return own.value(self._all.value(_HOPE, 2), 12)
 
+    @property
+    def hopeless(self) -> bool:
+        return self._all.tries >= 7 and self._all.hits < 0.1 * self._all.tries
+
     def chance(self, confidence: float) -> float:
         """For a token that it has proposed."""
         prior = (0.3 + 0.7 * confidence) * min(self._all.value(_HOPE, 2) / 0.6, 1)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from halimede.engine.sequence import Sequence
+from halimede.engine.speculation.chain import Chain, ChainProposer
 from halimede.engine.speculation.costs import CostCurve, Prices
 from halimede.engine.speculation.draft import Draft, Proposer
 from halimede.protocol.request import COSTLY_GRAMMAR_SECONDS
@@ -17,6 +18,7 @@ _MEMORY = 0.95  # a step, of the average gain
 class Drafter:
     def __init__(self, proposers: list[Proposer], max_tokens: int, free_rows: int, clock: Callable[[], float]) -> None:
         self.proposers, self._max_tokens, self._clock = proposers, max_tokens, clock
+        self.chainer = next((each for each in proposers if isinstance(each, ChainProposer)), None)
         self._steps, self._ended = CostCurve(free_rows), 0.0
         self._tokens = self._time = 1.0  # of recent steps, as multiples of the same steps without drafts
 
@@ -53,14 +55,21 @@ class Drafter:
             draft.seq: draft for draft, length in taken.items() if extend(draft.seq, len(draft.seq.tokens) + length)
         }
 
+    def chain(self, seqs: list[Sequence], spare: int) -> Chain | None:
+        """The same where the runner makes the drafts."""
+        assert self.chainer
+        return self.chainer.chain(seqs, self._max_tokens, spare, self._steps)
+
     def now(self) -> float:
         return self._clock() if self._max_tokens else 0.0
 
-    def timed(self, began: float, rows: int) -> None:
+    def timed(self, began: float, rows: int, chain: Chain | None = None) -> None:
         """A step that was scheduled at that time has ended. `rows` is 0 unless all its chunks were decodes."""
         if self._max_tokens:
             began, self._ended = max(began, self._ended), self._clock()
-            if rows:
+            if chain and self.chainer:
+                self.chainer.timed(chain, self._ended - began, self._steps)
+            elif rows:
                 self._steps.add(rows, self._ended - began)
 
     def forget(self, seq: Sequence) -> None:

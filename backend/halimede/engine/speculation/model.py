@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
+from loguru import logger
 
 from halimede.engine.chunks import mask_table
 from halimede.engine.sequence import Sequence
@@ -24,7 +25,7 @@ _STALE = 500  # steps without a pass, after which it no longer is
 
 
 @dataclass(slots=True)
-class _Follower:
+class Follower:
     """What is known of one sequence between steps."""
 
     acceptance: Acceptance
@@ -38,15 +39,15 @@ class _Follower:
 
 
 class ModelProposer:
-    def __init__(
-        self, executor: Executor, slots: Slots, budget: int, clock: Callable[[], float], reads_target: bool
-    ) -> None:
-        """A pass takes up to `budget` tokens. A head that `reads_target` takes the target's hidden states too."""
+    def __init__(self, executor: Executor, slots: Slots, budget: int, clock: Callable[[], float]) -> None:
+        """A pass takes up to `budget` tokens."""
+        assert executor.capabilities.draft
         self._executor, self._slots, self._pool, self._budget = executor, slots, slots.pool, budget
-        self._clock, self._can, self._reads_target = clock, executor.capabilities, reads_target
+        self._clock, self._can, self.shape = clock, executor.capabilities, executor.capabilities.draft
         self._passes, self._timings, self._idle = CostCurve(self._can.free_rows), 0, 0
         self._kinds: dict[tuple[bool, bool], Acceptance] = defaultdict(Acceptance)
-        self._followers: dict[int, _Follower] = {}
+        self._followers: dict[int, Follower] = {}
+        self._pass, self._warned = 0, False  # the passes of this step so far
 
     def propose(self, drafts: list[Draft], prices: Prices) -> None:
         self._idle += 1
@@ -56,9 +57,10 @@ class ModelProposer:
         price = prices.rate * float(self._seconds(len(drafts), prices)) / len(drafts)
         kept = {draft: self._kept(draft, price) for draft in drafts if not draft.seq.media}  # it is shown no images
         rows += sum(kept.values())
-        while chosen := self._choose(kept, rows - prices.rows, prices):
+        self._pass = 0
+        while self._pass < self.shape.tokens and (chosen := self._choose(kept, rows - prices.rows, prices)):
             kept = {draft: len(draft.tokens) for draft in self._run(chosen, prices)}
-            rows += len(kept)
+            rows, self._pass = rows + len(kept), self._pass + 1
         for draft in drafts:
             if (follower := self._followers.get(draft.seq.id)) and not follower.confidences:
                 follower.acceptance.skip(follower.own)
@@ -67,12 +69,12 @@ class ModelProposer:
         if follower := self._followers.pop(seq.id, None):
             self._learn(seq, follower)
 
-    def _kept(self, draft: Draft, price: float) -> int:
-        """Brings the sequence's follower up to date. Gives how many of the draft's tokens the model cannot better."""
-        seq, pool = draft.seq, self._pool
+    def _follow(self, seq: Sequence) -> Follower:
+        """The sequence's follower, brought up to date."""
+        pool = self._pool
         if (follower := self._followers.get(seq.id)) is None:
             kind = bool(seq.sampling.params.temperature), seq.constraint is not None
-            follower = self._followers[seq.id] = _Follower(self._kinds[kind])
+            follower = self._followers[seq.id] = Follower(self._kinds[kind])
         self._learn(seq, follower)
         if follower.place != (place := (seq.slot, int(self._slots.generation[seq.slot]))):
             follower.place, follower.computed, follower.published = place, 0, 0
@@ -80,49 +82,76 @@ class ModelProposer:
         blocks = seq.tables[0]
         while (index := follower.computed // pool.block_size) < len(blocks) and blocks[index] in pool.drafted:
             follower.computed = (index + 1) * pool.block_size
+        return follower
 
+    def _kept(self, draft: Draft, price: float) -> int:
+        """How many of the draft's tokens the model cannot better."""
+        follower = self._follow(draft.seq)
         count, worth = 0, follower.acceptance.expected(follower.own) - price
         while count < len(draft.tokens) and draft.chance(count + 1) >= worth * draft.chance(count):
             count += 1
         return count
 
-    def _publish(self, seq: Sequence, follower: _Follower) -> None:
+    def _publish(self, seq: Sequence, follower: Follower) -> None:
         full = min(follower.computed, len(seq.tokens)) // self._pool.block_size
         self._pool.drafted.update(seq.tables[0][follower.published : full])
         follower.published = full
 
-    def _learn(self, seq: Sequence, follower: _Follower) -> None:
+    def _learn(self, seq: Sequence, follower: Follower) -> None:
         """Hold the last guesses against the tokens that came."""
         first, right = len(follower.guesses) - len(follower.confidences), 0
         for guess, token in zip(follower.guesses, seq.tokens[follower.base :], strict=False):
             if right >= first:
-                follower.acceptance.add(follower.own, follower.confidences[right - first], guess == token)
+                self._count(follower, follower.confidences[right - first], guess == token)
             if guess != token:
                 break
             right += 1
         # Such a head ran its guesses on its own hidden states, and now has the model's.
-        follower.computed = min(follower.computed, follower.base + (0 if self._reads_target else right))
+        follower.computed = min(follower.computed, follower.base + (0 if self.shape.reads_target else right))
         follower.base, follower.guesses, follower.confidences = len(seq.tokens), [], []
+
+    def _count(self, follower: Follower, confidence: float, right: bool) -> None:
+        follower.acceptance.add(follower.own, confidence, right)
+        if follower.acceptance.hopeless and not self._warned:
+            self._warned = True
+            logger.warning(
+                "Nearly all of the draft's guesses are wrong, so it is off but for a rare try. Is it for this model?"
+            )
+
+    def _has_room(self, seq: Sequence, newest: int) -> bool:
+        """Whether the draft can guess the token after this position. A block needs pages for all its tokens."""
+        in_reach = newest < self.shape.length or (self.shape.block and self._pass)
+        return bool(in_reach) and (self._pass > 0 or self._slots.extend(seq, newest + self.shape.block))
 
     def _choose(self, kept: dict[Draft, int], drafted: int, prices: Prices) -> dict[Draft, int]:
         """Those whose next token is worth a pass, and a row of the step."""
         offers = []
         for draft, count in kept.items():
             seq, follower = draft.seq, self._followers[draft.seq.id]
-            if count < draft.room and len(seq.tokens) + count <= self._can.draft_length:
-                worth = draft.chance(count) * follower.acceptance.expected(follower.own)
+            if count < draft.room and self._has_room(seq, len(seq.tokens) + count - 1):
+                chance = follower.acceptance.expected(follower.own)
+                worth = draft.chance(count) * chance
+                if self.shape.block and not self._pass:  # the next tokens come with it
+                    worth += chance**2 + chance**3
                 if (unread := len(seq.tokens) - follower.computed) > 2:
                     steps = min(max((seq.limit - len(seq.tokens)) / 2, 1), _HORIZON)
                     worth -= prices.rate * float(self._seconds(unread, prices) - self._seconds(1, prices)) / steps
                 offers.append((worth, draft))
         offers.sort(key=lambda offer: -offer[0])
-        del offers[max(prices.spare - drafted, 0) :]
+        del offers[min(max(prices.spare - drafted, 0), self.shape.sequences) :]
         if not offers:
             return {}
         counts = np.arange(1, len(offers) + 1)
-        costs = prices.rate * self._seconds(counts, prices) + prices.of_checking(drafted + counts)
+        costs = prices.rate * self._seconds(counts, prices) * (not self._looks_up) + prices.of_checking(
+            drafted + counts
+        )
         gains = np.cumsum([worth for worth, _ in offers]) - costs + prices.of_checking(drafted)
         return {draft: kept[draft] for _, draft in offers[: gains.argmax() + 1]} if gains.max() > 0 else {}
+
+    @property
+    def _looks_up(self) -> bool:
+        """Whether this pass only takes what the first has computed."""
+        return bool(self.shape.block and self._pass)
 
     def _run(self, chosen: dict[Draft, int], prices: Prices) -> list[Draft]:
         """One pass. Gives the drafts that gained a token. A long context takes several steps to read."""
@@ -139,13 +168,15 @@ class ModelProposer:
                 running.append((draft, follower, whole))
         if not running:
             return []
-        plan = StepPlan(table(chunks, COLUMNS))
+        plan = StepPlan(table(chunks, COLUMNS), draft_pass=self._pass)
         self._slots.describe(plan, {draft.seq: draft.tokens for draft, _, _ in running if draft.tokens})
         masks = [draft.next_mask() for draft, _, whole in running if whole and draft.seq.constraint]
         began = self._clock()
         result = self._executor.propose(plan, mask_table(masks) if masks else None)
-        self._passes.add(self._budget - left, seconds := self._clock() - began)
-        self._timings, self._idle = self._timings + (self._budget - left <= 2 * len(running)), 0
+        seconds = self._clock() - began
+        if not self._looks_up:
+            self._passes.add(self._budget - left, seconds)
+            self._timings, self._idle = self._timings + (self._budget - left <= 2 * len(running)), 0
         prices.spent += min(seconds, float(self._passes.seconds(2 * len(running))))  # less the reading of contexts
 
         grown = []

@@ -39,7 +39,7 @@ class TorchSampler(Sampler):
     def sample(self, logits: Tensor, rows: SamplingRows) -> SamplerOutput:
         """Queues the sampling on the logits' device."""
         device = logits.device
-        given = Controls(rows.table, upload(rows.table, device, np.int32), upload(rows.masks, device, np.uint8))
+        given = Controls(rows.table, rows.uploaded(device), upload(rows.masks, device, np.uint8))
         return self.report(logits, rows, given, *self.draw(logits, _edit(logits, rows.state, given), given))
 
     def report(

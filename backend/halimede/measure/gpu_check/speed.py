@@ -35,6 +35,7 @@ class ModelRun(NamedTuple):
     shape: shapes.Shape
     settings: dict[str, Any]
     loads: tuple[Load, ...]
+    head: bool = False  # an EAGLE-3 head drafts for it. A bias on one token makes every guess right
 
 
 _UNJUDGED = Load(1), Load(256)
@@ -47,6 +48,7 @@ RUNS = {
     ),
     "4 bits": ModelRun(shapes.LLAMA_3_8B | shapes.AWQ, {}, (Load(1, 380, 255), Load(32))),
     "batch-invariant": ModelRun(shapes.LLAMA_3_8B, {"batch_invariant": True}, _UNJUDGED),
+    "drafts, all right": ModelRun(shapes.LLAMA_3_8B, {"num_draft_tokens": 3}, (Load(1), Load(32)), head=True),
     "MoE, 4 layers": ModelRun(shapes.QWEN3_30B_A3B, {}, _UNJUDGED),
     "hybrid, 4 layers": ModelRun(shapes.QWEN3_5_27B, {}, _UNJUDGED),
     "latent, 4 layers": ModelRun(shapes.DEEPSEEK_V3, {}, _UNJUDGED),
@@ -100,18 +102,33 @@ class SpeedTable:
         length, most = (2, 2) if self._toy else (_LENGTH, run.loads[-1].streams)
         shape = shapes.toy(run.shape) if self._toy else run.shape
         self.save("config", shape | {"dtype": self._dtype})
+        draft = {"draft_model": self._write_head(shape)} if run.head else {}
         config = EngineConfig(
             model=str(self._folder), load_format="dummy", device=self._name, kernels="gpu", max_model_len=2 * length,
             max_num_seqs=most, enable_prefix_caching=False, tuning_seconds=self._tuning_seconds, **run.settings,
+            **draft,
         )  # fmt: skip
         with contextlib.closing(start_engine(config)) as engine:
             started = time.monotonic() - began
             for load in run.loads:
                 prompts = torch.randint(shape["vocab_size"], (min(load.streams, most), length)).tolist()
-                _rate(engine, prompts, 2)
-                rates[str(load.streams)] = _rate(engine, prompts, length)
+                _rate(engine, prompts, 2, run.head)
+                rates[str(load.streams)] = _rate(engine, prompts, length, run.head)
+            stats = engine.stats()
         self.save(stage, rates)
+        if run.head and not self._toy:
+            return (
+                0 < stats.accepted_tokens == stats.drafted_tokens,
+                f"{started:.0f} s; {stats.accepted_tokens:,} drafts stood",
+            )
         return True, f"{started:.0f} s"
+
+    def _write_head(self, shape: shapes.Shape) -> str:
+        own = {"num_hidden_layers": 1, "draft_vocab_size": shape["vocab_size"] // 4, "dtype": self._dtype}
+        own["eagle_aux_hidden_state_layer_ids"] = [shape["num_hidden_layers"] * part // 4 for part in (1, 2, 3)]
+        (folder := self._folder / "head").mkdir(exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(shape | own))
+        return str(folder)
 
     def _judge(self, stage: str, load: Load) -> Verdict:
         if not (rates := self._saved(stage)):
@@ -149,7 +166,8 @@ def generate(engine: Engine, requests: Sequence[EngineRequest]) -> list[list[Eng
     return [outbox.take() for outbox in outboxes]
 
 
-def _rate(engine: Engine, prompts: list[list[int]], count: int) -> float:
-    params, began = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True), time.perf_counter()
+def _rate(engine: Engine, prompts: list[list[int]], count: int, biased: bool) -> float:
+    params = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, logit_bias={0: 100} if biased else None)
+    began = time.perf_counter()
     results = generate(engine, [EngineRequest(prompt, params) for prompt in prompts])
     return sum(len(output.tokens) for outputs in results for output in outputs) / (time.perf_counter() - began)

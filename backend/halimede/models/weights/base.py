@@ -45,9 +45,9 @@ class Weights(ABC):
     def reader(self, name: str, shape: tuple[int, ...], expert: int | None, transposed: bool) -> tuple[Reader, int]:
         """Checks a matrix. Also gives the number of inputs that share a scale."""
 
-    def read_choices(self, name: str, rows: int, count: int) -> torch.Tensor:
-        """A table of integers. Weights that are not stored have the same distinct ones in every row."""
-        return torch.arange(count).expand(rows, count)
+    def read_integers(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        """Weights that are not stored have the same distinct ones in every row."""
+        return torch.arange(shape[-1]).expand(shape)
 
     def quantized_names(self) -> set[str]:
         """Of the matrices that are stored quantized."""

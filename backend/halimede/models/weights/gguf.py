@@ -54,8 +54,8 @@ class GgufWeights(Weights):
             return _floats(self.reader(name, shape, None, False)[0](rows, columns))
         return self._whole(name).reshape(shape)[slices(parts)]
 
-    def read_choices(self, name: str, rows: int, count: int) -> Tensor:
-        return self.read(name, (rows, count))
+    def read_integers(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        return self.read(name, shape)
 
     def reader(self, name: str, shape: tuple[int, ...], expert: int | None, transposed: bool) -> tuple[Reader, int]:
         kind, view, first = self.expect(name, shape).dtype, self._views[name], (expert or 0) * shape[-2]

@@ -54,8 +54,8 @@ class CheckpointWeights(Weights):
 
         return read, 0
 
-    def read_choices(self, name: str, rows: int, count: int) -> Tensor:
-        self.expect(name, (rows, count), torch.int32, torch.int64)
+    def read_integers(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        self.expect(name, shape, torch.int32, torch.int64)
         return self.files.read(name)
 
     def quantized_names(self) -> set[str]:

@@ -1,20 +1,20 @@
 """Loads one rank's part of a native family onto our kernels."""
 
-from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from itertools import starmap
 
 import torch
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
+from halimede.config.heads import head_settings
 from halimede.config.lora import lora_limits
 from halimede.kernels.weights.lora import AdapterRoom
 from halimede.models.cache import cache_groups
 from halimede.models.decoder import Decoder
+from halimede.models.draft_head import DraftHead
 from halimede.models.llama import Llama
-from halimede.models.mtp import MtpHead
 from halimede.models.registry import family
 from halimede.models.weights.opening import describe_source, open_weights
 from halimede.protocol.cache import CacheGroup
@@ -22,12 +22,13 @@ from halimede.protocol.step import Capabilities
 from halimede.runner.loading.platform import Platform, choose_platform
 from halimede.runner.loading.pooled_layers import load_pooled_layers
 from halimede.runner.memory.device import DeviceMemory
-from halimede.runner.model import CompiledModel, Model, Rank, short_of_memory
+from halimede.runner.model import NO_TAPS, CompiledModel, Model, Rank, Taps, short_of_memory
 from halimede.runner.step.batch import BatchLimits, BatchWriter
 from halimede.runner.step.native import CompiledDecoder
 
 # The head runs on this many rows at a time, since a row of logits is up to a megabyte.
 _LOGIT_ROWS, _DEVICE_LOGIT_ROWS = 96, 256
+BLOCK_SEQUENCES = 32  # that a head drafts blocks for at once, since all their logits are kept
 _DEVICE_FREE_ROWS = 64  # an estimate: well below a GPU's ratio of FLOPs to bytes read
 
 
@@ -52,11 +53,11 @@ class NativeModel(Model):
     def block_bytes(self) -> dict[torch.device, int]:
         return {self.kernels.device: self.kernels.layout.block_bytes}
 
-    def compile(self, blocks: int, hidden_layers: Collection[int] = (), graphs: bool = True) -> CompiledModel:
+    def compile(self, blocks: int, taps: Taps = NO_TAPS, graphs: bool = True) -> CompiledModel:
         with short_of_memory("the KV cache", "lower gpu_memory_utilization, num_blocks or kv_cache_memory_bytes"):
             cache = self.kernels.layout.allocate(blocks)
         graphed = graphs and self.platform.graphed and self.decoder.causal
-        return CompiledDecoder(self.decoder, self.writer, self.rank.communicator, cache, hidden_layers, graphed)
+        return CompiledDecoder(self.decoder, self.writer, self.rank.communicator, cache, taps, graphed)
 
     def close(self) -> None:
         self.kernels.close()
@@ -65,14 +66,18 @@ class NativeModel(Model):
 
 
 def load_native(
-    config: EngineConfig, checkpoint: Checkpoint, rank: Rank, target: Model | None = None, head_of: Llama | None = None
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    rank: Rank,
+    target: Model | None = None,
+    head: type[DraftHead] | None = None,
 ) -> NativeModel:
-    """A draft model has a `target`, whose threads it shares. It may be the MTP head of that one's decoder."""
+    """A draft model has a `target`, whose threads it shares. It may be a `head` on that one's decoder."""
     decoder_class, weights = family(checkpoint), open_weights(config, checkpoint)
     replica = None if target else rank.communicator  # only some of the ranks have a draft
     platform = choose_platform(config, weights.dtype, rank.device_index, replica, decoder_class.causal)
     memory = {} if target or platform.device.type == "cpu" else {platform.device: DeviceMemory(platform.device)}
-    writer = platform.writer(batch_limits(config, checkpoint, platform, bool(target), bool(head_of)))
+    writer = platform.writer(batch_limits(config, checkpoint, platform, bool(target), head))
     limits = None if target else lora_limits(config, checkpoint)
     adapters = AdapterRoom(limits.slots, limits.rank) if limits else None
     kernels = platform.kernels(writer.batch, adapters, beside=target.kernels if target else None)
@@ -80,11 +85,16 @@ def load_native(
         on_failure.callback(kernels.close)
         on_failure.callback(kernels.matrices.finish, complete=False)
         with short_of_memory("the weights", "raise tensor_parallel_size, or set quantization to int8 or int4"):
-            make = partial(MtpHead, head_of) if head_of else decoder_class
             parallel = replace(rank.parallel, whole_experts=config.enable_expert_parallel)
-            decoder = make(checkpoint, weights, kernels, parallel)
-            if config.load_format != "dummy":
-                kernels.matrices.keep_packed(f"{describe_source(config, checkpoint)} {parallel} {type(decoder)}")
+            decoder, sources = decoder_class(checkpoint, weights, kernels, parallel), [(config, checkpoint)]
+            if head:
+                assert isinstance(target, NativeModel) and isinstance(decoder, Llama)
+                decoder = head(target.decoder, decoder)
+                sources.append((target.platform.config, target.checkpoint))  # it may pack some of those tables
+            if all(settings.load_format != "dummy" for settings, _ in sources):
+                kernels.matrices.keep_packed(
+                    f"{' '.join(starmap(describe_source, sources))} {parallel} {type(decoder)}"
+                )
             decoder.load()
         model = NativeModel(decoder, writer, platform, rank, memory)
         decoder.check_all_read()
@@ -94,7 +104,11 @@ def load_native(
 
 
 def batch_limits(
-    config: EngineConfig, checkpoint: Checkpoint, platform: Platform, drafts: bool = False, mtp: bool = False
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    platform: Platform,
+    drafts: bool = False,
+    head: type[DraftHead] | None = None,
 ) -> BatchLimits:
     own_class, budget, length = family(checkpoint), config.max_num_batched_tokens, checkpoint.max_model_len
     groups: tuple[CacheGroup, ...] = (CacheGroup.full(config.block_size, length),)
@@ -103,13 +117,15 @@ def batch_limits(
         groups = cache_groups(shape, config, length, platform.precision.cache.itemsize)
     overrun = own_class.whole_image_tokens(checkpoint) if own_class.causal else length  # of a chunk, past the budget
     logit_rows = _DEVICE_LOGIT_ROWS if platform.queued else _LOGIT_ROWS
+    if (settings := head_settings(checkpoint)) and settings.block_tokens:
+        overrun += settings.block_size * min(config.max_num_seqs, BLOCK_SEQUENCES)
     return BatchLimits(
         tokens=budget + overrun,
         sequences=min(budget, config.max_num_seqs),
         groups=groups,
         logit_rows=budget + overrun if checkpoint.pooling else logit_rows,
-        rope_axes=1 if mtp else own_class.rope_axes,
-        token_shift=int(mtp),
+        rope_axes=1 if head else own_class.rope_axes,
+        token_shift=head.token_shift if head else 0,
     )
 
 

@@ -121,6 +121,11 @@ class StagedWriter(BatchWriter):
 
         given = upload(host, state.device, np.int32)
         own, lookups = _Columns(*given[:_COLUMNS]), _Lookups(*given[_COLUMNS:])
+        if state.unconfirmed:
+            own.positions.sub_(state.shifts[lookups.token_slots])
+            own.lengths[:count].sub_(state.shifts[lookups.sequence_slots[:count]])
+            lookups.pages.copy_(own.positions // batch.block_size)
+            lookups.offsets[:live] = own.positions[:live] % batch.block_size
         for index, group in enumerate(batch.groups):
             source, used = state.pages[index], positions.max() // group.span + 1
             batch.block_tables[index][:count, :, :used] = source[:, :, :used][lookups.sequence_slots[:count]]

@@ -8,6 +8,7 @@ import torch
 from halimede.kernels.sampling import NOT_FINITE, POSITION, SamplerOutput
 from halimede.protocol.step import DraftTokens, Masks, StepPlan, StepResult
 from halimede.runner.model import CompiledModel, Model
+from halimede.runner.speculation.chain import check_drafts, make_drafts
 from halimede.runner.speculation.draft import CompiledDraft
 from halimede.runner.step.base import Step, Wait
 from halimede.runner.step.sampling import NO_PICKS, SamplingSettings
@@ -25,6 +26,8 @@ class GenerationStep(Step):
         model, state, samples = self.model, self.state, self.parallel.samples
         self._apply(plan)
         open_slots = len(state.open)
+        if plan.reads is not None:
+            make_drafts(plan, self._guess)
         rows = self._settings.rows(plan) if self.parallel.last and len(plan) else None
         output = self.compiled.forward(plan, state, rows.picks if rows else NO_PICKS)
         if rows is None:
@@ -41,10 +44,13 @@ class GenerationStep(Step):
                 own = rows.sampling[first : first + len(logits)]
                 parts.append(output.sampled or model.kernels.sampler.sample(logits, own))
             first += len(logits)
+        drafts = None
         if samples or self._peers:
-            state.write_tokens(rows.targets, rows.sampling.table[:, POSITION], self._shared(parts, first))
+            tokens = self._shared([part.tokens for part in parts], first)
+            drafts = None if plan.reads is None else check_drafts(plan, state, tokens)
+            state.write_tokens(rows.targets, rows.sampling.table[:, POSITION], tokens)
         failures = output.failures
-        return lambda: _result(parts, failures, model.platform.overflow, open_slots)
+        return lambda: _result(parts, failures, model.platform.overflow, open_slots, drafts() if drafts else {})
 
     def propose(self, plan: StepPlan, masks: np.ndarray | None) -> DraftTokens:
         self._apply(plan)
@@ -57,9 +63,15 @@ class GenerationStep(Step):
         if self.parallel.last:
             self._settings.apply(plan)
 
-    def _shared(self, parts: list[SamplerOutput], count: int) -> torch.Tensor:
+    def _guess(self, plan: StepPlan) -> None:
+        """One pass of the draft, whose tokens go into their slots on every rank."""
+        rows = self._settings.rows(plan)
+        tokens = self._shared(self._draft.draw(plan, self.state, rows) if self._draft else [], len(plan))
+        self.state.write_tokens(rows.targets, rows.sampling.table[:, POSITION], tokens)
+
+    def _shared(self, parts: list[torch.Tensor], count: int) -> torch.Tensor:
         if parts:
-            tokens = parts[0].tokens if len(parts) == 1 else torch.cat([part.tokens for part in parts])
+            tokens = parts[0] if len(parts) == 1 else torch.cat(parts)
         else:
             tokens = torch.zeros(count, dtype=torch.int32, device=self.state.device)
         if self._peers:  # as floats, which every collective adds, and which hold any id exactly
@@ -68,8 +80,14 @@ class GenerationStep(Step):
         return tokens
 
 
-def _result(parts: list[SamplerOutput], failures: Mapping[int, str], overflow: str, open_slots: int) -> StepResult:
-    result = StepResult(_NO_TOKENS, open_slots=open_slots)
+def _result(
+    parts: list[SamplerOutput],
+    failures: Mapping[int, str],
+    overflow: str,
+    open_slots: int,
+    drafts: dict[int, list[int]],
+) -> StepResult:
+    result = StepResult(_NO_TOKENS, open_slots=open_slots, drafts=drafts)
     for part in parts:
         tokens, logprobs = part.wait()
         result.logprobs |= {len(result.tokens) + row: scored for row, scored in logprobs.items()}

@@ -20,7 +20,6 @@ from halimede.kernels.gpu.ops import GpuOps
 from halimede.kernels.gpu.sampler import draw
 from halimede.kernels.layers import Attention, Compressor, DeltaRule
 from halimede.kernels.ops import TensorParallel
-from halimede.kernels.staging import upload
 from halimede.protocol.errors import LoadError
 from halimede.protocol.step import COUNT, StepPlan
 from halimede.runner.model import ModelOutput, short_of_memory
@@ -122,12 +121,13 @@ class Graphs:
             except RuntimeError as error:
                 raise LoadError(f"enforce_eager: set it, since capturing a graph failed: {error}") from error
 
-    def padding_for(self, plan: StepPlan) -> Padding | None:
+    def padding_for(self, plan: StepPlan, sees_ahead: bool = False) -> Padding | None:
         """None if the step is to run as it is."""
         tokens = plan.chunks[COUNT].sum()
         # Tokens that pass on a state, or that see later ones of their image, cannot each be a sequence.
         bound = self.kernels.batch.groups[-1].recurrent or (plan.media and plan.media["images"])
-        flat = bool(tokens <= self._flat_sizes[-1] and plan.chunks[COUNT].max() <= (1 if bound else _LONGEST_CHUNK))
+        longest = 1 if bound or sees_ahead else _LONGEST_CHUNK
+        flat = bool(tokens <= self._flat_sizes[-1] and plan.chunks[COUNT].max() <= longest)
         sizes = self._flat_sizes if flat else self._piecewise_sizes
         return Padding(sizes[bisect.bisect_left(sizes, tokens)], flat) if tokens <= sizes[-1] else None
 
@@ -145,7 +145,7 @@ class Graphs:
         count, rows = len(picks.indices), picks.sampling
         self._writer.pick(np.pad(picks.indices, (0, padding.size - count)))
         if rows and samples and rows.unedited:
-            self._table[:count] = upload(rows.table, self.kernels.device, np.int32)
+            self._table[:count] = rows.uploaded(self.kernels.device)
         else:
             rows = None
         body, logits, drawn = self._replay(padding, context)

@@ -1,6 +1,6 @@
 """A native family's forward pass on one rank: its stage of the pipeline, and the gather of its logits."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -13,7 +13,7 @@ from halimede.kernels.ops import Ops
 from halimede.models.decoder import Decoder
 from halimede.parallel.state import Communicator
 from halimede.protocol.step import StepPlan
-from halimede.runner.model import CompiledModel, ModelOutput
+from halimede.runner.model import CompiledModel, ModelOutput, Taps
 from halimede.runner.step.batch import BatchWriter, StagedWriter
 from halimede.runner.step.sampling import Picks
 from halimede.runner.step.state import RunnerState
@@ -29,12 +29,12 @@ class CompiledDecoder(CompiledModel):
         writer: BatchWriter,
         communicator: Communicator | None,
         cache: Tensor,
-        hidden_layers: Collection[int],
+        taps: Taps,
         graphed: bool,
     ) -> None:
         self._decoder, self._writer, self.caches = decoder, writer, [cache]
         # A device's larger graphs hold the body alone, so there the last layer stays in it.
-        code = _Stage(decoder, communicator, hidden_layers, defer=not isinstance(writer, StagedWriter))
+        code = _Stage(decoder, communicator, taps, defer=not isinstance(writer, StagedWriter))
         peers = communicator if decoder.parallel.tp_size > 1 else None
         self._forward = decoder.kernels.compile(code, cache, peers)
         self._graphs: Graphs | None = None
@@ -48,7 +48,7 @@ class CompiledDecoder(CompiledModel):
     def forward(self, plan: StepPlan, state: RunnerState, picks: Picks) -> ModelOutput:
         if not len(plan):
             return ModelOutput(iter(()))
-        padding = self._graphs.padding_for(plan) if self._graphs else None
+        padding = self._graphs.padding_for(plan, self._decoder.sees_ahead) if self._graphs else None
         context = self._writer.write(plan, state, padding)
         if self._decoder.matrices.loras:
             self._writer.write_adapters(plan, state)
@@ -70,32 +70,37 @@ class CompiledDecoder(CompiledModel):
 class _Stage:
     """The code that is compiled."""
 
-    def __init__(
-        self, decoder: Decoder, communicator: Communicator | None, hidden_layers: Collection[int], defer: bool
-    ) -> None:
-        self._decoder, self._communicator, self._hidden_layers, self._defer = (
-            decoder,
-            communicator,
-            hidden_layers,
-            defer,
-        )
+    def __init__(self, decoder: Decoder, communicator: Communicator | None, taps: Taps, defer: bool) -> None:
+        self._decoder, self._communicator, self._taps, self._defer = decoder, communicator, taps, defer
         kernels, config, parallel = decoder.kernels, decoder.config, decoder.parallel
         self._gathers = parallel.last and parallel.tp_size > 1 and not decoder.checkpoint.pooling
-        self._received = kernels.buffer(0 if parallel.first else kernels.batch.max_tokens, config.hidden_width)
+        earlier = {layer for layer in (*taps.layers, decoder.layers.start) if layer <= decoder.layers.start}
+        self._received = {  # the stage's input, and the taps of the stages before
+            layer: kernels.buffer(kernels.batch.max_tokens, config.hidden_width)
+            for layer in sorted(earlier)
+            if not parallel.first
+        }
         self._gathered = kernels.buffer(len(kernels.batch.logits_indices) if self._gathers else 0, config.vocab_size)
 
     def __call__(self, ops: Ops[Rows]) -> Body[Rows]:
         decoder, communicator = self._decoder, self._communicator
-        if communicator and not decoder.parallel.first:
-            x = ops.wrap(self._received)
-            ops.call(communicator.receive, x)
-        else:
-            x = decoder.embed(ops)
-        if communicator and not decoder.parallel.last:
-            (hidden,) = decoder.forward(ops, x, wanted=decoder.layers[-1:]).outputs
-            ops.call(communicator.send, hidden)
+        layers, parallel, tapped = decoder.layers, decoder.parallel, self._taps.layers
+        inputs = {layer: ops.wrap(rows) for layer, rows in self._received.items()}
+        for rows in inputs.values():
+            assert communicator
+            ops.call(communicator.receive, rows)
+        x = decoder.embed(ops) if parallel.first else inputs.pop(layers.start)
+        if layers.start in tapped:
+            inputs[layers.start] = ops.scale(x, 1)  # a copy, since the first layer adds to x
+        wanted = [layer for layer in layers if layer + 1 in tapped or (layer == layers[-1] and not parallel.last)]
+        body = decoder.forward(ops, x, wanted, self._defer)
+        inputs |= {layer + 1: rows for layer, rows in zip(wanted, body.outputs, strict=True)}
+        if communicator and not parallel.last:
+            for layer in sorted(inputs):
+                ops.call(communicator.send, inputs[layer])
             return Body()
-        body = decoder.forward(ops, x, self._hidden_layers, self._defer)
+        combine = self._taps.combine
+        body.outputs = [combine(ops, [inputs[layer] for layer in tapped])] if combine else []
         return Body(body.outputs, partial(self._gather, body.head)) if self._gathers and body.head else body
 
     def _gather(self, head: Callable[[Ops[Rows]], Rows], ops: Ops[Rows]) -> Rows:

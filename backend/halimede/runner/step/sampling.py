@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from halimede.kernels import sampling as s
 from halimede.kernels.sampling import SamplingRows
+from halimede.kernels.staging import upload
 from halimede.protocol.params import SamplingParams
 from halimede.protocol.step import (
     COUNT,
@@ -103,14 +105,27 @@ class SamplingSettings:
         if masked:
             under = (chunks[MASKED] & drawn).nonzero()[0]
             table[under, s.MASK] = np.arange(len(under))
+        on_device = None
         if special := bool(np.count_nonzero(self._special[kinds, slots])):
-            table[:, s.BANNED] *= positions < self._banned_until[slots]
+            if self._state.unconfirmed:
+                on_device = self._at_true_positions(table)
+            table[:, s.BANNED] *= positions - self._state.unconfirmed < self._banned_until[slots]
             table.view(np.float32)[:, s.UNIFORM] = s.uniform(self._starts[slots], positions)
             if len(marked := (table[:, s.GREEN] >= 0).nonzero()[0]):
                 previous = self._state.read_tokens(slots[marked], positions[marked] - 1)
-        sampling = SamplingRows(self._state.sampling, table, self._no_masks)
+        sampling = SamplingRows(self._state.sampling, table, self._no_masks, on_device)
         picks = Picks(indices, not (special or masked), sampling)
         return StepRows(picks, sampling, np.where(drawn, slots, self._state.spare), previous)
+
+    def _at_true_positions(self, table: np.ndarray) -> Tensor:
+        """The host works each row out for every number of drafts that may have been wrong, and the device chooses."""
+        state, slots = self._state, table[:, s.SLOT]
+        tables = np.stack([table] * (state.unconfirmed + 1))
+        positions = tables[:, :, s.POSITION] = np.maximum(table[:, s.POSITION] - np.arange(len(tables))[:, None], 0)
+        tables[:, :, s.BANNED] *= positions < self._banned_until[slots]
+        tables.view(np.float32)[:, :, s.UNIFORM] = s.uniform(self._starts[slots], positions)
+        owners, rows = upload([slots, np.arange(len(table))], state.device)
+        return upload(tables, state.device, np.int32)[state.shifts[owners], rows]
 
     def _row(self, sampling: SamplingMetadata) -> np.ndarray:
         p, row = sampling.params, np.zeros(s.WIDTH, np.int32)

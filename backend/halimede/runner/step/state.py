@@ -14,7 +14,7 @@ from halimede.kernels.sampling import SamplingState
 from halimede.kernels.staging import download, upload
 from halimede.protocol.cache import CacheGroup, first_columns
 from halimede.protocol.params import MAX_BANNED_TOKENS, MAX_LISTED_TOKENS
-from halimede.protocol.step import StepPlan
+from halimede.protocol.step import SLOT, StepPlan
 
 
 class RunnerState:
@@ -26,6 +26,9 @@ class RunnerState:
         self.spare = slots  # one more, for padding: it takes writes that are not wanted, and its blocks are all 0
         self.open: set[int] = set()
         self.adapters = np.full(slots + 1, -1, np.int32)  # on the host
+        # By slot: the wrong ones of the runner's last drafts, and how far this step's positions lie before the plan's.
+        self.rejected, self.shifts = torch.zeros(2, slots + 1, dtype=torch.int32, device=self.device)
+        self.unconfirmed = 0  # no shift is larger. If it is 0, they are not to be read
         columns = first_columns(groups)
         self.tokens, self.tables = self._table(groups[0].span * groups[0].pages + 1), self._table(columns[-1])
         parts = zip(groups, pairwise(columns), strict=True)
@@ -55,6 +58,15 @@ class RunnerState:
         for table, cells in ((self.tokens, plan.tokens), (self.tables, plan.blocks)):
             if cells.size:
                 self._write_cells(table, cells)
+        self.unconfirmed = 0 if plan.unconfirmed is None else int(plan.unconfirmed.max())
+        if plan.unconfirmed is not None:
+            behind = upload(plan.chunks[SLOT, plan.unconfirmed > 0], self.device)
+            self.shifts.zero_()[behind] = self.rejected[behind]
+
+    def places(self, slots: np.ndarray, positions: np.ndarray) -> tuple[Tensor, Tensor]:
+        """A plan's slots and positions on the device, with the positions put right."""
+        owners, planned = upload([slots, positions], self.device)
+        return owners, planned - self.shifts[owners] if self.unconfirmed else planned
 
     def write_tokens(self, slots: np.ndarray, positions: np.ndarray, tokens: Tensor) -> None:
         """Those of rows that failed become 0, so that a step which is already queued can embed them."""
@@ -62,8 +74,7 @@ class RunnerState:
 
     def read_tokens(self, slots: np.ndarray, positions: np.ndarray) -> Callable[[], list[np.ndarray]]:
         """As `download` does, it waits only for the work that was queued before."""
-        places = upload([slots, positions], self.device)
-        return download(self.tokens[places[0], places[1]])
+        return download(self.tokens[self.places(slots, positions)])
 
     def _table(self, width: int) -> Tensor:
         return lazy_tensor((self.spare + 1, width), torch.int32)
@@ -84,8 +95,7 @@ class DeviceState(RunnerState):
         super().__init__(slots, groups)
 
     def write_tokens(self, slots: np.ndarray, positions: np.ndarray, tokens: Tensor) -> None:
-        places = upload([slots, positions], self.device)
-        self.tokens[places[0], places[1]] = tokens.clamp(min=0)
+        self.tokens[self.places(slots, positions)] = tokens.clamp(min=0)
 
     def _table(self, width: int) -> Tensor:
         return torch.zeros(self.spare + 1, width, dtype=torch.int32, device=self.device)

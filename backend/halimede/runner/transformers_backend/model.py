@@ -1,6 +1,5 @@
 """A model on transformers' code. It is a replica's only rank, and holds all of that replica's devices."""
 
-from collections.abc import Collection
 from contextlib import ExitStack
 from functools import cache
 
@@ -18,7 +17,7 @@ from halimede.protocol.errors import LoadError
 from halimede.protocol.step import Capabilities
 from halimede.runner.loading.platform import Platform, choose_device, choose_platform
 from halimede.runner.memory.device import DeviceMemory
-from halimede.runner.model import CompiledModel, Model, Rank
+from halimede.runner.model import NO_TAPS, CompiledModel, Model, Rank, Taps
 from halimede.runner.step.batch import BatchLimits, BatchWriter
 from halimede.runner.transformers_backend.forward import SAMPLED_ROWS, Baseline, Forward, check_forward
 from halimede.runner.transformers_backend.loading import load_module, model_code, spread, widen
@@ -64,7 +63,7 @@ class TransformersModel(Model):
     def block_bytes(self) -> dict[torch.device, int]:
         return self._block_bytes
 
-    def compile(self, blocks: int, hidden_layers: Collection[int] = (), graphs: bool = True) -> CompiledModel:
+    def compile(self, blocks: int, taps: Taps = NO_TAPS, graphs: bool = True) -> CompiledModel:
         if not self._layers:
             return OwnCache(self._forward, self._cache_works)
         return Paged(self._forward, self._layers, self._by_device, self._writers, blocks)

@@ -12,6 +12,7 @@ from halimede.config.engine import EngineConfig
 from halimede.config.gguf import INDEX
 from halimede.config.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_adapter, find_tokenizer
 from halimede.config.lora import named_adapters
+from halimede.config.speculation import with_verifier
 from halimede.models.weights.files import weight_files
 
 # Settings that change no answer. A limit among them only makes a request fail, and those are tried again.
@@ -64,7 +65,7 @@ class Provenance:
 
 def find_origin(config: EngineConfig) -> Provenance:
     """It downloads the model, and reads each file whose digest is not in the cache. Raises LoadError."""
-    checkpoint = open_checkpoint(config)
+    checkpoint = open_checkpoint(with_verifier(config))
     settings = config.model_dump(exclude_defaults=True, exclude=_NEUTRAL | _PLACES)
     files = _described_by(checkpoint.path, config.trust_remote_code)
     if config.load_format == "dummy":
