@@ -27,6 +27,7 @@ os.environ["TORCHDYNAMO_DISABLE"] = "1"
 import httpx
 import torch
 import transformers
+from speculators.losses import resolve_loss_config
 from speculators.models.eagle3 import Eagle3DraftModel
 
 from halimede import LLM, SamplingParams
@@ -82,7 +83,7 @@ def train(head: Any, samples: list[dict[str, torch.Tensor]], epochs: int) -> Non
         losses = []
         for batch in random.sample(samples, len(samples)):
             with torch.autocast("cpu"):
-                _, loss, _ = head(**batch, ttt_steps=2)
+                _, loss, _ = head(**batch, ttt_steps=2, loss_config=resolve_loss_config("kl_div", "eager"))
             loss.backward()
             torch.nn.utils.clip_grad_norm_(head.parameters(), 1.0)
             optimizer.step()

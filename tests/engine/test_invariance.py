@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.protocol.errors import ErrorKind
+from halimede.protocol.step import DraftShape
 from halimede.runner.runner import ModelRunner
 from tests.engine.fakes import Bench, request, submit
 
@@ -77,7 +78,7 @@ def test_tokens_and_logprobs_are_bit_equal_to_a_solo_run_under_any_load(model):
     for seed in range(24):
         rng = random.Random(seed)
         can = {"num_blocks": rng.choice([7, 9, 14, 64]), "host_blocks": rng.choice([0, 4, 40])}
-        can["draft_length"] = rng.choice([0, 40, 512])
+        can["draft"] = rng.choice([None, DraftShape(40), DraftShape(512)])
         bench = Bench(
             Limited(runner, **can, depth=rng.choice([1, 1, 3]), free_rows=rng.choice([4, 16])),
             checkpoint,

@@ -59,18 +59,16 @@ def test_an_attention_backend(model):
 
 
 @pytest.mark.parametrize("make", [partial(cpu.CpuKernels, threads=1), ReferenceKernels], ids=["cpu", "reference"])
-@pytest.mark.parametrize("form", ["float16", "int8", "pruned"])
-def test_a_matrix_is_reloaded_by_its_name(make, form):
-    stored = {"float16": torch.Tensor.half, "int8": to_int8, "pruned": torch.Tensor.bfloat16}[form]
+@pytest.mark.parametrize("stored", [torch.Tensor.half, to_int8], ids=["float16", "int8"])
+def test_a_second_load_packs_a_matrix_where_the_first_lies(make, stored):
     values, x = randn(40, 64), randn(2, 64)
-    writer = BatchWriter(BatchLimits(2, 2, (CacheGroup.full(16, 16),), 1))
-    precision = BF16 if form == "pruned" else type(BF16)(torch.float16, torch.float16)
-    with closing(make(writer.batch, precision)) as kernels:
-        matrix = kernels.matrices.load(Linear(LazyWeight("proj.weight", (40, 64), lambda: [stored(values)])))
-        compile_step = partial(kernels.compile, lambda ops: Body([ops.linear(ops.wrap(x), matrix)]), torch.empty(0))
-        step = compile_step()
-        values.neg_()[:, ::2] *= form != "pruned"  # which the CPU's 12-bit form cannot hold
-        in_place = kernels.matrices.reload(["proj.weight"])
-        assert in_place == (form != "pruned" or make is ReferenceKernels)
-        (found,) = (step if in_place else compile_step())(StepContext(2, 2)).outputs
+    writer, precision = BatchWriter(BatchLimits(2, 2, (CacheGroup.full(16, 16),), 1)), type(BF16)(*[torch.float16] * 2)
+    layer = Linear(LazyWeight("proj.weight", (40, 64), lambda: [stored(values)]))
+    with closing(make(writer.batch, precision)) as kernels, closing(make(writer.batch, precision)) as second:
+        matrix = kernels.matrices.load(layer)
+        step = kernels.compile(lambda ops: Body([ops.linear(ops.wrap(x), matrix)]), torch.empty(0))
+        values.neg_()
+        second.matrices.memory.reuse(kernels.matrices.memory)
+        second.matrices.load(layer)
+        (found,) = step(StepContext(2, 2)).outputs
     assert (found - x @ values.T).norm() < 0.02 * found.norm()

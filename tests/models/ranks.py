@@ -64,6 +64,7 @@ class Ranks:
     """Stands in for the runner that samples, and gives every plan to all of them."""
 
     def __init__(self, config, tp, pp, executor):
+        self.turn = threading.Lock()  # jobs come from other threads too, and each rank needs one of the pool's
         checkpoint, pipes = open_checkpoint(config), [queue.SimpleQueue() for _ in range(tp * pp)]
         self.meetings = everyone, *stages = [Meeting(tp * pp)] + [Meeting(tp) for _ in range(pp)]
         places = [ParallelState(rank, tp, stage, pp) for stage in range(pp) for rank in range(tp)]
@@ -91,7 +92,9 @@ class Ranks:
                     meeting.barrier.abort()
                 raise
 
-        return list(self.threads.map(guarded, items))
+        with self.turn:
+            results = self.threads.map(guarded, items)
+        return list(results)
 
     def submit(self, plan, masks=None):
         self.each(lambda runner: runner.submit(plan, masks), self.runners)
@@ -101,8 +104,8 @@ class Ranks:
 
     def begin(self, job, done):
         answers = [Future() for _ in self.runners]
-        for runner, answer in zip(self.runners, answers, strict=True):
-            runner.begin(job, lambda *outcome, answer=answer: answer.set_result(outcome))
+        pairs = list(zip(self.runners, answers, strict=True))
+        self.each(lambda pair: pair[0].begin(job, lambda *outcome: pair[1].set_result(outcome)), pairs)
 
         def gather():
             errors, results = zip(*(answer.result() for answer in answers), strict=True)

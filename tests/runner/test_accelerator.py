@@ -12,6 +12,7 @@ from loguru import logger
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.layout import plan_layout
+from halimede.kernels import sampling
 from halimede.kernels.eager import sampler as torch_sampler
 from halimede.kernels.gpu import sampler as gpu_sampler
 from halimede.kernels.gpu.backend import GpuOps
@@ -140,7 +141,12 @@ def test_sampling_reads_nothing_back_before_its_results():
         host = np.array(values, dtype)
         return torch.empty(host.shape, dtype=getattr(torch, host.dtype.name), device=device)
 
-    with plugged_in(Card()), mock.patch.object(torch_sampler, "upload", upload), NoHost():
+    with (
+        plugged_in(Card()),
+        mock.patch.object(torch_sampler, "upload", upload),
+        mock.patch.object(sampling, "upload", upload),
+        NoHost(),
+    ):
         for sampler in (torch_sampler.TorchSampler(), gpu_sampler.GpuSampler()):
             assert sampler.sample(torch.empty(3, 100, device="meta"), rows.sampling).tokens.shape == (3,)
 

@@ -11,6 +11,7 @@ from halimede.protocol.errors import LoadError, RequestError
 
 COMMANDS = {
     "serve": "serve a model through Triton and the OpenAI API",
+    "upgrade": "move a running server to another checkpoint or other settings, with no request lost",
     "split": "serve a model with one server for prompts and one for decoding, behind vllm-router",
     "inspect": "tell whether and how a model would run here, without downloading its weights",
     "generate": "complete a prompt in this process",
@@ -51,9 +52,12 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
             module = importlib.import_module(f"halimede.cli.{name.replace('-', '_')}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
+            if name == "upgrade":  # the other flags are for the server to read
+                args, others = command.parse_known_args(argv[1:])
+                return argparse.Namespace(**vars(args), command=name, others=others)
             words = plain_words(argv[1:], command)
             words = module.with_card(command, words) if name == "serve" else words
-            return command.parse_args(words, argparse.Namespace(command=name, words=words))
+            return command.parse_args(words, argparse.Namespace(command=name, words=words, typed=argv[1:]))
     return parser.parse_args(argv)
 
 

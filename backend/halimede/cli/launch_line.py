@@ -17,11 +17,11 @@ from halimede.processing.replies.formats import check_parser_names
 
 TRITON_FLAGS = ("grpc_port", "http_port", "metrics_port", "triton_host", "triton_arg")
 TLS_FLAGS = ("ssl_keyfile", "ssl_certfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers")
-_GATEWAY_FLAGS = (
+GATEWAY_FLAGS = (
     *("host", "port", "api_key", "root_path", "disable_uvicorn_access_log", "disable_access_log_for_endpoints"),
     *("allowed_origins", "allowed_methods", "allowed_headers", "allow_credentials", "disable_log_requests", *TLS_FLAGS),
     *("share_prefix_cache", "uvicorn_log_level", "tenants", "response_store_mib", "response_store_hours"),
-    "otlp_traces_endpoint",
+    *("otlp_traces_endpoint", "admin_key", "return_tokens_as_token_ids", "sse_keep_alive_interval"),
 )
 
 
@@ -50,6 +50,7 @@ def _add_gateway_flags(parser: argparse.ArgumentParser) -> None:
     add("--host", type=address, default=host, help="its address (default: $HALIMEDE_HOST, else 127.0.0.1)")
     add("--port", type=port, default=8000, help="its port (default: 8000)")
     add("--api-key", action="append", help="a key that clients may send (default: $HALIMEDE_API_KEY or $VLLM_API_KEY)")
+    add("--admin-key", help="the key for the routes of --enable-rollout-api (default: $HALIMEDE_ADMIN_KEY)")
     add("--tenants", metavar="FILE", help="keys with names and limits, in YAML; it is read again when it changes")
     add(
         "--response-store-mib",
@@ -67,6 +68,13 @@ def _add_gateway_flags(parser: argparse.ArgumentParser) -> None:
         "--share-prefix-cache",
         action=argparse.BooleanOptionalAction,
         help="let callers with different keys reuse each other's prompts, and so learn what the others have sent",
+    )
+    add("--return-tokens-as-token-ids", action=argparse.BooleanOptionalAction, help="write token_id:N in logprobs")
+    add(
+        "--sse-keep-alive-interval",
+        type=number(float, inclusive=True),
+        metavar="N",
+        help="seconds of silence after which a stream gets a keep-alive; 0 sends none (default: 5)",
     )
     add("--root-path", metavar="PATH", help="the prefix under which a proxy serves it")
     add("--ssl-certfile", metavar="FILE", help="speak TLS, with this certificate")
@@ -104,7 +112,7 @@ def add_tensorrt_flag(parser: argparse.ArgumentParser) -> None:
 
 def launch_config(args: argparse.Namespace, serves: bool = True) -> EngineConfig:
     """The engine's settings. One line says which flags have no effect. Raises LoadError."""
-    used = _GATEWAY_FLAGS + TRITON_FLAGS
+    used = GATEWAY_FLAGS + TRITON_FLAGS
     given = {name: getattr(args, name) for name in vllm.ARGUMENTS if name not in used}
     given["enable_auto_tool_choice"] = args.enable_auto_tool_choice or None
     idle: list[str] = [] if serves else [name for name in used if getattr(args, name) is not None]

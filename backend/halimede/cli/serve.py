@@ -6,17 +6,19 @@ from pathlib import Path
 
 from halimede.cli.guards import refuse
 from halimede.cli.launch_line import TLS_FLAGS, TRITON_FLAGS, add_launch_flags, add_tensorrt_flag, launch_config
+from halimede.cli.revision import LaunchLine
 from halimede.cli.words import plain_words
 from halimede.config import extras
 from halimede.config.engine import EngineConfig
 from halimede.config.flags import model_name
 from halimede.config.vllm import ARGUMENTS
 from halimede.protocol.errors import LoadError
-from halimede.serving.gateway.settings import GatewaySettings, api_keys, checked_tls
+from halimede.serving.gateway.settings import GatewaySettings, admin_key, api_keys, checked_tls
 from halimede.serving.gateway.tenants import Tenants
 from halimede.serving.triton import programs
 
 _ABOVE_INFO = ("warning", "error", "critical")  # the access log's level
+_NEVER_SECONDS = 1e7
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -76,11 +78,11 @@ def run(args: argparse.Namespace) -> int:
 
         return serve_node(config)
     if args.no_triton:
-        launch.serve_in_process(front, config)
+        launch.serve_in_process(front, config, LaunchLine(args).revise)
     else:
         ports = launch.TritonPorts(args.triton_host or "127.0.0.1", args.grpc_port, args.http_port, args.metrics_port)
         flags = [*_tracing(args.otlp_traces_endpoint), *(args.triton_arg or [])]
-        launch.serve_through_triton(front, config, ports, flags, args.tensorrt_llm)
+        launch.serve_through_triton(front, config, ports, flags, args.tensorrt_llm, LaunchLine(args).revise)
     return 0
 
 
@@ -99,7 +101,8 @@ def _gateway_settings(args: argparse.Namespace) -> GatewaySettings:
     return GatewaySettings(
         args.host,
         args.port,
-        api_keys(args.api_key),
+        keys := api_keys(args.api_key),
+        admin_key(args.admin_key, bool(keys or args.tenants)),
         None if args.tenants is None else Path(args.tenants).expanduser(),
         share_prefix_cache=bool(args.share_prefix_cache),
         root_path=(args.root_path or "").rstrip("/"),
@@ -110,7 +113,15 @@ def _gateway_settings(args: argparse.Namespace) -> GatewaySettings:
         store_bytes=int(store_mib * 2**20),
         store_seconds=3600 * args.response_store_hours if args.response_store_hours else GatewaySettings.store_seconds,
         traces_endpoint=args.otlp_traces_endpoint,
+        keep_alive_seconds=_keep_alive(args.sse_keep_alive_interval),
+        tokens_as_ids=bool(args.return_tokens_as_token_ids),
     )
+
+
+def _keep_alive(given: float | None) -> float:
+    if given is None:
+        return GatewaySettings.keep_alive_seconds
+    return max(given, 0.01) if given else _NEVER_SECONDS
 
 
 def _tracing(endpoint: str | None) -> list[str]:

@@ -16,7 +16,7 @@ from halimede.protocol.errors import LoadError, did_you_mean
 
 _SEVERAL = {"--served-model-name": "--served-model-aliases", "--api-key": "--api-key"}  # and the flag of the others
 # A blank one, as a template leaves it when a secret is missing, must not pass for one that was left out.
-_GUARDS = re.compile(r"--(api-key|ssl-.*|revision|allowed-(methods|headers)|enable-log-(requests|outputs))")
+_GUARDS = re.compile(r"--(api-key|admin-key|ssl-.*|revision|allowed-(methods|headers)|enable-log-(requests|outputs))")
 
 
 def plain_words(words: Sequence[str], parser: argparse.ArgumentParser) -> list[str]:

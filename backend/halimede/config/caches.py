@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from halimede.config.progress import Progress
@@ -23,6 +24,13 @@ def fingerprint(file: Path) -> str:
     """It changes with every write. Unlike the time of modification, that of the inode's change cannot be set back."""
     status = file.stat()
     return f"{file.resolve()} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+@cache
+def code_digest(*packages: str) -> bytes:
+    """Of our own source, since a checkout changes while its version does not."""
+    files = sorted(file for name in packages for file in (Path(__file__).parents[1] / name).rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).digest()
 
 
 def content_digests(files: list[Path]) -> dict[Path, str]:

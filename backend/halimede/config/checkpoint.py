@@ -11,6 +11,7 @@ from halimede.config.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_model
 from halimede.config.pooling import LEARNED_POSITIONS, Pooling, read_pooling
 from halimede.config.text import read_json
 from halimede.protocol.errors import LoadError
+from halimede.protocol.weights import WeightUpdate
 
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_target_positions")
 
@@ -40,6 +41,11 @@ class Checkpoint:
     text_only: bool = False  # no image or video will come
     adapter: Path | None = None  # the folder of a LoRA adapter that is part of the model
     pooling: Pooling | None = None  # None for a model that generates
+    update: WeightUpdate | None = None
+
+    @property
+    def weights_path(self) -> Path:
+        return Path(self.update.folder) if self.update else self.path
 
     @property
     def text_config(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
 
 from halimede.protocol.errors import InvalidRequest, LoadError, did_you_mean, first_problem
-from halimede.protocol.params import MAX_LOGPROBS, SamplingParams
+from halimede.protocol.params import MAX_LOGPROBS, LogprobsMode, SamplingParams
 
 MAX_TAKEN_FRAMES = 4096  # of one video
 MAX_LORA_RANK = 1024
@@ -28,6 +28,7 @@ SAMPLING_DEFAULTS = (
 _OBJECTS = (  # settings that may come as JSON text
     *("limit_mm_per_prompt", "mm_processor_kwargs", "speculative_config", "hf_overrides"),
     *("override_generation_config", "default_chat_template_kwargs", "kv_transfer_config", "pooler_config"),
+    "weight_transfer_config",
 )
 _DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 
@@ -103,6 +104,9 @@ class EngineConfig(BaseModel):
     max_output_len: int | None = Field(default=None, ge=1, description="a cap on every request's output")
     max_logprobs: int = Field(
         default=20, ge=-1, le=MAX_LOGPROBS, description=f"alternatives that a token may list; -1 is {MAX_LOGPROBS}"
+    )
+    logprobs_mode: LogprobsMode = Field(
+        default="raw_logprobs", description="processed: after penalties, temperature and cuts; logits: not normalised"
     )
     max_tokenize_tokens: int = Field(
         default=1 << 20, ge=1, description="the limit on a text that is only tokenized, unless the context is longer"
@@ -201,6 +205,15 @@ class EngineConfig(BaseModel):
     enable_prefix_caching: bool = Field(default=True, description="reuse the KV blocks of earlier prompts")
     swap_space: float = Field(default=0, ge=0, description="GiB of host memory on each rank for preempted requests")
     max_swaps_per_step: int | None = Field(default=None, ge=0, description="preempted requests moved there in a step")
+    kv_offloading_size: float = Field(
+        default=0,
+        ge=0,
+        description="GiB of host memory, for all ranks together, that keep the blocks of ended requests",
+    )
+    kv_offloading_path: str | None = Field(
+        default=None, min_length=1, description="a folder that keeps them too, also over a restart"
+    )
+    kv_offloading_disk_size: float = Field(default=32, gt=0, description="GiB that this folder may hold")
 
     tensor_parallel_size: int = Field(default=1, ge=1, description="ranks that share each layer")
     pipeline_parallel_size: int = Field(default=1, ge=1, description="stages that the layers are cut into")
@@ -220,6 +233,13 @@ class EngineConfig(BaseModel):
 
     kv_transfer_config: dict[str, Any] | None = Field(
         default=None, description="vLLM's JSON, to read prompts on one server and decode on another"
+    )
+
+    enable_rollout_api: bool = Field(
+        default=False, description="let clients pause the server, put it to sleep and change its weights"
+    )
+    weight_transfer_config: dict[str, Any] | None = Field(
+        default=None, description='to take weights from a trainer over torch.distributed: {"backend": "nccl"}, or gloo'
     )
 
     rank_timeout: float = Field(default=15, gt=0, description="seconds of silence after which a rank counts as lost")
@@ -324,6 +344,18 @@ class EngineConfig(BaseModel):
         if self.video_min_pixels and self.video_max_pixels and self.video_min_pixels > self.video_max_pixels:
             raise ValueError("video_min_pixels must not be above video_max_pixels")
         return self
+
+    @model_validator(mode="after")
+    def _features_agree(self) -> "EngineConfig":
+        if self.offloads and not self.enable_prefix_caching:
+            raise ValueError("kv_offloading_size and kv_offloading_path need enable_prefix_caching")
+        if self.weight_transfer_config not in (None, {}, {"backend": "nccl"}, {"backend": "gloo"}):
+            raise ValueError("weight_transfer_config takes only a backend, nccl or gloo; ipc would need pickle")
+        return self
+
+    @property
+    def offloads(self) -> bool:
+        return bool(self.kv_offloading_size or self.kv_offloading_path)
 
     @property
     def image_limit(self) -> int:

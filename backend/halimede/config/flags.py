@@ -87,6 +87,7 @@ def engine_config(
         "max_model_len": os.environ.get("MAX_MODEL_LEN") or None,
         "allow_long_max_model_len": os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") or None,
         "allow_runtime_lora_updating": os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING") or None,
+        "enable_rollout_api": os.environ.get("VLLM_SERVER_DEV_MODE") or None,
         "batch_invariant": os.environ.get("VLLM_BATCH_INVARIANT") or None,
     }
     values |= {name: value for name in EngineConfig.model_fields if (value := getattr(args, name)) is not None}

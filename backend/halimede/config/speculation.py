@@ -126,13 +126,15 @@ def open_draft(
         check_quantization(draft, checkpoint)
     except LoadError as error:
         raise LoadError(f"the draft model: {error}") from None
-    return replace(checkpoint, max_model_len=min(length, draft.max_model_len or length))
+    update = target.update if config.self_draft else None
+    return replace(checkpoint, max_model_len=min(length, draft.max_model_len or length), update=update)
 
 
 def with_verifier(config: EngineConfig) -> EngineConfig:
     """A `speculators` folder that is given as the model stands for its verifier, with itself as the draft."""
     file = find_model(config, weights=False) / "config.json"
-    if not isinstance(about := read_json(file).get("speculators_config"), dict):
+    about = read_json(file).get("speculators_config") if file.is_file() else None
+    if not isinstance(about, dict):
         return config
     try:
         verifier, (proposal, *_) = about["verifier"]["name_or_path"], about["proposal_methods"]

@@ -129,17 +129,14 @@ ARGUMENTS: dict[str, Argument] = {
     "speculative_model": _inside("speculative_config", "model"),
     "num_speculative_tokens": _inside("speculative_config", "num_speculative_tokens", _loaded),
     **_each("headless!", "a server without its APIs, except on a node whose --node-rank is above 0"),
-    **_each(
-        "enable_sleep_mode! sleep_mode_backend sleep_mode_offload_cudagraph! sleep_preserve_parameter_names+",
-        "sleep mode",
-    ),
+    **_each("enable_sleep_mode! sleep_mode_backend sleep_mode_offload_cudagraph! sleep_preserve_parameter_names+"),
     **_each(
         """cpu_offload_gb cpu_offload_params+ offload_backend offload_group_size offload_num_in_group offload_params+
         offload_prefetch_step""",
         "weights that stay in host memory",
         *("0", "0.0", "auto"),
     ),
-    **_each("kv_offloading_backend kv_offloading_size", "a prefix cache outside the device", "0", "0.0", "native"),
+    **_each("kv_offloading_backend", "LMCache; --kv-offloading-path keeps blocks in a folder", "native"),
     **_each("kv_cache_dtype_skip_layers+", "a cache type for each layer"),
     **_each("max_num_queued_tokens", "a limit on the queue's tokens; use --max-queue-size"),
     **_each("video_pruning_method video_pruning_rate", "pruning of a video's tokens", "0", "0.0"),
@@ -151,7 +148,6 @@ ARGUMENTS: dict[str, Argument] = {
         show_hidden_metrics_for_version""",
         "these metrics, traces and profiles",
     ),
-    **_each("sse_keep_alive_interval", "keep-alive events in streams", "0", "0.0"),
     **_each("fingerprint_mode fingerprint_value", "system_fingerprint in replies", "none"),
     **_each(
         "cohere_format cohere_is_reasoning_model! enable_offline_docs!", "Cohere's chat API, and pages of API docs"
@@ -178,15 +174,14 @@ ARGUMENTS: dict[str, Argument] = {
     **_each("enable_mm_embeds! enable_prompt_embeds! mm_tensor_refs_config", "embeddings as input"),
     **_each(
         """aux_output_config enable_per_request_metrics! enable_return_routed_experts! enable_trace_replay!
-        per_request_spec_decode_metrics return_sampling_mask! weight_transfer_config""",
-        "outputs and weight updates for training",
+        per_request_spec_decode_metrics return_sampling_mask!""",
+        "these outputs",
         "none",
     ),
-    **_each("logprobs_mode", "logprobs after sampling controls", "raw_logprobs"),
     **_each(
         """anthropic_disabled_thinking_effort
         enable_force_include_usage! exclude_tools_when_tool_choice_none! masked_token_ids+ reasoning_config
-        reasoning_effort_map response_role return_tokens_as_token_ids! tool_strict_level watermark_config""",
+        reasoning_effort_map response_role tool_strict_level watermark_config""",
         "server-wide defaults for request fields",
         "assistant",
     ),

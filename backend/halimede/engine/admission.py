@@ -12,7 +12,7 @@ from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.engine.sequence import Sequence
 from halimede.protocol.errors import InvalidRequest, context_overflow
-from halimede.protocol.params import MAX_BANNED_TOKENS
+from halimede.protocol.params import MAX_BANNED_TOKENS, MAX_LOGPROBS
 from halimede.protocol.request import EngineRequest, FinishReason, Media, Outbox
 from halimede.protocol.step import SamplingMetadata
 
@@ -22,11 +22,11 @@ def make_sequence(
 ) -> Sequence:
     """The sequence for a valid request. `capacity` is the number of tokens that the whole KV cache holds."""
     params = request.params.model_copy(deep=bool(request.params.logit_bias or request.params.stop_token_ids))
-    _check_options(request, checkpoint.vocab_size, config.logprobs_limit)
+    _check_options(request, checkpoint.vocab_size, MAX_LOGPROBS if request.beam_step else config.logprobs_limit)
     room = checkpoint.max_model_len - (params.max_tokens != 0)
-    tokens, media = _fit_prompt(
-        request, min(room, config.max_input_len or room), config.truncation, checkpoint.max_model_len
-    )
+    if config.max_input_len and not request.beam_step:
+        room = min(room, config.max_input_len)
+    tokens, media = _fit_prompt(request, room, config.truncation, checkpoint.max_model_len)
     _check_ids("prompt", tokens, checkpoint.vocab_size)
 
     # The last token of an output is never run, so it needs no room in the cache.
@@ -61,7 +61,12 @@ def make_sequence(
         limit_reason=FinishReason.OUTPUT_LIMIT if length + asked <= longest else FinishReason.SEQUENCE_LIMIT,
         ends=ends,
         sampling=SamplingMetadata(
-            params, seed, length, banned=sorted(ends) if params.min_tokens else (), second=request.second
+            params,
+            seed,
+            length,
+            banned=sorted(ends) if params.min_tokens else (),
+            second=request.second,
+            logprobs_mode="raw_logprobs" if request.beam_step else config.logprobs_mode,
         ),
         constraint=request.constraint,
         media=media,

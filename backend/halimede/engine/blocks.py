@@ -6,7 +6,7 @@ is cached under a SHA-256 of the salt and all the tokens and images up to its en
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from hashlib import sha256
 
 from halimede.engine.sequence import Sequence
@@ -45,18 +45,29 @@ class BlockPool:
     def used(self) -> int:
         return self.size - self.available
 
-    def lookup(self, seq: Sequence) -> int:
-        """How many of the sequence's tokens need not be computed. Other threads may ask too."""
+    def lookup(self, seq: Sequence, elsewhere: Container[Key] = ()) -> int:
+        """How many of its tokens need not be computed, also with pages from `elsewhere`. Other threads may ask too."""
+
+        def has(index: int, place: int) -> bool:
+            return self._has(key := self._key(seq, index, place)) or key in elsewhere
+
         end = self._reusable(seq)
         for index, group in enumerate(self.groups):
             if not group.bounded:
-                missing = (place for place in range(end // group.span) if not self._has(seq, index, place))
+                missing = (place for place in range(end // group.span) if not has(index, place))
                 end = next(missing, end // group.span) * group.span
         bounded = [(index, group) for index, group in enumerate(self.groups) if group.bounded]
         for position in range(end - end % self._stride, 0, -self._stride):
-            if all(self._has(seq, index, place) for index, g in bounded for place in reversed(g.read_at(position))):
+            if all(has(index, place) for index, g in bounded for place in reversed(g.read_at(position))):
                 return position
         return 0
+
+    def lacking(self, seq: Sequence) -> list[Key]:
+        """Of the pages that could take it further than `lookup` does."""
+        cached, end = self.lookup(seq), self.resume_point(len(seq.tokens))
+        places = [range(group.read_at(cached).start, end // group.span) for group in self.groups]
+        keys = (self._key(seq, index, place) for index, own in enumerate(places) for place in own)
+        return [key for key in keys if not self._has(key)]
 
     def next_hash(self, seq: Sequence, computed: int) -> bytes | None:
         """Of the next prefix that it could resume from, or None if it must run those tokens for their logits."""
@@ -156,6 +167,17 @@ class BlockPool:
     def blocks_of(self, page: int) -> list[int]:
         return self._blocks[page]
 
+    def key_of(self, page: int) -> Key:
+        return self._keys[page]
+
+    def forget_cache(self) -> None:
+        """Pages that are in use stay with their users."""
+        for page in self._evictable:
+            self._dissolve(page)
+        self._by_key, self._keys, self.cached = {}, {}, 0
+        self._evictable.clear()
+        self.host.clear()
+
     def cache(self, key: Key, page: int) -> None:
         """Add a full page to the cache, unless another with its key is there."""
         if key not in self._by_key:
@@ -174,8 +196,8 @@ class BlockPool:
             for place in group.read_at(position):
                 yield self._key(seq, index, place)
 
-    def _has(self, seq: Sequence, index: int, place: int) -> bool:
-        return (key := self._key(seq, index, place)) in self._by_key or key in self.host
+    def _has(self, key: Key) -> bool:
+        return key in self._by_key or key in self.host
 
     def _cover(self, seq: Sequence, index: int, tokens: int) -> None:
         group = self.groups[index]

@@ -5,10 +5,10 @@ import itertools
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import as_completed
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from loguru import logger
 
@@ -17,16 +17,23 @@ from halimede.config.engine import EngineConfig
 from halimede.config.lora import lora_limits
 from halimede.engine.adapters import AdapterGate
 from halimede.engine.admission import make_sequence
+from halimede.engine.control import Control
+from halimede.engine.gate import run_job
+from halimede.engine.offload import OffloadGate
 from halimede.engine.queue import RequestQueue
 from halimede.engine.replica import MakeGate, Replica, StartExecutor
+from halimede.engine.sequence import Sequence
 from halimede.protocol.cache import token_capacity
 from halimede.protocol.errors import ErrorKind, RequestError, timed_out
 from halimede.protocol.histogram import Counts, Histogram
+from halimede.protocol.jobs import Job
 from halimede.protocol.request import Adapter, EngineOutput, EngineRequest, EngineStats, Outbox
 from halimede.protocol.step import Footprint
 
 if TYPE_CHECKING:
     from halimede.engine.kv_transfer.connector import Connector
+
+_STORE_SECONDS = 3.0  # that a shutdown waits for blocks on their way to a cache tier
 
 
 @dataclass(order=True, slots=True)
@@ -46,9 +53,10 @@ class Engine:
         start: StartExecutor,
         stop: Callable[[], None] | None = None,
         connector: "Connector | None" = None,
+        control: Control | None = None,
     ) -> None:
         """Blocks until every replica serves, and raises what stopped one from loading. `close` ends with `stop`."""
-        self._stop, self.connector = stop, connector
+        self.on_close, self.connector = [stop] if stop else [], connector
         self.config = config
         self.checkpoint = checkpoint
         self._queue = RequestQueue(config.max_queue_size)
@@ -62,15 +70,21 @@ class Engine:
         gates: list[MakeGate] = [connector.gate] if connector else []
         if limits := lora_limits(config, checkpoint):
             gates.append(partial(AdapterGate, limits.slots))
+        if config.offloads:
+            gates.append(OffloadGate)
+        self.control = control or Control()
         self._replicas = [
-            Replica(index, config, self._queue, start, self._wake, gates) for index in range(config.data_parallel_size)
+            Replica(index, config, self._queue, start, self._wake, gates, self.control)
+            for index in range(config.data_parallel_size)
         ]
+        self.control.attach(self._queue, self._replicas)
         try:
             loads = [load.result() for load in as_completed(replica.loaded for replica in self._replicas)]
         except BaseException:
             self.close()
             raise
         self._capacity = min(token_capacity(can.cache_groups(config.block_size), can.num_blocks) for can, _ in loads)
+        self.footprint = loads[0][1]
         self._timer.start()
         logger.info("{}", _summary(config, loads[0][1], self._capacity, loads[0][0].num_blocks))
         if self._capacity < checkpoint.max_model_len - 1:
@@ -105,7 +119,7 @@ class Engine:
         request = replace(request, ticket=self.ticket()) if request.ticket is None else request
         seq = make_sequence(next(self._ids), request, outbox, self.config, self.checkpoint, self._capacity)
         try:
-            self._queue.put(seq)
+            self._queue.put(seq, continues=request.beam_step > 1)
         finally:  # only now does "not open" mean that it has ended, or was refused
             if self.connector:
                 self.connector.expect(seq, partial(self._queue.open.__contains__, seq.id))
@@ -113,10 +127,22 @@ class Engine:
             self._expire_at(time.monotonic() + min(request.timeout, threading.TIMEOUT_MAX), seq.id)
         return seq.id
 
-    def cancel(self, request_id: int) -> None:
-        """End a request within a step, with ErrorKind.CANCELLED. Nothing happens if it has ended."""
+    def examine(self, request: EngineRequest) -> Sequence:
+        """What `submit` would queue, or its refusal."""
+        return make_sequence(-1, request, Outbox(lambda _: None), self.config, self.checkpoint, self._capacity)
+
+    def on_every_replica(self, job: Callable[[int], Job[Any]]) -> None:
+        """Runs the job that is made for each one's number, all at once. Raises LoadError or RequestError."""
+        executors = [replica.executor for replica in self._replicas if replica.executor]
+        if len(executors) < len(self._replicas):
+            raise RequestError(ErrorKind.UNAVAILABLE, "a replica does not serve")
+        with ThreadPoolExecutor(len(executors)) as threads:
+            list(threads.map(run_job, executors, map(job, itertools.count())))
+
+    def cancel(self, request_id: int, error: RequestError | None = None) -> None:
+        """End a request within a step, by default with ErrorKind.CANCELLED. Nothing happens if it has ended."""
         if seq := self._queue.open.get(request_id):
-            seq.abort = seq.abort or RequestError(ErrorKind.CANCELLED, "the request was cancelled")
+            seq.abort = seq.abort or error or RequestError(ErrorKind.CANCELLED, "the request was cancelled")
             if not seq.started:
                 self._expire_at(0, seq.id)
 
@@ -168,10 +194,15 @@ class Engine:
         with self._clock:
             self._closing = True
             self._queue.refuse(error)
+        drain_seconds = 0 if self.control.halted else drain_seconds
         drained_by = time.monotonic() + drain_seconds
         self._queue.drain(drain_seconds)
         if self.connector:
             self.connector.drain(drained_by - time.monotonic())
+        stored_by = time.monotonic() + _STORE_SECONDS
+        while any(replica.busy for replica in self._replicas) and time.monotonic() < stored_by:
+            time.sleep(0.01)
+        self.control.closed = True
         for replica in self._replicas:
             replica.stop()
         for replica in self._replicas:
@@ -181,8 +212,8 @@ class Engine:
         self._wake()
         if self.connector:
             self.connector.close()
-        if self._stop:
-            self._stop()
+        while self.on_close:
+            self.on_close.pop()()
 
     def _wake(self) -> None:
         with self._clock:

@@ -13,6 +13,11 @@ from halimede.protocol.step import Executor
 class Gate:
     """It serves one scheduler, on that scheduler's thread. Its own threads call `Scheduler.wake` to get a `poll`."""
 
+    @property
+    def busy(self) -> bool:
+        """Whether it has pinned blocks that it will soon give back, or work that a shutdown should wait for."""
+        return False
+
     def holds(self, seq: Sequence) -> bool:
         """Whether this sequence must wait. If so, it is parked until `poll` names it, and is then asked about again."""
         return False

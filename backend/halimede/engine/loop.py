@@ -28,6 +28,10 @@ class StepLoop:
         self._collect()
         return True
 
+    def drain(self) -> None:
+        while self._flying:
+            self._collect()
+
     def _masks(self, step: ScheduledStep) -> np.ndarray:
         """The model is running meanwhile."""
         while step.ahead and len(self._flying) > 1:

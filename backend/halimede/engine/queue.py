@@ -32,6 +32,7 @@ class RequestQueue:
         self.shares = Shares()
         self._routed: dict[Consumer, list[Sequence]] = {}  # per serving replica: sequences left for its next step
         self._refusal: RequestError | None = None
+        self.paused: RequestError | None = None  # new sequences get it, though the engine is well
 
     def __len__(self) -> int:
         with self._changed:
@@ -41,11 +42,12 @@ class RequestQueue:
     def served(self) -> bool:
         return bool(self._routed) and self._refusal is None
 
-    def put(self, seq: Sequence) -> None:
+    def put(self, seq: Sequence, continues: bool = False) -> None:
+        """One that `continues` a request that was let in is refused only by an engine that cannot serve."""
         with self._changed:
-            if self._refusal:
-                raise RequestError(self._refusal.kind, self._refusal.message)
-            if len(self) >= self._capacity and not self.shares.has_room(seq, self._capacity):
+            if refusal := self._refusal or (None if continues else self.paused):
+                raise RequestError(refusal.kind, refusal.message)
+            if not continues and len(self) >= self._capacity and not self.shares.has_room(seq, self._capacity):
                 raise RequestError(ErrorKind.OVERLOADED, f"{self._capacity} requests are already waiting")
             self.open[seq.id] = seq
             self.shares.join(seq)
@@ -125,6 +127,23 @@ class RequestQueue:
     def enlist(self, consumer: Consumer) -> None:
         with self._changed:
             self._routed[consumer] = []
+
+    def hand_over(self, old: Consumer, new: Consumer) -> None:
+        """To a replica's next scheduler."""
+        with self._changed:
+            if old not in self._routed:
+                raise Dismissed
+            self._routed[new] = self._routed.pop(old)
+            for seq in self.open.values():
+                if seq.owner is old:
+                    seq.owner = new
+
+    def abort_all(self, error: RequestError) -> None:
+        """Those that a scheduler has claimed end with its next turn."""
+        for seq in list(self.open.values()):
+            seq.abort = seq.abort or error
+            if self.claim(seq):
+                self.end(seq, EngineOutput(error=seq.abort))
 
     def dismiss(self, consumer: Consumer, error: RequestError) -> None:
         """A replica is gone: fail the sequences that it had started, and keep the others."""

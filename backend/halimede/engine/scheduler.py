@@ -35,6 +35,7 @@ from halimede.protocol.step import (
     StepResult,
     table,
 )
+from halimede.protocol.weights import FIRST_VERSION
 
 LOAD_IN_TOKENS = 64  # between replicas, one more running sequence weighs as much as this many cached tokens
 PROMPTS_AT_ONCE = 8  # while a long prompt is being read, a short one can pass it and the rest of so many
@@ -73,6 +74,8 @@ class Scheduler:
         self.gates: list[Gate] = []
         self.parked: set[Sequence] = set()  # claimed too, and held by a gate
         self.woken = False
+        self._admits = self._runs = True  # see EngineState
+        self._version = FIRST_VERSION
         self._order: np.ndarray | None = None  # the slots of `running`, until it changes
         self._bounded = any(group.bounded for group in self.pool.groups)
         self._grammars = GrammarPacing(slots, clock)
@@ -114,6 +117,9 @@ class Scheduler:
         if result.open_slots != step.open_slots:
             raise RuntimeError(f"the runner holds {result.open_slots} sequences, and should hold {step.open_slots}")
         self._drafter.timed(step.began, len(result.tokens) * step.decodes, step.chain if step.decodes else None)
+        if not step.decodes:
+            self._totals.prompt_step_tokens += int(chunks[COUNT].sum())
+            self._totals.prompt_step_seconds += self._drafter.now() - step.began
         slots, ends = chunks[SLOT].astype(np.intp), step.plan.logit_counts.cumsum()
         if step.plan.unconfirmed is not None:  # where they really began is known by now
             chunks = chunks.copy()
@@ -146,7 +152,24 @@ class Scheduler:
     @property
     def stalled(self) -> bool:
         """After a turn that ran nothing: whether some sequence waits for a gate or for blocks."""
-        return bool(self.running or self.waiting or self.parked or (self._full and self._queue.first(self)))
+        held = self.running or self.waiting or self.parked
+        return bool(held or not self._admits or (self._full and self._queue.first(self)))
+
+    def follow(self, admits: bool, runs: bool, version: str) -> None:
+        """With no step in flight. Sequences that may not run are preempted."""
+        self._admits, self._runs, self._version = admits, runs, version
+        self.slots.bare[:] = False  # so that each one's next output names the version
+        while self.running and not runs:
+            self._preempt(_Budget(0, 0, len(self.running)))
+
+    def take_over(self, old: "Scheduler") -> None:
+        """Its sequences have no pages."""
+        self._queue.hand_over(old, self)
+        self.waiting = sorted([*old.waiting, *old.parked])
+        for seq in self.waiting:
+            seq.published = 0
+            if seq.prompt_scores:
+                seq.prompt_scores = []
 
     def wake(self) -> None:
         """Have `schedule` called soon. Any thread may ask."""
@@ -208,6 +231,7 @@ class Scheduler:
         self._publish(seq)
         if output is None:
             return
+        output.version = self._version
         if self._can.pending_tokens:
             s.sent[slot] = len(seq.tokens)
         s.bare[slot] = seq.constraint is None and output.logprobs is None
@@ -362,6 +386,8 @@ class Scheduler:
         return started
 
     def _first_waiting(self) -> Sequence | None:
+        if not self._admits:
+            return next((seq for seq in self.waiting if seq.started and self._runs), None)
         own, queued = self.waiting if self._queue.shares.several else self.waiting[:1], self._queue.first(self)
         return min([*own, queued] if queued else own, key=rank) if own else queued
 

@@ -52,6 +52,10 @@ class HostSpace:
     def discard(self, key: Key) -> None:
         self._free += self._held.pop(key, ())
 
+    def clear(self) -> None:
+        for key in list(self._held):
+            self.discard(key)
+
     def flush(self, plan: StepPlan) -> None:
         """Move the copies into a plan. Copies out run first, so a host block that it reads is free only after it."""
         if self.pending:

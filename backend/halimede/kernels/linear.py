@@ -9,7 +9,7 @@ from torch import Tensor
 
 from halimede.kernels.layers import Activation
 from halimede.kernels.memory import WeightMemory
-from halimede.kernels.weights.formats import Format, LazyWeight, Part
+from halimede.kernels.weights.formats import Format, Part
 from halimede.kernels.weights.lora import Lora
 
 Rows = TypeVar("Rows")
@@ -56,7 +56,6 @@ class Matrix:
     gated: bool
     scale: float
     limit: float
-    sources: Sequence[LazyWeight] = ()
     lora: Lora | None = None
     estimate: "Matrix | None" = None  # of an output head: a copy with fewer bits
 
@@ -104,7 +103,10 @@ class LinearMethod(ABC, Generic[OpsT, Rows, Routes]):
 
     @abstractmethod
     def load(self, parts: Sequence[Part], gated: bool, memory: WeightMemory) -> dict[str, Tensor]:
-        """Packs a part for each expert. If `gated`, the first half of its outputs are the gates."""
+        """Packs a part for each expert. If `gated`, the first half of its outputs are the gates.
+
+        What it takes from `memory` may hold an earlier load's weights, which these then replace in place.
+        """
 
     @abstractmethod
     def apply(self, ops: OpsT, segment: Segment, product: Product[Rows, Routes]) -> None:
@@ -119,16 +121,3 @@ class LinearMethod(ABC, Generic[OpsT, Rows, Routes]):
     ) -> Tensor | None:
         """`bias` is [experts, outputs]."""
         return None if bias is None else bias.to(memory.device, memory.dtype, copy=True).contiguous()
-
-    def reload(self, weights: PackedWeights, parts: Sequence[Part], gated: bool, memory: WeightMemory) -> bool:
-        """Packs new values where the old ones lie. False, with nothing changed, if they do not fit there."""
-        fresh = self.load(parts, gated, WeightMemory(memory.device, memory.dtype))
-        old = weights.tensors
-        if any(
-            name not in old or (old[name].shape, old[name].dtype) != (new.shape, new.dtype)
-            for name, new in fresh.items()
-        ):
-            return False
-        for name, values in fresh.items():
-            old[name].copy_(values)
-        return True

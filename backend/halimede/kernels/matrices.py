@@ -1,7 +1,7 @@
-"""Loads a model's matrices through a back end's linear methods, and knows each by its names in the checkpoint."""
+"""Loads a model's matrices through a back end's linear methods."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -26,7 +26,6 @@ class MatrixStore:
     ) -> None:
         """Weights that are not quantized are rounded to `dtype`."""
         self.memory, self.dtype, self.adapters = memory, dtype, adapters
-        self.by_name: dict[str, list[Matrix]] = defaultdict(list)  # a matrix may hold several tensors, or part of one
         self.formats: Counter[str] = Counter()  # weights, by the name of their format
         self.loras: list[Lora] = []
         self._methods = {method.name: method for method in methods}
@@ -52,22 +51,13 @@ class MatrixStore:
         """The head as an embedding too. Each has adapters of its own."""
         return self.with_lora(replace(head, lora=None), [table])
 
-    def reload(self, names: Iterable[str]) -> bool:
-        """Reads these tensors' matrices again. True if all stay where they were; else steps must be compiled again."""
-        in_place = True
-        for matrix in {id(matrix): matrix for name in names for matrix in self.by_name[name]}.values():
-            for segment, parts in zip(matrix.segments, self.read(matrix.sources, matrix), strict=True):
-                in_place &= self.refill(segment, parts, matrix.gated)
-            self.refresh(matrix)
-        return in_place
-
     def keep_packed(self, source: str) -> None:
         """Allows packed matrices to be kept for the next start. `source` names all that they are made from."""
 
     def finish(self, complete: bool) -> None:
         """Loading has ended."""
 
-    def read(self, weights: Sequence[Weight], layer: Linear | Matrix) -> list[Sequence[Part]]:
+    def read(self, weights: Sequence[Weight], layer: Linear) -> list[Sequence[Part]]:
         """For each segment, every expert's part."""
         whole = len(weights) > 1 or (layer.gated and self.fuses_gates)
         return list(zip(*segments(weights, whole, self.dtype), strict=True))
@@ -88,28 +78,12 @@ class MatrixStore:
             bias = torch.stack(biases)[:, first : first + weights.outputs] if biases else None
             parts.append(Segment(method, weights, first, method.load_bias(bias, weights, layer.gated, self.memory)))
             first += weights.outputs
-        sources = [expert.weight for expert in experts if isinstance(expert.weight, LazyWeight)]
-        return Matrix(parts, layer.activation, layer.gated, float(layer.scale), float(layer.limit), sources)
+        return Matrix(parts, layer.activation, layer.gated, float(layer.scale), float(layer.limit))
 
     def register(self, matrix: Matrix) -> Matrix:
-        names = {source.name for source in matrix.sources}
-        for name in names.union(origin.name for source in matrix.sources for origin in source.origins):
-            self.by_name[name].append(matrix)
         for weights in (segment.weights for segment in matrix.segments):
             self.formats[weights.name] += weights.count * weights.outputs * weights.inputs
         return matrix
-
-    def refill(self, segment: Segment, parts: Sequence[Part], gated: bool) -> bool:
-        weights = segment.weights
-        if replace(weights, tensors={}) != _describe(weights.method, parts, {}):
-            raise ValueError(f"new weights must have the shape and the format of the old, which is {weights.name}")
-        if segment.method.reload(weights, parts, gated, self.memory):
-            return True
-        weights.tensors = segment.method.load(parts, gated, self.memory)
-        return False
-
-    def refresh(self, matrix: Matrix) -> None:
-        """After a reload: makes again, in place, what was derived from the weights."""
 
     def make_lora(self, weights: Sequence[LazyWeight], by_head: bool, room: AdapterRoom) -> Lora:
         return Lora(weights, by_head, room, self.memory.device, self.memory.dtype)

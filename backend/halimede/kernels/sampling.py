@@ -22,7 +22,7 @@ NONE_ALLOWED = -2
 WATERMARK_BIAS = 2.0
 HUGE = 1e30  # extreme temperatures and penalties saturate here, where float32 still orders them
 
-SLOT, POSITION, PROMPT, FORCED, TOP, TOP_K, BIASES, BANNED, MASK, GREEN = range(10)
+SLOT, POSITION, PROMPT, FORCED, TOP, TOP_K, BIASES, BANNED, MASK, GREEN, MODE = range(11)
 """The int32 columns of `SamplingRows.table`.
 
 SLOT            the sequence's row in `SamplingState`
@@ -32,8 +32,10 @@ FORCED          1 to score the token that is already at that position, instead o
 TOP             give logprobs with this many alternatives, or none if it is -1
 BIASES, BANNED  how many of the slot's apply
 MASK, GREEN     rows of `SamplingRows.masks`, or -1: the tokens that a grammar allows, and that the watermark favours
+MODE            of its logprobs: PROCESSED ones are of the distribution that is drawn from, and LOGITS not normalised
 """
-INVERSE, TOP_P, MIN_P, TYPICAL_P, REPETITION, FREQUENCY, PRESENCE, UNIFORM, WIDTH = range(10, 19)
+PROCESSED, LOGITS = 1, 2
+INVERSE, TOP_P, MIN_P, TYPICAL_P, REPETITION, FREQUENCY, PRESENCE, UNIFORM, WIDTH = range(11, 20)
 """Its float32 columns. INVERSE is 1 / temperature, or 0 for greedy. The token drawn is the one at the point UNIFORM of
 the cumulative distribution."""
 
@@ -91,6 +93,11 @@ class Sampler(ABC):
     @abstractmethod
     def sample(self, logits: Tensor, rows: SamplingRows) -> SamplerOutput:
         """A token for each row of `logits`, which may be overwritten."""
+
+
+def alternatives(tokens: list[int], logprobs: list[float]) -> list[tuple[int, float]]:
+    """Without those that a cut has ruled out."""
+    return [(token, logprob) for token, logprob in zip(tokens, logprobs, strict=False) if logprob > -np.inf]
 
 
 def mask_bytes(vocab_size: int) -> int:

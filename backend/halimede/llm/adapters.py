@@ -76,6 +76,17 @@ class AdapterRegistry:
                 raise InvalidRequest("lora_path", str(error)) from None
             self._sources[name], self._named[name] = path, adapter
 
+    def take_over(self, old: "AdapterRegistry") -> None:
+        """Those that clients have loaded into an earlier version. Raises LoadError if one does not suit this one."""
+        for name, path in old._sources.copy().items():
+            if name not in old._configured and name not in self._named:
+                try:
+                    self.add(name, path)
+                except InvalidRequest as error:
+                    raise LoadError(
+                        f"the loaded adapter {name!r:.80} must be unloaded first: {error.message}"
+                    ) from None
+
     def ensure(self, request: LoRARequest) -> str:
         """The key that `find` gives it for. Its name alone then stands for the adapter that was last read under it."""
         if not isinstance(request, LoRARequest):

@@ -4,8 +4,8 @@ import sys
 import threading
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
@@ -14,11 +14,13 @@ from loguru import logger
 from halimede.config.checkpoint import Checkpoint, open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.extras import MissingExtra, require_torch
+from halimede.config.host import available_memory
 from halimede.config.kv_transfer import read_transfer
 from halimede.config.layout import Layout, plan_layout
 from halimede.config.lora import named_adapters
 from halimede.config.numa import numa_nodes, suggest_layout
 from halimede.config.speculation import open_draft, read_speculation, with_verifier
+from halimede.engine.control import Control
 from halimede.engine.engine import Engine
 from halimede.engine.replica import Fuse
 from halimede.llm.draft import check_draft
@@ -26,6 +28,7 @@ from halimede.processing.input_processor import sampling_defaults
 from halimede.processing.replies.formats import check_parser_names
 from halimede.protocol.errors import LoadError
 from halimede.protocol.step import Executor
+from halimede.protocol.weights import WeightUpdate
 from halimede.workers.group import RankGroup
 from halimede.workers.identity import cache_identity, identity
 from halimede.workers.rendezvous import Rendezvous
@@ -73,11 +76,14 @@ def check_settings(config: EngineConfig) -> Layout:
 
     check_loadable(config, checkpoint)
     needs_ranks(config, checkpoint, layout)
+    if config.kv_offloading_size * 2**30 > (memory := available_memory()):
+        raise LoadError(f"kv_offloading_size: is more than the {memory / 2**30:.1f} GiB of memory that are free")
     return layout
 
 
 def _start(config: EngineConfig, checkpoint: Checkpoint, layout: Layout, in_process: bool) -> Engine:
     from halimede.models.registry import is_native
+    from halimede.models.weights.files import fingerprints
     from halimede.runner.loading.defaults import accelerator, with_device_defaults
     from halimede.runner.loading.platform import check_context, choose_device
     from halimede.runner.loading.select import needs_ranks
@@ -93,20 +99,33 @@ def _start(config: EngineConfig, checkpoint: Checkpoint, layout: Layout, in_proc
     def promised() -> int:
         return sum(engine.promised_bytes for engine in _engines.copy() if engine.config is not config)
 
+    def check_source(update: WeightUpdate | None) -> None:
+        folder, earlier = (Path(update.folder), update.fingerprints) if update else (checkpoint.path, first_files)
+        if fingerprints(folder) != earlier:
+            raise LoadError(f"{folder}: its weights have been changed or removed since they were loaded; update them")
+
+    def wanted() -> Checkpoint:
+        """A replica that restarts takes the latest weights."""
+        if update := control.wanted.residency.update:
+            check_source(update)
+        return replace(checkpoint, update=update)
+
     def start_runner(replica: int, fuse: Fuse) -> Executor:
         for index in layout.devices.values() if accelerated else ():
             check_context(choose_device(config, index))
-        return ModelRunner(config, checkpoint, device_index=layout.devices[0, 0], promised=promised())
+        return ModelRunner(config, wanted(), device_index=layout.devices[0, 0], promised=promised())
 
+    def start_ranks(replica: int, fuse: Fuse) -> Executor:
+        return RankGroup(config, wanted(), layout, rendezvous, promised, replica, fuse)
+
+    control, first_files = Control(check_source), fingerprints(checkpoint.path)
     if not needs_ranks(config, checkpoint, layout, accelerated and not in_process and sys.platform == "linux"):
-        return Engine(config, checkpoint, start_runner, None, _connector(config, checkpoint))
+        return Engine(config, checkpoint, start_runner, None, _connector(config, checkpoint), control)
     if sys.platform != "linux":
         raise LoadError("tensor, pipeline and data parallel sizes: more than one rank needs Linux")
     rendezvous = Rendezvous(config, layout, identity(config, checkpoint, layout)) if layout.nnodes > 1 else None
-    start_ranks = partial(RankGroup, config, checkpoint, layout, rendezvous, promised)
-    return Engine(
-        config, checkpoint, start_ranks, rendezvous.close if rendezvous else None, _connector(config, checkpoint)
-    )
+    stop = rendezvous.close if rendezvous else None
+    return Engine(config, checkpoint, start_ranks, stop, _connector(config, checkpoint), control)
 
 
 def _connector(config: EngineConfig, checkpoint: Checkpoint) -> "Connector | None":

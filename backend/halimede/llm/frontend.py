@@ -18,6 +18,8 @@ from halimede.llm.adapters import AdapterRegistry
 from halimede.llm.metrics import Totals
 from halimede.llm.reply_size import bound_reply
 from halimede.llm.request_log import RequestLog
+from halimede.llm.rollouts.remote import answer_control
+from halimede.llm.rollouts.rollouts import Rollouts
 from halimede.llm.stream import RequestStream
 from halimede.processing.input_processor import InputProcessor
 from halimede.processing.output_processor import OutputProcessor
@@ -28,15 +30,16 @@ from halimede.protocol.request import Tenant, Transfer
 from halimede.version import __version__
 
 # Requests are prepared on threads of their own kind, so that none waits for a slower kind.
-_THREADS = {"text": 2, "long text": 2, "media": 4, "video": 4, "grammar": 4, "adapter": 1}
+_THREADS = {"text": 2, "long text": 2, "media": 4, "video": 4, "grammar": 4, "adapter": 1, "control": 8}
 _LONG_CHARACTERS = 50_000
 
 
 class Frontend:
-    def __init__(self, engine: Engine, instance: tuple[int, int] = (0, 1)) -> None:
-        self.engine, self.totals, self._instance = engine, Totals(), instance
+    def __init__(self, engine: Engine, instance: tuple[int, int] = (0, 1), totals: Totals | None = None) -> None:
+        self.engine, self.totals, self._instance = engine, totals or Totals(), instance
         self.inputs = InputProcessor(engine.config, engine.checkpoint)
         self.adapters = AdapterRegistry(engine)
+        self.rollouts = Rollouts(engine)
         self._pools = {name: ThreadPoolExecutor(count, f"halimede-{name}") for name, count in _THREADS.items()}
         self._room = threading.Semaphore(max(engine.config.max_queue_size, 64))  # requests not yet tokenized
         self.draining = False  # new requests are refused, and those that are open go on
@@ -83,10 +86,13 @@ class Frontend:
             stream.fail(error)
         return stream
 
+    def has_call(self, call_id: str) -> bool:
+        return call_id in self._by_id
+
     def close(self) -> None:
         """Hand the requests already opened to the engine, and refuse new ones. The engine stays open."""
-        for pool in self._pools.values():
-            pool.shutdown()
+        for name, pool in self._pools.items():
+            pool.shutdown(wait=name != "control")  # which may wait for requests, or for a trainer
 
     def _log(self, request_id: str) -> RequestLog | None:
         config = self.engine.config
@@ -120,6 +126,11 @@ class Frontend:
                 self._pool(request, stream)
             elif isinstance(request, schema.AdapterRequest):
                 self._update_adapters(request, stream)
+            elif isinstance(request, schema.ControlRequest):
+                self._need_one_instance("action")
+                stream.answer({"result": answer_control(self.rollouts, self.engine.config, request), "final": True})
+            elif isinstance(request, schema.UpgradeRequest):
+                raise InvalidRequest("op", "only a server can be upgraded")
             else:
                 stream.answer(self._answer(request))
         except RequestError as error:
@@ -140,7 +151,10 @@ class Frontend:
             )
         if bounded:
             bound_reply(request, choices, self.engine.checkpoint.max_model_len, self.engine.config.output_cap)
-        stream.submit(choices, OutputProcessor(self.inputs, request, choices, handover))
+        length_penalty = request.sampling.length_penalty if request.sampling.use_beam_search else None
+        if transfer and length_penalty is not None:
+            raise InvalidRequest("use_beam_search", "cannot be combined with kv_transfer_params")
+        stream.submit(choices, OutputProcessor(self.inputs, request, choices, handover), length_penalty)
 
     def _pool(self, request: schema.PoolRequest, stream: RequestStream) -> None:
         check_task(pooling := self.engine.checkpoint.pooling, request.task)
@@ -155,8 +169,7 @@ class Frontend:
             raise InvalidRequest(
                 "lora_name", "this server loads and unloads no adapters; see allow_runtime_lora_updating"
             )
-        if self._instance[1] > 1:
-            raise InvalidRequest("lora_name", "would reach only one of Triton's instances; use data_parallel_size")
+        self._need_one_instance("lora_name")
         if request.lora_path is not None:
             self.adapters.add(request.lora_name, request.lora_path, request.load_inplace)
             return stream.answer({"final": True})
@@ -169,6 +182,10 @@ class Frontend:
                 stream.answer({"final": True})
 
         answer_when_unused()
+
+    def _need_one_instance(self, field: str) -> None:
+        if self._instance[1] > 1:
+            raise InvalidRequest(field, "would reach only one of Triton's instances; use data_parallel_size")
 
     def _transfer(self, params: schema.KvTransferParams | None) -> tuple[Transfer | None, dict[str, Any] | None]:
         if not (params and (params.do_remote_decode or params.do_remote_prefill)):
@@ -231,6 +248,8 @@ class Frontend:
 def _pool_for(request: schema.AnyRequest) -> str:
     if isinstance(request, schema.DetokenizeRequest) and len(request.token_ids) > _LONG_CHARACTERS:
         return "long text"
+    if isinstance(request, schema.ControlRequest):
+        return "control"
     if not isinstance(request, schema.PromptRequest):
         return "adapter" if isinstance(request, schema.AdapterRequest) else "text"
     if request.has_media:

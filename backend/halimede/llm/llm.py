@@ -4,7 +4,7 @@ import itertools
 import os
 import queue
 import weakref
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from copy import deepcopy
 from functools import cached_property, partial
@@ -15,18 +15,25 @@ from tqdm import tqdm
 
 from halimede.config.engine import EngineConfig
 from halimede.config.vllm import translate
+from halimede.engine.control import PauseMode, Tag
 from halimede.engine.engine import Engine
 from halimede.llm.assemble import start_engine
 from halimede.llm.frontend import Frontend
+from halimede.llm.inputs import Conversation, PromptInput, generate_request, prompt_batch, prompt_fields
 from halimede.llm.metrics import RequestMetrics
-from halimede.llm.outputs import PoolingRequestOutput, RequestOutput, pooled_outputs, request_output
+from halimede.llm.outputs import (
+    BeamSearchOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    beam_output,
+    pooled_outputs,
+    request_output,
+)
 from halimede.llm.stream import RequestStream
 from halimede.protocol import schema
-from halimede.protocol.errors import InvalidRequest, numbered
-from halimede.protocol.params import SamplingParams
+from halimede.protocol.errors import ErrorKind, InvalidRequest, RequestError, numbered
+from halimede.protocol.params import BeamSearchParams, SamplingParams
 
-PromptInput = str | Mapping[str, Any] | Sequence[int]
-Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 _Read = tuple[int, schema.Response, RequestMetrics]
 
@@ -51,7 +58,7 @@ class LLM:
         self.engine: Engine = start_engine(config)
         self._close = weakref.finalize(self, self.engine.close)
         try:
-            self._frontend = Frontend(self.engine)
+            self.frontend = Frontend(self.engine)
         except BaseException:
             self.close()
             raise
@@ -59,7 +66,7 @@ class LLM:
 
     @property
     def has_chat_template(self) -> bool:
-        return self._frontend.inputs.processor.chat_template is not None
+        return self.frontend.inputs.processor.chat_template is not None
 
     def get_tokenizer(self) -> Any:
         """transformers' class around a copy of the engine's tokenizer, with its chat template."""
@@ -69,7 +76,7 @@ class LLM:
     def _transformers_tokenizer(self) -> Any:
         from transformers import PreTrainedTokenizerFast
 
-        processor = self._frontend.inputs.processor
+        processor = self.frontend.inputs.processor
         own, template = processor.need_tokenizer("tokenizer"), processor.chat_template
         named = {name: own.named_tokens.get(name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}
         return PreTrainedTokenizerFast(
@@ -81,7 +88,7 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a request gets for the values that it leaves unset."""
-        return SamplingParams(**self._frontend.inputs.defaults, max_tokens=self.engine.config.max_new_tokens)
+        return SamplingParams(**self.frontend.inputs.defaults, max_tokens=self.engine.config.max_new_tokens)
 
     def generate(
         self,
@@ -92,7 +99,7 @@ class LLM:
         **options: Any,
     ) -> list[RequestOutput]:
         """An output for each prompt, in order. A prompt is a text, `{"prompt": ...}` or `{"prompt_token_ids": ...}`."""
-        return self._complete(self._with(options, _batch(prompts)), sampling_params, use_tqdm)
+        return self._complete(self._with(options, prompt_batch(prompts)), sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -111,12 +118,22 @@ class LLM:
         self, prompt: PromptInput, sampling_params: SamplingParams | None = None, **options: Any
     ) -> Generator[RequestOutput, None, None]:
         """One prompt's output in pieces. Closing the generator cancels the request."""
-        return self._stream(_request(self._with(options, [_prompt_fields(prompt)])[0], sampling_params, stream=True))
+        return self._stream(
+            generate_request(self._with(options, [prompt_fields(prompt)])[0], sampling_params, stream=True)
+        )
 
     def stream_chat(
         self, messages: Conversation, sampling_params: SamplingParams | None = None, **options: Any
     ) -> Generator[RequestOutput, None, None]:
-        return self._stream(_request(self._with(options, [{"messages": messages}])[0], sampling_params, stream=True))
+        return self._stream(
+            generate_request(self._with(options, [{"messages": messages}])[0], sampling_params, stream=True)
+        )
+
+    def beam_search(
+        self, prompts: Sequence[PromptInput], params: BeamSearchParams, *, use_tqdm: bool = False, **options: Any
+    ) -> list[BeamSearchOutput]:
+        """Each prompt's best `sequences`, in order."""
+        return list(map(beam_output, self.generate(prompts, params.sampling(), use_tqdm=use_tqdm, **options)))
 
     def embed(
         self, prompts: PromptInput | Sequence[PromptInput], *, use_tqdm: bool = False, **options: Any
@@ -125,13 +142,13 @@ class LLM:
 
         More `options` here are dimensions, use_activation, truncate_prompt_tokens and truncation_side.
         """
-        return self._pool("embed", self._with(options, _batch(prompts)), use_tqdm)
+        return self._pool("embed", self._with(options, prompt_batch(prompts)), use_tqdm)
 
     def classify(
         self, prompts: PromptInput | Sequence[PromptInput], *, use_tqdm: bool = False, **options: Any
     ) -> list[PoolingRequestOutput]:
         """Each prompt's `outputs.probs` and `outputs.label`."""
-        return self._pool("classify", self._with(options, _batch(prompts)), use_tqdm)
+        return self._pool("classify", self._with(options, prompt_batch(prompts)), use_tqdm)
 
     def score(
         self, data_1: str | Sequence[str], data_2: str | Sequence[str], /, *, use_tqdm: bool = False, **options: Any
@@ -146,10 +163,45 @@ class LLM:
     def tokenize(self, prompt: str | Conversation, **options: Any) -> list[int]:
         """The ids that `generate` would use for a text, or `chat` for a conversation."""
         fields = {"prompts": [prompt]} if isinstance(prompt, str) else {"messages": prompt}
-        return self._frontend.inputs.prompts(schema.validate(schema.TokenizeRequest, fields | options))[0][1].token_ids
+        return self.frontend.inputs.prompts(schema.validate(schema.TokenizeRequest, fields | options))[0][1].token_ids
 
     def detokenize(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
-        return self._frontend.inputs.detokenize(list(token_ids), skip_special_tokens)
+        return self.frontend.inputs.detokenize(list(token_ids), skip_special_tokens)
+
+    @property
+    def weight_version(self) -> str:
+        return self.frontend.rollouts.weight_version
+
+    def update_weights(self, named_tensors: Any, weight_version: str | None = None) -> str:
+        """Takes a checkpoint's folder, or tensors under transformers' names: pairs or a mapping, of any or all.
+
+        Returns their version once they serve. After a LoadError the old weights serve on.
+        """
+        return self.frontend.rollouts.update_weights(named_tensors, weight_version)
+
+    def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:
+        """Level 0 only stops. Level 1 frees the KV cache and moves the weights aside, and level 2 drops both."""
+        self.frontend.rollouts.sleep(level, mode)
+
+    def wake_up(self, tags: list[Tag] | None = None) -> None:
+        self.frontend.rollouts.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        return self.frontend.rollouts.is_sleeping()
+
+    def pause(self, mode: PauseMode = "abort", clear_cache: bool = True) -> None:
+        """Other threads' requests end with what they have, are waited for, or are kept until `resume`."""
+        self.frontend.rollouts.pause(mode, clear_cache)
+
+    def resume(self) -> None:
+        self.frontend.rollouts.resume()
+
+    def is_paused(self) -> bool:
+        return self.frontend.rollouts.is_paused()
+
+    def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
+        """`reset_connector` empties the cache tiers too."""
+        return self.frontend.rollouts.reset_prefix_cache(reset_running_requests, reset_connector)
 
     def close(self) -> None:
         """Stop the engine and free its memory. Open requests fail."""
@@ -168,14 +220,16 @@ class LLM:
         if len(each) != len(batch):
             raise InvalidRequest("lora_request", f"has {len(each)} entries for {len(batch)} prompts")
         distinct = {id(one): one for one in each if one is not None}
-        names = {key: {"lora_name": self._frontend.adapters.ensure(one)} for key, one in distinct.items()}
+        names = {key: {"lora_name": self.frontend.adapters.ensure(one)} for key, one in distinct.items()}
         return [fields | options | names.get(id(one), {}) for fields, one in zip(batch, each, strict=True)]
 
     def _complete(self, batch: list[dict[str, Any]], params: Params, use_tqdm: bool) -> list[RequestOutput]:
         each = params if isinstance(params, Sequence) else [params] * len(batch)
         if len(each) != len(batch):
             raise InvalidRequest("sampling_params", f"has {len(each)} entries for {len(batch)} prompts")
-        requests = [_request(fields, sampling, stream=False) for fields, sampling in zip(batch, each, strict=True)]
+        requests = [
+            generate_request(fields, sampling, stream=False) for fields, sampling in zip(batch, each, strict=True)
+        ]
         names = [str(next(self._numbers)) for _ in requests]
         with closing(self._run(requests)) as running:
             done: Iterator[_Read] = tqdm(running, total=len(requests)) if use_tqdm else running
@@ -201,7 +255,9 @@ class LLM:
 
     def _run(self, requests: Sequence[schema.GenerateRequest | schema.PoolRequest]) -> Generator[_Read, None, None]:
         """Each response with its request's index. They enter as others end, so any batch fits the queue."""
-        config, processor = self.engine.config, self._frontend.inputs.processor
+        if self.is_sleeping():  # it would wait for a call that only this thread may be about to make
+            raise RequestError(ErrorKind.UNAVAILABLE, "the engine is asleep; call wake_up")
+        config, processor = self.engine.config, self.frontend.inputs.processor
         room = min(config.max_queue_size, 2 * config.max_num_seqs * config.data_parallel_size)
         woken: queue.SimpleQueue[int] = queue.SimpleQueue()
         running: dict[int, RequestStream] = {}
@@ -214,7 +270,7 @@ class LLM:
                 while begun < len(requests):
                     if running and (sizes[begun] > room or not woken.empty() or processor.crowded):
                         break
-                    running[begun] = self._frontend.open_here(requests[begun], partial(woken.put, begun))
+                    running[begun] = self.frontend.open_here(requests[begun], partial(woken.put, begun))
                     room -= sizes[begun]
                     begun += 1
                 index = woken.get()
@@ -229,36 +285,3 @@ class LLM:
         finally:
             for stream in running.values():
                 stream.cancel()
-
-
-def _batch(prompts: Any) -> list[dict[str, Any]]:
-    batch = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-    return list(map(_prompt_fields, [batch] if batch and isinstance(batch[0], int) else batch))
-
-
-def _prompt_fields(prompt: Any) -> dict[str, Any]:
-    fields = dict(prompt) if isinstance(prompt, Mapping) else {"prompt": prompt}
-    text, ids = fields.pop("prompt", None), fields.pop("prompt_token_ids", None)
-    if text is None and ids is None:
-        raise InvalidRequest("prompt", "needs `prompt` or `prompt_token_ids`")
-    media = fields.pop("multi_modal_data", None) or {}
-    if not isinstance(media, Mapping) or media.keys() - {"image", "video"}:
-        raise InvalidRequest("multi_modal_data", "takes image and video, each one or a list; audio is not supported")
-    if "image" in media:
-        fields["images"] = media["image"] if isinstance(media["image"], list | tuple) else [media["image"]]
-    if "video" in media:
-        fields["videos"] = list(media["video"]) if _several_videos(media["video"]) else [media["video"]]
-    source = text if ids is None else ids
-    return {"prompts": [source.tolist() if hasattr(source, "tolist") else source], **fields}
-
-
-def _several_videos(given: Any) -> bool:
-    """As in vLLM, a list of PIL images or of frames' arrays is one video, and so are frames with their metadata."""
-    if not isinstance(given, list | tuple):
-        return False
-    return not any(isinstance(x, Mapping) or hasattr(x, "getbands") or getattr(x, "ndim", 0) == 3 for x in given)
-
-
-def _request(fields: dict[str, Any], params: SamplingParams | None, stream: bool) -> schema.GenerateRequest:
-    own = {"sampling": params or SamplingParams(), "stream": stream, "return_prompt": True}
-    return schema.validate(schema.GenerateRequest, fields | own)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from halimede.llm.metrics import RequestMetrics
@@ -16,6 +16,13 @@ class Logprob:
     decoded_token: str
 
 
+@dataclass(frozen=True, slots=True)
+class WeightVersionSpan:
+    version: str
+    start: int
+    end: int
+
+
 @dataclass(slots=True)
 class CompletionOutput:
     """One sample. In a stream, it holds only what is new."""
@@ -25,10 +32,11 @@ class CompletionOutput:
     token_ids: list[int]
     logprobs: list[dict[int, Logprob]] | None = None  # by token id: the chosen token, then the most likely ones
     cumulative_logprob: float | None = None  # the sum over `token_ids`
-    finish_reason: str | None = None  # stop, length or tool_calls
+    finish_reason: str | None = None  # stop, length, tool_calls or abort
     stop_reason: str | int | None = None
     tool_calls: list[schema.ToolCallDelta] = field(default_factory=list)  # index, id, name, arguments
     reasoning: str | None = None
+    weight_versions: list[WeightVersionSpan] | None = field(default=None, compare=False)  # once it has finished
 
 
 @dataclass(slots=True)
@@ -74,6 +82,53 @@ def _completion(choice: schema.ChoiceDelta) -> CompletionOutput:
         choice.get("stop_reason"),
         choice.get("tool_calls", []),
         choice.get("reasoning"),
+        [WeightVersionSpan(**span) for span in choice["weight_versions"]] if "weight_versions" in choice else None,
+    )
+
+
+def joined(earlier: RequestOutput, new: RequestOutput) -> RequestOutput:
+    """All of a stream so far."""
+    samples = {sample.index: sample for sample in earlier.outputs}
+    for sample in new.outputs:
+        if old := samples.get(sample.index):
+            sample = replace(sample, text=old.text + sample.text, token_ids=old.token_ids + sample.token_ids)
+            sample.tool_calls = old.tool_calls + sample.tool_calls
+            sample.reasoning = (old.reasoning or "") + (sample.reasoning or "") or None
+            if old.logprobs is not None:
+                sample.logprobs = old.logprobs + (sample.logprobs or [])
+                sample.cumulative_logprob = (old.cumulative_logprob or 0) + (sample.cumulative_logprob or 0)
+        samples[sample.index] = sample
+    return replace(new, outputs=[samples[index] for index in sorted(samples)])
+
+
+@dataclass(slots=True)
+class BeamSearchSequence:
+    tokens: list[int]  # with the prompt's, as `text` is
+    text: str
+    logprobs: list[dict[int, Logprob]]
+    cum_logprob: float
+    finish_reason: str | None
+    stop_reason: str | int | None
+
+
+@dataclass(slots=True)
+class BeamSearchOutput:
+    sequences: list[BeamSearchSequence]
+
+
+def beam_output(output: RequestOutput) -> BeamSearchOutput:
+    return BeamSearchOutput(
+        [
+            BeamSearchSequence(
+                output.prompt_token_ids + beam.token_ids,
+                output.prompt + beam.text,
+                beam.logprobs or [],
+                beam.cumulative_logprob or 0.0,
+                beam.finish_reason,
+                beam.stop_reason,
+            )
+            for beam in output.outputs
+        ]
     )
 
 

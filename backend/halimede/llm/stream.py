@@ -10,13 +10,14 @@ from operator import attrgetter
 from weakref import ref
 
 from halimede.engine.engine import Engine
+from halimede.llm.beams import BeamSearch
 from halimede.llm.metrics import RequestMetrics, Totals
 from halimede.llm.request_log import RequestLog
 from halimede.processing.output_processor import OutputProcessor
 from halimede.processing.pooling import PoolingOutputs
 from halimede.protocol import schema
-from halimede.protocol.errors import ErrorKind, RequestError, numbered, timed_out
-from halimede.protocol.request import EngineOutput, EngineRequest, Outbox
+from halimede.protocol.errors import Aborted, ErrorKind, RequestError, numbered, timed_out
+from halimede.protocol.request import EngineOutput, EngineRequest, FinishReason, Outbox
 
 _PENDING = attrgetter("pending")
 
@@ -37,7 +38,7 @@ class RequestStream:
         self.error: RequestError | None = None
         self.log: RequestLog | None = None
         self._engine, self._wake, self._ticket = engine, wake, engine.ticket()
-        self._ids: list[int] = []  # the engine's, for each choice
+        self._cancels: list[Callable[[RequestError | None], None]] = []  # for each choice
         self._outboxes: list[Outbox] = []
         self._muted: list[Outbox] = []  # they have woken the reader, and need not again until it has read
         self._values, self._token_values = 0, 1  # that the next response holds so far, and that a token adds
@@ -47,6 +48,10 @@ class RequestStream:
         self.progress_seconds: float | None = None  # see QueuedRequest
         self._begun = self._progress_due = self._error_announced = False
         self._uncounted = threading.Lock()
+
+    @property
+    def open(self) -> bool:
+        return not self._ended and self.error is None
 
     @property
     def backlog(self) -> int:
@@ -63,8 +68,13 @@ class RequestStream:
         self._answer, self._values, self.started = response, schema.count_values(response), True
         self._signal(urgent=True)
 
-    def submit(self, choices: list[EngineRequest], outputs: OutputProcessor | PoolingOutputs) -> None:
-        """Raises RequestError if the engine refuses any choice."""
+    def submit(
+        self,
+        choices: list[EngineRequest],
+        outputs: OutputProcessor | PoolingOutputs,
+        length_penalty: float | None = None,
+    ) -> None:
+        """Raises RequestError if the engine refuses any. With a `length_penalty`, a prompt's choices are its beams."""
         self._outputs, self._eager, n = outputs, outputs.eager, outputs.samples
         self.metrics.queued_ts, self.metrics.num_choices = time.monotonic(), len(choices)
         self._token_values, self._prompt_values = outputs.token_values, [outputs.prompt_values] * len(choices)
@@ -77,9 +87,13 @@ class RequestStream:
             with numbered(index // n, len(choices) // n):
                 timed = replace(choice, ticket=self._ticket, timeout=left)
                 self._outboxes.append(Outbox(partial(self._receive, index), listening=self._eager))
-                self._ids.append(self._engine.submit(timed, self._outboxes[-1]))
+                if length_penalty is None:
+                    request_id = self._engine.submit(timed, self._outboxes[-1])
+                    self._cancels.append(partial(self._engine.cancel, request_id))
+                elif index % n == n - 1:
+                    self._cancels += [BeamSearch(self._engine, timed, length_penalty, self._outboxes[-n:]).cancel] * n
         if self.error is not None:  # set by another thread, which could not know the last id
-            self._stop_all()
+            self.stop()
         self.started = True
         if self._reminds:
             _remind(ref(self), self._engine, self.progress_seconds or 0)
@@ -90,10 +104,15 @@ class RequestStream:
         """Stop the work. Unless the request has ended, the next read raises ErrorKind.CANCELLED."""
         self.fail(RequestError(ErrorKind.CANCELLED, "the request was cancelled"))
 
+    def stop(self, error: RequestError | None = None) -> None:
+        """Has the engine end every choice."""
+        for cancel in list(self._cancels):
+            cancel(error)
+
     def fail(self, error: RequestError) -> None:
         if not self._ended and self.error is None:
             self.error = error
-            self._stop_all()
+            self.stop()
             self._count()  # a caller that has left reads no more
             self._signal(urgent=True)
 
@@ -147,7 +166,7 @@ class RequestStream:
         self._note_scheduling()
         if self.log:
             self.log.ended(self.error)
-        if self._outputs and self._ids:
+        if self._outputs and self._cancels:
             cut = "abort" if self.error and self.error.kind is ErrorKind.CANCELLED else "error"
             reasons = [reason or cut for reason in self._outputs.finish_reasons()]
             self._totals.add(reasons, None if self.error else self.metrics)
@@ -164,13 +183,15 @@ class RequestStream:
             self._muted.pop().listening = True
         for index, outbox in enumerate(self._outboxes):
             for output in outbox.take() if outbox.pending and self.error is None else ():
+                if isinstance(output.error, Aborted) and isinstance(outputs, OutputProcessor):
+                    output = replace(output, error=None, finish=FinishReason.ABORT)
                 if output.error is None:
                     self._values += len(output.tokens) * self._token_values
                     for stopped in outputs.add(index, output):
-                        self._engine.cancel(self._ids[stopped])
+                        self._cancels[stopped](None)
                 elif not outputs.has_finished(index):
                     self.error = output.error
-                    self._stop_all()
+                    self.stop()
         try:
             return outputs.take()
         except RequestError as error:
@@ -199,16 +220,12 @@ class RequestStream:
             self.urgent |= urgent
             self._wake()
 
-    def _stop_all(self) -> None:
-        for request_id in list(self._ids):
-            self._engine.cancel(request_id)
-
 
 def _remind(weak: "ref[RequestStream]", engine: Engine, seconds: float) -> None:
     """Has a stream's reader look at it so often, for as long as it is open. The alarm keeps no stream alive."""
 
     def is_open() -> bool:
-        return (stream := weak()) is not None and not stream._ended and stream.error is None
+        return (stream := weak()) is not None and stream.open
 
     def ring() -> None:
         if stream := weak():

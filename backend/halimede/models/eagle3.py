@@ -63,7 +63,7 @@ class Eagle3(DraftHead):
         for block in self.blocks:
             hidden = block.finish(ops, *block.attend(ops, hidden, angles))
         state = hidden.total(ops)
-        return Body([state], lambda picked: self.logits(picked, Hidden(picked.pick(state))))
+        return Body([state] if wanted else [], lambda picked: self.logits(picked, Hidden(picked.pick(state))))
 
     def _load_first_block(self) -> Block:
         prefix, loader = "midlayer." if "midlayer.hidden_norm.weight" in self.weights else "layers.0.", self.loader

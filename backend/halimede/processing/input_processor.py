@@ -9,6 +9,7 @@ from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import SAMPLING_DEFAULTS, EngineConfig
 from halimede.config.gguf_settings import UNAPPLIED_KEY
 from halimede.config.text import read_json
+from halimede.processing.allowed import AllowedTokens, token_mask
 from halimede.processing.excerpts import Side, excerpt
 from halimede.processing.processor import Prompt, load_processor
 from halimede.processing.replies.planner import ReplyPlanner
@@ -79,6 +80,7 @@ class InputProcessor:
 
     def process(self, request: schema.GenerateRequest) -> list[EngineRequest]:
         """One for each of the request's choices, in order. Only a prompt's first sample scores the prompt."""
+        request.sampling.check_search()
         params = self._with_defaults(request.sampling)
         if (total := params.n * len(request.prompts or [0])) > schema.MAX_PROMPTS:
             raise InvalidRequest("n", f"asks for {total} choices in all, and the limit is {schema.MAX_PROMPTS}")
@@ -93,6 +95,7 @@ class InputProcessor:
         results: list[EngineRequest] = []
         prompts = self.prompts(request, self._room(params))
         replies = self._planner.plan(request, params, prompts)
+        allowed = params.allowed_token_ids and token_mask(params.allowed_token_ids, self.checkpoint.vocab_size)
         for index, ((text, prompt), reply) in enumerate(zip(prompts, replies, strict=True)):
             with numbered(index, len(prompts)):
                 ids = self._truncated(prompt, params)
@@ -102,6 +105,9 @@ class InputProcessor:
                 if params.seed is not None:
                     values["seed"] = (params.seed + sample) % 2**64
                 own = SamplingParams(**values | ({"prompt_logprobs": None} if sample else {}))
+                constraint = reply.constraint()
+                if constraint and params.use_beam_search:
+                    raise InvalidRequest("use_beam_search", "cannot be combined with a grammar, as for a forced tool")
                 results.append(
                     EngineRequest(
                         prompt=ids,
@@ -109,7 +115,7 @@ class InputProcessor:
                         priority=request.priority,
                         timeout=request.timeout,
                         cache_salt=request.cache_salt,
-                        constraint=reply.constraint(),
+                        constraint=AllowedTokens(allowed, constraint) if allowed else constraint,
                         reply=reply,
                         media=media,
                         batch_media=self.processor.batch_media,

@@ -10,6 +10,7 @@ from halimede.protocol import schema
 from halimede.protocol.request import EngineOutput, EngineRequest, FinishReason, PositionLogprobs
 
 _LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
+_FINISH_REASONS = {FinishReason.STOP: "stop", FinishReason.ABORT: "abort"}
 
 
 class OutputProcessor:
@@ -50,6 +51,7 @@ class OutputProcessor:
             self._begin(index, first, output)
         usage, thought = self._usage, choice.reasoning_tokens
         count = choice.add(output)
+        choice.note_version(output.version, count)
         if choice.parser:
             usage["reasoning_tokens"] = usage.get("reasoning_tokens", 0) + choice.reasoning_tokens - thought
         usage["completion_tokens"] += count
@@ -91,7 +93,7 @@ class OutputProcessor:
     def _describe_prompt(self, request: EngineRequest, output: EngineOutput) -> schema.ChoiceDelta:
         about: schema.ChoiceDelta = {}
         ids, text, tokenizer = list(request.prompt), request.text, self._inputs.tokenizer
-        if (kept := output.prompt_tokens) < len(ids):
+        if 0 < (kept := output.prompt_tokens) < len(ids):
             ids, text = ids[:kept] if self._inputs.config.truncation == "cut_end" else ids[-kept:], None
         if self._request.return_prompt:
             about["prompt_token_ids"] = ids
@@ -109,6 +111,7 @@ class _Choice:
         self.begun = self.finished = False
         self.reason: str | None = None
         self._sequences = request.sampling.stop_token_sequences
+        self._versions: list[schema.WeightSpan] = []
         self._latest: list[int] = []  # tokens, kept only for those
         self.delta: schema.ChoiceDelta = {"index": index, "text": "", "token_ids": []}
         self.parser = reply.parser() if reply.parser else None
@@ -145,8 +148,18 @@ class _Choice:
                 self._finish("stop")
                 return count
         if output.finish is not None:
-            self._finish("stop" if output.finish is FinishReason.STOP else "length")
+            self._finish(_FINISH_REASONS.get(output.finish, "length"))
         return len(output.tokens)
+
+    def note_version(self, version: str | None, tokens: int) -> None:
+        spans = self._versions
+        if tokens and version is not None and not (spans and spans[-1]["version"] == version):
+            start = spans[-1]["end"] if spans else 0
+            spans.append({"version": version, "start": start, "end": start})
+        if spans:
+            spans[-1]["end"] += tokens
+        if self.finished and self._request.return_weight_versions:
+            self.delta["weight_versions"] = spans
 
     def take(self) -> schema.ChoiceDelta:
         delta, self.delta = self.delta, {"index": self.delta["index"], "text": "", "token_ids": []}
@@ -174,7 +187,7 @@ class _Choice:
         if rest := self._detokenizer and self._detokenizer.flush():
             self._write(rest)
         if parser := self.parser:
-            parser.finish(cut_off=reason == "length")
+            parser.finish(cut_off=reason != "stop")
             if reason == "stop" and parser.calls == parser.complete > 0:
                 reason = "tool_calls"
         self.delta["finish_reason"] = reason

@@ -46,6 +46,13 @@ class InvalidRequest(RequestError, ValueError):
         super().__init__(ErrorKind.INVALID, message, field)
 
 
+class Aborted(RequestError):
+    """By whoever controls the engine. A generation then ends with what it has, and with the reason `abort`."""
+
+    def __init__(self) -> None:
+        super().__init__(ErrorKind.CANCELLED, "the request was aborted")
+
+
 class LoadError(ValueError):
     """A setting or checkpoint that stops the load. The text names the key or file."""
 

@@ -1,7 +1,9 @@
 """How one request picks its tokens and when it ends."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from dataclasses import asdict, dataclass
+from enum import Enum
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
@@ -10,6 +12,7 @@ from halimede.protocol.errors import InvalidRequest, first_problem
 MAX_LOGPROBS = 10_000  # the most that max_logprobs can allow
 MAX_LISTED_TOKENS = 1024
 MAX_BANNED_TOKENS = 2 * MAX_LISTED_TOKENS  # a request's stop tokens with the model's own
+MAX_ALLOWED_TOKENS = 1 << 20
 MAX_CHOICES = 128
 MAX_GUIDED_CHOICES = 16384
 MAX_STOPS = 64
@@ -28,18 +31,19 @@ TEXT_FIELDS = frozenset(
         "detokenize",
         "truncate_prompt_tokens",
         "structured_outputs",
+        "allowed_token_ids",
+        "use_beam_search",
+        "length_penalty",
+        "output_kind",
     }
 )
 """The settings that `halimede.llm` carries out. The engine does not read them."""
 
 _IDLE_VALUES: dict[str, Any] = {
-    "allowed_token_ids": None,
     "bad_words": [],
     "best_of": 1,
     "early_stopping": False,
-    "length_penalty": 1,
     "logits_processors": [],
-    "use_beam_search": False,
 }
 """vLLM's settings that are not implemented, each with the value that asks for nothing."""
 
@@ -54,6 +58,24 @@ _SHAPE_OPTIONS = (
 TokenId = Annotated[int, Field(ge=0)]
 StopTokens = Annotated[list[TokenId], Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
+
+_NOT_IN_BEAMS: dict[str, tuple[Any, ...]] = {  # each with the values that ask for nothing
+    **dict.fromkeys(("top_p", "typical_p", "repetition_penalty"), (1,)),
+    **dict.fromkeys(("min_p", "frequency_penalty", "presence_penalty", "watermark"), (0,)),
+    **dict.fromkeys(("prompt_logprobs", "structured_outputs", "allowed_token_ids", "thinking_token_budget"), (None,)),
+    **dict.fromkeys(("stop", "stop_token_sequences", "logit_bias"), (None, [], {})),
+    "temperature": (0, 1),
+    "top_k": (-1, 0, 1),
+}
+
+
+class RequestOutputKind(Enum):
+    """What each output of `AsyncLLM.generate` holds."""
+
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
 
 
 class StrictModel(BaseModel):
@@ -109,6 +131,11 @@ class SamplingParams(BaseModel):
     presence_penalty: float = Field(default=0.0, ge=-2, le=2)
     watermark: bool = False
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    allowed_token_ids: list[TokenId] | None = Field(
+        default=None, min_length=1, max_length=MAX_ALLOWED_TOKENS, fail_fast=True
+    )
+    use_beam_search: bool = False  # of width n
+    length_penalty: float = Field(default=1.0, ge=-20, le=20)
 
     max_tokens: int | None = Field(default=None, ge=0)  # 0 only scores the prompt
     min_tokens: int = Field(default=0, ge=0)
@@ -128,6 +155,7 @@ class SamplingParams(BaseModel):
     structured_outputs: StructuredOutputs | None = None
     spaces_between_special_tokens: bool = True
     thinking_token_budget: int | None = Field(default=None, ge=0)
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     def __init__(self, /, **values: Any) -> None:
         try:
@@ -145,10 +173,39 @@ class SamplingParams(BaseModel):
     def _few_biases(cls, value: Any) -> Any:
         return _at_most(MAX_LISTED_TOKENS, value)
 
+    def clone(self) -> "SamplingParams":
+        return self.model_copy(deep=True)
+
+    def check_search(self) -> None:
+        """Beam search goes by the model's own logprobs. So a server's defaults do not count, and only these do."""
+        if not self.use_beam_search:
+            if self.length_penalty != 1:
+                raise InvalidRequest("length_penalty", "needs use_beam_search")
+            return
+        for name, idle in _NOT_IN_BEAMS.items():
+            if getattr(self, name) not in idle:
+                raise InvalidRequest(name, "cannot be combined with beam search")
+        if self.max_tokens == 0:
+            raise InvalidRequest("max_tokens", "must be at least 1 in a beam search")
+
     def with_defaults(self, defaults: Mapping[str, Any]) -> "SamplingParams":
         """A copy whose unset fields take their value from `defaults`."""
         given = {name: getattr(self, name) for name in self.model_fields_set}
         return SamplingParams(**{**defaults, **given})
+
+
+@dataclass
+class BeamSearchParams:
+    beam_width: int
+    max_tokens: int
+    ignore_eos: bool = False
+    temperature: float = 0.0
+    length_penalty: float = 1.0
+    include_stop_str_in_output: bool = False
+
+    def sampling(self) -> SamplingParams:
+        settings = asdict(self)
+        return SamplingParams(n=settings.pop("beam_width"), use_beam_search=True, logprobs=0, **settings)
 
 
 def _at_most(limit: int, value: Any) -> Any:

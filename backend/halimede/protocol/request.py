@@ -88,12 +88,14 @@ class EngineRequest:
     adapter: Adapter | None = None
     tenant: Tenant = NO_TENANT
     second: int = 0  # see SamplingMetadata
+    beam_step: int = 0  # from 1, in a beam search that was let in. The limits on what callers ask do not apply to it
 
 
 class FinishReason(Enum):
     STOP = "stop"  # an end or stop token, which is the last of the output
     OUTPUT_LIMIT = "output_limit"  # wins when both limits are reached at once
     SEQUENCE_LIMIT = "sequence_limit"
+    ABORT = "abort"
 
 
 class PositionLogprobs(NamedTuple):
@@ -118,6 +120,7 @@ class EngineOutput:
     error: RequestError | None = None  # a cancelled request ends with ErrorKind.CANCELLED
     drafted: int = 0  # draft tokens that the step checked. All of `tokens` but the last are those that were right
     vector: Any = None  # of a pooling model: float32, before it is normalised or made into odds
+    version: str | None = None  # of the weights that made it. None stands for that of the output before
 
     @property
     def final(self) -> bool:
@@ -176,3 +179,8 @@ class EngineStats:
     kv_transfer_bytes: int = 0
     kv_transfer_seconds: float = 0
     kv_transfer_failures: int = 0
+    stored_pages: int = 0  # these three are of the cache tiers
+    fetched_pages: int = 0
+    lost_pages: int = 0
+    prompt_step_tokens: int = 0  # of the steps that read a prompt
+    prompt_step_seconds: float = 0

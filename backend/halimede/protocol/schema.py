@@ -5,10 +5,13 @@ A failure is a RequestError, which Triton carries as text.
 """
 
 import base64
+import functools
+import inspect
 import struct
-from typing import Annotated, Any, Literal, TypedDict, TypeVar
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, TypedDict, TypeVar, cast
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator, validate_call
 from pydantic_core import from_json, to_json
 
 from halimede.protocol import large_json
@@ -21,6 +24,7 @@ INPUT_NAME = "halimede_request"  # STRING [1]
 OUTPUT_NAME = "halimede_response"  # STRING [1]
 # With this parameter on Triton's request, a long response may come in several responses, each but the last after MORE.
 PARTS_PARAMETER, MORE, PART_BYTES = "halimede_parts", b"+", 2 << 20
+ADMIN_KEY_VARIABLE, LAUNCHER_KEY_VARIABLE = "HALIMEDE_ADMIN_KEY", "HALIMEDE_LAUNCHER_KEY"
 MAX_PROMPTS = 2048
 MAX_MESSAGES = 16384  # also of their parts and tool calls together
 MAX_TOKEN_IDS = 4_000_000  # of all the prompts of a request
@@ -29,6 +33,7 @@ GRAMMAR_KEYWORD = "x-lark-grammar"  # in the schema of a tool's only parameter, 
 VIDEO_PARTS = ("video_url", "input_video", "video")  # the types of content parts that hold one
 
 Model = TypeVar("Model", bound=BaseModel)
+Method = TypeVar("Method", bound=Callable[..., Any])
 TokenIds = Annotated[list[StrictInt], Field(max_length=MAX_TOKEN_IDS, fail_fast=True)]
 Objects = Annotated[list[dict[str, Any]], Field(max_length=MAX_MESSAGES, fail_fast=True)]
 RequestId = Annotated[str, Field(min_length=16, max_length=128)]  # random, so that no other caller can guess it
@@ -159,6 +164,30 @@ class AdapterRequest(StrictModel):
     load_inplace: bool = False
 
 
+Action = Literal[
+    "sleep", "wake_up", "is_sleeping", "pause", "resume", "is_paused", "abort_requests", "reset_prefix_cache",
+    "get_world_size", "init_weight_transfer_engine", "start_weight_update", "receive_weights", "finish_weight_update",
+    "reload_weights", "update_weight_version", "weight_info",
+]  # fmt: skip
+
+
+class ControlRequest(StrictModel):
+    """Calls the method of `Rollouts` that has this name."""
+
+    op: Literal["control"] = "control"
+    action: Action
+    arguments: dict[str, Any] = Field(default_factory=dict)
+    key: str | None = Field(default=None, repr=False)
+
+
+class UpgradeRequest(StrictModel):
+    """Only from the launcher. It is answered once an engine with these settings takes the new requests."""
+
+    op: Literal["upgrade"] = "upgrade"
+    settings: dict[str, Any]
+    key: str | None = Field(default=None, repr=False)
+
+
 class QueuedRequest(PromptRequest):
     """One that the engine runs."""
 
@@ -179,6 +208,7 @@ class GenerateRequest(QueuedRequest):
     sampling: SamplingParams = Field(default_factory=SamplingParams)
     stream: bool = False  # without it there is exactly one response
     return_prompt: bool = False
+    return_weight_versions: bool = False
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
     include_reasoning: bool | None = None  # either value takes it out of the text, and false then drops it
@@ -244,6 +274,8 @@ AnyRequest = (
     | CancelRequest
     | AdapterRequest
     | PoolRequest
+    | ControlRequest
+    | UpgradeRequest
 )
 _REQUESTS: dict[str, type[AnyRequest]] = {
     "describe": DescribeRequest,
@@ -254,6 +286,8 @@ _REQUESTS: dict[str, type[AnyRequest]] = {
     "cancel": CancelRequest,
     "adapter": AdapterRequest,
     "pool": PoolRequest,
+    "control": ControlRequest,
+    "upgrade": UpgradeRequest,
 }
 
 
@@ -304,6 +338,14 @@ class ToolCallDelta(TypedDict, total=False):
     arguments: str  # the next piece of JSON text
 
 
+class WeightSpan(TypedDict):
+    """The tokens from `start` up to `end` of a choice's whole output were drawn under this version of the weights."""
+
+    version: str
+    start: int
+    end: int
+
+
 class ChoiceDelta(TypedDict, total=False):
     """What one sample gained since the last response. `index`, `text` and `token_ids` are always there."""
 
@@ -313,7 +355,8 @@ class ChoiceDelta(TypedDict, total=False):
     logprobs: list[TokenLogprob]  # with sampling.logprobs: one per token
     reasoning: str
     tool_calls: list[ToolCallDelta]
-    finish_reason: str  # in its last delta: stop, length or tool_calls
+    finish_reason: str  # in its last delta: stop, length, tool_calls or abort
+    weight_versions: list[WeightSpan]  # with return_weight_versions, in its last delta
     stop_reason: str | int  # the stop string or stop token, where one ended it
     prompt_text: str  # with return_prompt, in its first delta
     prompt_token_ids: list[int]  # likewise
@@ -360,6 +403,7 @@ class Response(TypedDict, total=False):
     pieces: list[list[str]]  # tokenize, with return_pieces
     max_model_len: int  # tokenize
     text: str  # detokenize
+    result: Any  # control
     found: bool  # cancel: whether the Triton instance that answered has the request
 
 
@@ -389,6 +433,22 @@ def validate(model: type[Model], values: Any) -> Model:
         # A union's branch, such as "list[int]" or "str", is part of pydantic's path but not of the caller's JSON.
         path = [part for part in field.split(".") if "[" not in part and part not in ("str", "int", "bool")]
         raise InvalidRequest(".".join(path) or "request", message) from None
+
+
+def checked(method: Method) -> Method:
+    """Has a method's arguments validated by their annotations. A wrong one raises InvalidRequest."""
+    names, validating = list(inspect.signature(method).parameters), validate_call(method)
+
+    @functools.wraps(method)
+    def call(self: Any, /, *arguments: Any, **named: Any) -> Any:
+        if unknown := sorted(named.keys() - names[1:]):
+            raise InvalidRequest(unknown[0][:80], "is not supported")
+        try:
+            return validating(self, **dict(zip(names[1:], arguments, strict=False)), **named)
+        except ValidationError as error:
+            raise InvalidRequest(*first_problem(error)) from None
+
+    return cast(Method, call)
 
 
 def read_object(data: bytes | str, field: str) -> dict[str, Any]:

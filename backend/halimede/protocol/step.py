@@ -13,7 +13,7 @@ import numpy as np
 from halimede.protocol.cache import UNLIMITED, CacheGroup
 from halimede.protocol.jobs import Job, JobDone, Result
 from halimede.protocol.media import StepImage, StepMedia
-from halimede.protocol.params import SamplingParams
+from halimede.protocol.params import LogprobsMode, SamplingParams
 from halimede.protocol.request import Media, PositionLogprobs
 
 PENDING = -1
@@ -43,6 +43,7 @@ class SamplingMetadata:
     banned: Sequence[int] = ()  # end tokens, ruled out at each position that falls short of min_tokens
     adapter: int = -1  # the slot of its LoRA adapter
     second: int = 0  # in a pair of texts, the position at which the second starts; else 0
+    logprobs_mode: LogprobsMode = "raw_logprobs"
 
 
 @dataclass(slots=True)
@@ -184,6 +185,7 @@ class Footprint:
     weight_bytes: int = 0
     block_bytes: int = 0  # of one KV block, on one rank
     lazy_block_bytes: int = 0  # of this machine's RAM, that a KV block will take once it is first used
+    precision: str = ""  # the type of the weights that are not quantized
 
 
 Masks = Callable[[], np.ndarray]

@@ -79,6 +79,10 @@ class Model(ABC):
     @abstractmethod
     def compile(self, blocks: int, taps: Taps = NO_TAPS, graphs: bool = True) -> CompiledModel: ...
 
+    def weights(self) -> list[torch.Tensor]:
+        """The tensors that take nearly all of its memory."""
+        return self.kernels.matrices.memory.taken
+
     @abstractmethod
     def close(self) -> None: ...
 

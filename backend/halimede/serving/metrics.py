@@ -40,6 +40,9 @@ COUNTERS = {
     "kv_transfer_seconds": "Time from making room for those blocks to having them",
     "kv_transfer_failures": "Prompts whose KV blocks could not be received",
     "kv_leases_expired": "Prompts whose KV blocks no decoder collected in time",
+    "stored_pages": "Pages of the KV cache that were written to a cache tier",
+    "fetched_pages": "Pages that were read back from one",
+    "lost_pages": "Pages that a tier listed and could not give",
     "responses": "Responses sent, apart from errors",
 }
 VLLM_GAUGES = {  # after `vllm:`, with the key of ours that it repeats

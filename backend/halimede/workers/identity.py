@@ -27,6 +27,7 @@ _OWN_SETTINGS = {
     *("max_image_pixels", "max_image_bytes", "media_timeout"),  # only node 0 reads images
     *("scheduling_policy", "max_tokenize_tokens", "enable_log_requests", "enable_log_outputs", "max_log_len"),
     *("gpu_memory_utilization", "kv_cache_memory_bytes", "swap_space"),  # the ranks agree on the smallest cache
+    *("enable_rollout_api", "weight_transfer_config", "kv_offloading_disk_size"),
 }
 
 

@@ -7,7 +7,7 @@ from halimede.protocol.jobs import AnyJob, AnyResult
 from halimede.protocol.media import StepImage
 from halimede.protocol.step import Capabilities, DraftTokens, Footprint, StepPlan, StepResult
 
-PROTOCOL = "halimede ranks 2"  # the number is the version of these messages
+PROTOCOL = "halimede ranks 3"  # the number is the version of these messages
 
 
 class Message(Struct, tag=True):

@@ -11,6 +11,8 @@ import sys
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import msgspec
+
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.host import cpu_count
@@ -29,6 +31,7 @@ class Brief:
     memory: int
     promised: int
     cores: list[int]  # that it keeps to if it runs on the CPU; none for any
+    update: dict[str, Any] | None  # a WeightUpdate
 
 
 class RankProcesses:
@@ -51,7 +54,8 @@ class RankProcesses:
                 self.by_rank[rank] = process = subprocess.Popen(
                     command, stdin=subprocess.PIPE, env=environment, pass_fds=(connection.fileno(), memory)
                 )
-                brief = Brief(config, replica, rank, connection.fileno(), memory, promised, sorted(cores or ()))
+                update = msgspec.to_builtins(self._checkpoint.update)
+                brief = Brief(config, replica, rank, connection.fileno(), memory, promised, sorted(cores or ()), update)
                 assert process.stdin
                 with contextlib.suppress(BrokenPipeError), process.stdin:  # its death shows on its link
                     process.stdin.write(json.dumps(asdict(brief)).encode())

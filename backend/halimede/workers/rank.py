@@ -13,8 +13,10 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
+import msgspec
 import numpy as np
 import psutil
 
@@ -23,6 +25,7 @@ from halimede.config.engine import EngineConfig
 from halimede.config.layout import plan_layout
 from halimede.protocol.errors import LoadError
 from halimede.protocol.jobs import Job
+from halimede.protocol.weights import WeightUpdate
 from halimede.workers import messages
 from halimede.workers.connection import Connection
 from halimede.workers.process import Brief
@@ -106,7 +109,8 @@ def _load(config: EngineConfig, brief: Brief, link: Connection) -> "ModelRunner"
                 region = Region(brief.memory, near)
         symmetric = layout.nnodes == 1 and config.tuning_seconds != 0
         communicator = DistributedCommunicator(parallel, store, device, region, config.batch_invariant, symmetric)
-    runner = ModelRunner(config, open_checkpoint(config), parallel, communicator, index, brief.promised, host)
+    checkpoint = replace(open_checkpoint(config), update=msgspec.convert(brief.update, WeightUpdate | None))
+    runner = ModelRunner(config, checkpoint, parallel, communicator, index, brief.promised, host)
     link.send(messages.Ready(runner.capabilities, runner.footprint))
     return runner
 
@@ -124,6 +128,7 @@ class _Server:
     def __init__(self, runner: "ModelRunner", link: Connection) -> None:
         self._runner, self._link = runner, link
         self._samples, self._queued = runner.model.rank.parallel.samples, runner.model.platform.queued
+        self._device = runner.model.kernels.device
         self._started: queue.SimpleQueue[bool] = queue.SimpleQueue()
 
     def serve(self) -> None:
@@ -170,7 +175,7 @@ class _Server:
         from halimede.kernels.staging import select_device
 
         with _last_word(self._link):
-            select_device(self._runner.model.kernels.device)
+            select_device(self._device)
             while self._started.get():
                 self._answer()
 

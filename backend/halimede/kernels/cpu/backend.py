@@ -1,6 +1,5 @@
 """The CPU back end. A model's code runs once, and each step replays it as native calls without the GIL."""
 
-import ctypes
 from collections.abc import Callable
 
 import torch
@@ -19,6 +18,7 @@ from halimede.kernels.cpu.ops import CpuOps
 from halimede.kernels.cpu.runtime.pool import Pool
 from halimede.kernels.cpu.runtime.recording import Activations, Buffer
 from halimede.kernels.cpu.sampler import CpuSampler
+from halimede.kernels.memory import trim_heap
 from halimede.kernels.ops import TensorParallel
 from halimede.kernels.weights.lora import AdapterRoom
 
@@ -54,7 +54,7 @@ class CpuKernels(Kernels):
         ops.recording.seal()
         head = body.head and _record_head(CpuOps(self, cache, peers, picked=True), body.head)
         outputs = [rows.live() for rows in body.outputs]
-        _return_freed_memory()
+        trim_heap()
 
         def forward(context: StepContext, _: object = body) -> Forwarded:
             """Holding the body keeps later recordings out of its memory."""
@@ -77,9 +77,3 @@ def _record_head(ops: CpuOps, code: Callable[[CpuOps], Buffer]) -> Callable[[Ste
         return live()
 
     return head
-
-
-def _return_freed_memory() -> None:
-    """Loading and compiling leave glibc holding memory that nothing will use again."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

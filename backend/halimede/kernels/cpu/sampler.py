@@ -79,7 +79,7 @@ class CpuSampler(Sampler):
 
     def _scored(self, row: int, top: int) -> PositionLogprobs:
         tokens, logprobs = self._tokens[row, : top + 1].tolist(), self._logprobs[row, : top + 1].tolist()
-        alternatives = list(zip(tokens[1:], logprobs[1:], strict=True))
+        alternatives = s.alternatives(tokens[1:], logprobs[1:])
         return PositionLogprobs(tokens[0], logprobs[0], int(self._tokens[row, -1]), alternatives)
 
 
@@ -114,9 +114,31 @@ def _sample(
         )
     results[0] = token
     if given[s.TOP] >= 0 and token >= 0:
-        results[width - 1] = _score(
-            results, logprobs + row * width, logits, vocab, given[s.TOP], most + math.log(whole)
-        )
+        normalizer = float(most) + math.log(whole)
+        if given[s.MODE] & s.PROCESSED:
+            normalizer = _process(scores, weights, logits, vocab, tables, given, knobs)
+            logits = scores
+        if given[s.MODE] & s.LOGITS:
+            normalizer = 0.0
+        results[width - 1] = _score(results, logprobs + row * width, logits, vocab, given[s.TOP], normalizer)
+
+
+@native
+def _process(scores: Ptr, weights: Ptr, logits: Ptr, vocab: int, tables: Ptr, given: Ptr, knobs: Ptr) -> float:
+    """After the draw, whose weights show what was cut: the scores that it drew by, and the log of their sum of exps."""
+    size = (vocab + LANES - 1) // LANES * LANES
+    for at in range(0, size, LANES):
+        store(scores + at, keep(load_first(logits + at, vocab - at), 0, vocab - at, -math.inf))
+    _edit(scores, weights + size, tables, given, knobs)
+    cuts = given[s.TOP_K] > 0 or knobs[s.TOP_P] < 1 or knobs[s.MIN_P] > 0 or knobs[s.TYPICAL_P] < 1
+    for at in range(0, size if knobs[s.INVERSE] else 0, LANES):
+        values = load(scores + at) * knobs[s.INVERSE]
+        store(scores + at, if_less(splat(0), load(weights + at), values, -math.inf) if cuts else values)
+    for token in range(vocab if given[s.GREEN] >= 0 else 0):
+        if _has(tables, given[s.GREEN], token):
+            scores[token] += s.WATERMARK_BIAS
+    most = _largest(scores, size)
+    return float(most) + math.log(_weigh(weights, scores, size, most, np.float32(1)))
 
 
 @native

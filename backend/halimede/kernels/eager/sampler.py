@@ -28,6 +28,9 @@ class Controls(NamedTuple):
     def used(self, column: int, idle: float = 0) -> bool:
         return bool(((self.host if column < s.INVERSE else self.host.view(np.float32))[:, column] != idle).any())
 
+    def of(self, rows: np.ndarray, on_device: Tensor) -> "Controls":
+        return Controls(self.host[rows], self.table[on_device], self.masks)
+
     def bits(self, column: int, vocab: int) -> Tensor:
         """Each row's mask, unpacked. That of a row which has none is arbitrary."""
         packed = self.masks[self(column)[:, 0].clamp(min=0)]
@@ -55,6 +58,8 @@ class TorchSampler(Sampler):
         if len(scored := np.flatnonzero(tops >= 0)):
             which = upload(scored, device)
             logprobs = logits[which].float() - normalizers[which, None]
+            if given.used(s.MODE):
+                logprobs = _in_mode(logits, logprobs, which, tokens, rows.state, given.of(scored, which))
             own = logprobs.gather(1, tokens[which, None].clamp(min=0).long())
             top = logprobs.topk(int(tops.max()))
             columns += [own[:, 0], (logprobs > own).sum(dim=-1) + 1, top.indices, top.values]
@@ -63,7 +68,7 @@ class TorchSampler(Sampler):
         def wait() -> tuple[np.ndarray, dict[int, PositionLogprobs]]:
             chosen, *rest = fetch()
             return chosen, {
-                row: PositionLogprobs(int(chosen[row]), logprob, rank, list(zip(ids, values, strict=True))[: tops[row]])
+                row: PositionLogprobs(int(chosen[row]), logprob, rank, s.alternatives(ids[: tops[row]], values))
                 for row, logprob, rank, ids, values in zip(*(each.tolist() for each in (scored, *rest)), strict=True)
             }
 
@@ -86,6 +91,21 @@ class TorchSampler(Sampler):
         tokens = torch.where(best > -torch.inf, tokens, s.NONE_ALLOWED)
         tokens = torch.where(logits.isfinite().all(dim=-1), tokens, s.NOT_FINITE).int()
         return tokens, logits.float().logsumexp(dim=-1) if given.used(s.TOP, -1) else best
+
+
+def _in_mode(
+    logits: Tensor, raw: Tensor, rows: Tensor, tokens: Tensor, state: s.SamplingState, given: Controls
+) -> Tensor:
+    """What these rows report in place of their `raw` logprobs."""
+    logits, mode = logits[rows].float(), given(s.MODE)
+    scores = _edit(logits, state, given)
+    kept = _truncate((scores - scores.amax(dim=-1, keepdim=True)) * _inverse(given), given) > -torch.inf
+    kept.scatter_(1, tokens[rows, None].clamp(min=0).long(), True)  # a kernel may round a cut the other way
+    scores = (scores * _inverse(given)).masked_fill(~kept, -torch.inf)
+    if given.used(s.GREEN, -1):
+        scores = scores + s.WATERMARK_BIAS * (given.bits(s.GREEN, scores.shape[1]) & (given(s.GREEN) >= 0))
+    processed = torch.where(mode & s.LOGITS > 0, scores, scores.log_softmax(dim=-1))
+    return torch.where(mode & s.PROCESSED > 0, processed, torch.where(mode & s.LOGITS > 0, logits, raw))
 
 
 def _edit(logits: Tensor, state: s.SamplingState, given: Controls) -> Tensor:

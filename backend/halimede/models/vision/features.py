@@ -38,6 +38,11 @@ class FeatureCache:
             if future := self._entries.pop(key, None):
                 future.cancel()
 
+    def clear(self) -> None:
+        """It waits for an image that is being encoded."""
+        self.forget(list(self._entries))
+        self._thread.submit(int).result()
+
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
         self._entries.clear()

@@ -21,14 +21,16 @@ _DUMMY_METHODS = {"fp8": "fp8", "awq": "awq", "gptq": "awq"}
 def open_weights(config: EngineConfig, checkpoint: Checkpoint) -> Weights:
     stored, weights = check_quantization(config, checkpoint), None
     method: str | None = config.quantization if config.quantization in AT_LOAD and not stored else None
-    if config.load_format == "dummy":
+    if config.load_format == "dummy" and not checkpoint.update:
         weights = RandomWeights(checkpoint.path, named_dtype(checkpoint))
         method = method if stored is None else _DUMMY_METHODS.get(stored.method, "int4")
     elif stored and stored.method == "gguf":
         from halimede.models.weights.gguf import GgufWeights
 
         return GgufWeights(checkpoint)
-    found: Weights = weights or CheckpointWeights(checkpoint.path, stored)
+    found: Weights = weights or CheckpointWeights(checkpoint.weights_path, stored)
+    if checkpoint.update:
+        found.dtype = getattr(torch, checkpoint.update.dtype)
     if method:
         dtype = found.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
         layers = checkpoint.text_config.get("num_hidden_layers") or checkpoint.text_config.get("n_layer") or 1

@@ -10,6 +10,7 @@ from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.heads import head_settings
 from halimede.config.lora import lora_limits
+from halimede.kernels.memory import WeightMemory
 from halimede.kernels.weights.lora import AdapterRoom
 from halimede.models.cache import cache_groups
 from halimede.models.decoder import Decoder
@@ -71,6 +72,7 @@ def load_native(
     rank: Rank,
     target: Model | None = None,
     head: type[DraftHead] | None = None,
+    reused: WeightMemory | None = None,
 ) -> NativeModel:
     """A draft model has a `target`, whose threads it shares. It may be a `head` on that one's decoder."""
     decoder_class, weights = family(checkpoint), open_weights(config, checkpoint)
@@ -81,6 +83,8 @@ def load_native(
     limits = None if target else lora_limits(config, checkpoint)
     adapters = AdapterRoom(limits.slots, limits.rank) if limits else None
     kernels = platform.kernels(writer.batch, adapters, beside=target.kernels if target else None)
+    if reused:
+        kernels.matrices.memory.reuse(reused)
     with ExitStack() as on_failure:
         on_failure.callback(kernels.close)
         on_failure.callback(kernels.matrices.finish, complete=False)
@@ -91,7 +95,7 @@ def load_native(
                 assert isinstance(target, NativeModel) and isinstance(decoder, Llama)
                 decoder = head(target.decoder, decoder)
                 sources.append((target.platform.config, target.checkpoint))  # it may pack some of those tables
-            if all(settings.load_format != "dummy" for settings, _ in sources):
+            if all(settings.load_format != "dummy" and not own.update for settings, own in sources):
                 kernels.matrices.keep_packed(
                     f"{' '.join(starmap(describe_source, sources))} {parallel} {type(decoder)}"
                 )

@@ -59,12 +59,16 @@ class Platform:
         """The weights' type is that of each format that has over a hundredth of them."""
         common = [name for name, count in formats.most_common() if 100 * count > formats.total()]
         weights, cache = " and ".join(common) or _name(self.precision.weights), _name(self.precision.cache)
-        kernels, lazy = str(self.kind), block_bytes * (self.device.type == "cpu")
-        if self.kind == "cpu":
-            from halimede.kernels.cpu.runtime.target import MATRIX_UNIT, TARGET  # a GPU host need not have LLVM
+        lazy, floats = block_bytes * (self.device.type == "cpu"), _name(self.precision.weights)
+        return Footprint(str(self.device), self.kernels_name, weights, cache, weight_bytes, block_bytes, lazy, floats)
 
-            kernels = MATRIX_UNIT if self.precision.bfloat16_products else TARGET.name
-        return Footprint(str(self.device), kernels, weights, cache, weight_bytes, block_bytes, lazy)
+    @property
+    def kernels_name(self) -> str:
+        if self.kind != "cpu":
+            return self.kind
+        from halimede.kernels.cpu.runtime.target import MATRIX_UNIT, TARGET  # a GPU host need not have LLVM
+
+        return MATRIX_UNIT if self.precision.bfloat16_products else TARGET.name
 
     def writer(self, limits: BatchLimits) -> BatchWriter:
         return StagedWriter(limits, self.device) if self.queued else BatchWriter(limits)

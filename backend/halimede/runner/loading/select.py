@@ -5,6 +5,7 @@ from halimede.config.engine import EngineConfig
 from halimede.config.layout import Layout
 from halimede.config.lora import lora_limits
 from halimede.config.quantization import check_quantization
+from halimede.kernels.memory import WeightMemory
 from halimede.models.registry import check_layout, check_supported, is_native
 from halimede.models.rope import check_rope_type
 from halimede.models.weights.files import weight_files
@@ -55,14 +56,15 @@ def needs_ranks(config: EngineConfig, checkpoint: Checkpoint, layout: Layout, is
     return tp * pp == 1
 
 
-def load_model(config: EngineConfig, checkpoint: Checkpoint, rank: Rank) -> Model:
-    """The first of loading's three steps."""
+def load_model(config: EngineConfig, checkpoint: Checkpoint, rank: Rank, reused: WeightMemory | None = None) -> Model:
+    """The first of loading's three steps. A native family packs its weights into the memory that is `reused`."""
     check_supported(checkpoint)
     check_quantization(config, checkpoint)
-    if config.load_format == "safetensors" and any(file.suffix == ".bin" for file in weight_files(checkpoint.path)):
-        raise LoadError(f"load_format: safetensors was asked for, but {checkpoint.path} has .bin files")
+    folder = checkpoint.weights_path
+    if config.load_format == "safetensors" and any(file.suffix == ".bin" for file in weight_files(folder)):
+        raise LoadError(f"load_format: safetensors was asked for, but {folder} has .bin files")
     if is_native(config, checkpoint):
-        return load_native(config, checkpoint, rank)
+        return load_native(config, checkpoint, rank, reused=reused)
 
     from halimede.runner.transformers_backend.model import TransformersModel  # transformers takes seconds to import
 

@@ -16,8 +16,11 @@ from halimede.kernels.matrices import MatrixStore
 from halimede.kernels.memory import WeightMemory
 from halimede.kernels.reference.backend import ReferenceKernels
 from halimede.kernels.weights.formats import LazyWeight
+from halimede.models.decoder import Decoder
 from halimede.models.registry import family, is_native
+from halimede.models.weights.base import Weights
 from halimede.models.weights.hollow import StoredFormats, hollow_weights
+from halimede.models.weights.opening import open_weights
 from halimede.parallel.state import ParallelState
 from halimede.protocol.cache import CacheGroup, blocks_needed
 from halimede.runner.loading.native import batch_limits
@@ -52,6 +55,24 @@ def survey(config: EngineConfig, checkpoint: Checkpoint) -> Survey:
     formats = StoredFormats(config, checkpoint, weights, platform.precision.weights, platform.kind == "cpu")
     if not native:
         return _survey_transformers(config, checkpoint, platform, formats)
+    return _walk(config, checkpoint, weights, platform, formats)[0]
+
+
+def check_weights(config: EngineConfig, checkpoint: Checkpoint) -> None:
+    """Raises the LoadError that a native family would for a name, shape or type. No matrix is read."""
+    on_host = {"device": "cpu", "kernels": "reference", "attn": "default", "batch_invariant": False}
+    config = config.model_copy(update=on_host | {"cpu_products": "float32"})
+    weights = open_weights(config, checkpoint)
+    platform = choose_platform(config, weights.dtype, causal=family(checkpoint).causal)
+    formats = StoredFormats(config, checkpoint, weights, weights.dtype, False)
+    decoder = _walk(config, checkpoint, weights, platform, formats)[1]
+    if not checkpoint.pooling:  # whose last layers are read later
+        decoder.check_all_read()
+
+
+def _walk(
+    config: EngineConfig, checkpoint: Checkpoint, weights: Weights, platform: Platform, formats: StoredFormats
+) -> tuple[Survey, Decoder]:
     writer = BatchWriter(batch_limits(config, checkpoint, platform))
     found, kernels = Survey(True, writer.batch.groups), ReferenceKernels(writer.batch, platform.precision)
     kernels.matrices = _CountingStore(found, formats, platform.precision.weights)
@@ -61,7 +82,7 @@ def survey(config: EngineConfig, checkpoint: Checkpoint) -> Survey:
         decoder.features.close()
     found.images, found.block_bytes = decoder.features is not None, kernels.layout.block_bytes
     found.weight_bytes += kernels.matrices.memory.bytes
-    return found
+    return found, decoder
 
 
 def _survey_transformers(

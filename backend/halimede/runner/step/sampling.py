@@ -131,6 +131,9 @@ class SamplingSettings:
         p, row = sampling.params, np.zeros(s.WIDTH, np.int32)
         floats, cuts = row.view(np.float32), p if p.temperature else _GREEDY
         row[s.TOP] = -1 if p.logprobs is None else min(p.logprobs, self._vocab_size)
+        if p.logprobs is not None:
+            mode = sampling.logprobs_mode
+            row[s.MODE] = s.PROCESSED * mode.startswith("processed") | s.LOGITS * mode.endswith("logits")
         row[s.TOP_K] = cuts.top_k if 0 < cuts.top_k < self._vocab_size else 0
         row[s.BIASES], row[s.BANNED] = len(p.logit_bias or ()), len(sampling.banned)
         row[s.MASK], row[s.GREEN] = -1, 0 if p.watermark else -1

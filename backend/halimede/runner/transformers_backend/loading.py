@@ -54,7 +54,7 @@ def _auto_class(checkpoint: Checkpoint, settings: Any) -> Any:
 def load_module(config: EngineConfig, checkpoint: Checkpoint, matrices: Matrices, dtype: torch.dtype) -> Module:
     settings, trusted = read_settings(config, checkpoint), config.trust_remote_code
     with model_code(checkpoint):
-        if config.load_format == "dummy":
+        if config.load_format == "dummy" and not checkpoint.update:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(0)
                 model = build_module(checkpoint, settings, dtype, trusted)
@@ -127,7 +127,7 @@ def _stored(checkpoint: Checkpoint, settings: Any, dtype: torch.dtype, trusted: 
     transformers.logging.set_verbosity_error()  # it would list every tensor that we read or leave out
     try:
         model, report = _auto_class(checkpoint, settings).from_pretrained(
-            checkpoint.path,
+            checkpoint.weights_path,
             config=settings,
             dtype=dtype,
             trust_remote_code=trusted,
@@ -135,6 +135,7 @@ def _stored(checkpoint: Checkpoint, settings: Any, dtype: torch.dtype, trusted: 
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that they can be named below
             **hook,
+            **({"generation_config": transformers.GenerationConfig()} if checkpoint.update else {}),  # it has none
         )
     finally:
         transformers.logging.set_verbosity(verbosity)

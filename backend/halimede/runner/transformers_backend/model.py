@@ -68,6 +68,11 @@ class TransformersModel(Model):
             return OwnCache(self._forward, self._cache_works)
         return Paged(self._forward, self._layers, self._by_device, self._writers, blocks)
 
+    def weights(self) -> list[torch.Tensor]:
+        """On a CPU, the parameters that are left are small, or are mapped from their file."""
+        own = [parameter.data for parameter in self._forward.model.parameters() if parameter.device.type != "cpu"]
+        return own + [tensor for kernels in self._by_device.values() for tensor in kernels.matrices.memory.taken]
+
     def close(self) -> None:
         self._resources.close()
 

@@ -32,6 +32,8 @@ _NEUTRAL = {
     *("speculative_config", "draft_model", "self_draft", "num_draft_tokens"),
     *("enable_lora", "max_loras", "max_lora_rank", "max_cpu_loras", "allow_runtime_lora_updating"),
     *("block_size", "num_blocks", "kv_cache_memory_bytes", "gpu_memory_utilization", "enable_prefix_caching"),
+    *("kv_offloading_size", "kv_offloading_path", "kv_offloading_disk_size"),
+    *("enable_rollout_api", "weight_transfer_config"),
     *("swap_space", "max_swaps_per_step", "response_rate", "shutdown_timeout", "max_logprobs", "max_tokenize_tokens"),
     *("allowed_media_domains", "allowed_local_media_path", "limit_mm_per_prompt", "language_model_only", "max_videos"),
     *("max_image_pixels", "max_image_bytes", "media_timeout", "max_video_bytes", "max_video_seconds"),
@@ -40,7 +42,7 @@ _NEUTRAL = {
 }
 _PLACES = {"model", "revision", "tokenizer", "lora_modules", "load_format"}  # it is their files that count
 _NOT_IN_0_2 = {
-    *("scheduling_policy", "max_logprobs", "max_tokenize_tokens", "tuning_seconds", "cpu_products"),
+    *("scheduling_policy", "max_logprobs", "max_tokenize_tokens", "tuning_seconds", "cpu_products", "logprobs_mode"),
     *("enable_log_requests", "enable_log_outputs", "max_log_len"),
 }
 _DESCRIPTIONS = (  # the small files of a model or a tokenizer

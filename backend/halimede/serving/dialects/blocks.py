@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic_core import to_json
 
 from halimede.protocol import schema
-from halimede.protocol.errors import InvalidRequest
+from halimede.protocol.errors import Aborted, InvalidRequest
 from halimede.serving.dialects.fields import REQUEST_FIELDS, taken
 from halimede.serving.dialects.http import HttpDialect, Json, handover
 
@@ -55,6 +55,8 @@ class BlockDialect(HttpDialect[schema.GenerateRequest]):
                 events += [self.opened(block)] if streams else []
             self.blocks[-1].pieces.append(text)
             events += [self.grown(self.blocks[-1], text)] if streams and text else []
+        if self.last.get("finish_reason") == "abort":  # these APIs have no word for it
+            raise Aborted
         if self.last.get("finish_reason") == "length":
             self.blocks[-1].cut_off = True
         if not streams:

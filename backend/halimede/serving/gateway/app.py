@@ -19,6 +19,7 @@ from starlette.types import Receive, Scope, Send
 from halimede.protocol import schema
 from halimede.protocol.errors import ErrorKind, InvalidRequest, RequestError, shutting_down
 from halimede.serving.dialects.http import HttpDialect
+from halimede.serving.dialects.openai.generation import Generation
 from halimede.serving.dialects.openai.responses import Responses
 from halimede.serving.dialects.routes import BY_PATH
 from halimede.serving.dialects.store import ResponseStore
@@ -37,6 +38,8 @@ from halimede.serving.gateway.http import (
 from halimede.serving.gateway.models import ANSWER_SECONDS, EngineClient, Models, Served, UnknownModel
 from halimede.serving.gateway.quotas import Quotas, estimate_tokens
 from halimede.serving.gateway.relay import Relay
+from halimede.serving.gateway.rollouts import ROUTES as ROLLOUT_ROUTES
+from halimede.serving.gateway.rollouts import RolloutRoutes
 from halimede.serving.gateway.settings import GatewaySettings
 from halimede.serving.gateway.stored import StoredRoutes
 from halimede.serving.gateway.tenants import Tenants
@@ -87,13 +90,17 @@ def create_app(
     for prefix in Responses.paths:
         app.add_route(prefix + "/{name}", routes.stored.response, ["GET", "DELETE"])
         app.add_route(prefix + "/{name}/input_items", routes.stored.input_items)
+    rollouts = RolloutRoutes(routes.served, settings.admin_key)
+    for path, route in ROLLOUT_ROUTES.items():
+        app.add_route(path, partial(rollouts.call, route), [route.method])
     for kind in (RequestError, UnknownModel, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, on_error)
 
     app.add_middleware(CatchFailures)  # each wraps those before it
-    if settings.api_keys or settings.tenants_file:
-        app.add_middleware(RequireKey, Tenants(settings.api_keys, settings.tenants_file))
-    known, trace = {*BY_PATH, *gets}, tracing.record if tracing else None
+    if settings.api_keys or settings.tenants_file or settings.admin_key:
+        admin_keys = [settings.admin_key] if settings.admin_key else []
+        app.add_middleware(RequireKey, Tenants(settings.api_keys, settings.tenants_file, admin_keys))
+    known, trace = {*BY_PATH, *gets, *ROLLOUT_ROUTES}, tracing.record if tracing else None
     app.add_middleware(Follow, routes.http_metrics, known, settings, routes.quotas, trace)
     if settings.cors:
         app.add_middleware(CORSMiddleware, expose_headers=["x-request-id"], **settings.cors)
@@ -108,7 +115,7 @@ class GatewayRoutes:
         self._settings = settings
         self.http_metrics, self.quotas = HttpMetrics(), Quotas()
         self.stored = StoredRoutes(ResponseStore(settings.store_bytes, settings.store_seconds))
-        self._models = Models(client)
+        self.served = Models(client)
         self._metrics_url = metrics_url
         self._loading_adapter = asyncio.Lock()
         self._started = int(time.time())
@@ -125,8 +132,10 @@ class GatewayRoutes:
             raise shutting_down()
         if not isinstance(name := body.get("model"), str | None):
             raise InvalidRequest("model", "must be a string")
-        served = await self._models.find(name, _allowed(request))
+        served = await self.served.find(name, _allowed(request))
         access.model = name = served.listed_as(name)
+        if self._settings.tokens_as_ids and issubclass(kind, Generation):
+            body.setdefault("return_tokens_as_token_ids", True)
         dialect = await aside(heavy or kind.refers_back(body), kind.open, body, name, self.stored.history(request))
         access.request = dialect.request
         if isinstance(dialect.request, schema.QueuedRequest):
@@ -152,19 +161,19 @@ class GatewayRoutes:
                 access.charge.settle(estimate_tokens(request))
 
     async def models(self, request: Request) -> Response:
-        models = await self._models.read()
+        models = await self.served.read()
         cards = [self._card(served, name) for served in models for name in served.names_for(_allowed(request))]
         return JSONResponse({"object": "list", "data": cards})
 
     async def model(self, request: Request) -> Response:
-        served = await self._models.find(name := request.path_params["name"], _allowed(request))
+        served = await self.served.find(name := request.path_params["name"], _allowed(request))
         return JSONResponse(self._card(served, served.listed_as(name)))
 
     async def check_health(self) -> None:
         """Raises RequestError unless some model serves."""
         if self.draining:
             raise shutting_down()
-        if not any(served.description["ready"] for served in await self._models.read()):
+        if not any(served.description["ready"] for served in await self.served.read()):
             raise RequestError(ErrorKind.UNAVAILABLE, "the engine is not ready")
         if self._metrics_url:
             await _check_listening(self._metrics_url)  # Triton opens gRPC first, and this port last
@@ -186,7 +195,7 @@ class GatewayRoutes:
     async def metrics(self, request: Request) -> Response:
         _check_operator(request)
         relayed = await _relay(self._metrics_url) if self._metrics_url else b""
-        models = [(served.names[0], await served.instances()) for served in await self._models.read()]
+        models = [(served.names[0], await served.instances()) for served in await self.served.read()]
         text = exposition(models, relayed) + generate_latest(self.http_metrics.registry)
         return Response(text, media_type="text/plain; version=0.0.4")
 
@@ -194,7 +203,7 @@ class GatewayRoutes:
         self, served: Served, dialect: HttpDialect[Any], scope: Scope, receive: Receive, send: Send
     ) -> None:
         async with self._loading_adapter:  # one at a time, so that two cannot take the same name
-            await self._models.check_free(dialect.request.lora_name, served)
+            await self.served.check_free(dialect.request.lora_name, served)
             await self._respond(served.client, dialect, scope, receive, send)
 
     async def _respond(
@@ -202,7 +211,7 @@ class GatewayRoutes:
     ) -> None:
         self.open_requests += 1
         try:
-            await Relay(dialect, scope, receive, send).run(client, self._models, self._settings.keep_alive_seconds)
+            await Relay(dialect, scope, receive, send).run(client, self.served, self._settings.keep_alive_seconds)
         finally:
             self.open_requests -= 1
 

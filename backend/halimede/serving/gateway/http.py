@@ -76,7 +76,7 @@ def dialect_at(scope: Scope) -> Kind:
     return dialect_for(route_of(scope))
 
 
-async def read_body(request: Request) -> tuple[dict[str, Any], bool]:
+async def read_body(request: Request, optional: bool = False) -> tuple[dict[str, Any], bool]:
     """The JSON object, and whether it is heavy."""
     too_large = HTTPException(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
@@ -86,6 +86,8 @@ async def read_body(request: Request) -> tuple[dict[str, Any], bool]:
         body += chunk
         if len(body) > MAX_BODY_BYTES:
             raise too_large
+    if optional and not body:
+        return {}, False
     heavy = len(body) > HEAVY_BYTES
     return await aside(heavy, schema.read_object, bytes(body), "body"), heavy
 

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncGenerator
 
 from halimede.engine.engine import Engine
-from halimede.llm.frontend import Frontend
+from halimede.llm.service import Service
 from halimede.protocol import schema
 from halimede.protocol.caller import NOBODY, Caller
 from halimede.protocol.large_json import HEAVY_VALUES
@@ -13,12 +13,10 @@ from halimede.serving.gateway.models import EngineClient
 
 
 class LocalClient:
-    """Closing it leaves the engine open."""
-
     fixed = True
 
     def __init__(self, engine: Engine) -> None:
-        self._frontend = Frontend(engine)
+        self.service = Service(engine)
 
     async def models(self) -> dict[str, EngineClient]:
         return {"": self}
@@ -30,7 +28,7 @@ class LocalClient:
             with contextlib.suppress(RuntimeError):  # the loop has closed, and the engine must not hear of it
                 loop.call_soon_threadsafe(woken.set)
 
-        stream = self._frontend.open(request, wake, caller.request_id)
+        stream = self.service.open(request, wake, caller.request_id)
         try:
             while True:
                 await woken.wait()
@@ -43,4 +41,4 @@ class LocalClient:
             stream.cancel()
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._frontend.close)
+        """The service is its maker's to close."""

@@ -1,6 +1,7 @@
 """The gateway's own settings."""
 
 import os
+import secrets
 import ssl
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from halimede.protocol.errors import LoadError
+from halimede.protocol.schema import ADMIN_KEY_VARIABLE
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,7 @@ class GatewaySettings:
     host: str = "127.0.0.1"
     port: int = 8000
     api_keys: Sequence[str] = ()
+    admin_key: str | None = None
     tenants_file: Path | None = None
     share_prefix_cache: bool = False  # among the keys
     root_path: str = ""
@@ -26,6 +29,7 @@ class GatewaySettings:
     store_seconds: float = 24 * 3600
     keep_alive_seconds: float = 5.0
     traces_endpoint: str | None = None
+    tokens_as_ids: bool = False  # in logprobs, unless a request says otherwise
 
 
 def api_keys(given: Sequence[str] | None) -> list[str]:
@@ -36,6 +40,14 @@ def api_keys(given: Sequence[str] | None) -> list[str]:
     if not all(keys):
         raise LoadError(f"{named or 'api_key'}: is empty; give a key, or leave it out to serve without one")
     return keys
+
+
+def admin_key(given: str | None, other_keys: bool) -> str | None:
+    """With `other_keys` and none of its own, it is random, so that no caller of Triton's open ports has it."""
+    key = os.environ.get(ADMIN_KEY_VARIABLE) if given is None else given
+    if key is not None and not key.strip():
+        raise LoadError("admin_key: is empty; give a key, or leave it out")
+    return key.strip() if key else secrets.token_hex(32) if other_keys else None
 
 
 def checked_tls(given: dict[str, Any]) -> dict[str, Any]:

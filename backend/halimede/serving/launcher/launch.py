@@ -1,12 +1,14 @@
 """The three ways to serve. In each, the gateway runs on a thread, and the main thread takes signals and keeps watch."""
 
 import asyncio
+import os
+import secrets
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, TimeoutError
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, aclosing, closing, contextmanager, suppress
 from typing import NamedTuple
 
 import uvicorn
@@ -14,16 +16,18 @@ from fastapi import FastAPI
 from loguru import logger
 
 from halimede.config.engine import EngineConfig
-from halimede.protocol.errors import LoadError, RequestError
+from halimede.config.scratch import scratch_folder
+from halimede.protocol import schema
+from halimede.protocol.errors import ErrorKind, LoadError, RequestError
 from halimede.serving.gateway.app import create_app
-from halimede.serving.gateway.models import EngineClient
+from halimede.serving.gateway.models import EngineClient, Models
 from halimede.serving.gateway.server import make_server
 from halimede.serving.gateway.settings import GatewaySettings
 from halimede.serving.launcher.ports import address, claim
-from halimede.serving.launcher.repository import triton_model_name
-from halimede.serving.launcher.scratch import scratch_folder
+from halimede.serving.launcher.repository import triton_model_name, write_settings
 from halimede.serving.launcher.signals import StopSignals
 from halimede.serving.launcher.supervisor import TICK_SECONDS, Supervisor
+from halimede.serving.launcher.upgrade import Revise, Upgrades
 
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _LAST_WORDS_SECONDS = 2  # the gateway outlasts the engine's drain, so that its clients hear why their requests failed
@@ -37,7 +41,12 @@ class TritonPorts(NamedTuple):
 
 
 def serve_through_triton(
-    front: GatewaySettings, config: EngineConfig, ports: TritonPorts, flags: Sequence[str], tensorrt_llm: str | None
+    front: GatewaySettings,
+    config: EngineConfig,
+    ports: TritonPorts,
+    flags: Sequence[str],
+    tensorrt_llm: str | None,
+    revise: Revise,
 ) -> None:
     from halimede.serving.client import AsyncClient
 
@@ -55,27 +64,37 @@ def serve_through_triton(
         local, name = _LOOPBACK.get(ports.host, ports.host), triton_model_name(config)
         grpc, http, metrics = (address(local, port[each]) for each in wanted)
         ready = f"Ready: OpenAI API at {gateway.url}; Triton model {name} at {grpc} (gRPC) and {http} (HTTP)"
-        with gateway.running(AsyncClient(grpc, name), f"http://{metrics}/metrics"):
+
+        def switch(new: EngineConfig) -> None:
+            gateway.switch(new)
+            write_settings(new, folder / "models" / name)  # for a restart
+
+        with (
+            gateway.running(AsyncClient(grpc, name), f"http://{metrics}/metrics"),
+            Upgrades(config, revise, switch).listening(*gateway.address),
+        ):
             logger.info("Starting Triton; until the model has loaded, {}/health answers 503", gateway.url)
             supervisor.run(gateway.healthy, lambda: logger.info(ready))
 
 
-def serve_in_process(front: GatewaySettings, config: EngineConfig) -> None:
+def serve_in_process(front: GatewaySettings, config: EngineConfig, revise: Revise) -> None:
     from halimede.llm.assemble import start_engine
     from halimede.serving.gateway.local import LocalClient
 
     with ExitStack() as held:
         gateway = _Gateway(held, front, config.shutdown_timeout)
-        engine = start_engine(config)
-        held.callback(engine.close)
-        with gateway.running(LocalClient(engine)):
+        client = LocalClient(held.enter_context(closing(start_engine(config))))
+        service = held.enter_context(closing(client.service))
+        with gateway.running(client), Upgrades(config, revise, gateway.switch).listening(*gateway.address):
             gateway.announce(f"Ready: OpenAI API at {gateway.url}")
             while not gateway.stopping():
-                if engine.dead:
+                if service.engine.dead:
                     raise LoadError("the engine is stuck, and without Triton only a new process can replace it")
                 time.sleep(TICK_SECONDS)
-            gateway.drain(lambda: engine.held_for_others > 0)
-            engine.close()
+            if service.engine.control.halted:
+                service.drain()
+            gateway.drain(lambda: service.engine.held_for_others > 0)
+            service.close()
 
 
 def serve_gateway_alone(front: GatewaySettings, url: str, model: str | None, timeout: float | None) -> None:
@@ -100,6 +119,11 @@ class _Gateway:
         self._app: FastAPI | None = None
         self._server: uvicorn.Server | None = None
         self._ended = threading.Event()
+        self.address: tuple[str, int] = self._socket.getsockname()[:2]
+        # An engine that is started from here reads these, also within Triton.
+        os.environ[schema.LAUNCHER_KEY_VARIABLE] = secrets.token_hex(32)
+        if front.admin_key:
+            os.environ[schema.ADMIN_KEY_VARIABLE] = front.admin_key
         self.url = f"{'https' if front.tls else 'http'}://{address(front.host, self._socket.getsockname()[1])}"
 
     def healthy(self) -> bool:
@@ -110,6 +134,22 @@ class _Gateway:
             asyncio.run_coroutine_threadsafe(self._app.state.routes.check_health(), self._app.state.loop).result(2)
             return True
         return False
+
+    def switch(self, config: EngineConfig) -> None:
+        """Returns once an engine with these settings takes the new requests. Raises RequestError."""
+        if not (self._app and self.healthy()):
+            raise RequestError(ErrorKind.UNAVAILABLE, "the server is not ready")
+        models: Models = self._app.state.routes.served
+        settings = config.model_dump(mode="json", exclude_unset=True)
+        request = schema.UpgradeRequest(settings=settings, key=os.environ[schema.LAUNCHER_KEY_VARIABLE])
+
+        async def ask() -> None:
+            async with aclosing((await models.find(None)).client.call(request)) as replies:
+                await anext(replies)
+            with suppress(RequestError):
+                await models.refresh()
+
+        asyncio.run_coroutine_threadsafe(ask(), self._app.state.loop).result()
 
     def announce(self, line: str) -> None:
         while not self.stopping():

@@ -23,19 +23,22 @@ def write_repository(config: EngineConfig, repository: Path, tensorrt_llm: str |
     name, thin = triton_model_name(config), THIN_MODELS.get(tensorrt_llm or "", {})
     if name in thin:
         raise LoadError(f"--tensorrt-llm: adds a model named {name}, so --served-model-name must be another")
-    version = _write_model(repository / name, MODEL_PY, _parameters(tensorrt_llm="true") if thin else "")
-    (version / "model.json").write_text(config.model_dump_json(exclude_unset=True, indent=2) + "\n", encoding="utf-8")
+    _write_model(repository / name, MODEL_PY, _parameters(tensorrt_llm="true") if thin else "")
+    write_settings(config, repository / name)
     for own, layout in thin.items():
         batching = f"max_batch_size: {int(layout != 'llmapi')}\n"
         _write_model(repository / own, _THIN_PY, batching + _parameters(layout=layout, engine_model=name))
     return repository
 
 
-def _write_model(folder: Path, program: str, settings: str) -> Path:
+def write_settings(config: EngineConfig, model: Path) -> None:
+    (model / "1/model.json").write_text(config.model_dump_json(exclude_unset=True, indent=2) + "\n", encoding="utf-8")
+
+
+def _write_model(folder: Path, program: str, settings: str) -> None:
     (folder / "1").mkdir(parents=True, exist_ok=True)
     (folder / "config.pbtxt").write_text(f'backend: "python"\n{ONE_INSTANCE}\n{settings}')
     (folder / "1/model.py").write_text(program)
-    return folder / "1"
 
 
 def _parameters(**values: str) -> str:

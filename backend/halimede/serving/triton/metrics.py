@@ -6,8 +6,8 @@ from typing import Any
 
 import triton_python_backend_utils as pb
 
-from halimede.llm.frontend import Frontend
 from halimede.llm.metrics import FINISH_REASONS, HISTOGRAMS, RequestMetrics, bounds_of
+from halimede.llm.service import Service
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.serving.metrics import (
     CACHE_CONFIG,
@@ -35,8 +35,8 @@ _OUTCOMES = ["success", *(kind.value for kind in ErrorKind)]
 class TritonMetrics:
     """`failed` may be called on any thread, the rest only on the responder's."""
 
-    def __init__(self, frontend: Frontend, labels: dict[str, str], instance: int) -> None:
-        self._frontend, config = frontend, frontend.engine.config
+    def __init__(self, service: Service, labels: dict[str, str], instance: int) -> None:
+        self._service, config = service, service.engine.config
         self._families: dict[str, Any] = {}
         self._metrics: dict[str, list[Any]] = {}  # by the key of their value
         theirs = labels | {"model_name": config.served_model_name or config.model, "engine": str(instance)}
@@ -53,7 +53,7 @@ class TritonMetrics:
             self._add(outcome, "halimede_requests_total", text, "COUNTER", labels | {"outcome": outcome})
         for reason in FINISH_REASONS:
             self._add(reason, "vllm:request_success_total", FINISHED, "COUNTER", theirs | {"finished_reason": reason})
-        cache = cache_labels(config.model_dump(), asdict(frontend.engine.stats()))
+        cache = cache_labels(config.model_dump(), asdict(service.engine.stats()))
         self._add("one", "vllm:cache_config_info", CACHE_CONFIG, "GAUGE", theirs | cache)
         if hasattr(pb.MetricFamily, "HISTOGRAM"):  # older servers have none
             for name, key in _HISTOGRAMS.items():
@@ -83,8 +83,8 @@ class TritonMetrics:
             key, value = self._observations.pop()
             for metric in self._metrics.get(key, ()):
                 metric.observe(value)
-        engine = self._frontend.engine
-        values = from_stats(asdict(engine.stats()), engine.ready) | self._counts | self._frontend.totals.finished
+        engine = self._service.engine
+        values = from_stats(asdict(engine.stats()), engine.ready) | self._counts | self._service.totals.finished
         for key, value in values.items():
             if key in self._metrics and (change := value - self._published[key]):
                 self._published[key] = value

@@ -13,7 +13,7 @@ from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.repository import read_model
 from halimede.llm.assemble import start_engine
-from halimede.llm.frontend import Frontend
+from halimede.llm.service import Service
 from halimede.processing.pooling import tasks_of
 from halimede.protocol.caller import MAX_ID_CHARACTERS
 from halimede.protocol.errors import LoadError, RequestError
@@ -48,18 +48,17 @@ class TritonPythonModel:
             unlink_shared_memory()
             _check_numpy()
             follow_python_path()
-            self._config = for_instance(_read_settings(model, name), gpus, device)
-            self._engine = start_engine(self._config)
+            engine = start_engine(for_instance(_read_settings(model, name), gpus, device))
             try:
-                self._task = tasks_of(self._engine.checkpoint.pooling)[0]
+                self._task = tasks_of(engine.checkpoint.pooling)[0]
                 self._decoupled = pb.using_decoupled_model_transaction_policy(model)
                 if self._task == "generate" and not self._decoupled:
                     raise LoadError("config.pbtxt: model_transaction_policy: must be decoupled")
                 number = gpus.index(device) if len(gpus) > 1 else 0
-                self._frontend = Frontend(self._engine, (number, len(gpus)))
-                self._metrics = TritonMetrics(self._frontend, labels, number)
+                self._service = Service(engine, (number, len(gpus)))
+                self._metrics = TritonMetrics(self._service, labels, number)
             except BaseException:
-                self._engine.close()
+                engine.close()
                 raise
         except LoadError as error:
             link.report({"refused": str(error)})
@@ -69,20 +68,22 @@ class TritonPythonModel:
             link.report({"broken": f"The model did not load: {error}"})
             raise
         gc.freeze()  # a full collection over torch's objects would stall every stream for tens of milliseconds
-        self._responder = Responder(self._frontend, self._metrics)
+        self._responder = Responder(self._service, self._metrics)
         self._responder.start()
         self._watch = Watch(
-            self._frontend, self._responder, link, ModelName(name, int(version), model["max_batch_size"] > 0)
+            self._service, self._responder, link, ModelName(name, int(version), model["max_batch_size"] > 0)
         )
 
     def execute(self, requests: list[Any]) -> None:
         if DRAIN in self._link.orders():
-            self._frontend.draining = True
+            self._service.drain()
         for request in requests:
             sender = request.get_response_sender()
             try:
                 timeout, parameters = request.timeout() / 1e6 or None, request.parameters()
-                dialect = read_request(read_inputs(request), parameters, timeout, self._config, self._task)
+                dialect = read_request(
+                    read_inputs(request), parameters, timeout, self._service.engine.config, self._task
+                )
                 logged_id = dialect.request_id if isinstance(dialect, NativeDialect) else None
                 if isinstance(dialect, NativeDialect) and not self._decoupled:
                     dialect.answer_once()
@@ -94,12 +95,11 @@ class TritonPythonModel:
 
     def is_ready(self) -> bool:
         """Newer servers ask this; 2.51 does not."""
-        return self._engine.ready and not self._frontend.draining
+        return self._service.engine.ready and not self._service.draining
 
     def finalize(self) -> None:
         self._watch.close()
-        self._frontend.close()
-        self._engine.close(0 if ABORT in self._link.orders() else self._config.drain_seconds)
+        self._service.close(0 if ABORT in self._link.orders() else self._service.engine.config.drain_seconds)
         self._responder.close()
         self._metrics.close()
 

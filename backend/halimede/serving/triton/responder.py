@@ -12,7 +12,7 @@ from typing import Any
 
 from loguru import logger
 
-from halimede.llm.frontend import Frontend
+from halimede.llm.service import Service
 from halimede.llm.stream import RequestStream
 from halimede.protocol import groups
 from halimede.protocol.errors import ErrorKind, RequestError
@@ -60,11 +60,11 @@ def _encode(stream: _Open) -> _Encoded:
 
 
 class Responder:
-    def __init__(self, frontend: Frontend, metrics: TritonMetrics) -> None:
+    def __init__(self, service: Service, metrics: TritonMetrics) -> None:
         self.deadline = math.inf  # past it, every open request fails
-        self._frontend = frontend
+        self._service = service
         self._metrics = metrics
-        self._pacing = Pacing(frontend.engine.config.response_rate)
+        self._pacing = Pacing(service.engine.config.response_rate)
         self._carriers: dict[Flow, _Open] = {}  # of each group that has entries: a stream that is sure to be open
         self._woken: deque[_Open] = deque()
         self._signal = threading.Event()
@@ -89,7 +89,7 @@ class Responder:
 
     def open(self, sender: Any, dialect: TritonDialect, logged_id: str | None = None, triton_id: str = "") -> None:
         stream = _Open(sender, dialect, logged_id)
-        stream.source = self._frontend.open(dialect.request, partial(self._wake, stream), triton_id)
+        stream.source = self._service.open(dialect.request, partial(self._wake, stream), triton_id)
         self._wake(stream)
 
     def close(self) -> None:

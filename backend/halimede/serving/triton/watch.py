@@ -12,7 +12,7 @@ from typing import NamedTuple
 import psutil
 import triton_python_backend_utils as pb
 
-from halimede.llm.frontend import Frontend
+from halimede.llm.service import Service
 from halimede.protocol import schema
 from halimede.protocol.errors import ErrorKind
 from halimede.serving.triton.link import ABORT, DRAIN, REPORT_SECONDS, LauncherLink
@@ -46,8 +46,8 @@ class ModelName(NamedTuple):
 
 
 class Watch:
-    def __init__(self, frontend: Frontend, responder: Responder, link: LauncherLink, itself: ModelName) -> None:
-        self._frontend, self._responder, self._link, self._itself = frontend, responder, link, itself
+    def __init__(self, service: Service, responder: Responder, link: LauncherLink, itself: ModelName) -> None:
+        self._service, self._responder, self._link, self._itself = service, responder, link, itself
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="halimede-triton-watch", daemon=True)
         self._thread.start()
@@ -57,12 +57,13 @@ class Watch:
         self._thread.join()
 
     def _run(self) -> None:
-        engine, responder = self._frontend.engine, self._responder
+        responder = self._responder
         unloadable = any(word.startswith("--model-control-mode") for word in psutil.Process(os.getppid()).cmdline())
-        limits_unload = unloadable and engine.config.shutdown_timeout is not None
         while True:
-            orders = self._link.orders()
-            self._frontend.draining = draining = DRAIN in orders
+            engine, orders = self._service.engine, self._link.orders()
+            limits_unload = unloadable and engine.config.shutdown_timeout is not None
+            if draining := DRAIN in orders:
+                self._service.drain()
             if engine.dead:  # it restarts its ranks by itself, but not a thread or a device of this process
                 self._link.report({"broken": "The engine cannot recover"})
             elif responder.healthy:

@@ -106,7 +106,7 @@ def pack_compact(
     strips, strays = [], []
     for place, rows in slabs(parts, gated, inputs):
         if (coded := compact.encode(rows)) is None:
-            memory.give_back(words)
+            memory.give_back()
             return {}
         words[place], scales[place] = coded.words.flatten(1).view(torch.int32), coded.scales.view(-1, LANES)
         outputs, depths = coded.places[:, 0] + place.start * LANES, coded.places[:, 1]

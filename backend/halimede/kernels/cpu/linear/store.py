@@ -57,12 +57,5 @@ class CpuMatrixStore(MatrixStore):
         matrix.estimate = self.assemble([layer], estimate) if estimate else None
         return self.with_lora(matrix, [layer.weight])
 
-    def refresh(self, matrix: Matrix) -> None:
-        if matrix.estimate:
-            ((part,),) = self.read(matrix.sources, matrix)
-            (copy, norms), (segment,) = make_estimate(part), matrix.estimate.segments
-            segment.weights.tensors["norms"].copy_(norms)
-            self.refill(segment, [copy], False)
-
     def make_lora(self, weights: Sequence[LazyWeight], by_head: bool, room: AdapterRoom) -> Lora:
         return PackedLora(weights, by_head, room, self.memory.device, self.dtype)

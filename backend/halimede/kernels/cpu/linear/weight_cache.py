@@ -22,7 +22,7 @@ import numpy as np
 import torch
 from loguru import logger
 
-from halimede.config.caches import cache_home
+from halimede.config.caches import cache_home, code_digest
 from halimede.kernels.linear import PackedWeights
 from halimede.kernels.memory import WeightMemory
 from halimede.kernels.weights.formats import Format
@@ -40,10 +40,7 @@ class WeightCache:
 
     def __init__(self, source: str, memory: WeightMemory, threads: int) -> None:
         """`source` names the checkpoint's files and every setting that shapes the weights."""
-        code = sorted(
-            file for part in ("kernels", "models") for file in (Path(__file__).parents[3] / part).rglob("*.py")
-        )
-        digest = hashlib.sha256(source.encode(errors="surrogatepass") + b"".join(map(Path.read_bytes, code)))
+        digest = hashlib.sha256(source.encode(errors="surrogatepass") + code_digest("kernels", "models"))
         self._path, self._limit = cache_home() / "weights" / digest.hexdigest()[:32], _limit()
         self._memory, self._threads = memory, ThreadPoolExecutor(threads)
         self._index: list[Any] = []  # for each matrix, its segments

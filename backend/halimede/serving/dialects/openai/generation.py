@@ -41,7 +41,7 @@ class Generation(HttpDialect[schema.GenerateRequest]):
         if isinstance(body.get("stream_options"), dict) and not body["stream_options"].get("include_obfuscation"):
             body["stream_options"].pop("include_obfuscation", None)
         self.options = options = schema.validate(ResponseOptions, taken(body, *ResponseOptions.model_fields))
-        fields |= taken(body, *REQUEST_FIELDS)
+        fields |= taken(body, *REQUEST_FIELDS, "return_weight_versions")
         for name in ("max_new_tokens", "max_completion_tokens"):
             if name in body:
                 body["max_tokens"], self.names["max_tokens"] = body.pop(name), name
@@ -126,6 +126,8 @@ class Generation(HttpDialect[schema.GenerateRequest]):
         result = {"index": choice["index"], **self.content(choice, first), "finish_reason": choice.get("finish_reason")}
         if "stop_reason" in choice:
             result["stop_reason"] = choice["stop_reason"]
+        if "weight_versions" in choice:
+            result["weight_versions"] = choice["weight_versions"]
         if self.options.return_token_ids:
             result["token_ids"] = choice["token_ids"]
             if first:

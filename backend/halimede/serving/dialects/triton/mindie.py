@@ -7,7 +7,7 @@ import numpy as np
 
 from halimede.config.engine import EngineConfig
 from halimede.protocol import schema
-from halimede.protocol.errors import InvalidRequest
+from halimede.protocol.errors import Aborted, InvalidRequest
 from halimede.protocol.params import SamplingParams
 from halimede.serving.dialects.triton.options import OptionsDialect, boolean
 from halimede.serving.triton.tensors import SAMPLING_INPUTS, Tensors, scalar
@@ -66,6 +66,8 @@ class MindieDialect(OptionsDialect):
     def _response(self, tokens: list[int], finish_reason: str | None) -> Tensors:
         self._count += len(tokens)
         limit = OUTPUT_LIMIT if self._count == self._limit else SEQUENCE_LIMIT
+        if finish_reason == "abort":  # which has no flag
+            raise Aborted
         flag = MORE if finish_reason is None else limit if finish_reason == "length" else STOPPED
         return {"OUTPUT_IDS": np.array(tokens, np.int64), "IBIS_EOS_ATTR": np.array([flag, len(tokens)], np.int64)}
 

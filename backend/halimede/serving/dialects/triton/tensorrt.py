@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from halimede.protocol import schema
-from halimede.protocol.errors import InvalidRequest
+from halimede.protocol.errors import Aborted, InvalidRequest
+from halimede.protocol.params import MAX_CHOICES
 from halimede.serving.dialects.triton.options import OptionsDialect
 from halimede.serving.triton.tensorrt_tensors import INPUTS, Layout
 from halimede.serving.triton.tensors import Tensors, scalar, strings, text
@@ -17,8 +18,6 @@ _RENAMED = {
     "exclude_input_from_output": "exclude_input_in_output",
 }
 _LACKING = {  # each with the values that ask for nothing
-    "beam_width": ("beam search", (1,)),
-    "length_penalty": ("beam search", (0, 1)),
     "best_of": ("a choice among samples", (1,)),
     "return_context_logits": ("logits as an output", (False,)),
     "return_generation_logits": ("logits as an output", (False,)),
@@ -32,7 +31,7 @@ class TensorRTDialect(OptionsDialect):
     """Like TensorRT-LLM it is greedy until a sampling setting says otherwise, whatever the checkpoint suggests."""
 
     def __init__(self, inputs: Tensors, options: dict[str, Any], layout: Layout) -> None:
-        self._layout = layout
+        self._layout, self._returned = layout, MAX_CHOICES
         source = "input_ids" if layout == "ids" else "text_input"
         self.names = {"prompt": source, "prompts": source}
         if source not in inputs:
@@ -45,11 +44,12 @@ class TensorRTDialect(OptionsDialect):
         self._echoes = not values.pop("exclude_input_in_output", False) and not stream
         self._wanted = {key for key in list(values) if key.startswith("return_") and values.pop(key)}
         prompt = self._prompt(inputs, values.pop("input_lengths", None))
-        values.pop("pad_id", None)  # a response holds one sample, so nothing is padded
+        end = values.get("end_id", 0)
+        self._pad = values.pop("pad_id", max(end, 0))  # after the shorter ones of several beams
         if layout != "llmapi" and "max_tokens" not in values and "max_tokens" not in options:
             raise InvalidRequest("request_output_len" if layout == "ids" else "max_tokens", "is required")
-        sampling = self._sampling(values) | self._stops(inputs)
-        self.read(sampling | options | values, prompts=[prompt], stream=stream)
+        sampling = self._sampling(values) | self._beams(values) | self._stops(inputs)
+        self.read(sampling | options | values, prompts=[prompt], stream=stream and "use_beam_search" not in sampling)
         self.request.sampling.detokenize = layout != "ids" or bool(self.request.sampling.stop)
         self._prompt_given, self._sums = prompt, np.zeros(self.request.sampling.n)
 
@@ -95,6 +95,16 @@ class TensorRTDialect(OptionsDialect):
             self.names["stop_token_ids"] = "end_id"
         return sampling
 
+    def _beams(self, values: dict[str, Any]) -> dict[str, Any]:
+        """The length penalty is 0 unless it is given, and does nothing without beams."""
+        width, penalty = values.pop("beam_width", 1), values.pop("length_penalty", 0)
+        if width == 1:
+            return {}
+        self._returned, self.names["n"] = values.pop("n", width), "beam_width"
+        if width > 1 and not 1 <= self._returned <= width:
+            raise InvalidRequest("num_return_sequences", f"must be from 1 to beam_width ({width})")
+        return {"use_beam_search": True, "n": width, "length_penalty": penalty}
+
     def _stops(self, inputs: Tensors) -> dict[str, Any]:
         for name in inputs.keys() & {"bad_words", "bad_words_list"}:
             if _words(inputs[name], name):
@@ -106,26 +116,34 @@ class TensorRTDialect(OptionsDialect):
         return {}
 
     def write(self, response: schema.Response) -> Iterator[Tensors]:
-        """A response for each sample that gained something, as TensorRT-LLM sends them."""
-        for choice in response["choices"]:
-            scores = [entry["logprob"] for entry in choice.get("logprobs", ())]
-            self._sums[choice["index"]] += sum(scores)
-            if self._layout == "llmapi":
-                yield self._llmapi(choice)
-                continue
-            tensors = {
-                "cum_log_probs": np.array([self._sums[choice["index"]]], np.float32),
-                "output_log_probs": np.array([scores or [0]], np.float32),
-                "batch_index": np.array([0], np.int32),
-                "sequence_index": np.array([choice["index"]], np.int32),
-            }
-            if isinstance(self._prompt_given, str):
-                tensors["text_output"] = strings([self._prompt_given * self._echoes + choice["text"]])
-            else:
-                ids = self._prompt_given * self._echoes + choice["token_ids"]
-                tensors |= {"output_ids": np.array([ids], np.int32), "sequence_length": np.array([len(ids)], np.int32)}
-            # The ensemble's own text has no batch axis, and its clients take the first element.
-            yield {name: each[None] if name != "text_output" else each for name, each in tensors.items()}
+        """A response for each sample that gained something, or one with all the beams, as TensorRT-LLM sends them."""
+        choices = response["choices"]
+        for choice in choices:
+            self._sums[choice["index"]] += sum(entry["logprob"] for entry in choice.get("logprobs", ()))
+            if choice.get("finish_reason") == "abort" and self._layout != "llmapi":  # these have no word for it
+                raise Aborted
+        if self.request.sampling.use_beam_search:
+            yield self._tensors(choices[: self._returned])
+            return
+        for choice in choices:
+            yield self._llmapi(choice) if self._layout == "llmapi" else self._tensors([choice])
+
+    def _tensors(self, beams: list[schema.ChoiceDelta]) -> Tensors:
+        scores = [[entry["logprob"] for entry in beam.get("logprobs", ())] or [0.0] for beam in beams]
+        tensors = {
+            "cum_log_probs": self._sums[[beam["index"] for beam in beams]].astype(np.float32),
+            "output_log_probs": _padded(scores, 0, np.float32),
+            "batch_index": np.array([0], np.int32),
+            "sequence_index": np.array([beams[0]["index"]], np.int32),
+        }
+        if isinstance(prompt := self._prompt_given, str):
+            tensors["text_output"] = strings([prompt * self._echoes + beam["text"] for beam in beams])
+        else:
+            ids = [prompt * self._echoes + beam["token_ids"] for beam in beams]
+            tensors["output_ids"] = _padded(ids, self._pad, np.int32)
+            tensors["sequence_length"] = np.array(list(map(len, ids)), np.int32)
+        # The ensemble's own text has no batch axis, and its clients take the first element.
+        return {name: each[None] if name != "text_output" else each for name, each in tensors.items()}
 
     def _llmapi(self, choice: schema.ChoiceDelta) -> Tensors:
         tensors = {"text_output": strings([str(self._prompt_given) * self._echoes + choice["text"]])}
@@ -136,6 +154,11 @@ class TensorRTDialect(OptionsDialect):
         if "return_cumulative_logprob" in self._wanted:
             tensors["cumulative_logprob"] = self._sums.astype(np.float32)
         return tensors
+
+
+def _padded(rows: list[list[Any]], pad: int, dtype: type) -> np.ndarray:
+    width = max(map(len, rows))
+    return np.array([row + [pad] * (width - len(row)) for row in rows], dtype)
 
 
 def _words(tensor: np.ndarray, name: str) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The launcher's private folder. One that a killed launcher left is removed by its backend, or by the next launcher."""
+"""A private temporary folder. One that a killed process left is removed when the next is made."""
 
 import fcntl
 import os
@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _PREFIX = "halimede-"
-_LOCK = "halimede-launcher.lock"  # held for as long as its launcher lives; no folder of a user's has this name in it
+_LOCK = "halimede-launcher.lock"  # held for as long as its owner lives; no folder of a user's has this name in it
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""What reinforcement learning needs beside generation: new weights, pauses and sleep."""

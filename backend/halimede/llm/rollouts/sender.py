@@ -1,0 +1,68 @@
+"""A trainer's side of a weight transfer to a server."""
+
+import socket
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import httpx
+import torch
+import torch.distributed as dist
+
+from halimede.parallel.trainer_group import TIMEOUT, TrainerGroup
+from halimede.protocol.errors import LoadError
+
+
+class WeightSender:
+    """Joins the server at `url` in a torch.distributed group, which its ranks find at this machine's `address`.
+
+    `device` is a GPU of the trainer's if the server's backend is nccl. A refusal raises LoadError.
+    """
+
+    def __init__(
+        self, url: str, admin_key: str | None = None, address: str = "127.0.0.1", device: str | torch.device = "cpu"
+    ) -> None:
+        headers = {"authorization": f"Bearer {admin_key}"} if admin_key else {}
+        self._http = httpx.Client(base_url=url, headers=headers, timeout=None, trust_env=False)
+        self._thread = ThreadPoolExecutor(1, "halimede-sender")
+        about = self._call("GET", "/get_world_size")
+        wanted, size = "nccl" if torch.device(device).type == "cuda" else "gloo", about["world_size"] + 1
+        if (backend := self._call("GET", "/weight_info")["backend"]) != wanted:
+            raise LoadError(f"this needs {wanted}, and the server's --weight-transfer-config gives {backend}")
+        # On a socket of our own, since the store would listen on every address.
+        listener = socket.create_server((address, 0), family=socket.getaddrinfo(address, 0)[0][0])
+        port = listener.getsockname()[1]
+        store = dist.TCPStore(address, port, None, True, TIMEOUT, master_listen_fd=listener.detach())
+        info = {"master_address": address, "master_port": port, "rank_offset": 1, "world_size": size}
+        joined = self._thread.submit(self._call, "POST", "/init_weight_transfer_engine", {"init_info": info})
+        self._group = TrainerGroup(store, address, 0, size, torch.device(device))
+        joined.result()
+
+    def send(
+        self, named_tensors: Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]], version: str | None = None
+    ) -> str:
+        """Returns the new weights' version once they serve."""
+        tensors = dict(named_tensors)
+        info = {
+            "names": list(tensors),
+            "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in tensors.values()],
+            "shapes": [list(tensor.shape) for tensor in tensors.values()],
+        }
+        self._call("POST", "/start_weight_update")
+        received = self._thread.submit(self._call, "POST", "/update_weights", {"update_info": info})
+        try:
+            for tensor in tensors.values():
+                self._group.broadcast(tensor.detach().to(self._group.device).contiguous())
+        finally:
+            received.result()
+        return self._call("POST", "/finish_weight_update", {"weight_version": version})["weight_version"]
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._http.close()
+
+    def _call(self, method: str, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+        reply = self._http.request(method, path, json=body)
+        if not reply.is_success:
+            raise LoadError(f"{path} answered {reply.status_code}: {reply.text:.1000}")
+        return reply.json()

@@ -1,0 +1,1 @@
+"""Cache tiers: places beside the device that keep pages by their hash."""
