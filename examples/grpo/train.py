@@ -28,7 +28,7 @@ def reward(text: str, result: int) -> float:
 
 
 def group_loss(policy: torch.nn.Module, rollout: RequestOutput, rewards: torch.Tensor) -> torch.Tensor:
-    """Each sample is pushed by its advantage over the others. The rollouts are on-policy, so no ratio needs clipping."""
+    """Each sample is pushed by its advantage over the others. It is on-policy, so no ratio needs clipping."""
     advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
     answers = [torch.tensor(sample.token_ids) for sample in rollout.outputs]
     targets = torch.nn.utils.rnn.pad_sequence(answers, batch_first=True, padding_value=-100)

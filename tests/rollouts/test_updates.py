@@ -107,7 +107,8 @@ def test_some_tensors_in_float32(tiny_model, new, tmp_path):
     save_file(old | first | second, mixed / "model.safetensors")
     with LLM(tiny_model, **SMALL) as llm:
         llm.update_weights(first)
-        llm.update_weights(second)
+        buffer = torch.empty(1 << 16)
+        llm.update_weights((name, buffer[: x.numel()].view(x.shape).copy_(x)) for name, x in second.items())
         for each in second.values():
             each.zero_()  # the trainer goes on
         llm.sleep(2)
@@ -184,12 +185,13 @@ def test_a_replica_restarts_on_the_new_weights(tiny_model, new):
     assert again[0][0].weight_versions[0].version == "1"
 
 
-def test_staged_files_do_not_pile_up(tiny_model, new, tmp_path, monkeypatch):
+def test_staged_files_do_not_pile_up(tiny_model, new, wanted, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     with LLM(tiny_model, **SMALL) as llm:
-        for _ in range(3):
-            llm.update_weights(load_file(new / "model.safetensors"))
-        assert len(list(tmp_path.glob("halimede-*"))) == 1
+        for model in (tiny_model, tiny_model, tiny_model, new):
+            llm.update_weights(load_file(model / "model.safetensors"))
+        assert len(list(tmp_path.glob("halimede-*"))) == 2
+        assert answers(llm) == wanted["new"]
     assert not list(tmp_path.glob("halimede-*"))
 
 

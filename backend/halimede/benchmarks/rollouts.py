@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -33,17 +34,21 @@ def timed(work: Callable[[], object]) -> float:
 
 def updates(model: str, rounds: int) -> dict[str, list[float]]:
     """Each is up to a first token. A cold start has compiled kernels, but no packed weights, as new ones never do."""
-    found: dict[str, list[float]] = {"cold start": [], "update from tensors": [], "update from a folder": []}
+    start = [sys.executable, "-c", _START, model]
     environment = os.environ | {"HALIMEDE_WEIGHT_CACHE_GIB": "0", "LOGURU_LEVEL": "WARNING"}
+    found: dict[str, list[float]] = {"cold start": [], "update from tensors": []}
     with LLM(model) as llm:
-        llm.generate("Hi", _ONE)
+
+        def update(weights: object) -> float:
+            return timed(lambda: (llm.update_weights(weights), llm.generate("Hi", _ONE)))
+
         files = TensorFiles(folder := llm.engine.checkpoint.path)
         tensors = {name: files.read(name).clone() for name in files.stored}
+        found["the first two updates, which make new files"] = [update(tensors), update(tensors)]
         for _ in range(rounds):
-            start = [sys.executable, "-c", _START, model]
-            found["cold start"].append(timed(lambda: subprocess.run(start, env=environment, check=True)))  # noqa: B023
-            for name, weights in (("update from tensors", tensors), ("update from a folder", folder)):
-                found[name].append(timed(lambda: (llm.update_weights(weights), llm.generate("Hi", _ONE))))  # noqa: B023
+            found["cold start"].append(timed(partial(subprocess.run, start, env=environment, check=True)))
+            found["update from tensors"].append(update(tensors))
+        found["update from a folder"] = [update(folder)]
     return found
 
 
@@ -53,7 +58,7 @@ def sleeps(model: str) -> dict[str, list[float]]:
         for level in (1, 2):
             llm.generate(list(range(1000)), _ONE)
             found["GiB awake"] = [psutil.Process().memory_info().rss / 2**30]
-            found[f"sleep {level}"] = [timed(lambda: llm.sleep(level))]  # noqa: B023
+            found[f"sleep {level}"] = [timed(partial(llm.sleep, level))]
             found[f"GiB at level {level}"] = [psutil.Process().memory_info().rss / 2**30]
             found[f"wake from {level}"] = [timed(llm.wake_up)]
     return found

@@ -27,6 +27,7 @@ class MatrixStore:
         """Weights that are not quantized are rounded to `dtype`."""
         self.memory, self.dtype, self.adapters = memory, dtype, adapters
         self.formats: Counter[str] = Counter()  # weights, by the name of their format
+        self.short_lived = False  # the weights will soon be replaced, so nothing slow is worth deriving from them
         self.loras: list[Lora] = []
         self._methods = {method.name: method for method in methods}
 

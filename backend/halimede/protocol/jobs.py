@@ -98,6 +98,7 @@ class ReceiveTensors(Job[int]):
 
     tensors: list[tuple[str, str, list[int]]]  # name, type and shape
     folder: str | None
+    spare: str | None  # see PartWriter
 
 
 AnyJob = (

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from halimede.kernels.staging import select_device
-from halimede.models.weights.files import write_parts
+from halimede.models.weights.writing import PartWriter
 from halimede.parallel.state import ParallelState
 from halimede.parallel.trainer_group import TIMEOUT, TrainerGroup
 from halimede.protocol.jobs import JobDone, JoinTrainer, ReceiveTensors
@@ -57,7 +57,7 @@ class WeightReceiver:
                 yield name, tensor
 
         if job.folder and self._number == 0:
-            write_parts(Path(job.folder), arriving())
+            PartWriter(Path(job.folder), Path(job.spare) if job.spare else None).write(arriving())
             return
         for _ in arriving():
             pass

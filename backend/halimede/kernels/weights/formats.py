@@ -14,6 +14,9 @@ import torch.nn.functional as F
 from loguru import logger
 from torch import Tensor
 
+from halimede.kernels.memory import lazy_tensor
+
+_HUGE_FROM_BYTES = 2 << 20  # faulting in small pages takes longer than the copy that fills them
 GROUP = 32
 """Kernels take inputs in runs of this many. The CPU's round each run of activations to 8 bits."""
 
@@ -255,6 +258,10 @@ def joined(parts: Sequence[Part], dtype: torch.dtype) -> Part:
     """Parts of one format, one below another."""
     if isinstance(parts[0], Tensor):
         floats = [part.to(dtype) for part in parts if isinstance(part, Tensor)]
-        return floats[0] if len(floats) == 1 else torch.cat(floats)
+        if len(floats) == 1:
+            return floats[0]
+        shape = sum(map(len, floats)), *floats[0].shape[1:]
+        large = floats[0].is_cpu and floats[0].nbytes >= _HUGE_FROM_BYTES
+        return torch.cat(floats, out=lazy_tensor(shape, dtype, huge_pages=True) if large else None)
     each = [part.tensors for part in parts if isinstance(part, Quantized)]
     return parts[0].with_tensors({name: torch.cat([one[name] for one in each]) for name in each[0] if len(each) > 1})

@@ -51,6 +51,7 @@ class Rollouts:
         self._engine, self._control, self._lock = engine, engine.control, threading.RLock()
         self._names = StoredNames(engine.config, engine.checkpoint)
         self._in_use: StagedWeights | None = None
+        self._retired: StagedWeights | None = None  # the next update writes over its files
         self._open: StagedWeights | None = None  # between start_weight_update and finish_weight_update
         engine.on_close.append(self._close)
 
@@ -108,7 +109,9 @@ class Rollouts:
             update = self._control.wanted.residency.update
             random = engine.config.load_format == "dummy"
             current = Path(update.folder) if update else None if random else engine.checkpoint.path
-            self._open = StagedWeights(engine.checkpoint, current, self._names)
+            self._open = StagedWeights(
+                engine.checkpoint, current, self._names, self._retired.folder if self._retired else None
+            )
 
     @checked
     def receive_weights(self, update_info: UpdateInfo) -> None:
@@ -116,7 +119,10 @@ class Rollouts:
         listed = list(zip(update_info.names, map(str, update_info.dtype_names), update_info.shapes, strict=True))
 
         def receive(folder: Path) -> None:
-            self._engine.on_every_replica(lambda replica: ReceiveTensors(listed, None if replica else str(folder)))
+            spare = str(self._retired.folder) if self._retired else None
+            self._engine.on_every_replica(
+                lambda replica: ReceiveTensors(listed, None if replica else str(folder), spare)
+            )
 
         with self._lock, self._staging() as staged:
             staged.add_received(receive)
@@ -175,7 +181,7 @@ class Rollouts:
         return ranks * config.data_parallel_size if include_dp else ranks
 
     def _close(self) -> None:
-        for staged in filter(None, (self._open, self._in_use)):
+        for staged in filter(None, (self._open, self._in_use, self._retired)):
             staged.close()
 
     def _load(self, folder: Path, version: str | None) -> str:
@@ -183,9 +189,9 @@ class Rollouts:
         engine = self._engine
         update = checked_update(engine.config, engine.checkpoint, folder, engine.footprint.precision)
         self._control.update(update, version)
-        if self._in_use:
-            self._in_use.close()
-        self._in_use = None
+        if self._retired:
+            self._retired.close()
+        self._retired, self._in_use = self._in_use, None
         return self.weight_version
 
     @contextmanager

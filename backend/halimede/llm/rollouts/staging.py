@@ -17,7 +17,8 @@ from halimede.config.engine import EngineConfig
 from halimede.config.quantization import stored_quantization
 from halimede.config.scratch import scratch_folder
 from halimede.models.registry import is_native
-from halimede.models.weights.files import FLOATS, Stored, TensorFiles, fingerprints, write_parts
+from halimede.models.weights.files import FLOATS, Stored, TensorFiles, fingerprints
+from halimede.models.weights.writing import PartWriter
 from halimede.protocol.errors import LoadError, did_you_mean
 from halimede.protocol.weights import WeightUpdate
 from halimede.runner.loading.survey import check_weights
@@ -63,8 +64,9 @@ class StoredNames:
 class StagedWeights:
     """An update that is being put together. What it does not name stays as it is in `current`."""
 
-    def __init__(self, checkpoint: Checkpoint, current: Path | None, names: StoredNames) -> None:
-        """Random weights have no `current`, so their first update must be whole."""
+    def __init__(self, checkpoint: Checkpoint, current: Path | None, names: StoredNames, spare: Path | None) -> None:
+        """Random weights have no `current`, so their first update must be whole. `spare` is as for `PartWriter`."""
+        self.spare = spare
         self._names, self._current = names, TensorFiles(current) if current else None
         self._known = self._current.stored if self._current else {}
         ties = checkpoint.config.get("tie_word_embeddings", checkpoint.text_config.get("tie_word_embeddings"))
@@ -74,7 +76,7 @@ class StagedWeights:
         self.folder = self._resources.enter_context(scratch_folder())
 
     def add(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        write_parts(self.folder, (each for pair in tensors for each in self._checked(pair)))
+        PartWriter(self.folder, self.spare).write(each for pair in tensors for each in self._checked(pair))
 
     def add_received(self, receive: Callable[[Path], None]) -> None:
         """`receive` writes files into a folder. They are taken as they are, unless a name has to change."""
@@ -97,7 +99,7 @@ class StagedWeights:
             raise LoadError("the output head is tied to the embedding, so give the embedding")
         rest = sorted(self._known.keys() - self._given - set(_HEADS if self._tied else ()))
         if rest and self._current:
-            write_parts(self.folder, zip(rest, map(self._current.read, rest), strict=True))
+            PartWriter(self.folder, self.spare).write(zip(rest, map(self._current.read, rest), strict=True))
             check_current()
         places = {name: stored.file.name for name, stored in TensorFiles(self.folder).stored.items()}
         (self.folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))

@@ -1,15 +1,13 @@
-"""Reads slices of the tensors in safetensors and .bin files, one at a time, and writes such files."""
+"""Reads slices of the tensors in safetensors and .bin files, one at a time."""
 
-import secrets
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 
 from halimede.config.caches import fingerprint
 from halimede.config.gguf import INDEX
@@ -18,9 +16,8 @@ from halimede.config.text import read_json
 from halimede.protocol.errors import LoadError
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_DTYPES = FLOATS | {"I32": torch.int32, "I64": torch.int64, "I8": torch.int8, "U8": torch.uint8}
-_DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.uint8}
-_PART_BYTES = 256 << 20
+DTYPES = FLOATS | {"I32": torch.int32, "I64": torch.int64, "I8": torch.int8, "U8": torch.uint8}
+DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.uint8}
 
 
 class Stored(NamedTuple):
@@ -64,7 +61,7 @@ class TensorFiles:
         with _opened(file) as shard:
             parts = {name: shard.get_slice(name) for name in shard.keys()}  # noqa: SIM118 (it is no dict)
             return {
-                name: Stored(file, tuple(part.get_shape()), _DTYPES.get(part.get_dtype(), part.get_dtype()))
+                name: Stored(file, tuple(part.get_shape()), DTYPES.get(part.get_dtype(), part.get_dtype()))
                 for name, part in parts.items()
             }
 
@@ -81,31 +78,6 @@ class TensorFiles:
                 raise LoadError(f"{file}: expected tensors by name")
             self._pickle = file, tensors
         return self._pickle[1]
-
-
-def write_parts(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
-    """As safetensors files, with new names. Only one file's tensors are held at a time."""
-    held: dict[str, torch.Tensor] = {}
-    storages: set[int] = set()
-    size = 0
-
-    def write() -> None:
-        file = folder / f"part-{secrets.token_hex(8)}.safetensors"
-        try:
-            save_file(held, file, {"format": "pt"})
-        except (SafetensorError, OSError) as error:
-            raise LoadError(f"{folder} cannot take the weights: {error}; TMPDIR chooses the place") from None
-
-    for name, tensor in tensors:
-        tensor = tensor.detach().cpu().contiguous()
-        shares = tensor.untyped_storage().data_ptr() in storages  # which safetensors refuses
-        held[name], size = tensor.clone() if shares else tensor, size + tensor.nbytes
-        storages.add(tensor.untyped_storage().data_ptr())
-        if size >= _PART_BYTES:
-            write()
-            held, storages, size = {}, set(), 0
-    if held:
-        write()
 
 
 def slices(parts: tuple[range, ...]) -> tuple[slice, ...]:

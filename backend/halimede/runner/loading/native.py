@@ -83,6 +83,7 @@ def load_native(
     limits = None if target else lora_limits(config, checkpoint)
     adapters = AdapterRoom(limits.slots, limits.rank) if limits else None
     kernels = platform.kernels(writer.batch, adapters, beside=target.kernels if target else None)
+    kernels.matrices.short_lived = checkpoint.update is not None
     if reused:
         kernels.matrices.memory.reuse(reused)
     with ExitStack() as on_failure:

@@ -1,7 +1,8 @@
 """Float weights in panels. They widen to float32 in registers, and bfloat16 is held in 12 bits where it can be."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from halimede.kernels.cpu.linear.panels import (
     finish,
     launch,
     locate,
+    slab_rows,
     slabs,
 )
 from halimede.kernels.cpu.linear.tiles import COMPACT_ROWS, SINGLE_ROWS, extend, matmul
@@ -102,19 +104,23 @@ def pack_compact(
     parts: Sequence[Part], gated: bool, count: int, inputs: int, memory: WeightMemory
 ) -> dict[str, Tensor]:
     """Empty if the weights do not suit the format."""
-    words, scales = memory.take((count, inputs // UNIT * UNIT_WORDS), torch.int32), torch.empty(count, LANES)
-    strips, strays = [], []
-    for place, rows in slabs(parts, gated, inputs):
-        if (coded := compact.encode(rows)) is None:
-            memory.give_back()
-            return {}
-        words[place], scales[place] = coded.words.flatten(1).view(torch.int32), coded.scales.view(-1, LANES)
-        outputs, depths = coded.places[:, 0] + place.start * LANES, coded.places[:, 1]
-        strips.append(outputs // (2 * LANES))
-        spots = (depths * 2 * LANES + outputs % (2 * LANES)).int()
-        strays.append(torch.stack([spots, coded.strays.view(torch.int32)], dim=1))
-    firsts = torch.searchsorted(torch.cat(strips), torch.arange(count // 2 + 1), out_int32=True)
-    return {"panels": words, "scales": scales, "firsts": firsts, "strays": torch.cat(strays)}
+    words = memory.take((count, inputs // UNIT * UNIT_WORDS), torch.int32)
+    tasks = list(slab_rows([cast(Tensor, part).contiguous() for part in parts], gated, inputs))
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        results = list(threads.map(lambda task: compact.encode(words[task[0]], *task[1:]), tasks))
+    coded = [each for each in results if each]
+    if len(coded) < len(tasks):
+        memory.give_back()
+        return {}
+    for (place, _, _), each in zip(tasks, coded, strict=True):
+        each.strays[:, 0] += place.start * LANES
+    outputs, depths, values = torch.cat([each.strays for each in coded]).T
+    return {
+        "panels": words,
+        "scales": torch.cat([each.scales for each in coded]).view(count, LANES),
+        "firsts": torch.searchsorted(outputs // (2 * LANES), torch.arange(count // 2 + 1), out_int32=True),
+        "strays": torch.stack([depths * 2 * LANES + outputs % (2 * LANES), values], dim=1),
+    }
 
 
 def linear(

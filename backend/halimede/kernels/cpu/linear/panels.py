@@ -91,14 +91,19 @@ def strip_rows(count: int, gated: bool) -> Tensor:
     return torch.stack([gates, gates + half], dim=1).flatten()
 
 
-def slabs(parts: Sequence[Part], gated: bool, inputs: int) -> Iterator[tuple[slice, Any]]:
-    """A few panels at a time: their places among all the parts' panels, and their rows of weights."""
+def slab_rows(parts: Sequence[Part], gated: bool, inputs: int) -> Iterator[tuple[slice, Any, Tensor]]:
+    """A few panels at a time: their places among all the parts' panels, their part, and their rows in it."""
     start, rows = 0, strip_rows(len(parts[0]), gated)
     for part in parts:
         for some in rows.split(max(_SLAB // (inputs * LANES), 1) * LANES):
             end = start + len(some) // LANES
-            yield slice(start, end), part[some]
+            yield slice(start, end), part, some
             start = end
+
+
+def slabs(parts: Sequence[Part], gated: bool, inputs: int) -> Iterator[tuple[slice, Any]]:
+    """The same, with those rows' weights."""
+    return ((place, part[rows]) for place, part, rows in slab_rows(parts, gated, inputs))
 
 
 @native

@@ -42,6 +42,9 @@ class CpuMatrixStore(MatrixStore):
         return self._cache.get(make) if self._cache else make()
 
     def load_head(self, layer: Linear) -> Matrix:
+        if self.short_lived:
+            return self.load(layer)
+
         def make() -> list[PackedWeights]:
             ((part,),) = self.read([layer.weight], layer)
             before, head = self.memory.bytes, self.pack([part], False)
