@@ -109,13 +109,13 @@ def tokens_a_step(head: Any, samples: list[dict[str, torch.Tensor]]) -> float:
 
 
 @contextmanager
-def served(model: str) -> Iterator[httpx.Client]:
+def served(model: str, *flags: str) -> Iterator[httpx.Client]:
     """Through Triton."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [sys.executable, "-m", "halimede.cli", "serve", model, "--port", str(port), "--max-model-len", "1024"]
     with (
-        subprocess.Popen(command, stderr=subprocess.DEVNULL) as process,
+        subprocess.Popen([*command, *flags], stderr=subprocess.DEVNULL) as process,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False) as client,
     ):
         try:
@@ -135,20 +135,30 @@ def ask(client: httpx.Client, prompts: list[list[int]]) -> tuple[float, dict[str
     return time.perf_counter() - began, reply.raise_for_status().json()
 
 
+def tokens_of(replies: list[dict[str, Any]]) -> float:
+    """In a step. A first token comes from its prompt's."""
+    tokens = sum(reply["usage"]["completion_tokens"] - len(reply["choices"]) for reply in replies)
+    details = [reply["usage"].get("completion_tokens_details", {}) for reply in replies]
+    return tokens / (tokens - sum(each.get("accepted_prediction_tokens", 0) for each in details))
+
+
 def compare(model: str, head: Path, prompts: list[list[int]]) -> None:
     """In alternating runs. The head's folder names its model, so it can be served by itself."""
+    with served(str(head), "--speculative-config", '{"adaptive_length": false}') as fixed:
+        whole = [ask(fixed, [prompt])[1] for prompt in prompts]
+    print(f"Halimede: {tokens_of(whole):.3f} tokens a step, with drafts of {DRAFT}")
     with served(model) as plain, served(str(head)) as drafting:
-        for groups in ([[prompt] for prompt in prompts], [(prompts * 2)[:32]] * 5):
-            gains, tokens, accepted = [], 0, 0
+        for groups in ([[prompt] for prompt in prompts], [(prompts * 2)[:32]] * 9):
+            gains, replies = [], []
             for group in groups:
                 (slow, wanted), (fast, found) = ask(plain, group), ask(drafting, group)
-                if wanted["choices"] != found["choices"]:
+                same = [found, whole[prompts.index(group[0])]] if len(group) == 1 else [found]
+                if any(each["choices"] != wanted["choices"] for each in same):
                     sys.exit("A text differs from that of plain decoding")
-                tokens += found["usage"]["completion_tokens"] - len(group)  # a first token comes from its prompt's step
-                accepted += found["usage"].get("completion_tokens_details", {}).get("accepted_prediction_tokens", 0)
                 gains.append(slow / fast)
+                replies.append(found)
             speed = f"{statistics.median(gains):.2f} ({min(gains):.2f} to {max(gains):.2f}) times the speed"
-            print(f"{len(groups[0])} at a time: {tokens / (tokens - accepted):.3f} tokens a step, and {speed}")
+            print(f"{len(groups[0])} at a time, as it pays: {tokens_of(replies):.3f} tokens a step, and {speed}")
 
 
 def main() -> None:

@@ -36,6 +36,7 @@ class SpeculativeConfig(BaseModel):
     max_model_len: int | None = Field(default=None, ge=2)
     prompt_lookup_min: int | None = Field(default=None, ge=1, le=256)
     prompt_lookup_max: int | None = Field(default=None, ge=1, le=256)
+    adaptive_length: bool = True  # ours alone
 
 
 @dataclass
@@ -46,6 +47,7 @@ class Speculation:
     draft_ranks: int | None = None
     mtp: bool = False  # the draft is the model's own multi-token prediction head
     method: str | None = None  # as it was given
+    adaptive: bool = True  # else every draft is as long as it may be, whatever that costs
     notes: list[str] = field(default_factory=list)  # to warn of, once
 
 
@@ -85,7 +87,7 @@ def read_speculation(config: EngineConfig) -> Speculation:
     if tokens > MAX_DRAFT_TOKENS:
         notes.append(f"A draft has at most {MAX_DRAFT_TOKENS} tokens here, not {tokens}")
     found = Speculation(min(tokens, MAX_DRAFT_TOKENS), notes=notes, draft_ranks=given.draft_tensor_parallel_size)
-    found.mtp, found.method = mtp and tokens > 0, method
+    found.mtp, found.method, found.adaptive = mtp and tokens > 0, method, given.adaptive_length
 
     least, most = given.prompt_lookup_min, given.prompt_lookup_max
     if least or most or method in _NGRAM_METHODS:

@@ -45,4 +45,5 @@ def _make_drafter(config: EngineConfig, executor: Executor, slots: Slots, clock:
         kind = ChainProposer if can.draft.chains else ModelProposer
         proposers.append(kind(executor, slots, config.max_num_batched_tokens, clock))
     lacks_draft = (speculation.draft or speculation.mtp) and not can.draft
-    return Drafter(proposers, speculation.tokens if can.speculation and not lacks_draft else 0, can.free_rows, clock)
+    tokens = speculation.tokens if can.speculation and not lacks_draft else 0
+    return Drafter(proposers, tokens, can.free_rows, clock, speculation.adaptive)

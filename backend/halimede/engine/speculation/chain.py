@@ -34,15 +34,15 @@ class ChainProposer(ModelProposer):
         super().__init__(executor, slots, budget, clock)
         self._pass_seconds: dict[int, float] = defaultdict(float)  # by the bit length of the step's sequences
 
-    def chain(self, seqs: list[Sequence], most: int, spare: int, steps: CostCurve) -> Chain | None:
-        """For a step in which each of `seqs` runs one token, and that has room for `spare` more."""
+    def chain(self, seqs: list[Sequence], most: int, spare: int, steps: CostCurve | None) -> Chain | None:
+        """For a step in which each of `seqs` runs one token, with room for `spare` more. No `steps` means no cost."""
         able = [seq for seq in seqs if seq.speculates and not (seq.media or seq.sampling.params.watermark)]
         followers = {seq: self._follow(seq) for seq in able[: min(spare, self.shape.sequences)]}
         if not followers:
             return None
         chance = float(np.mean([each.acceptance.expected(each.own) for each in followers.values()]))
         most = min(most, self.shape.tokens, spare // len(followers))
-        if not (length := self._best_length(len(seqs), len(followers), chance, most, steps)):
+        if not (length := self._best_length(len(seqs), len(followers), chance, most, steps) if steps else most):
             for follower in followers.values():
                 follower.acceptance.skip(follower.own)
             return None

@@ -16,14 +16,24 @@ _MEMORY = 0.95  # a step, of the average gain
 
 
 class Drafter:
-    def __init__(self, proposers: list[Proposer], max_tokens: int, free_rows: int, clock: Callable[[], float]) -> None:
-        self.proposers, self._max_tokens, self._clock = proposers, max_tokens, clock
+    def __init__(
+        self,
+        proposers: list[Proposer],
+        max_tokens: int,
+        free_rows: int,
+        clock: Callable[[], float],
+        adaptive: bool = True,
+    ) -> None:
+        """Unless it is `adaptive`, time costs nothing."""
+        self.proposers, self._max_tokens, self._clock, self._adaptive = proposers, max_tokens, clock, adaptive
         self.chainer = next((each for each in proposers if isinstance(each, ChainProposer)), None)
         self._steps, self._ended = CostCurve(free_rows), 0.0
         self._tokens = self._time = 1.0  # of recent steps, as multiples of the same steps without drafts
 
     def pays(self, rows: int) -> bool:
         """Now and then it says no only to time a step without drafts."""
+        if not self._adaptive:
+            return bool(self._max_tokens and rows)
         if not (self._max_tokens and rows and self._steps.knows(rows)):
             return False
         counts = np.array([1, rows])
@@ -36,7 +46,8 @@ class Drafter:
         if not (drafts and spare):
             return {}
         plain = float(self._steps.seconds(len(seqs)))
-        prices = Prices(self._steps, max(self._tokens / self._time, 1) * len(seqs) / plain, len(seqs), spare)
+        rate = max(self._tokens / self._time, 1) * len(seqs) / plain if self._adaptive else 0.0
+        prices = Prices(self._steps, rate, len(seqs), spare)
         for proposer in self.proposers:
             proposer.propose(drafts, prices)
 
@@ -58,7 +69,7 @@ class Drafter:
     def chain(self, seqs: list[Sequence], spare: int) -> Chain | None:
         """The same where the runner makes the drafts."""
         assert self.chainer
-        return self.chainer.chain(seqs, self._max_tokens, spare, self._steps)
+        return self.chainer.chain(seqs, self._max_tokens, spare, self._steps if self._adaptive else None)
 
     def now(self) -> float:
         return self._clock() if self._max_tokens else 0.0

@@ -21,6 +21,8 @@ from halimede.runner.speculation.draft import CompiledDraft, DraftModel
 from halimede.runner.step.sampling import Picks
 from halimede.runner.step.state import RunnerState
 
+_SERIAL_VALUES = 32767  # torch converts so many on the calling thread
+
 
 class HeadDraft(DraftModel):
     def __init__(self, model: NativeModel, target: NativeModel, tokens: int) -> None:
@@ -48,7 +50,16 @@ class _OnStates(CompiledDraft):
         self._head, self._states = head, states
 
     def observe(self, plan: StepPlan, state: RunnerState, hidden_states: Sequence[Tensor]) -> None:
-        self._states[self._places(state, *plan.token_rows())] = hidden_states[0].to(self._states.dtype)
+        self._keep(self._places(state, *plan.token_rows()), hidden_states[0])
+
+    def _keep(self, places: tuple[Tensor, Tensor], values: Tensor) -> None:
+        """On a CPU, torch's scatter would wake a second pool of threads, which then spins through the next step."""
+        if not values.is_cpu:
+            self._states[places] = values.to(self._states.dtype)
+            return
+        for start in range(0, len(values), rows := max(_SERIAL_VALUES // values.shape[1], 1)):
+            blocks, offsets, part = (each[start : start + rows] for each in (*places, values))
+            _bytes(self._states)[blocks.numpy(), offsets.numpy()] = _bytes(part.to(self._states.dtype))
 
     def _one_back(self, plan: StepPlan) -> np.ndarray:
         """The chunks over the positions before their tokens. There is none before a first token."""
@@ -58,7 +69,11 @@ class _OnStates(CompiledDraft):
         return chunks
 
     def _feed(self, plan: StepPlan, state: RunnerState) -> None:
-        found = self._states[self._places(state, *plan.token_rows())]
+        blocks, offsets = self._places(state, *plan.token_rows())
+        if self._states.is_cpu:
+            found = torch.from_numpy(_bytes(self._states)[blocks.numpy(), offsets.numpy()]).view(self._states.dtype)
+        else:
+            found = self._states[blocks, offsets]
         self._head.target_states[: len(found)] = found
 
     def _places(self, state: RunnerState, slots: np.ndarray, positions: np.ndarray) -> tuple[Tensor, Tensor]:
@@ -76,7 +91,7 @@ class _TokenByToken(_OnStates):
         self._feed(plan, state)
         output = self.compiled.forward(plan, state, picks._replace(indices=last))
         following = self._places(state, chunks[SLOT, guessing], (chunks[START] + chunks[COUNT])[guessing])
-        self._states[following] = output.hidden_states[0][upload(last[guessing], state.device)].to(self._states.dtype)
+        self._keep(following, output.hidden_states[0][upload(last[guessing], state.device)])
         return output.logits
 
 
@@ -101,3 +116,7 @@ class _InBlocks(_OnStates):
             self._numbers = {slot: number for number, slot in enumerate(chunks[SLOT].tolist())}
         numbers = upload([self._numbers[slot] for slot in plan.chunks[SLOT].tolist()], state.device)
         return iter([self._found[numbers, plan.draft_pass]])
+
+
+def _bytes(values: Tensor) -> np.ndarray:
+    return values.view(torch.uint8).numpy()
