@@ -26,6 +26,7 @@ SECTIONS = {  # of the engine's settings, by the first of each
     "enable_lora": "Adapters",
     "block_size": "The KV cache",
     "tensor_parallel_size": "Ranks and machines",
+    "enable_rollout_api": "Rollouts",
     "rank_timeout": "Timeouts and pacing",
     "enable_log_requests": "Logs of prompts and outputs",
 }

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 from pathlib import Path
 
 TINY = {
@@ -43,6 +44,24 @@ def make_checkpoint(path, model_type="llama", dtype="float32", shard_size="1GB",
     model.to(getattr(torch, dtype)).save_pretrained(path, max_shard_size=shard_size)
     write_tokenizer(Path(path))
     return Path(path)
+
+
+def trained(model, folder, share=0.2):
+    """A copy in which every parameter has moved."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    shutil.copytree(model, folder)
+    torch.manual_seed(1)
+    for file in folder.glob("*.safetensors"):
+        tensors = load_file(file)
+        moved = {
+            name: each * (1 + share * torch.randn_like(each))
+            for name, each in tensors.items()
+            if each.is_floating_point()
+        }
+        save_file(tensors | moved, file, {"format": "pt"})
+    return folder
 
 
 def draw_choices(table, experts):

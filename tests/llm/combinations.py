@@ -2,17 +2,22 @@
 
 import functools
 import random
+import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from halimede import LoadError, SamplingParams
+from halimede.engine import offload
 from halimede.protocol.cache import blocks_needed
 from tests.adapters import make_adapter
-from tests.checkpoints import load_oracle, make_checkpoint
+from tests.checkpoints import load_oracle, make_checkpoint, trained
+from tests.heads import write_head
 from tests.models.ranks import llm_on_threads, open_ranks
 from tests.pictures import conversation, load_image_oracle, make_image_checkpoint, noise
 
@@ -27,12 +32,17 @@ CHOICES = {
     "quantization": [None, "int8", "int4", "fp8"],
     "kv_cache_dtype": ["auto", "int8"],  # both go with the host's matrix unit, if it has one
     "adapters": [False, True, True],
-    "draft": [None, "ngram", "model", "self"],
+    "draft": [None, "ngram", "model", "self", "eagle3", "dflash"],
     "tp": [1, 2],
     "pp": [1, 2],
     "enable_expert_parallel": [False, True],
     "swap_space": [0, 0.01],
     "max_num_batched_tokens": [19, 64, 512],
+    "tier": [None, "host", "disk"],
+    "update": [False, True],
+    "sleep": [None, 1, 2],
+    "tenants": [False, True],
+    "products": ["auto", "auto", "float32"],
 }
 LONGEST = 200
 GRAMMARS = [{"regex": "(ab|cd ){30}"}, {"json": {"type": "array", "items": {"enum": [1, "x"]}, "minItems": 20}}]
@@ -105,14 +115,36 @@ def ask(llm, request, most=LONGEST, **options):
 
 def run(drawn, made, draft, rng, settings=(), count=8, tokens=40):
     """What happened under load, as counts. `made` is the model's files, and `draft` those of a Llama."""
+    with tempfile.TemporaryDirectory() as scratch, mock.patch.object(offload, "LEAST_TOKENS", 16):
+        return _run(drawn, made, draft, rng, settings, count, tokens, scratch)
+
+
+def disturb(llm, drawn, model):
+    """While requests run. An update is to the weights of the solo runs."""
+    if drawn.get("sleep"):
+        llm.sleep(drawn["sleep"], "keep")
+        llm.wake_up()
+    if drawn.get("update") and drawn["model"] == "gguf":
+        with pytest.raises(LoadError, match="a GGUF model takes no new weights"):
+            llm.update_weights(model)
+    elif drawn.get("update"):
+        llm.update_weights(model)
+
+
+def _run(drawn, made, draft, rng, settings, count, tokens, scratch):
     model, adapters = made
     same = {name: drawn[name] for name in ("quantization", "kv_cache_dtype", "tp")} | {"max_model_len": LONGEST}
     same |= {"lora_modules": adapters, "max_loras": rng.randint(1, 2)} if drawn["adapters"] else {}
     same |= {"enable_expert_parallel": drawn.get("enable_expert_parallel", False), **dict(settings)}
     drafts = {"ngram": {"num_draft_tokens": 4}, "self": {"self_draft": True}}
     drafts["model"] = {"draft_model": str(draft[0])}
+    same |= {"cpu_products": drawn["products"]} if "products" in drawn else {}
+    if drawn["draft"] in ("eagle3", "dflash"):
+        head = write_head(Path(scratch, "head"), model, drawn["draft"])
+        drafts[drawn["draft"]] = {"speculative_config": {"model": str(head), "adaptive_length": False}}
     more = {name: drawn[name] for name in ("pp", "swap_space", "max_num_batched_tokens")}
     more |= drafts.get(drawn["draft"], {})
+    more |= {"host": {"kv_offloading_size": 0.05}, "disk": {"kv_offloading_path": scratch}}.get(drawn.get("tier"), {})
     if cause := refusal(drawn):
         with pytest.raises(LoadError, match=cause):
             llm_on_threads(model, **same, **more)
@@ -129,8 +161,19 @@ def run(drawn, made, draft, rng, settings=(), count=8, tokens=40):
         groups = ranks.capabilities.groups
     lengths = [rng.choice([LONGEST, LONGEST, rng.randint(1, 9)]) for _ in requests * 2]
     blocks = blocks_needed(groups, LONGEST) * 3 // 2
-    with llm_on_threads(model, num_blocks=blocks, **same, **more) as llm, ThreadPoolExecutor(count) as threads:
-        found = list(threads.map(functools.partial(ask, llm), requests * 2, lengths))
+    tenants = [{"tenant": rng.choice("xyz")} if drawn.get("tenants") else {} for _ in lengths]
+    changes = drawn.get("update") and drawn["model"] not in STORED
+    first = trained(model, Path(scratch, "other")) if changes else model
+    with llm_on_threads(first, num_blocks=blocks, **same, **more) as llm, ThreadPoolExecutor(count) as threads:
+        if changes:  # so that every cache holds what other weights made of these prompts
+            list(threads.map(functools.partial(ask, llm, most=2), requests))
+            llm.update_weights(model)
+        llm.is_sleeping = lambda: False  # requests then wait, as a server's do
+        asked = zip(requests * 2, lengths, tenants, strict=True)
+        answers = [threads.submit(ask, llm, request, most, **options) for request, most, options in asked]
+        answers[0].result()
+        disturb(llm, drawn, model)
+        found = [answer.result() for answer in answers]
         for request, own, solo, most in zip(requests * 2, found, solos * 2, lengths, strict=True):
             assert own and own == solo[:most], request
         deadline = time.monotonic() + 60
@@ -139,4 +182,6 @@ def run(drawn, made, draft, rng, settings=(), count=8, tokens=40):
             time.sleep(0.01)
         stats = llm.engine.stats()
     assert stats.restarts == 0
-    return Counter({name: getattr(stats, name) for name in ("preemptions", "cached_tokens", "accepted_tokens")})
+    return Counter(
+        {name: getattr(stats, name) for name in ("preemptions", "cached_tokens", "accepted_tokens", "stored_pages")}
+    )

@@ -21,7 +21,7 @@ def test_any_combination_gives_each_request_its_solo_bits(files, seed, count):
     for index, drawn in enumerate(draw(seed, count)):
         print(index, drawn)
         happened += run(drawn, files(drawn["model"]), files("llama"), random.Random(index))
-    assert happened.keys() == {"refusals", "preemptions", "cached_tokens", "accepted_tokens"}, happened
+    assert happened.keys() == {"refusals", "preemptions", "cached_tokens", "accepted_tokens", "stored_pages"}, happened
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import runpy
 from halimede.config import vllm
 from halimede.config.engine import EngineConfig
 from halimede.serving.dialects.routes import DIALECTS
+from halimede.serving.gateway.rollouts import ROUTES
 from tests.servers import ROOT
 
 PAGES = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
@@ -25,6 +26,11 @@ def test_the_generated_pages_are_current_and_whole():
 def test_every_route_is_in_the_manual():
     page = (ROOT / "docs/openai.md").read_text()
     assert [path for dialect in DIALECTS for path in dialect.paths if f"{path}`" not in page] == []
+
+
+def test_every_route_for_rollouts_is_in_its_guide():
+    page = (ROOT / "docs/guides/rollouts.md").read_text()
+    assert [path for path in ROUTES if f"`{path}`" not in page] == []
 
 
 def test_every_link_leads_somewhere_and_every_page_is_linked():

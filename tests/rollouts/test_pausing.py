@@ -13,7 +13,7 @@ from halimede import (
     SamplingParams,
     TokensPrompt,
 )
-from tests.rollouts.test_updates import trained
+from tests.checkpoints import trained
 
 PROMPT = TokensPrompt(prompt_token_ids=list(range(3, 60)))
 LONG = SamplingParams(temperature=0, max_tokens=900, ignore_eos=True, logprobs=0)

@@ -19,8 +19,8 @@ from halimede.cli import parse
 from halimede.cli.revision import LaunchLine
 from halimede.protocol import schema
 from halimede.serving.client import Client
-from tests.checkpoints import edit_json
-from tests.rollouts.test_updates import trained, trainer
+from tests.checkpoints import edit_json, trained
+from tests.rollouts.test_updates import trainer
 from tests.servers import fetch, halimede_serve, wait_until
 
 PROMPT, SETTINGS = list(range(3, 70)), {"temperature": 0, "max_tokens": 60, "ignore_eos": True}

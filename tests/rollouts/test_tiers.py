@@ -20,7 +20,7 @@ from halimede.protocol.jobs import Page
 from halimede.runner.offload import copies, disk, worker
 from halimede.runner.offload.disk import DiskTier
 from halimede.runner.offload.tier import HostTier
-from tests.rollouts.test_updates import trained
+from tests.checkpoints import trained
 
 PARAMS = SamplingParams(temperature=0, max_tokens=8, logprobs=2, ignore_eos=True)
 SMALL = {"max_model_len": 700, "num_blocks": 60}

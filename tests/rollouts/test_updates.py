@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from halimede import LLM, LoadError, RequestError, SamplingParams
 from halimede.models.weights.files import TensorFiles
 from halimede.runner import runner
-from tests.checkpoints import edit_json, make_checkpoint
+from tests.checkpoints import edit_json, make_checkpoint, trained
 from tests.models.ranks import llm_on_threads
 
 PROMPTS = [list(range(3, 90)), [7, 8, 9] * 15]
@@ -33,21 +33,6 @@ def fresh(model, **settings):
 
 def trainer(model):
     return transformers.AutoModelForCausalLM.from_pretrained(model)
-
-
-def trained(model, folder):
-    """Every parameter has moved."""
-    shutil.copytree(model, folder)
-    torch.manual_seed(1)
-    for file in folder.glob("*.safetensors"):
-        tensors = load_file(file)
-        moved = {
-            name: each * (1 + 0.2 * torch.randn_like(each))
-            for name, each in tensors.items()
-            if each.is_floating_point()
-        }
-        save_file(tensors | moved, file, {"format": "pt"})
-    return folder
 
 
 @pytest.fixture(scope="module")

@@ -30,11 +30,11 @@ ROUTES = ["/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messa
 LAST_EVENTS = ("response.completed", "response.incomplete", "message_stop")
 
 
-def make_cases(rng):
+def make_cases(rng, adapters=()):
     openings, cases = ["", random_text(30, rng), random_text(70, rng)], []
     for index in range(CASES):
         route, text = ROUTES[index % 4], f"{rng.choice(openings)} Say it again: {random_text(rng.randint(1, 9), rng)}"
-        body = {"model": rng.choice(["soak", *ADAPTERS]), "ignore_eos": True}
+        body = {"model": rng.choice(["soak", *adapters]), "ignore_eos": True}
         body |= rng.choice([{"temperature": 0}, {"temperature": 0.8, "seed": index}])
         body["max_output_tokens" if "responses" in route else "max_tokens"] = rng.randint(1, 32)
         prompts = {ROUTES[0]: {"prompt": text}, ROUTES[2]: {"input": text}}
@@ -52,12 +52,13 @@ def text_of(event):
     return "".join(part.get("text") or part.get("content") or "" for part in parts)
 
 
-def send(port, route, body, stream=True, leave=False):
+def send(port, route, body, stream=True, leave=False, key=None):
     """The answer's `tokens` are its characters."""
     answer, announced = Answer(), None
+    headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
     with closing(HTTPConnection("127.0.0.1", port, timeout=PATIENCE)) as link:
         try:
-            link.request("POST", route, json.dumps(body | {"stream": stream}), {"Content-Type": "application/json"})
+            link.request("POST", route, json.dumps(body | {"stream": stream}), headers)
             if (response := link.getresponse()).status != 200:
                 answer.fail(STATUS.get(response.status, f"HTTP {response.status}"), response.read().decode())
                 return answer
@@ -92,7 +93,7 @@ class Fleet(Troubles):
         super().__init__(seed)
         folder, base = stack.enter_context(tempfile.TemporaryDirectory()), open_checkpoint(EngineConfig(model=model))
         named = [f"{name}={write_adapter(Path(folder, name), base.path).lora_path}" for name in ADAPTERS]
-        flags, self.cases = [*FLAGS, "--lora-modules", *named], make_cases(self.rng)
+        flags, self.cases = [*FLAGS, "--lora-modules", *named], make_cases(self.rng, ADAPTERS)
         with halimede_serve(model, *flags, "--no-triton", "--no-enable-prefix-caching") as plain:
             solos = [send(plain.port, *case, stream=False) for case in self.cases]
         assert all(solo.endings == ["success"] for solo in solos) and any(solo.tokens for solo in solos), solos
@@ -102,6 +103,9 @@ class Fleet(Troubles):
         ]
         urls = [server.url for server in self.servers]
         self.router = stack.enter_context(vllm_router("--worker-urls", *urls))
+
+    def send(self, route, body, stream=True, leave=False):
+        return send(self.router.port, route, body, stream, leave)
 
     def stats(self, index=0):
         with Client(self.servers[index].grpc) as client:
@@ -122,8 +126,8 @@ class Fleet(Troubles):
         (habit,), (route, body) = rng.choices(list(HABITS), HABITS.values()), self.cases[index]
         if habit == "bad":
             spoilt = body | rng.choice([{"top_p": 2}, {"stop_token_ids": [10**8]}, {"logit_bias": {"5": 1000}}])
-            return send(self.router.port, route, spoilt), {"invalid_argument", "overloaded"}
-        answer = send(self.router.port, route, body, habit != "unstreamed", habit == "leave")
+            return self.send(route, spoilt), {"invalid_argument", "overloaded"}
+        answer = self.send(route, body, habit != "unstreamed", habit == "leave")
         return answer, {"success", "overloaded", "left"}
 
     def _kill(self):
@@ -136,7 +140,7 @@ class Fleet(Troubles):
     def _overload(self):
         began, picks = time.monotonic(), self.rng.choices(range(CASES), k=BURST)
         with ThreadPoolExecutor(BURST) as pool:
-            answers = list(pool.map(lambda index: send(self.router.port, *self.cases[index]), picks))
+            answers = list(pool.map(lambda index: self.send(*self.cases[index]), picks))
         for index, answer in zip(picks, answers, strict=True):
             self._judge(answer, index, {"success", "overloaded"}, began)
 

@@ -87,16 +87,20 @@ class Troubles:
             self._judge(answer, index, expected, began)
             stop.wait(0.02 if answer.endings == ["success"] else 0.2)
 
+    def solos_of(self, index):
+        """The answers that are right."""
+        return [self.solos[index]]
+
     def _judge(self, answer, index, expected, began):
-        solo, ending = self.solos[index], " and ".join(answer.endings) or "no end"
+        solos, ending = self.solos_of(index), " and ".join(answer.endings) or "no end"
         if any(start <= time.monotonic() and began <= end for start, end in self.outages):
             expected = {*expected, "unavailable"}
         with self._lock:
             self.outcomes[ending] += 1
             if ending not in expected:
                 self.faults.append(f"case {index}: {ending}: {answer.detail}")
-            elif answer.tokens != (solo if ending == "success" else solo[: len(answer.tokens)]):
-                self.faults.append(f"case {index}: tokens {answer.tokens}, but alone {solo}")
+            elif answer.tokens not in [solo if ending == "success" else solo[: len(answer.tokens)] for solo in solos]:
+                self.faults.append(f"case {index}: tokens {answer.tokens}, but alone {solos}")
 
 
 class Soak(Troubles):

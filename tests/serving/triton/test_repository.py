@@ -15,7 +15,7 @@ import tritonclient.grpc as triton
 import yaml
 from tritonclient.utils import np_to_triton_dtype
 
-from halimede import cli
+from halimede import LLM, BeamSearchParams, cli
 from halimede.cli.serve import _tracing
 from halimede.config.engine import EngineConfig
 from halimede.processing.tokenizer import load_tokenizer
@@ -153,10 +153,22 @@ def test_stop_words_logprobs_and_samples(server):
     assert joined(infer(server, "tensorrt_llm", num_return_sequences=2, **asked), "sequence_index") == [0, 1]
 
 
+def test_beams_come_in_one_response(server, tiny_model):
+    with LLM(tiny_model) as llm:
+        (wanted,) = llm.beam_search([[5, 6]], BeamSearchParams(3, 6, ignore_eos=True, length_penalty=0))
+    asked = {"input_ids": [5, 6], "request_output_len": 6, "end_id": -1, "beam_width": 3, "return_log_probs": True}
+    (found,) = infer(server, "tensorrt_llm", **asked)
+    assert found["output_ids"].tolist() == [[beam.tokens for beam in wanted.sequences]]
+    assert found["cum_log_probs"][0] == pytest.approx([beam.cum_logprob for beam in wanted.sequences])
+    (texts,) = infer(server, "ensemble", text_input=PROMPT, max_tokens=4, beam_width=3, num_return_sequences=2)
+    assert texts["text_output"].shape == (2,)
+
+
 @pytest.mark.parametrize(
     ("values", "words"),
     [
-        ({"beam_width": 2}, "beam_width: Halimede lacks beam search"),
+        ({"beam_width": 2, "stop_words": "a"}, "stop_words: cannot be combined with beam search"),
+        ({"beam_width": 500}, "beam_width"),
         ({"bad_words": "no"}, "bad_words"),
         ({"top_p": 7}, "top_p"),
         ({"text_input": "?" * 2000}, "text_input: This model's maximum context length"),

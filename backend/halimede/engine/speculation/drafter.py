@@ -13,6 +13,7 @@ from halimede.protocol.request import COSTLY_GRAMMAR_SECONDS
 
 _GOOD_CHANCE = 0.85  # where not even such tokens would pay, no proposer is asked
 _MEMORY = 0.95  # a step, of the average gain
+_CROWD, _LONGEST_REST = 8, 16  # sequences from which asking the proposers takes time; steps
 
 
 class Drafter:
@@ -29,11 +30,15 @@ class Drafter:
         self.chainer = next((each for each in proposers if isinstance(each, ChainProposer)), None)
         self._steps, self._ended = CostCurve(free_rows), 0.0
         self._tokens = self._time = 1.0  # of recent steps, as multiples of the same steps without drafts
+        self._rest, self._resting = 0, 0  # steps for which a crowd is not asked about, since it last gave no draft
 
     def pays(self, rows: int) -> bool:
         """Now and then it says no only to time a step without drafts."""
         if not self._adaptive:
             return bool(self._max_tokens and rows)
+        if self._resting and rows >= _CROWD:
+            self._resting -= 1
+            return False
         if not (self._max_tokens and rows and self._steps.knows(rows)):
             return False
         counts = np.array([1, rows])
@@ -59,6 +64,7 @@ class Drafter:
         self._tokens += (1 - _MEMORY) * (1 + expected[count] / len(seqs) - self._tokens)
         self._time += (1 - _MEMORY) * (seconds / plain - self._time)
 
+        self._rest = self._resting = 0 if count or prices.spent else min(2 * self._rest + 1, _LONGEST_REST)
         taken = Counter(draft for _, draft in offers[:count])
         for draft, length in taken.items():
             draft.cut(length)

@@ -18,10 +18,9 @@ from halimede.protocol.step import COUNT, SAMPLES, SLOT, START, StepPlan
 from halimede.runner.loading.native import NativeModel
 from halimede.runner.model import CompiledModel, Model, Taps
 from halimede.runner.speculation.draft import CompiledDraft, DraftModel
+from halimede.runner.speculation.states import HostStates, KeptStates
 from halimede.runner.step.sampling import Picks
 from halimede.runner.step.state import RunnerState
-
-_SERIAL_VALUES = 32767  # torch converts so many on the calling thread
 
 
 class HeadDraft(DraftModel):
@@ -36,30 +35,21 @@ class HeadDraft(DraftModel):
 
     def compile(self, target: Model, compiled_target: CompiledModel, blocks: int) -> CompiledDraft:
         (cache,), place, head = compiled_target.caches, self._place, self._head
-        states = cache[:, place.offset : place.offset + place.size].view(self._stored)
-        states = states.unflatten(1, (target.kernels.batch.block_size, -1))
+        rows = cache[:, place.offset : place.offset + place.size].view(self._stored)
+        kind = KeptStates if target.platform.queued else HostStates
+        states = kind(rows.unflatten(1, (target.kernels.batch.block_size, -1)))
         if isinstance(head, DFlash):
             return _InBlocks(self.model.compile(blocks), target, head, states, self._tokens)
         return _TokenByToken(self.model.compile(blocks, Taps([head.layers.stop], head.fed_back)), target, head, states)
 
 
 class _OnStates(CompiledDraft):
-    def __init__(self, compiled: CompiledModel, target: Model, head: DraftHead, states: Tensor) -> None:
-        """`states` is [blocks, tokens, width]."""
+    def __init__(self, compiled: CompiledModel, target: Model, head: DraftHead, states: KeptStates) -> None:
         super().__init__(compiled, target, head.token_ids)
         self._head, self._states = head, states
 
     def observe(self, plan: StepPlan, state: RunnerState, hidden_states: Sequence[Tensor]) -> None:
-        self._keep(self._places(state, *plan.token_rows()), hidden_states[0])
-
-    def _keep(self, places: tuple[Tensor, Tensor], values: Tensor) -> None:
-        """On a CPU, torch's scatter would wake a second pool of threads, which then spins through the next step."""
-        if not values.is_cpu:
-            self._states[places] = values.to(self._states.dtype)
-            return
-        for start in range(0, len(values), rows := max(_SERIAL_VALUES // values.shape[1], 1)):
-            blocks, offsets, part = (each[start : start + rows] for each in (*places, values))
-            _bytes(self._states)[blocks.numpy(), offsets.numpy()] = _bytes(part.to(self._states.dtype))
+        self._states.write(state, *plan.token_rows(), hidden_states[0])
 
     def _one_back(self, plan: StepPlan) -> np.ndarray:
         """The chunks over the positions before their tokens. There is none before a first token."""
@@ -69,16 +59,8 @@ class _OnStates(CompiledDraft):
         return chunks
 
     def _feed(self, plan: StepPlan, state: RunnerState) -> None:
-        blocks, offsets = self._places(state, *plan.token_rows())
-        if self._states.is_cpu:
-            found = torch.from_numpy(_bytes(self._states)[blocks.numpy(), offsets.numpy()]).view(self._states.dtype)
-        else:
-            found = self._states[blocks, offsets]
+        found = self._states.read(state, *plan.token_rows())
         self._head.target_states[: len(found)] = found
-
-    def _places(self, state: RunnerState, slots: np.ndarray, positions: np.ndarray) -> tuple[Tensor, Tensor]:
-        (owners, places), size = state.places(slots, positions), self._states.shape[1]
-        return state.pages[0][owners, 0, places // size], places % size
 
 
 class _TokenByToken(_OnStates):
@@ -90,15 +72,15 @@ class _TokenByToken(_OnStates):
         plan, last, guessing = replace(plan, chunks=chunks), chunks[COUNT].cumsum() - 1, chunks[SAMPLES] > 0
         self._feed(plan, state)
         output = self.compiled.forward(plan, state, picks._replace(indices=last))
-        following = self._places(state, chunks[SLOT, guessing], (chunks[START] + chunks[COUNT])[guessing])
-        self._keep(following, output.hidden_states[0][upload(last[guessing], state.device)])
+        following, fed_back = (chunks[START] + chunks[COUNT])[guessing], output.hidden_states[0]
+        self._states.write(state, chunks[SLOT, guessing], following, fed_back[upload(last[guessing], state.device)])
         return output.logits
 
 
 class _InBlocks(_OnStates):
     """A step's first pass gives the logits of all its guesses, and the later ones only look them up."""
 
-    def __init__(self, compiled: CompiledModel, target: Model, head: DFlash, states: Tensor, tokens: int) -> None:
+    def __init__(self, compiled: CompiledModel, target: Model, head: DFlash, states: KeptStates, tokens: int) -> None:
         super().__init__(compiled, target, head, states)
         self._block, first = head.settings.block_size, int(not head.settings.sample_from_anchor)
         self._guessing = np.arange(first, first + min(tokens, head.settings.block_tokens))  # a block's rows
@@ -116,7 +98,3 @@ class _InBlocks(_OnStates):
             self._numbers = {slot: number for number, slot in enumerate(chunks[SLOT].tolist())}
         numbers = upload([self._numbers[slot] for slot in plan.chunks[SLOT].tolist()], state.device)
         return iter([self._found[numbers, plan.draft_pass]])
-
-
-def _bytes(values: Tensor) -> np.ndarray:
-    return values.view(torch.uint8).numpy()

@@ -1,6 +1,7 @@
 """What the tuner has found, kept in a file for each card and set of versions. It can be copied to other machines."""
 
 import hashlib
+import json
 import re
 from collections.abc import Iterator
 from importlib import metadata
@@ -26,10 +27,10 @@ class TuningRecord(msgspec.Struct):
     def read(cls, card: CardProperties) -> "TuningRecord":
         about, path = describe(card), record_path(card)
         try:
-            record = msgspec.json.decode(path.read_bytes(), type=cls)
+            record = msgspec.convert(json.loads(path.read_bytes()), cls)
         except (FileNotFoundError, NotADirectoryError):
             return cls(about)
-        except (OSError, ValueError, msgspec.DecodeError) as error:
+        except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
             logger.warning("{} is unreadable, so the kernels are chosen afresh: {}", path, error)
             return cls(about)
         return record if record.about == about else cls(about)
