@@ -48,7 +48,7 @@ LIMITS = {  # name: the limit, the field in the refusal, the route, and the fiel
     "prompts": (schema.MAX_PROMPTS, "prompt", COMPLETE, lambda size: {"prompt": [[5]] * size}),
     "choices": (schema.MAX_PROMPTS, "n", COMPLETE, lambda size: {"prompt": [[5]] * -(-size // 128), "n": 128}),
     "context": (1024, "prompt", COMPLETE, lambda size: {"prompt": [5] * size}),
-    "beams": (params.MAX_CHOICES, "n", COMPLETE, lambda size: {"n": size, "use_beam_search": True}),
+    "beams": (params.MAX_CHOICES, "n", COMPLETE, lambda size: {"n": size, "use_beam_search": True, "max_tokens": 2}),
     "allowed": (
         params.MAX_ALLOWED_TOKENS,
         "allowed_token_ids",

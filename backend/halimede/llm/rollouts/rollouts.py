@@ -68,8 +68,10 @@ class Rollouts:
     @checked
     def update_weights(self, weights: Any, weight_version: Version | None = None) -> str:
         if isinstance(weights, str | os.PathLike):
+            if not os.path.isdir(folder := os.path.expanduser(weights)):
+                raise LoadError(f"{folder!r:.300} is not a folder on the engine's machine")
             with self._lock:
-                return self._load(Path(weights).expanduser().resolve(), weight_version)
+                return self._load(Path(folder).resolve(), weight_version)
         if not isinstance(weights, Iterable):
             raise InvalidRequest("weights", "must be a folder, or tensors with their names")
         with self._lock:

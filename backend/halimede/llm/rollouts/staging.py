@@ -138,8 +138,6 @@ class StagedWeights:
 
 def checked_update(config: EngineConfig, checkpoint: Checkpoint, folder: Path, dtype: str) -> WeightUpdate:
     """Raises LoadError for all that the files' headers show, before any weight is touched."""
-    if not folder.is_dir():
-        raise LoadError(f"{folder} is not a folder on the engine's machine")
     if (folder / "config.json").exists():
         other = open_checkpoint(config.model_copy(update={"model": str(folder), "mmproj": None}), weights=False)
         _check_same_model(checkpoint, other)
