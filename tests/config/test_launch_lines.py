@@ -90,7 +90,8 @@ def test_one_line_lists_the_flags_that_have_no_effect(said):
     [
         ("--enable-prompt-embeds", "enable_prompt_embeds: .*embeddings as input"),
         ("--task transcription", "task: .*transcription"),
-        ("--logprobs-mode processed_logprobs", "logprobs_mode"),
+        ("--logprobs-mode odds", "logprobs_mode"),
+        ("--weight-transfer-config.backend ipc", "pickle"),
         ("-dpl 4", "data_parallel_size_local"),
         ("--tool-call-parser nobodys", "tool_call_parser"),
         ("--override-generation-config.do_sample true", "do_sample"),
@@ -225,8 +226,8 @@ def test_language_model_only_loads_no_encoder(tmp_path):
 @pytest.mark.parametrize(
     "flag",
     [
-        *("--enable-sleep-mode", "--cpu-offload-gb 4", "--kv-offloading-size 8", "--video-pruning-rate 0.5"),
-        *("--logging-config log.json", "--kv-cache-metrics", "--headless", "--sse-keep-alive-interval 5"),
+        *("--cpu-offload-gb 4", "--kv-offloading-backend lmcache", "--video-pruning-rate 0.5"),
+        *("--logging-config log.json", "--kv-cache-metrics", "--headless"),
         *("--lora-target-modules q_proj", "--structured-outputs-config.disable_additional_properties true"),
     ],
 )

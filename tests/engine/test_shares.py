@@ -7,12 +7,12 @@ from dataclasses import replace
 import pytest
 
 from halimede.protocol.errors import RequestError
-from halimede.protocol.request import Tenant
+from halimede.protocol.request import Tenancy
 from tests.engine.fakes import Bench, FakeExecutor, prompt, request, submit
 
 
 def of(name, number, tokens=30, weight=1.0, length=10):
-    return replace(request(prompt(length, number), tokens, ignore_eos=True), tenant=Tenant(name, weight))
+    return replace(request(prompt(length, number), tokens, ignore_eos=True), tenant=Tenancy(name, weight))
 
 
 @pytest.mark.parametrize(("blocks", "seqs"), [(512, 4), (6, 64)], ids=["slots", "blocks"])

@@ -174,7 +174,7 @@ def test_the_limits_of_adapters(tiny_model, tmp_path):
         assert use("x" * lora.MAX_ADAPTER_NAME)
         with pytest.raises(InvalidRequest, match=str(lora.MAX_ADAPTER_NAME)):
             use("x" * (lora.MAX_ADAPTER_NAME + 1))
-        named = llm._frontend.adapters._named
+        named = llm.frontend.adapters._named
         named |= dict.fromkeys(map(str, range(MAX_ADAPTERS - 2)), *named.values())
         assert use("the last")
         with pytest.raises(InvalidRequest, match=str(MAX_ADAPTERS)):

@@ -72,12 +72,12 @@ def test_tokenize_has_a_limit_of_its_own(tmp_path):
 def test_pooling_refuses_and_cuts_for_little_work(tmp_path, head):
     make_pooling_model(tmp_path, head=head, num_labels=1)
     with LLM(tmp_path, kernels="reference") as llm:
-        work = counted(llm._frontend.inputs)
+        work = counted(llm.frontend.inputs)
         for query, document in (("a", DOTS), (DOTS, "a")):
             with pytest.raises(InvalidRequest, match="too long"):
                 llm.score(query, document)
         task = "embed" if head == "AutoModel" else "classify"
-        stream = llm._frontend.open_here(schema.PoolRequest(task=task, prompts=["." * 1900] * 2000), lambda: None)
+        stream = llm.frontend.open_here(schema.PoolRequest(task=task, prompts=["." * 1900] * 2000), lambda: None)
         assert stream.error.overflows
         for side, short in (("right", PROSE[:9000]), ("left", PROSE[-9000:])):
             cut = llm.score("a", [PROSE, short], truncate_prompt_tokens=-1, truncation_side=side)

@@ -30,7 +30,7 @@ def test_a_call_crosses_the_wire_with_its_unset_fields_unset():
         ({"sampling": {"temperature": float("nan")}}, "temperature"),
         ({"sampling": {"max_tokens": True}}, "max_tokens"),
         ({"sampling": {"stop": [""]}}, "stop.0"),
-        ({"sampling": {"use_beam_search": True}}, "use_beam_search"),
+        ({"sampling": {"early_stopping": True}}, "early_stopping"),
         ({"sampling": {"structured_outputs": {"regex": "a", "choice": ["a"]}}}, "structured_outputs"),
     ],
 )
@@ -41,7 +41,7 @@ def test_a_bad_call_names_its_field(change, field):
 
 
 def test_settings_that_ask_for_nothing_are_taken_and_numbers_may_be_strings():
-    params = SamplingParams(use_beam_search=False, bad_words=None, top_p=None, max_tokens="8")
+    params = SamplingParams(early_stopping=False, bad_words=None, top_p=None, max_tokens="8")
     assert params.model_dump(exclude_unset=True) == {"max_tokens": 8}
 
 

@@ -26,7 +26,8 @@ def test_commands_and_python_names_take_the_same_arguments():
 
 
 def test_servers_have_the_same_metrics_and_answers(folder):
-    assert not lost(RELEASE["served"], second.served(folder))
+    in_the_changelog = ["/generating//v1/responses/store was False, and is True"]
+    assert lost(RELEASE["served"], second.served(folder)) == in_the_changelog
 
 
 def test_a_stored_repository_has_the_same_tensors_and_adapter(folder):

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 
 MODULES = {
-    "gateway": ("fastapi", "starlette", "uvicorn"),
+    "gateway": ("fastapi", "starlette", "uvicorn", "opentelemetry"),
     "engine": ("torch", "numba", "llvmlite", "safetensors", "PIL", "filelock"),
     "video": ("av",),
     "mooncake": ("mooncake", "aiohttp", "vllm_router"),

@@ -34,7 +34,7 @@ class EngineState:
 FIRST_STATE = EngineState()
 
 
-class Follower(Protocol):
+class Controlled(Protocol):
     """A replica."""
 
     reached: tuple[EngineState, str | None] | None  # while it serves: with why it could not have that residency
@@ -55,7 +55,7 @@ class Control:
         self.closed = False
         self._lock = threading.RLock()
 
-    def attach(self, queue: RequestQueue, replicas: Sequence[Follower]) -> None:
+    def attach(self, queue: RequestQueue, replicas: Sequence[Controlled]) -> None:
         self._queue, self._replicas = queue, replicas
 
     @property

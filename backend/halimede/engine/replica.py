@@ -76,7 +76,7 @@ class Replica:
         self.loaded: Future[tuple[Capabilities, Footprint]] = Future()  # the outcome of the first start
         self.scheduler: Scheduler | None = None  # while it serves
         self.executor: Executor | None = None  # likewise
-        self.reached: tuple[EngineState, str | None] | None = None  # see `Follower`
+        self.reached: tuple[EngineState, str | None] | None = None  # see `Controlled`
         self.totals, self.gaps, self.footprint = EngineStats(), Histogram(), Footprint()
         self.problem = ""  # why it last stopped serving
         self.stuck: threading.Thread | None = None  # a step thread that would not end

@@ -17,7 +17,7 @@ from halimede.protocol.request import (
     Media,
     Outbox,
     PositionLogprobs,
-    Tenant,
+    Tenancy,
     Transfer,
 )
 from halimede.protocol.step import Chunk, SamplingMetadata
@@ -43,7 +43,7 @@ class Sequence:
     salt: Hashable = None  # only sequences with equal salts share blocks
     shares_blocks: bool = True
     ticket: int = 0  # of its call
-    tenant: Tenant = NO_TENANT
+    tenant: Tenancy = NO_TENANT
     transfer: Transfer | None = None
     adapter: Adapter | None = None
     prompt_scores: list[PositionLogprobs] | None = None  # gathered chunk by chunk, until the first output carries them

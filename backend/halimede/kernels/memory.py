@@ -34,7 +34,7 @@ def lazy_bytes(size: int, huge_pages: bool = True) -> torch.Tensor:
     return whole[start : start + size]
 
 
-def return_memory(device: torch.device) -> None:
+def return_memory(device: torch.device | None = None) -> None:
     """Gives the system what nothing uses any more. A server's collector has been told to pass over the model."""
     frozen = gc.get_freeze_count()
     gc.unfreeze()
@@ -42,7 +42,7 @@ def return_memory(device: torch.device) -> None:
     if frozen:
         gc.freeze()
     trim_heap()
-    if device.type != "cpu":
+    if device and device.type != "cpu":
         with contextlib.suppress(RuntimeError):  # a device that has failed refuses this too
             torch.get_device_module(device).empty_cache()
 

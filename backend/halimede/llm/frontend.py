@@ -19,14 +19,13 @@ from halimede.llm.metrics import Totals
 from halimede.llm.reply_size import bound_reply
 from halimede.llm.request_log import RequestLog
 from halimede.llm.rollouts.remote import answer_control
-from halimede.llm.rollouts.rollouts import Rollouts
 from halimede.llm.stream import RequestStream
 from halimede.processing.input_processor import InputProcessor
 from halimede.processing.output_processor import OutputProcessor
 from halimede.processing.pooling import PoolingInputs, PoolingOutputs, check_task, tasks_of
 from halimede.protocol import schema
 from halimede.protocol.errors import ErrorKind, InvalidRequest, RequestError, shutting_down, timed_out
-from halimede.protocol.request import Tenant, Transfer
+from halimede.protocol.request import Tenancy, Transfer
 from halimede.version import __version__
 
 # Requests are prepared on threads of their own kind, so that none waits for a slower kind.
@@ -36,6 +35,8 @@ _LONG_CHARACTERS = 50_000
 
 class Frontend:
     def __init__(self, engine: Engine, instance: tuple[int, int] = (0, 1), totals: Totals | None = None) -> None:
+        from halimede.llm.rollouts.rollouts import Rollouts  # it brings in torch, which only a client may lack
+
         self.engine, self.totals, self._instance = engine, totals or Totals(), instance
         self.inputs = InputProcessor(engine.config, engine.checkpoint)
         self.adapters = AdapterRegistry(engine)
@@ -147,7 +148,7 @@ class Frontend:
             choice.transfer, choice.adapter, choice.tenant = (
                 transfer,
                 adapter,
-                Tenant(request.tenant, request.tenant_weight),
+                Tenancy(request.tenant, request.tenant_weight),
             )
         if bounded:
             bound_reply(request, choices, self.engine.checkpoint.max_model_len, self.engine.config.output_cap)
@@ -161,7 +162,7 @@ class Frontend:
         assert pooling
         adapter, choices = self.adapters.find(request.lora_name), PoolingInputs(self.inputs, pooling, request).process()
         for choice in choices:
-            choice.adapter, choice.tenant = adapter, Tenant(request.tenant, request.tenant_weight)
+            choice.adapter, choice.tenant = adapter, Tenancy(request.tenant, request.tenant_weight)
         stream.submit(choices, PoolingOutputs(pooling, request, choices))
 
     def _update_adapters(self, request: schema.AdapterRequest, stream: RequestStream) -> None:

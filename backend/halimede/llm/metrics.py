@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from halimede.protocol.histogram import SECONDS, TOKENS, Counts, Histogram
-from halimede.protocol.schema import Progress
+from halimede.protocol.schema import Phases
 
 HISTOGRAMS = {
     "time_to_first_token_seconds": "From a request's arrival to its first token",
@@ -42,11 +42,11 @@ class RequestMetrics:
     def first_token_latency(self) -> float:
         return self.first_token_ts and self.first_token_ts - self.arrival_ts
 
-    def progress(self, now: float) -> Progress:
+    def progress(self, now: float) -> Phases:
         """A phase that has begun and not ended lasts until `now`."""
         marks = [each or now for each in (self.arrival_ts, self.queued_ts, self.scheduled_ts, self.first_token_ts)]
         prepare, queue, prompt, decode = (round(max(end - start, 0), 6) for start, end in pairwise([*marks, now]))
-        return Progress(prepare=prepare, queue=queue, prompt=prompt, decode=decode, preemptions=self.num_preemptions)
+        return Phases(prepare=prepare, queue=queue, prompt=prompt, decode=decode, preemptions=self.num_preemptions)
 
     def observations(self) -> dict[str, float]:
         """Of a request that has ended, by the names in HISTOGRAMS."""

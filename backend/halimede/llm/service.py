@@ -6,12 +6,10 @@ import time
 from collections.abc import Callable
 from weakref import WeakSet
 
-import torch
 from loguru import logger
 
 from halimede.config.engine import EngineConfig
 from halimede.engine.engine import Engine
-from halimede.kernels.memory import return_memory
 from halimede.llm.assemble import start_engine
 from halimede.llm.frontend import Frontend
 from halimede.llm.metrics import Totals
@@ -70,6 +68,8 @@ class Service:
             _close(frontend, drain_seconds)
 
     def _answer(self, request: schema.UpgradeRequest, stream: RequestStream) -> None:
+        from halimede.kernels.memory import return_memory  # Triton imports this file twice, and once needs no torch
+
         try:
             wanted = os.environ.get(schema.LAUNCHER_KEY_VARIABLE) or os.urandom(16).hex()
             check_key(request, wanted, "an upgrade is asked for with `halimede upgrade`")
@@ -89,7 +89,7 @@ class Service:
         with self._lock:
             self._retiring.remove(old)
         del old, stream
-        return_memory(torch.device("cpu"))
+        return_memory()
         logger.info("The old version has ended its last request, and is unloaded")
 
     def _switch(self, config: EngineConfig) -> tuple[Frontend, WeakSet[RequestStream]]:

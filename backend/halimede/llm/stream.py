@@ -149,7 +149,7 @@ class RequestStream:
                 self._end()
         return response
 
-    def progress(self) -> schema.Progress:
+    def progress(self) -> schema.Phases:
         self._note_scheduling()
         return self.metrics.progress(time.monotonic())
 

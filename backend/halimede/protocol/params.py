@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from enum import Enum
+from enum import IntEnum
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -70,7 +70,7 @@ _NOT_IN_BEAMS: dict[str, tuple[Any, ...]] = {  # each with the values that ask f
 }
 
 
-class RequestOutputKind(Enum):
+class RequestOutputKind(IntEnum):
     """What each output of `AsyncLLM.generate` holds."""
 
     CUMULATIVE = 0

@@ -59,14 +59,14 @@ class Transfer:
     key: bytes = b""  # of the id, the choice, the tenant and the prompt; admission sets it
 
 
-class Tenant(NamedTuple):
+class Tenancy(NamedTuple):
     """Under load, tenants share the engine by their weights."""
 
     name: str
     weight: float = 1.0
 
 
-NO_TENANT = Tenant("")
+NO_TENANT = Tenancy("")
 
 
 @dataclass(slots=True)
@@ -86,7 +86,7 @@ class EngineRequest:
     samples: int = 1  # choices of each prompt, which compute that prompt once
     transfer: Transfer | None = None
     adapter: Adapter | None = None
-    tenant: Tenant = NO_TENANT
+    tenant: Tenancy = NO_TENANT
     second: int = 0  # see SamplingMetadata
     beam_step: int = 0  # from 1, in a beam search that was let in. The limits on what callers ask do not apply to it
 

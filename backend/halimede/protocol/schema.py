@@ -377,7 +377,7 @@ class Usage(_OptionalUsage):
     completion_tokens: int
 
 
-class Progress(TypedDict):
+class Phases(TypedDict):
     """The seconds that a request has spent in each phase so far."""
 
     prepare: float  # on its template, tokens, images and grammar
@@ -393,7 +393,7 @@ class Response(TypedDict, total=False):
     final: bool
     choices: list[ChoiceDelta]  # generate: those that gained something, by index
     usage: Usage  # generate and pool
-    progress: Progress  # with progress_seconds: in the first and last responses, and in any that has no `usage`
+    progress: Phases  # with progress_seconds: in the first and last responses, and in any that has no `usage`
     waiting: bool  # in one that has no `usage`: the engine has the request. False comes just before an error
     vectors: list[str]  # pool: for each prompt, little-endian float32s in base64; a score is one of them
     labels: list[str]  # pool, to classify

@@ -114,7 +114,7 @@ def test_images_are_served_while_every_thread_for_videos_is_busy(model, clip, mo
     def begin(part):
         woken = threading.Event()
         request = GenerateRequest(messages=conversation(part), sampling=GREEDY)
-        return llm._frontend.open(request, woken.set), woken
+        return llm.frontend.open(request, woken.set), woken
 
     with LLM(model, num_blocks=128) as llm, Stall(monkeypatch, VideoFile, "frames") as stall:
         videos = [begin(video_part(clip)) for _ in range(4)]

@@ -72,6 +72,7 @@ def test_an_id_is_returned_and_logged_as_text_and_the_prompt_is_not(gateway):
     (line,) = wait_until(lambda: gateway.lines)
     quoted = re.escape(json.dumps(identity.decode()))
     fields = r'model="a" prompt_tokens=\d+ cached_tokens=0 output_tokens=4 first_token=[\d.]+s total=[\d.]+s'
+    fields += r" prepare=[\d.]+s queue=[\d.]+s prompt=[\d.]+s decode=[\d.]+s preemptions=0"
     assert re.fullmatch(rf'POST "/v1/chat/completions" status=200 id={quoted} client=127.0.0.1 {fields}\n', line)
     assert len(gateway.get("/nowhere").headers["x-request-id"]) == 32
     assert "limit is 256" in gateway.get("/v1/models", headers={"X-Request-Id": "x" * 257}).text

@@ -216,7 +216,11 @@ def test_an_id_and_a_trace_reach_triton(server, gateway, collector):
     assert gateway.post(
         "/v1/completions", json={"model": "second", "prompt": "hi", "max_tokens": 2}, headers=headers
     ).is_success
-    wait_until(lambda: r'Request "mine \"1\"" ended with success: prompt_tokens=1 output_tokens=2' in server.log())
+    wait_until(
+        lambda: (
+            r'Request "mine \"1\"" ended with success: prompt_tokens=1 cached_tokens=0 output_tokens=2' in server.log()
+        )
+    )
     wait_until(lambda: any(trace.encode() in body or bytes.fromhex(trace) in body for body in collector.bodies))
 
 

@@ -112,7 +112,7 @@ BAD = [
     ({"sampling_parameters": {"logprobs": 1}}, "logprobs"),
     ({"sampling_parameters": {"priority": "high"}}, "priority"),
     ({"sampling_parameters": {"do_sample": "maybe"}}, "do_sample"),
-    ({"sampling_parameters": {"use_beam_search": True}}, "use_beam_search"),
+    ({"sampling_parameters": {"early_stopping": True}}, "early_stopping"),
     ({"return_logprobs": True}, "return_logprobs"),
     ({"text_input": "both"}, "inputs"),
 ]

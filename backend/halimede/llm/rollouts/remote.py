@@ -3,12 +3,14 @@
 import hmac
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from halimede.config.engine import EngineConfig
-from halimede.llm.rollouts.rollouts import Rollouts
 from halimede.protocol import schema
 from halimede.protocol.errors import InvalidRequest, LoadError
+
+if TYPE_CHECKING:
+    from halimede.llm.rollouts.rollouts import Rollouts
 
 
 def check_key(request: schema.ControlRequest | schema.UpgradeRequest, wanted: str, problem: str) -> None:
@@ -16,7 +18,7 @@ def check_key(request: schema.ControlRequest | schema.UpgradeRequest, wanted: st
         raise InvalidRequest("key", problem)
 
 
-def answer_control(rollouts: Rollouts, config: EngineConfig, request: schema.ControlRequest) -> Any:
+def answer_control(rollouts: "Rollouts", config: EngineConfig, request: schema.ControlRequest) -> Any:
     """Triton's ports ask for no key, so the administrator's is in the request."""
     if not config.enable_rollout_api:
         raise InvalidRequest("op", "control needs a server that was started with --enable-rollout-api")

@@ -17,7 +17,7 @@ from halimede.models.layers import Dense
 from halimede.protocol.errors import LoadError
 
 _WRAPPERS = re.compile(
-    r"^((model|language_model|text_model|transformer|bert|roberta|mpnet|nomic_bert)\.)+"
+    r"^((model|language_model|text_model|transformer|backbone|bert|roberta|mpnet|nomic_bert)\.)+"
 )  # they vary by version
 _TENSOR = re.compile(
     r"(?:base_model\.model\.)?(.+?)\.(?:lora_(embedding_)?([AB])(?:\.default)?(?:\.weight)?|(?:base_layer\.)?weight)"

@@ -38,7 +38,10 @@ def delta_rule(harness: Harness, shape: DeltaShape, mamba: bool = False) -> Iter
         context = harness.writer.write_chunks(
             [Chunk(i, [0] * new, start, before + free[i::2], drafts=d) for i, (start, new, d) in enumerate(now)]
         )
-        yield harness.ops(context, cache).delta_rule(harness.rows(context.tokens, width), layer)
+        x, heads = harness.rows(context.tokens, width), shape.value_heads
+        if mamba:  # its b equals its a
+            x[:, -2 * heads : -heads] = x[:, -heads:]
+        yield harness.ops(context, cache).delta_rule(x, layer)
 
 
 def attention(

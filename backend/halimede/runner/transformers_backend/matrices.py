@@ -18,7 +18,7 @@ from halimede.models.weights.adapter import unwrapped
 from halimede.models.weights.base import Weights
 from halimede.models.weights.idle import is_idle
 from halimede.models.weights.safetensors import CACHE_SCALES
-from halimede.runner.transformers_backend.packed import Calls, LoopedExperts, PackedExperts, PackedLinear
+from halimede.runner.transformers_backend.packed import Calls, KernelLinear, LoopedExperts, PackedExperts
 
 
 def matrix_modules(model: nn.Module) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
@@ -85,7 +85,7 @@ class Matrices:
         for name, module, parts in modules:
             own = calls(getattr(module, parts[0]).device)
             layers = [self._layers(module, f"{name}.{part}", part) for part in parts]
-            packed = PackedLinear(own, layers[0][0]) if len(parts) == 1 else _experts(own, module, *layers)
+            packed = KernelLinear(own, layers[0][0]) if len(parts) == 1 else _experts(own, module, *layers)
             model.set_submodule(name, packed)
             progress.advance()
         self.weights.release()

@@ -48,7 +48,7 @@ class Calls:
         return call
 
 
-class PackedLinear(nn.Module):
+class KernelLinear(nn.Module):
     def __init__(self, calls: Calls, layer: Linear) -> None:
         super().__init__()
         assert isinstance(layer.weight, LazyWeight)
@@ -100,7 +100,7 @@ class LoopedExperts(nn.Module):
         super().__init__()
         self.num_experts, self._activate = len(ups), activate
         self._layers = [
-            (PackedLinear(calls, up), PackedLinear(calls, down)) for up, down in zip(ups, downs, strict=True)
+            (KernelLinear(calls, up), KernelLinear(calls, down)) for up, down in zip(ups, downs, strict=True)
         ]
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

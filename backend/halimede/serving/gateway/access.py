@@ -42,7 +42,7 @@ class Access:
     request: schema.AnyRequest | None = None
     usage: schema.Usage | None = None
     finish_reasons: list[str] = field(default_factory=list)
-    progress: schema.Progress | None = None
+    progress: schema.Phases | None = None
     sent_at: float = 0.0  # to the engine
     first_at: float | None = None
     progress_at: float | None = None  # when `progress` came, unless that was at the request's end
