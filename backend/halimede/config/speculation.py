@@ -119,7 +119,8 @@ def open_draft(
         if method in heads.METHODS:
             head = heads.open_head(find_model(draft, weights), about, target)
             check_quantization(draft, head)
-            return replace(head, max_model_len=min(target.max_model_len, draft.max_model_len or target.max_model_len))
+            length = min(target.max_model_len, draft.max_model_len or target.max_model_len)
+            return replace(head, max_model_len=length, update=None)
         if method:
             speculation.notes.append(_lacking(method))
             return None

@@ -24,8 +24,8 @@ _POLL_SECONDS = 0.002
 
 @dataclass(frozen=True, eq=False)
 class EngineState:
-    admits: bool = True  # sequences may start
-    runs: bool = True  # those that have started go on
+    admits: bool = True  # replicas take sequences from the queue
+    runs: bool = True  # those that they have taken go on
     residency: Residency = field(default_factory=Residency)
     version: str = FIRST_VERSION
     cache_resets: int = 0
@@ -135,7 +135,7 @@ class Control:
             self.abort_all()
         elif mode == "wait" and self.wanted.runs:
             self._want(admits=False)
-            while any(seq.started for seq in list(self._queue.open.values())):
+            while any(seq.owner for seq in list(self._queue.open.values())):
                 self._doze()
         self._want(admits=False, runs=False)
 

@@ -386,8 +386,8 @@ class Scheduler:
         return started
 
     def _first_waiting(self) -> Sequence | None:
-        if not self._admits:
-            return next((seq for seq in self.waiting if seq.started and self._runs), None)
+        if not self._admits:  # all that it has claimed go on, since one may hold what another waits for at a gate
+            return self.waiting[0] if self.waiting and self._runs else None
         own, queued = self.waiting if self._queue.shares.several else self.waiting[:1], self._queue.first(self)
         return min([*own, queued] if queued else own, key=rank) if own else queued
 

@@ -46,6 +46,7 @@ def start_engine(config: EngineConfig, in_process: bool = False) -> Engine:
     A single rank on the CPU runs in this process. Several are each a process of their own, and so is one on an
     accelerator, unless `in_process`: a fault that spoils the device's context then ends with that process.
     """
+    require_torch()
     logger.info("Loading {}", config.model)
     layout = check_settings(config := with_verifier(config))
     checkpoint = open_checkpoint(config)

@@ -192,7 +192,7 @@ class ModelRunner:
 
     def _reload(self) -> None:
         try:
-            new = LoadedModels(self._config, self._checkpoint, self._rank, self._loaded)
+            new = LoadedModels.load_again(self._config, self._checkpoint, self._rank, self._loaded)
         except LoadError:
             self._unload()
             raise

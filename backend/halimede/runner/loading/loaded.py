@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
+from halimede.kernels.memory import WeightMemory
 from halimede.models.weights.files import weight_files
 from halimede.protocol.errors import LoadError
 from halimede.runner.loading.draft import load_draft
@@ -24,20 +25,12 @@ class LoadedModels:
     """Every rank must make the same calls."""
 
     def __init__(
-        self, config: EngineConfig, checkpoint: Checkpoint, rank: Rank, replacing: "LoadedModels | None" = None
+        self, config: EngineConfig, checkpoint: Checkpoint, rank: Rank, reused: WeightMemory | None = None
     ) -> None:
-        """The weights go into the memory of those that they are `replacing`, which are spoilt even if this fails."""
         self.parked: ParkedWeights | None = None
-        if checkpoint.update:  # which only some nodes may see
-            on_all_ranks(rank, lambda: weight_files(checkpoint.weights_path))
         weights = describe_weights(config, checkpoint)
         with ExitStack() as resources:
-
-            def load() -> Model:
-                reused = replacing.model.kernels.matrices.memory if replacing else None
-                return resources.enter_context(closing(load_model(config, checkpoint, rank, reused)))
-
-            self.model = model = on_all_ranks(rank, load) if checkpoint.update else load()
+            self.model = model = resources.enter_context(closing(load_model(config, checkpoint, rank, reused)))
             self.shape, self.tapped, self.draft = load_draft(config, model)
             if self.draft:
                 resources.callback(self.draft.model.close)
@@ -45,6 +38,21 @@ class LoadedModels:
                 raise LoadError(f"{checkpoint.weights_path}: its files changed while they were read")
             self._resources = resources.pop_all()
         self.identity = describe_blocks(weights, config, model)
+
+    @classmethod
+    def load_again(
+        cls, config: EngineConfig, checkpoint: Checkpoint, rank: Rank, replacing: "LoadedModels | None"
+    ) -> "LoadedModels":
+        """It fails on all ranks or on none. What it is `replacing` gives its memory, and is spoilt either way."""
+        if checkpoint.update:  # which only some nodes may see
+            on_all_ranks(rank, lambda: weight_files(checkpoint.weights_path))
+        reused = replacing.model.kernels.matrices.memory if replacing else None
+        with ExitStack() as on_failure:
+            loaded = on_all_ranks(
+                rank, lambda: on_failure.enter_context(closing(cls(config, checkpoint, rank, reused)))
+            )
+            on_failure.pop_all()
+        return loaded
 
     @property
     def models(self) -> list[Model]:
