@@ -46,7 +46,8 @@ class Team(Fleet):
         flags = [*FLAGS, *CROWDED, f"--tenants={tenants}", "--admin-key=boss", "--enable-rollout-api"]
         flags += [f"--kv-offloading-path={self.folder}", f"--kv-offloading-disk-size={DISK_BYTES / 2**30}"]
         self.servers = [stack.enter_context(halimede_serve(base, *flags, "--response-store-mib=1")) for _ in range(2)]
-        self.router = stack.enter_context(vllm_router("--worker-urls", *(server.url for server in self.servers)))
+        workers = "--worker-urls", *(server.url for server in self.servers)
+        self.router = stack.enter_context(vllm_router(*workers, "--api-key=one"))  # it drops some routes' own keys
 
     def holdings(self):
         wait_until(

@@ -43,7 +43,12 @@ def rope_table(
     if not frequencies.isfinite().all():
         raise LoadError(f"config.json: bad RoPE settings {settings}: the frequencies are not finite")
     angles = torch.arange(rows or length).float()[:, None] * frequencies
-    return torch.cat([angles.cos(), angles.sin()], dim=1) * factor
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # on AArch64, the last bit of a sine depends on where torch divides the work
+    try:
+        return torch.cat([angles.cos(), angles.sin()], dim=1) * factor
+    finally:
+        torch.set_num_threads(threads)
 
 
 def unpaired(projection: Linear, heads: int, dim: int, rotated: int) -> Linear:
