@@ -100,11 +100,11 @@ def test_a_claim_that_comes_while_its_prompt_is_being_queued_waits(pair, monkeyp
     decoding.generate(prompt(3), ONE, kv_transfer_params=words)
     put, answers = reading.engine._queue.put, []
 
-    def slow_put(seq):
+    def slow_put(seq, **how):
         pulling = name | {"do_remote_prefill": True, "remote_bootstrap_addr": address}
         answers.append(thread.submit(decoding.generate, text, ONE, kv_transfer_params=pulling))
         wait(answers, 0.5)
-        put(seq)
+        put(seq, **how)
 
     monkeypatch.setattr(reading.engine._queue, "put", slow_put)
     with ThreadPoolExecutor(1) as thread:
