@@ -56,6 +56,15 @@ def test_each_contender_does_all_of_its_work(arena, contender, workload):
     assert 0 < arena.measure(contender, workload, 0) < math.inf
 
 
+def test_a_server_that_no_run_needs_is_stopped(arena):
+    load = Workload("rate", 1, 20, 5)
+    for contender in (plan.OURS, plan.TRANSFORMERS):
+        arena.measure(contender, load, 0)
+    server, peer = arena._halimede(plan.OURS).process.pid, arena._library(plan.TRANSFORMERS).process.pid
+    arena.keep_only([(plan.OURS, plan.HALF)])
+    assert psutil.pid_exists(server) and not psutil.pid_exists(peer)
+
+
 def test_a_run_that_falls_short_gives_no_figure(arena):
     with pytest.raises(Failed, match="it made 4 tokens, not 10"):
         arena.measure(plan.OURS, Workload("rate", 1, 1020, 10), 0)  # the context ends at 1,024

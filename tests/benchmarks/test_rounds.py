@@ -23,7 +23,7 @@ def idle_machine(monkeypatch):
 
 class Scripted:
     def __init__(self, figures):
-        self.figures, self.order = figures, []
+        self.figures, self.order, self.kept = figures, [], []
 
     def missing(self, contender, workload):
         return None if contender in self.figures else "not installed"
@@ -33,6 +33,9 @@ class Scripted:
         if isinstance(self.figures[contender], Exception):
             raise self.figures[contender]
         return self.figures[contender]
+
+    def keep_only(self, sides):
+        self.kept.append({contender for contender, _ in sides})
 
 
 def compare(names, figures, results=None, **limits):
@@ -67,6 +70,19 @@ def test_runs_are_shared_and_their_order_alternates():
     arena, results, _ = compare(["llama-8", "int8-8", "openvino-8"], figures, pairs=2)
     assert arena.order == [*figures, *reversed(figures)]
     assert results.pairs == {"llama-8": [[1, 2]] * 2, "int8-8": [[3, 1]] * 2, "openvino-8": [[3, 4]] * 2}
+
+
+def test_a_comparison_is_finished_and_its_servers_let_go_before_the_next():
+    figures = {plan.OURS: 1, plan.LLAMA_CPP: 2, plan.INT8: 3}
+    arena, _, _ = compare(["llama-1", "int8-8"], figures, pairs=2)
+    assert arena.order[:4] == [plan.OURS, plan.LLAMA_CPP, plan.LLAMA_CPP, plan.OURS]
+    assert arena.order[4:] == [
+        plan.INT8,
+        plan.OURS,
+        plan.OURS,
+        plan.INT8,
+    ]
+    assert arena.kept == [set(figures)] * 2 + [{plan.OURS, plan.INT8}] * 2
 
 
 def test_a_missing_or_failing_peer_gets_no_figure_and_harms_no_other():

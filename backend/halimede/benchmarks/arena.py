@@ -1,4 +1,4 @@
-"""Runs one contender on one workload. A contender starts when it is first needed, and then waits idle."""
+"""Runs one contender on one workload. A contender starts when it is first needed, and waits idle between its turns."""
 
 import json
 import math
@@ -10,15 +10,15 @@ import tempfile
 import time
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from halimede.benchmarks import texts
 from halimede.benchmarks.peers import Library, LlamaServer
-from halimede.benchmarks.plan import Contender, Workload
+from halimede.benchmarks.plan import Contender, Side, Workload
 from halimede.config.checkpoint import Checkpoint, open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.host import cpu_count
@@ -59,13 +59,19 @@ class Setup:
     hybrid_model: str | None = None
 
 
+@dataclass
+class _Running:
+    program: Any
+    users: set[Contender | Side] = field(default_factory=set)
+
+
 class Arena:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.versions: dict[str, str] = {}  # of the peers that have started
-        self._running: dict[Hashable, Any] = {}
-        self._warm: set[Hashable] = set()
-        self._stack = ExitStack()
+        self._running: dict[Hashable, _Running] = {}
+        self._used: list[_Running] = []  # by the run under way
+        self._warm: set[Side] = set()
         self._context: list[int] = []
         self._answers: dict[Hashable, list[Completion]] = {}
 
@@ -95,6 +101,24 @@ class Arena:
 
     def measure(self, contender: Contender, workload: Workload, pair: int) -> float:
         """The figure, in the workload's unit. `pair` counts from 0, and gives both sides the same text."""
+        try:
+            return self._measure(contender, workload, pair)
+        finally:
+            while self._used:
+                self._used.pop().users.add(_user(contender, workload))
+
+    def keep_only(self, sides: Sequence[Side]) -> None:
+        """Stops the servers that have run none of these."""
+        wanted = {_user(*side) for side in sides}
+        for key, running in list(self._running.items()):
+            if wanted.isdisjoint(running.users):
+                del self._running[key]
+                running.program.close()
+
+    def close(self) -> None:
+        self.keep_only([])
+
+    def _measure(self, contender: Contender, workload: Workload, pair: int) -> float:
         match workload.kind:
             case "rate" | "first_token":
                 seconds, tokens = self._generate(contender, workload)
@@ -125,9 +149,6 @@ class Arena:
                 return self._start_seconds(contender, workload)
             case "step":
                 return self._step(contender, workload)
-
-    def close(self) -> None:
-        self._stack.close()
 
     def _generate(self, contender: Contender, workload: Workload) -> tuple[float, int]:
         """Seconds and tokens for cold, distinct prompts. A short untimed run comes before the first of its kind."""
@@ -291,21 +312,17 @@ class Arena:
 
     def _keep(self, key: Hashable, start: Callable[[], Any]) -> Any:
         if key not in self._running:
-            started = self._stack.enter_context(closing(start()))
-            if hasattr(started, "connect"):
-                started.connect()
-            self._running[key] = started
-        return self._running[key]
+            self._running[key] = _Running(program := start())
+            if hasattr(program, "connect"):
+                program.connect()
+        self._used.append(self._running[key])
+        return self._running[key].program
 
     def _model(self, contender: Contender) -> str:
         return str(self._gguf(contender)) if contender.gguf else self._original(contender)
 
     def _original(self, contender: Contender) -> str:
-        if contender.hybrid:
-            return str(self.setup.hybrid_model)
-        if contender.gguf or contender.int4 or contender.largest:
-            return self.setup.quantized_model
-        return self.setup.large_model if contender.large else self.setup.model
+        return str(getattr(self.setup, contender.model))
 
     def _gguf(self, contender: Contender) -> Path | None:
         name = f"{Path(self._original(contender)).name}-{contender.gguf or ('q8_0' if contender.int8 else 'f16')}.gguf"
@@ -336,6 +353,11 @@ class Arena:
     def _problems(self) -> list[str]:
         records = read_records(find_dataset(self.setup.dataset), ["question", "answer"], self.setup.encoding)
         return [f"{record['question']}\n{record['answer']}" for record in records]
+
+
+def _user(contender: Contender, workload: Workload) -> Contender | Side:
+    """llama.cpp has a server for each workload."""
+    return (contender, workload) if contender.kind == "llama.cpp" else contender
 
 
 @cache

@@ -1,4 +1,4 @@
-"""What is compared with what, on which workload, and the target. docs/benchmarks.md gives the reasons."""
+"""What is compared with what, on which workload, and the target. docs/benchmarks.md has the method."""
 
 import sys
 from dataclasses import dataclass, replace
@@ -45,6 +45,15 @@ class Contender:
     ranks: int = 1
     products: Literal["", "float32", "bfloat16"] = ""  # unless they are the default
 
+    @property
+    def model(self) -> Literal["model", "large_model", "quantized_model", "hybrid_model"]:
+        """The flag that names its model."""
+        if self.hybrid:
+            return "hybrid_model"
+        if self.gguf or self.int4 or self.largest:
+            return "quantized_model"
+        return "large_model" if self.large else "model"
+
 
 Side = tuple[Contender, Workload]
 
@@ -63,6 +72,15 @@ class Comparison:
     @property
     def sides(self) -> list[Side]:
         return [self.ours, self.theirs] if self.theirs else [self.ours]
+
+    @property
+    def model(self) -> Literal["model", "large_model", "quantized_model", "hybrid_model", "tiny_model"]:
+        contender, workload = self.ours
+        return "tiny_model" if workload.kind == "step" else contender.model
+
+    @property
+    def has_peer(self) -> bool:
+        return self.theirs is not None and self.theirs[0].kind in ("llama.cpp", "openvino", "transformers")
 
 
 OURS = Contender("Halimede", "triton")
@@ -159,7 +177,7 @@ def _four_bits() -> list[Comparison]:
     sides = (ours, Workload("load_peak")), (allowed, Workload("load_allowance"))
     plan.append(Comparison("memory-load", "Peak memory of a first load", *sides, "<=", 1, 1, noisy=False))
     sides = (ours, Workload("start")), (OURS, Workload("start"))
-    return [*plan, Comparison("start-large", "Warm start, against the first model's", *sides, ">=", 1 / 1.5, 3)]
+    return [*plan, Comparison("start-large", "Warm start, against the smallest model's", *sides, ">=", 1 / 1.5, 3)]
 
 
 def _drafts() -> list[Comparison]:
@@ -187,14 +205,12 @@ def _drafts() -> list[Comparison]:
 def _host() -> list[Comparison]:
     """What lies around the model. The targets of the first two are in milliseconds."""
     one, two = Contender("Halimede", "in_process"), Contender("Halimede TP=2", "in_process", ranks=2)
-    crowd, title = Workload("step", 256, 8, 120, penalised=True), "A tiny model's step, 256 penalised streams"
+    crowd, title = Workload("step", 256, 8, 120, penalised=True), "A step of 256 penalised streams"
     long, short = (Workload("step", 8, 8, 6, requests) for requests in (4000, 200))
     return [
         Comparison("host-step", title, (one, crowd), None, "<=", 3),
         Comparison("host-ranks", title, (two, crowd), None, "<=", 4),
-        Comparison(
-            "host-queue", "The same, 8 streams, 4,000 waiting against 200", (one, long), (one, short), ">=", 0.91
-        ),
+        Comparison("host-queue", "A step with 4,000 waiting against 200", (one, long), (one, short), ">=", 0.91),
     ]
 
 
@@ -204,12 +220,11 @@ def _comparisons() -> list[Comparison]:
     for streams in (1, 8):
         workload = Workload("rate", streams, 16, 32)
         ours, theirs = replace(OURS, large=True), replace(LLAMA_CPP, large=True)
-        plan.append(_versus(f"large-{streams}", ours, theirs, workload, 1, f"Larger model, {_title(workload)}"))
+        plan.append(_versus(f"large-{streams}", ours, theirs, workload, 1))
     for streams, tokens in ((1, 48), (8, 32)):
         workload, ours = Workload("rate", streams, 16, tokens), replace(OURS, hybrid=True)
         for name, peer, target in (("llama", LLAMA_CPP, 1.0), ("transformers", TRANSFORMERS, 3.0)):
-            title = f"Hybrid model, {_title(workload)}"
-            plan.append(_versus(f"hybrid-{name}-{streams}", ours, replace(peer, hybrid=True), workload, target, title))
+            plan.append(_versus(f"hybrid-{name}-{streams}", ours, replace(peer, hybrid=True), workload, target))
     plan.append(_versus("context", OURS, LLAMA_CPP, Workload("decode", 1, 4096, 48), 1, "Decoding at context 4,096"))
 
     plan += [_versus(f"int8-{key}", INT8, OURS, workload, 1.3 if key == "1" else 1) for key, workload in MAIN.items()]

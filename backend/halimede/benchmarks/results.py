@@ -40,14 +40,28 @@ class Results:
         return results
 
     def save(self, path: Path, comparisons: Sequence[Comparison]) -> None:
-        summary = {
-            comparison.name: {"median": median(figures), "target": comparison.target, "met": self.met(comparison)}
-            for comparison in comparisons
-            if (figures := self.figures(comparison))
-        }
+        summary = {each.name: self._summary(each) for each in comparisons if self.figures(each)}
         partial = path.with_name(path.name + ".part")
         partial.write_text(json.dumps({"version": VERSION, **asdict(self), "summary": summary}, indent=1) + "\n")
         partial.replace(path)
+
+    def _summary(self, comparison: Comparison) -> dict[str, Any]:
+        """Whole in itself, since the plan depends on the host."""
+        figures = self.figures(comparison)
+        return {
+            "model": self._model(comparison),
+            "workload": comparison.title,
+            "sides": [contender.label for contender, _ in comparison.sides],
+            "unit": comparison.ours[1].unit,
+            "median": median(figures),
+            "range": [min(figures), max(figures)],
+            "rule": comparison.rule,
+            "target": comparison.target,
+            "met": self.met(comparison),
+        }
+
+    def _model(self, comparison: Comparison) -> str:
+        return Path(self.conditions.get(comparison.model, comparison.model.replace("_", " "))).name
 
     def figures(self, comparison: Comparison) -> list[float]:
         """What is held against the target: each pair's ratio, as a speed-up where it is of times, or our own value."""
@@ -81,7 +95,7 @@ class Results:
         self.disturbed.pop(comparison.name, None)
 
     def markdown(self, comparisons: Sequence[Comparison]) -> str:
-        rows = [["name", "workload", "ours", "against", "ratio", "pairs", "target", "verdict"], ["---"] * 8]
+        rows = [["name", "model", "workload", "ours", "against", "ratio", "pairs", "target", "verdict"], ["---"] * 9]
         for comparison in comparisons:
             pairs, cells = self.pairs.get(comparison.name, []), ["", "", ""]
             for index, (contender, workload) in enumerate(comparison.sides):
@@ -92,15 +106,18 @@ class Results:
             unit = "" if comparison.theirs else f" {comparison.ours[1].unit}"
             verdict = " ".join(self.verdict(comparison).split()).replace("|", "\\|")[:200]
             target = f"{comparison.rule} {comparison.target:g}{unit}"
-            rows.append([comparison.name, comparison.title, *cells, str(len(pairs)), target, verdict])
+            rows.append(
+                [comparison.name, self._model(comparison), comparison.title, *cells, str(len(pairs)), target, verdict]
+            )
         return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
     def plot(self, comparisons: Sequence[Comparison], path: Path) -> None:
-        """The ratios of speeds, with their spread and their targets."""
+        """The ratios of speeds, with their spread and their targets: those against peers, if there are any."""
         from matplotlib.figure import Figure  # takes half a second, which only a plot should pay
 
         shown = [each for each in comparisons if each.theirs and each.rule != "<=" and self.figures(each)]
-        figure = Figure(figsize=(11, 1.4 + 0.3 * len(shown)), layout="constrained")
+        shown = [each for each in shown if each.has_peer] or shown
+        figure = Figure(figsize=(11, 1.4 + 0.24 * len(shown)), layout="constrained")
         axes = figure.subplots()
         for row, comparison in enumerate(shown):
             ratios = self.figures(comparison)
@@ -108,7 +125,8 @@ class Results:
             axes.barh(row, middle, xerr=[[middle - min(ratios)], [max(ratios) - middle]], color=color, height=0.6)
             axes.vlines(comparison.target, row - 0.45, row + 0.45, color="tab:orange", linewidth=2.5)
             axes.annotate(f"  {middle:.2f}", (max(*ratios, comparison.target), row), va="center", fontsize=8)
-        labels = [" / ".join(dict.fromkeys(side[0].label for side in each.sides)) + f": {each.title}" for each in shown]
+        sides = [" / ".join(dict.fromkeys(side[0].label for side in each.sides)) for each in shown]
+        labels = [f"{self._model(each)}, {both}: {each.title}" for each, both in zip(shown, sides, strict=True)]
         axes.set_yticks(range(len(shown)), labels, fontsize=8)
         axes.margins(x=0.08, y=0.01)
         axes.invert_yaxis()

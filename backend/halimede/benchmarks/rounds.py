@@ -19,6 +19,8 @@ class Measurer(Protocol):
 
     def measure(self, contender: Contender, workload: Workload, pair: int) -> float: ...
 
+    def keep_only(self, sides: Sequence[Side]) -> None: ...
+
 
 def select(names: Sequence[str]) -> list[Comparison]:
     """The comparisons with these names or in these groups, such as `llama-8` and `int8`. No names means all."""
@@ -51,7 +53,8 @@ def run_rounds(
         return comparison.name not in results.notes and done(comparison) < (pairs or results.wanted(comparison))
 
     while (due := list(filter(is_due, comparisons))) and time.monotonic() < deadline:
-        group = min(_groups(due), key=lambda group: min(map(done, group)))  # so that a resumed run goes on in turn
+        arena.keep_only([side for comparison in due for side in comparison.sides])
+        group = _groups(due)[0]  # one group after another, so that few servers are up at once
         _run_group(arena, group, min(map(done, group)), results)
         save()
 

@@ -6,13 +6,12 @@ import math
 import os
 import sys
 from contextlib import closing
-from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
 from tqdm import tqdm
 
-from halimede.benchmarks.arena import Arena, Setup
+from halimede.benchmarks.arena import QUANTIZED_MODEL, Arena, Setup
 from halimede.benchmarks.plan import COMPARISONS
 from halimede.benchmarks.results import Results
 from halimede.benchmarks.rounds import run_rounds, select
@@ -136,11 +135,16 @@ def _compare(args: argparse.Namespace) -> int:
     """The exit status is 1 if a run failed or a target was missed."""
     chosen = select([name for names in args.compare for name in names.split(",")])
     models = {"model": model_name(args) or _MODEL, "large_model": args.large_model or _LARGE_MODEL}
-    peers = (path and path.expanduser() for path in (args.llama_server, args.gguf_dir, args.openvino_python))
-    setup = Setup(models["model"], models["large_model"], args.dataset or Path(GSM8K_NAME), *peers)
-    if args.quantized_model:
-        setup, models["quantized_model"] = replace(setup, quantized_model=args.quantized_model), args.quantized_model
-    setup = replace(setup, encoding=args.encoding, hybrid_model=args.hybrid_model)
+    models["quantized_model"] = args.quantized_model or QUANTIZED_MODEL
+    setup = Setup(
+        **models,
+        dataset=args.dataset or Path(GSM8K_NAME),
+        llama_server=args.llama_server and args.llama_server.expanduser(),
+        gguf_dir=args.gguf_dir and args.gguf_dir.expanduser(),
+        openvino_python=args.openvino_python and args.openvino_python.expanduser(),
+        encoding=args.encoding,
+        hybrid_model=args.hybrid_model,
+    )
     output = args.output or Path("results/compare.json")
     output.parent.mkdir(exist_ok=True)
     results = Results(describe_machine() | models)
