@@ -23,6 +23,7 @@ serve: $(INSTALLED)
 
 docs: $(INSTALLED)
 	$(BIN)/python build/reference.py
+	$(BIN)/python build/performance.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,7 +1,6 @@
 """Writes docs/flags.md and docs/families.md from the code. `make docs` runs it, and a test checks them."""
 
 import argparse
-import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -19,21 +18,25 @@ SECTIONS = {  # of the engine's settings, by the first of each
     "device": "Device",
     "max_model_len": "Lengths",
     "chat_template": "Text",
-    "allowed_media_domains": "Images",
-    "video_num_frames": "Video",
+    "allowed_media_domains": "Images and video",
     "max_num_seqs": "Scheduling",
     "speculative_config": "Speculation",
     "enable_lora": "Adapters",
     "block_size": "The KV cache",
     "tensor_parallel_size": "Ranks and machines",
     "enable_rollout_api": "Rollouts",
-    "rank_timeout": "Timeouts and pacing",
-    "enable_log_requests": "Logs of prompts and outputs",
+    "rank_timeout": "Timeouts and logs",
 }
 HEAD = """# Flags
 
 This page is generated from the code by `make docs`. [Configuration](configuration.md) explains where to give a setting.
 In `model.json` and `LLM`, an engine flag has underscores: `--max-model-len` is `max_model_len`.
+"""
+
+
+FAMILIES_HEAD = """# Native families
+
+These are the values of `model_type` that run [natively](models.md). `make docs` generates the lists from the code.
 """
 
 
@@ -79,35 +82,21 @@ def flags_page() -> str:
     return "\n".join([*lines, *table("vLLM's flags that are refused", "what is missing | flags", rows)])
 
 
-def by_file(classes: dict[str, type]) -> Iterator[tuple[str, str, str]]:
-    """Each file's first line says what its families are."""
-    kinds = defaultdict(list)
-    for kind, family in classes.items():
-        kinds[family.__module__].append(kind)
-    for module, own in kinds.items():
-        file = module.removeprefix("halimede.").replace(".", "/") + ".py"
-        yield str(sys.modules[module].__doc__).splitlines()[0], quoted(own), f"`{file}`"
-
-
 def quoted(names: Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in names)
 
 
 def families_page() -> str:
-    head, seeing = "family | `model_type` | file", VISION_FAMILIES.items()
-    filming = [kind for kind, family in seeing if vision_class(family.processor).takes_videos]
-    lines = [
-        "# Native families",
-        "",
-        "This page is generated from the code by `make docs`. [Models](models.md) explains it.",
-        "",
-    ]
-    lines += table("Text", head, by_file(FAMILIES | TEXT_HALVES))
-    lines += [f"Of {quoted(TEXT_HALVES)}, only the text model is served.", ""]
-    lines += table("Images", head, by_file({kind: vision_class(family.model) for kind, family in seeing}))
-    lines += [f"These also take video: {quoted(filming)}.", ""]
-    lines += table("Encoders", head, by_file(ENCODER_FAMILIES))
-    lines += ["## GGUF", "", f"- **Architectures:** {quoted(ARCHITECTURES)}."]
+    filming = [kind for kind, family in VISION_FAMILIES.items() if vision_class(family.processor).takes_videos]
+    kinds: dict[str, Iterable[str]] = {
+        "Text": FAMILIES,
+        "Only the text model": TEXT_HALVES,
+        "Images": VISION_FAMILIES,
+        "Video": filming,
+        "Encoders": ENCODER_FAMILIES,
+    }
+    lines = [FAMILIES_HEAD, *(f"- **{title}:** {quoted(sorted(names))}." for title, names in kinds.items())]
+    lines += ["", "## GGUF", "", f"- **Architectures:** {quoted(ARCHITECTURES)}."]
     return "\n".join([*lines, f"- **Image encoders,** in `mmproj` files: {quoted(PROJECTORS)}.", ""])
 
 

@@ -16,8 +16,9 @@ def anchors(page):
 
 
 def test_the_generated_pages_are_current_and_whole():
-    for name, write in runpy.run_path(str(ROOT / "build/reference.py"))["PAGES"].items():
-        assert (ROOT / "docs" / name).read_text() == write(), "run `make docs`"
+    for script in ("reference.py", "performance.py"):
+        for name, write in runpy.run_path(str(ROOT / "build" / script))["PAGES"].items():
+            assert (ROOT / "docs" / name).read_text() == write(), "run `make docs`"
     page = (ROOT / "docs/flags.md").read_text()
     names = [*EngineConfig.model_fields, *(name for name, each in vllm.ARGUMENTS.items() if each.missing)]
     assert [name for name in names if f"`--{name.replace('_', '-')}`" not in page] == []

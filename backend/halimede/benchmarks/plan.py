@@ -86,7 +86,7 @@ class Comparison:
 OURS = Contender("Halimede", "triton")
 INT8 = Contender("Halimede int8", "triton", int8=True)
 INT8_CACHE = Contender("Halimede int8, int8 cache", "triton", int8=True, int8_cache=True)
-SPECULATIVE = Contender("Halimede speculating", "triton", speculative=True)
+SPECULATIVE = Contender("n-gram drafts", "triton", speculative=True)
 GATEWAY = Contender("Halimede's gateway", "gateway")
 IN_PROCESS = Contender("Halimede in process", "in_process")
 LLAMA_CPP = Contender("llama.cpp F16", "llama.cpp")
@@ -107,9 +107,7 @@ PERPLEXITY = Workload("perplexity", requests=48)
 def _title(workload: Workload) -> str:
     if workload.kind == "first_token":
         return f"First token of {workload.input_len:,}"
-    return (
-        f"{workload.streams} stream{'s' * (workload.streams > 1)}, {workload.input_len} in, {workload.output_len} out"
-    )
+    return f"{workload.streams} stream{'s' * (workload.streams > 1)}, {workload.input_len} → {workload.output_len}"
 
 
 def _versus(
@@ -129,7 +127,7 @@ def _matrix_unit() -> list[Comparison]:
     plan = [_versus("bfloat16-llama", ours, replace(LLAMA_CPP, largest=True), one, 1.5)]
     if not (_has("amx_bf16") or (_has("avx512_bf16") and _has("sse4a"))):
         return plan
-    exact = replace(ours, label="with float32 products", products="float32")
+    exact = replace(ours, label="float32 products", products="float32")
     peers = {"transformers": Contender("transformers bfloat16", "transformers", largest=True, products="bfloat16")}
     if _has("amx_bf16"):
         peers["openvino"] = Contender("OpenVINO 16-bit", "openvino", largest=True)
@@ -157,7 +155,10 @@ def _four_bits() -> list[Comparison]:
         for key, (workload, target) in loads.items():
             on_tiles = kind == "q4_k_m" and key != "1" and _has("amx_int8")
             plan.append(_versus(f"{kind}-{key}", ours, theirs, workload, 3.5 if on_tiles else target))
-        sides = (ours, replace(one, kind="reading")), (replace(OURS, label="the machine"), Workload("bandwidth"))
+        sides = (
+            (ours, replace(one, kind="reading")),
+            (replace(OURS, label="the memory's bandwidth"), Workload("bandwidth")),
+        )
         plan.append(Comparison(f"{kind}-bandwidth", "Weights read while decoding", *sides, ">=", 0.85))
 
     for kind in ("q3_k_m", "iq4_xs"):
@@ -168,7 +169,7 @@ def _four_bits() -> list[Comparison]:
     eight = Contender("Halimede Q8_0", "triton", gguf="q8_0")
     plan.append(_versus("q8_0-1", eight, replace(eight, label="llama.cpp Q8_0", kind="llama.cpp"), one, 1.5))
 
-    int4, allowed = Contender("Halimede int4", "triton", int4=True), replace(ours, label="allowed")
+    int4, allowed = Contender("Halimede int4", "triton", int4=True), replace(ours, label="its allowance")
     for title, workload in (("Size", Workload("size")), ("Perplexity", replace(PERPLEXITY, requests=16))):
         sides = (int4, workload), (ours, workload)
         plan.append(Comparison(f"int4-{title.lower()}", title, *sides, "<=", 1, 1, noisy=False))
@@ -183,17 +184,17 @@ def _four_bits() -> list[Comparison]:
 def _drafts() -> list[Comparison]:
     """The largest model with and without a draft. Every text must equal that of the run without."""
     chat, plain = Workload("chat", output_len=128), Contender("Halimede 16-bit", "triton", largest=True)
-    small = replace(plain, label="with the 135M", draft="small")
+    small = replace(plain, label="the 135M as draft", draft="small")
     packed = Contender("Halimede Q4_K_M", "triton", gguf="q4_k_m")
-    packed_small = replace(packed, label="Q4_K_M with the 135M at 8 bits", draft="small-int8")
+    packed_small = replace(packed, label="Q4_K_M with the 135M as draft", draft="small-int8")
     peer = replace(packed_small, label="llama.cpp with the same pair", kind="llama.cpp")
     plan = [
         _versus("draft-greedy", small, plain, chat, 1.7, "Chat"),
         _versus("draft-sampled", small, plain, replace(chat, temperature=0.7), 1.4, "Chat at temperature 0.7"),
-        _versus("draft-self", replace(plain, label="with its int4 copy", draft="self"), plain, chat, 1.3, "Chat"),
+        _versus("draft-self", replace(plain, label="its int4 copy as draft", draft="self"), plain, chat, 1.3, "Chat"),
         _versus("draft-4bit", packed_small, packed, chat, 1.3, "Chat"),
         _versus("draft-llama", packed_small, peer, chat, 1, "Chat"),
-        _versus("draft-random", replace(plain, label="with random weights", draft="random"), plain, chat, 0.95, "Chat"),
+        _versus("draft-random", replace(plain, label="a random draft", draft="random"), plain, chat, 0.95, "Chat"),
     ]
     plan = [replace(each, pairs=10, noisy=False) for each in plan]  # a pair for each question
     for streams, tokens in ((8, 64), (32, 48)):
@@ -238,8 +239,8 @@ def _comparisons() -> list[Comparison]:
         _versus("triton-1", OURS, IN_PROCESS, MAIN["1"], 0.85),
         _versus("triton-32", OURS, IN_PROCESS, HALF, 0.85),
         _versus("gateway", GATEWAY, OURS, HALF, 0.9),
-        Comparison("sampling", f"Sampling against greedy, {_title(HALF)}", (OURS, sampled), (OURS, HALF), ">=", 0.9),
-        Comparison("crowd", "200 streams against 32, 16 in, 32 out", (OURS, crowd), (OURS, QUARTER), ">=", 1),
+        Comparison("sampling", "Sampling against greedy, 32 streams", (OURS, sampled), (OURS, HALF), ">=", 0.9),
+        Comparison("crowd", "200 streams against 32", (OURS, crowd), (OURS, QUARTER), ">=", 1),
         _versus("speculation-quote", SPECULATIVE, OURS, Workload("quote", output_len=128), 1.5, "Quoting the prompt"),
         _versus("speculation-chat", SPECULATIVE, OURS, Workload("chat", output_len=128), 0.95, "Ordinary chat"),
     ]
@@ -247,7 +248,10 @@ def _comparisons() -> list[Comparison]:
         plan.append(replace(_versus(f"transformers-{key}", OURS, TRANSFORMERS, MAIN[key], target), pairs=3))
 
     for name, ours in (("16bit", OURS), ("int8", INT8)):
-        sides = (ours, replace(HALF, kind="memory")), (replace(ours, label="allowed"), replace(HALF, kind="allowance"))
+        sides = (
+            (ours, replace(HALF, kind="memory")),
+            (replace(ours, label="its allowance"), replace(HALF, kind="allowance")),
+        )
         plan.append(Comparison(f"memory-{name}", "Resident memory, 32 streams", *sides, "<=", 1, 1, noisy=False))
     first = Workload("start", no_kernel_cache=True)
     plan.append(Comparison("start-warm", "Warm start", (OURS, Workload("start")), None, "<=", 15))
