@@ -10,7 +10,7 @@ QUICK := $(addprefix tests/,config engine protocol processing llm fuzz models/te
 	runner/test_queued.py serving/gateway/test_faults.py measure/test_datasets.py packaging/test_names.py)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: gpu-check gpu-wheels install serve docs lint check test test-all bench soak
+.PHONY: gpu-check gpu-wheels install serve docs lint prepare check test test-all bench soak
 
 install: $(INSTALLED)
 
@@ -34,12 +34,17 @@ lint: $(INSTALLED)
 check: lint
 	$(PYTEST) -m "not long" $(QUICK) $(ARGS)
 
-test: lint
+# While the linters take one core, the other compiles the usual kernels, which all the tests then share.
+prepare: $(INSTALLED)
 	build/system.sh
+	-$(BIN)/halimede generate HuggingFaceTB/SmolLM2-135M-Instruct --prompt Hello --max-new-tokens 2 --threads 1 >/dev/null
+
+test: $(INSTALLED)
+	$(MAKE) --no-print-directory -j 2 lint prepare
 	$(PYTEST) -m "not long" $(ARGS)
 
-test-all: lint
-	build/system.sh
+test-all: $(INSTALLED)
+	$(MAKE) --no-print-directory -j 2 lint prepare
 	$(BIN)/python -m pip install --quiet --constraint build/constraints.txt --editable '.[dev-all]'
 	$(BIN)/python -m pip install --quiet --no-deps speculators hs-connectors pydantic-settings python-dotenv # it wants numpy 2
 	$(PYTEST) $(ARGS)

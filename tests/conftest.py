@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import pytest
@@ -10,6 +11,7 @@ from tests.models.families import PROMPTS, build_case
 # Tests run more processes than there are cores, and a spinning OpenMP pool then slows them all many times over.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 hide_accelerators()
+gc.set_threshold(50_000)  # imports and compilers make millions of objects that stay
 
 
 def pytest_addoption(parser):

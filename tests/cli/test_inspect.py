@@ -27,9 +27,9 @@ def without_weights(model, folder, **changes):
     return copy
 
 
-@pytest.mark.parametrize("stored", ["float32", "W4A16", "gguf"])
-def test_its_sizes_are_those_of_the_loaded_model(capsys, tmp_path, stored):
-    model = make_checkpoint(tmp_path / "source", **SHAPE)
+@pytest.mark.parametrize(("stored", "tied"), [("float32", False), ("W4A16", False), ("gguf", False), ("gguf", True)])
+def test_its_sizes_are_those_of_the_loaded_model(capsys, tmp_path, stored, tied):
+    model = make_checkpoint(tmp_path / "source", **SHAPE | {"tie_word_embeddings": tied})
     if stored == "gguf":
         model = write_gguf(model, tmp_path / "files", "Q8_0")[0]
     elif stored == "W4A16":
@@ -73,3 +73,8 @@ def test_it_names_the_parsers_and_says_when_nothing_fits(capsys, tiny_model, tmp
     assert main(["inspect", str(model)]) == 0
     lines = dict(line.split("  ", 1) for line in capsys.readouterr().out.splitlines())
     assert lines["tool calls"].strip() == lines["reasoning"].strip() == "gemma4" and "not on this host" in lines["fits"]
+
+
+def test_it_knows_the_flags_that_need_a_native_family(capsys, tiny_model):
+    found = inspect(capsys, tiny_model, "--model-impl=transformers", "--batch-invariant")
+    assert "batch_invariant: needs a native family" in found["reason"]

@@ -13,6 +13,7 @@ from halimede.cli.launch_line import launch_config
 from halimede.config import vllm
 from halimede.config.checkpoint import open_checkpoint, rope_settings
 from halimede.config.engine import EngineConfig
+from halimede.config.speculation import read_speculation
 from tests.llm.scripted import write_folder
 from tests.processing.replies.model import USER, Model
 from tests.servers import ROOT
@@ -282,3 +283,34 @@ def test_a_cpus_cache_takes_a_quarter_of_the_memory_or_one_context(
     monkeypatch.setattr("halimede.runner.memory.plan.available_memory", lambda: available * token_bytes)
     LLM(tiny_model, **settings).close()
     assert any(f"KV cache of {tokens:,} tokens ({tokens * token_bytes:,} bytes)" in line for line in said)
+
+
+def test_lists_in_a_config_file_are_lists_and_typed_ones_replace_them(tmp_path):
+    lists = "api-key: [old, older]\nserved-model-aliases: [a, b]\ndisable-access-log-for-endpoints: [/a, /b]"
+    (file := tmp_path / "c.yaml").write_text(lists)
+    args = cli.parse(["serve", "m", f"--config={file}", "--api_key", "new"])
+    assert (args.api_key, launch_config(args).served_model_aliases) == (["new"], ("a", "b"))
+    assert args.disable_access_log_for_endpoints == "/a,/b"
+
+
+def test_a_rope_override_is_for_full_attention_where_each_kind_of_layer_has_its_own(family):
+    def ropes(**overrides):
+        return open_checkpoint(EngineConfig(model=str(family("gemma4_text")[0]), hf_overrides=overrides)).config[
+            "rope_parameters"
+        ]
+
+    stored, changed = ropes(), ropes(rope_theta=50.0)
+    assert changed["sliding_attention"] == stored["sliding_attention"]
+    assert changed["full_attention"] == stored["full_attention"] | {"rope_theta": 50.0}
+
+
+def test_a_draft_is_not_taken_for_a_head_by_a_part_of_a_word_and_gets_no_mmproj():
+    speculation = read_speculation(EngineConfig(model="m.gguf", mmproj="p.gguf", draft_model="owner/NeuralBeagle14-7B"))
+    assert (speculation.draft.model, speculation.draft.mmproj) == ("owner/NeuralBeagle14-7B", None)
+
+
+def test_none_is_unset_and_a_value_outside_json_is_named(tiny_model):
+    with LLM(tiny_model, block_size=None, lora_modules=None, num_blocks=16) as llm:
+        assert llm.engine.config.block_size == 16
+    with pytest.raises(LoadError, match="speculative_config: must hold only what JSON can"):
+        LLM(tiny_model, speculative_config={"model": tiny_model})

@@ -14,11 +14,11 @@ from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.speculation import open_draft, read_speculation, with_verifier
 from halimede.kernels.gpu.card import find_card
-from halimede.kernels.gpu.choice import Outcome
 from halimede.llm.rollouts.remote import answer_control
 from halimede.protocol import schema
 from halimede.runner.offload.disk import DiskTier
 from halimede.runner.tuning import record
+from halimede.runner.tuning.outcomes import Outcome
 from halimede.serving.gateway.tenants import MAX_FILE_BYTES, Tenants, digest_of
 from tests.fuzz.test_files import refused_or_read, written
 from tests.fuzz.test_settings import files

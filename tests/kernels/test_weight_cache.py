@@ -79,3 +79,17 @@ def test_only_its_own_files_are_evicted(tiny_model, tmp_path, kept, monkeypatch)
     monkeypatch.setenv(weight_cache.LIMIT_VARIABLE, str(1.1 * old.stat().st_size / 2**30))
     logits(tiny_model, quantization="int8")
     assert not old.exists() and all(file.exists() for file in theirs) and len(kept()) == 4
+
+
+def test_settings_that_need_other_matrices_never_get_those_that_are_kept(family, kept, monkeypatch):
+    model, _ = family("glm_moe_dsa")  # up to a context of 40, it loads no indexer
+    found = [logits(model, max_model_len=length) for length in (32, 64, 64, 32)]
+    monkeypatch.setenv(weight_cache.LIMIT_VARIABLE, "0")
+    short, long = (logits(model, max_model_len=length) for length in (32, 64))
+    assert all(map(torch.equal, found, (short, long, long, short)))
+
+
+def test_a_model_that_cannot_fit_is_not_written_at_all(tiny_model, kept, monkeypatch):
+    monkeypatch.setenv(weight_cache.LIMIT_VARIABLE, "0.00001")
+    monkeypatch.setattr(weight_cache.WeightCache, "_write", None)
+    assert logits(tiny_model).isfinite().all() and not kept()

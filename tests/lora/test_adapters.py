@@ -170,11 +170,13 @@ def test_an_older_bin_file_gives_the_same_text(llm, folders, wanted, tmp_path):
     assert text_of(llm, lora_request=LoRARequest("bin", 1, tmp_path)) == wanted["a"]
 
 
-@pytest.mark.parametrize("with_base", [False, True])
-def test_a_folder_that_holds_an_adapter_serves_the_adapted_model(tiny_model, folders, wanted, tmp_path, with_base):
+@pytest.mark.parametrize(("with_base", "stages"), [(False, 1), (True, 1), (False, 2)])
+def test_a_folder_that_holds_an_adapter_serves_the_adapted_model(
+    tiny_model, folders, wanted, tmp_path, with_base, stages
+):
     for source in [folders["a"]] + [tiny_model] * with_base:
         shutil.copytree(source, tmp_path, dirs_exist_ok=True)
-    with LLM(tmp_path, num_blocks=16) as llm:
+    with LLM(tmp_path, num_blocks=16, pipeline_parallel_size=stages) as llm:
         assert text_of(llm) == wanted["a"]
         with pytest.raises(InvalidRequest, match="enable_lora"):
             text_of(llm, lora_request=LoRARequest("b", 1, folders["b"]))
@@ -261,3 +263,12 @@ def test_a_training_loop_always_samples_the_policy_that_it_saved_last(llm, folde
     steps = [LoRARequest("policy", number, folders[name]) for number, name in enumerate("ab", 3)]
     outputs = llm.generate([TEXT] * 2, GREEDY, lora_request=steps)
     assert [output.outputs[0].text for output in outputs] == [wanted["a"], wanted["b"]]
+
+
+def test_an_upgrade_keeps_what_clients_have_added_or_replaced(tiny_model, folders, wanted):
+    settings = {"num_blocks": 16, "lora_modules": [f"first={folders['a']}"]}
+    with LLM(tiny_model, **settings) as old, LLM(tiny_model, **settings) as new:
+        old.frontend.adapters.add("first", str(folders["b"]), replace=True)
+        old.frontend.adapters.add("second", str(folders["a"]))
+        new.frontend.adapters.take_over(old.frontend.adapters)
+        assert [text_of(new, lora_name=name) for name in ("first", "second")] == [wanted["b"], wanted["a"]]

@@ -11,13 +11,14 @@ import pytest
 
 from halimede.cli import main
 from halimede.measure.endpoints import triton
+from halimede.measure.endpoints.openai import OpenAIEndpoint
 from halimede.measure.load import run_request
 from halimede.measure.model_client import InferRequest, ModelClient
 from halimede.measure.submit import make_parser, submit
 from halimede.measure.sweep import plot_sweep
 from halimede.measure.trace import LoadRequest
 from halimede.protocol import schema
-from halimede.protocol.errors import RequestError
+from halimede.protocol.errors import InvalidRequest, RequestError
 from halimede.protocol.params import SamplingParams
 from halimede.serving.client import Client
 from tests.servers import ROOT, free_ports
@@ -180,7 +181,7 @@ def test_model_client_names_a_bad_field(server, ids, length, sampling, field):
 
 @pytest.mark.parametrize("way", ["in process", "grpc", "http"])
 def test_bench_sweeps_cold_prompts(server, tiny_model, tmp_path, capsys, monkeypatch, way):
-    monkeypatch.setattr("halimede.kernels.cpu.runtime.limits.measure_limits", lambda threads: (3e10, 2e11))
+    monkeypatch.setattr("halimede.measure.cpu_limits.measure_limits", lambda threads: (3e10, 2e11))
     subject = {"in process": [str(tiny_model)], "grpc": ["--url", server.grpc], "http": ["--url", server.url]}[way]
     grid = ["--batch-size", "1,3", "--input-len", "40", "--output-len", "4,6", "--warmup"]
     assert main(["bench", *subject, *grid, "--output", str(tmp_path / "b.json")]) == 0
@@ -210,7 +211,7 @@ def test_a_sweep_is_plotted_when_a_measure_has_no_value(tmp_path, streams, absen
 
 @pytest.mark.parametrize("way", ["grpc", "url"])
 def test_bench_takes_its_prompts_from_a_trace(server, tmp_path, monkeypatch, way):
-    monkeypatch.setattr("halimede.kernels.cpu.runtime.limits.measure_limits", lambda threads: (3e10, 2e11))
+    monkeypatch.setattr("halimede.measure.cpu_limits.measure_limits", lambda threads: (3e10, 2e11))
     (tmp_path / "t.jsonl").write_text('{"prompt": "???"}\n{"conversations": [{"from": "human", "value": "?????"}]}')
     flags = ["--dataset", str(tmp_path / "t.jsonl"), "--concurrency", "2", "--output-len", "2"]
     assert main(["bench", "--url", getattr(server, way), *flags, "--output", str(tmp_path / "b.json")]) == 0
@@ -228,3 +229,10 @@ def test_a_run_of_replies_that_end_at_once_says_so(tmp_path, capsys, script, not
         bool(re.search("4 of 4 replies ended at their first token.*--chat.*--ignore_eos", capsys.readouterr().out))
         == noted
     )
+
+
+@pytest.mark.parametrize("url", ["http://me:secret@127.0.0.1:1", "http://127.0.0.1:1/v1?key=secret"])
+def test_a_url_with_credentials_is_refused_and_not_repeated(url):
+    with pytest.raises(InvalidRequest, match="takes no user, password or query") as caught:
+        OpenAIEndpoint(url)
+    assert "secret" not in str(caught.value)

@@ -52,7 +52,7 @@ def test_the_tests_decide_their_stage(tmp_path, body, passed):
     ("ending", "fate"), [("os.abort()", "ended with status -6"), ("time.sleep(99)", "out of time")]
 )
 def test_a_stage_that_crashes_or_hangs_keeps_its_results(tmp_path, ending, fate):
-    code = f"""import os, time; print('["first", true, "fine"]', flush=True); {ending}"""
+    code = f"""import os, time; print('a banner\\nresult: ["first", true, "fine"]', flush=True); {ending}"""
     report = stages.CheckLog(tmp_path / "lines", "a card")
     stages.run_stage("stage", [sys.executable, "-c", code], time.monotonic() + 3, report)
     _, first, last = map(json.loads, (tmp_path / "lines").read_text().splitlines())
@@ -64,10 +64,10 @@ def untuned_cases():
     """Those that a layer of the table runs at its real size, and that the tuner was not told of."""
     from unittest import mock
 
+    from halimede.benchmarks.offline import CARDS, compiling_for
     from halimede.kernels.gpu.selector import Selector
     from halimede.measure.gpu_check import layers
     from halimede.measure.gpu_check.limits import Limits
-    from halimede.measure.gpu_check.offline import CARDS, compiling_for
 
     ran, timer = set(), layers.LayerTimer(torch.device("meta"), CARDS["sm_90"])
     with (

@@ -4,7 +4,7 @@ import yaml
 from halimede import cli
 from halimede.cli.launch_line import launch_config
 from halimede.config.kv_transfer import USUAL_PORT, read_transfer
-from halimede.serving.gateway.http import OPEN_ROUTES
+from halimede.serving.gateway.keys import OPEN_ROUTES
 from tests.servers import ROOT
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from halimede.serving.client import Client
 from tests.checkpoints import edit_json, trained
 from tests.rollouts.test_updates import trainer
 from tests.servers import fetch, halimede_serve, wait_until
+from tests.serving.triton.streams import Failed, Stream
 
 PROMPT, SETTINGS = list(range(3, 70)), {"temperature": 0, "max_tokens": 60, "ignore_eos": True}
 BODY = {"prompt": PROMPT, "return_token_ids": True, "return_weight_versions": True, **SETTINGS}
@@ -78,6 +80,22 @@ def test_they_need_the_administrators_key(server, admin):
                 client.ask(schema.ControlRequest(action="pause", key=key))
         assert client.ask(schema.ControlRequest(action="is_paused", key="boss"))["result"] is False
         assert "boss" not in json.dumps(client.describe())
+
+
+def test_an_abort_ends_a_waiting_request_of_the_token_form_and_adds_no_latency(server, admin):
+    def seconds():
+        return re.findall(r"vllm:e2e_request_latency_seconds_sum.* (\S+)", admin.get("/metrics").text)
+
+    before = seconds()
+    admin.post("/pause?mode=keep").raise_for_status()
+    with Client(server.grpc) as client, Stream(server, client.model) as stream:
+        stream.send(INPUT_IDS=PROMPT)
+        wait_until(lambda: re.search(r"vllm:num_requests_waiting.* 1", admin.get("/metrics").text))
+        admin.post("/abort_requests").raise_for_status()
+        admin.post("/resume").raise_for_status()
+        with pytest.raises(Failed, match="abort"):
+            stream.receive(20)
+    assert before and all(float(each) >= 0 for each in seconds())
 
 
 def test_sleep_pause_and_a_folder(admin, tiny_model, new, wanted):

@@ -182,7 +182,7 @@ def test_a_devices_copies_go_in_batches(monkeypatch):
     before, done = [cache.clone() for cache in caches], []
     config = type("Settings", (), {"kv_offloading_size": 1, "kv_offloading_path": None})
     config.tensor_parallel_size = config.pipeline_parallel_size = config.data_parallel_size = 1
-    own = worker.OffloadWorker(config, caches, b"")
+    own = worker.OffloadWorker(config, caches, b"", 1)
     places = [[3], [1, 7], [9], [4, 0], [5]]
     done.append(own._store(worker.StorePages([Page(b"%d" % n, each) for n, each in enumerate(places)]), []))
     later = [Page(b"%d" % n, [block + 10 for block in each]) for n, each in enumerate([*places, [8]])]

@@ -16,6 +16,7 @@ from halimede.models.weights.files import TensorFiles
 from halimede.runner import runner
 from tests.checkpoints import edit_json, make_checkpoint, trained
 from tests.models.ranks import llm_on_threads
+from tests.servers import wait_until
 
 PROMPTS = [list(range(3, 90)), [7, 8, 9] * 15]
 PARAMS = SamplingParams(seed=1, max_tokens=12, logprobs=2, ignore_eos=True)
@@ -168,6 +169,17 @@ def test_a_replica_restarts_on_the_new_weights(tiny_model, new):
         again = answers(llm)
     assert again == after
     assert again[0][0].weight_versions[0].version == "1"
+
+
+def test_a_replica_whose_folder_is_gone_restarts_after_the_next_update(tiny_model, new, wanted, tmp_path):
+    with LLM(tiny_model, **SMALL) as llm:
+        llm.update_weights(folder := shutil.copytree(tiny_model, tmp_path / "step"))
+        shutil.rmtree(folder)
+        llm.engine._replicas[0]._fuse.blow("a test")
+        wait_until(lambda: "changed or removed" in llm.engine._replicas[0].problem)
+        llm.update_weights(new)
+        wait_until(lambda: llm.engine._replicas[0].reached)
+        assert [each[0].token_ids for each in answers(llm)] == [each[0].token_ids for each in fresh(new)]
 
 
 def test_staged_files_do_not_pile_up(tiny_model, new, wanted, tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.layout import plan_layout
-from halimede.engine.replica import Fuse
+from halimede.engine.fuse import Fuse
 from halimede.protocol.errors import LoadError
 from halimede.workers.connection import pack
 from halimede.workers.identity import identity

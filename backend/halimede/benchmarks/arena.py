@@ -130,7 +130,7 @@ class Arena:
             case "reading":
                 return self._reading(contender, workload)
             case "bandwidth":
-                from halimede.kernels.cpu.runtime.limits import measure_limits  # imports torch
+                from halimede.measure.cpu_limits import measure_limits  # imports torch
 
                 return measure_limits(cpu_count())[0] / 1e9
             case "size":

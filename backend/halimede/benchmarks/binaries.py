@@ -17,6 +17,7 @@ import triton
 from prettytable import PrettyTable, TableStyle
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from halimede.benchmarks.offline import CARDS, KernelLaunch, compiling_for
 from halimede.kernels.backend import Precision
 from halimede.kernels.batch import StepContext
 from halimede.kernels.gpu.backend import GpuKernels
@@ -24,7 +25,6 @@ from halimede.kernels.gpu.choice import AttentionCase, DeltaCase, KernelCase, Si
 from halimede.kernels.layers import Attention, DeltaShape, Linear, Norm
 from halimede.kernels.weights.formats import LazyWeight, Part
 from halimede.kernels.weights.samples import random_quantized
-from halimede.measure.gpu_check.offline import CARDS, KernelLaunch, compiling_for
 from halimede.models.layers import MLP, Block, Hidden, SelfAttention
 from halimede.protocol.cache import CacheGroup
 from halimede.runner.step.batch import BatchLimits, StagedWriter

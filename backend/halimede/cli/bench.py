@@ -6,27 +6,21 @@ import math
 import os
 import sys
 from contextlib import closing
-from importlib.metadata import version
 from pathlib import Path
 
 from tqdm import tqdm
 
-from halimede.benchmarks.arena import QUANTIZED_MODEL, Arena, Setup
-from halimede.benchmarks.plan import COMPARISONS
-from halimede.benchmarks.results import Results
-from halimede.benchmarks.rounds import run_rounds, select
+from halimede.cli import compare
 from halimede.cli.guards import interrupt_on_termination, refuse
 from halimede.config.engine import EngineConfig
-from halimede.config.flags import add_engine_flags, engine_config, model_name
-from halimede.config.text import add_encoding_flag
+from halimede.config.flags import add_engine_flags, engine_config
 from halimede.measure import sweep
-from halimede.measure.commands import number, output_file
-from halimede.measure.datasets import GSM8K_NAME, find_dataset, read_prompts
+from halimede.measure.commands import number, output_file, plot_file
+from halimede.measure.datasets import find_dataset, read_prompts
 from halimede.measure.goodput import target
 from halimede.measure.machine import describe_machine
 from halimede.protocol.errors import LoadError
 
-_MODEL, _LARGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 _SWEEP_FLAGS: tuple[str, ...] = (
     "url",
     "name",
@@ -36,9 +30,9 @@ _SWEEP_FLAGS: tuple[str, ...] = (
     "output_len",
     "requests_per_stream",
     "timeout",
+    "goodput",
+    "warmup",
 )
-_SWEEP_FLAGS += ("goodput",)
-_COMPARE_FLAGS = ("resume", "redo", "pairs", "minutes", "large_model", "quantized_model", "hybrid_model")
 _ENGINE_FLAGS = tuple(name for name in EngineConfig.model_fields if name != "model")
 
 
@@ -46,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_engine_flags(parser)
     add = parser.add_argument_group("results").add_argument
     add("--output", type=output_file, help="the JSON file (default: bench.json, or results/compare.json)")
-    add("--plot", type=output_file, help="the picture (default: beside the JSON file, as .png)")
+    add("--plot", type=plot_file, help="the picture (default: beside the JSON file, as .png)")
 
     add = parser.add_argument_group("the sweep").add_argument
     add("--url", help="measure a running server: Triton's gRPC host:port, or an OpenAI-compatible http(s):// URL")
@@ -58,33 +52,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--requests-per-stream", type=number(int), metavar="N", help="one after another (default: 1)")
     add("--timeout", type=number(float), help="seconds after which a request fails (default: 1800)")
     add("--goodput", type=target, nargs="+", metavar="NAME:MS", help="latency targets, of ttft, tpot and e2el")
-    add("--warmup", action="store_true", help="make a short untimed run before each point")
-
-    add = parser.add_argument_group("the comparison").add_argument
-    add("--compare", nargs="*", metavar="NAME", help=f"all, or some of: {', '.join(each.name for each in COMPARISONS)}")
-    add("--resume", action="store_true", default=None, help="add to the pairs in the JSON file")
-    add("--redo", action="store_true", default=None, help="resume, but measure the named comparisons afresh")
-    add("--pairs", type=number(int), metavar="N", help="stop at this many pairs, whatever the margin")
-    add("--minutes", type=number(float, inclusive=True), help="start no new group of runs after this long")
-    add("--quantized-model", help="the model of the 4-bit rows (default: SmolLM2-1.7B-Instruct)")
-    add("--hybrid-model", help="the model of the hybrid rows, as `python -m halimede.benchmarks.hybrid` writes it")
-    add("--large-model", help=f"the second model (default: {_LARGE_MODEL})")
-    add("--dataset", type=Path, help=f"text for perplexity (default: {GSM8K_NAME}); in a sweep, the prompts")
-    add_encoding_flag(add)
-    for flag, what in (
-        ("llama-server", "a native build of llama.cpp's server"),
-        ("gguf-dir", "a folder with MODEL-f16.gguf and MODEL-q8_0.gguf"),
-        ("openvino-python", "a Python that has OpenVINO GenAI"),
-    ):
-        variable = "HALIMEDE_" + flag.upper().replace("-", "_")
-        add(f"--{flag}", type=Path, default=os.environ.get(variable) or None, help=f"{what} (default: {variable})")
+    add("--warmup", action="store_true", default=None, help="make a short untimed run before each point")
+    compare.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     if args.compare is not None:
         refuse(args, _SWEEP_FLAGS + _ENGINE_FLAGS, "the comparison's settings are fixed")
-        return _compare(args)
-    refuse(args, _COMPARE_FLAGS, "needs --compare")
+        return compare.run(args)
+    refuse(args, compare.FLAGS, "needs --compare")
     refuse(
         args,
         ["input_len"] if args.dataset else ["encoding"],
@@ -110,14 +86,14 @@ def _sweep(args: argparse.Namespace, subject: sweep.Subject, prompts: list[str])
     limits, targets = None, dict(args.goodput or ())
     try:
         points = sweep.sweep(
-            subject, grid, args.requests_per_stream or 1, args.warmup, args.timeout or 1800, prompts, targets
+            subject, grid, args.requests_per_stream or 1, bool(args.warmup), args.timeout or 1800, prompts, targets
         )
         rows.extend(tqdm(points, total=math.prod(map(len, grid)), unit="point"))
         limits = sweep.add_shares(subject, rows)  # last, so that its buffers stay out of the peak memory
     finally:
         if rows:
             about = {"machine": describe_machine(), "model": subject.model, "settings": subject.settings}
-            document = {"version": 1, **about, "warmup": args.warmup, "limits": limits, "rows": rows}
+            document = {"version": 1, **about, "warmup": bool(args.warmup), "limits": limits, "rows": rows}
             document |= {"targets": targets} if targets else {}
             output.write_text(json.dumps(document, indent=1) + "\n")
             print(sweep.sweep_table(rows))
@@ -129,47 +105,6 @@ def _sweep(args: argparse.Namespace, subject: sweep.Subject, prompts: list[str])
         for problem in row["problems"]:
             print(f"{row['concurrency']} streams, {row['input_len']} in: {problem}", file=sys.stderr)
     return int(any(row["problems"] for row in rows))
-
-
-def _compare(args: argparse.Namespace) -> int:
-    """The exit status is 1 if a run failed or a target was missed."""
-    chosen = select([name for names in args.compare for name in names.split(",")])
-    models = {"model": model_name(args) or _MODEL, "large_model": args.large_model or _LARGE_MODEL}
-    models["quantized_model"] = args.quantized_model or QUANTIZED_MODEL
-    setup = Setup(
-        **models,
-        dataset=args.dataset or Path(GSM8K_NAME),
-        llama_server=args.llama_server and args.llama_server.expanduser(),
-        gguf_dir=args.gguf_dir and args.gguf_dir.expanduser(),
-        openvino_python=args.openvino_python and args.openvino_python.expanduser(),
-        encoding=args.encoding,
-        hybrid_model=args.hybrid_model,
-    )
-    output = args.output or Path("results/compare.json")
-    output.parent.mkdir(exist_ok=True)
-    results = Results(describe_machine() | models)
-    if output.exists() and (args.resume or args.redo):
-        results = Results.load(output, results.conditions)
-    elif output.exists():
-        output.replace(output.with_suffix(".previous.json"))
-    for comparison in chosen if args.redo else ():
-        results.forget(comparison)
-
-    def save() -> None:
-        results.versions |= arena.versions | {"halimede": version("halimede")}
-        results.save(output, COMPARISONS)
-
-    with interrupt_on_termination(), closing(Arena(setup)) as arena:
-        try:
-            seconds = math.inf if args.minutes is None else args.minutes * 60
-            run_rounds(arena, chosen, results, save, pairs=args.pairs, seconds=seconds)
-        finally:
-            save()
-            shown = [each for each in COMPARISONS if each in chosen or each.name in results.pairs]
-            print(results.markdown(shown), flush=True)
-            results.plot(shown, args.plot or output.with_suffix(".png"))
-    failed = any(results.notes.get(each.name, "").startswith("failed") for each in chosen)
-    return int(failed or any(results.figures(each) and not results.met(each) for each in chosen))
 
 
 def _counts(text: str) -> list[int]:

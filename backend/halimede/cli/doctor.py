@@ -44,7 +44,7 @@ def _software() -> Iterator[Finding]:
             yield name, metadata.version(name), False
         except metadata.PackageNotFoundError:
             yield name, "not installed", name in _REQUIRED
-    server, analyzer = programs.find("tritonserver"), programs.find("perf_analyzer")
+    server, analyzer = programs.find("tritonserver") or programs.installed_wheel(), programs.find("perf_analyzer")
     yield "tritonserver", str(server or "not found; run `halimede setup`, or serve with --no-triton"), not server
     yield "perf_analyzer", str(analyzer or "not found"), False
 

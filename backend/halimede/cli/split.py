@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import shlex
 from typing import Any
 
@@ -17,7 +18,7 @@ from halimede.protocol.errors import LoadError
 from halimede.serving.gateway.settings import api_keys
 
 _ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
-_OF_THE_GATEWAY = ("api_key", "share_prefix_cache", "root_path", "allowed_origins", *TLS_FLAGS)
+_OF_THE_GATEWAY = ("api_key", "admin_key", "tenants", "share_prefix_cache", "root_path", "allowed_origins", *TLS_FLAGS)
 _OF_ONE_SERVER = ("grpc_port", "http_port", "metrics_port", "device_ids", "node_rank", "nnodes")
 
 
@@ -33,8 +34,10 @@ def run(args: argparse.Namespace) -> int:
     extras.require("mooncake")
     refuse(args, _OF_THE_GATEWAY, "the router takes the requests here, and has no such setting")
     refuse(args, _OF_ONE_SERVER, "belongs to one server; give it in --prefill-args or --decode-args")
-    if api_keys(None):
-        raise LoadError("HALIMEDE_API_KEY or VLLM_API_KEY is set, but the router would ask for no key; unset it")
+    if api_keys(None) or os.environ.get("HALIMEDE_ADMIN_KEY"):
+        raise LoadError(
+            "HALIMEDE_API_KEY, VLLM_API_KEY or HALIMEDE_ADMIN_KEY is set, but the router would ask for no key"
+        )
 
     from halimede.serving.launcher.split import serve_split
 
@@ -49,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
         except ValueError as error:
             raise LoadError(f"--{side}-args: {error}") from None
         config = launch_config(parser.parse_args(words))
-        ranks = config.tensor_parallel_size * config.pipeline_parallel_size
+        ranks = config.ranks
         shares = _shares(config, ranks, first_device) | {"kv_transfer_config": _transfer(config, role)}
         lines.append([*words, *(f"--{name.replace('_', '-')}={value}" for name, value in shares.items())])
         first_device += ranks * config.data_parallel_size

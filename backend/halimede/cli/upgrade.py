@@ -4,6 +4,7 @@ import argparse
 import os
 
 from halimede.cli.launch_line import address, port
+from halimede.config.hub import absolute_name
 from halimede.serving.launcher.upgrade import ask_to_upgrade
 
 
@@ -26,5 +27,4 @@ def run(args: argparse.Namespace) -> int:
 def _from_anywhere(word: str) -> str:
     """The server has its own working folder, so a path that is plainly one is made absolute."""
     head, equals, path = word.rpartition("=")
-    is_path = ("/" in path or path.startswith(".")) and os.path.exists(path)
-    return head + equals + os.path.abspath(path) if is_path else word
+    return head + equals + absolute_name(path) if "/" in path or path.startswith(".") else word

@@ -53,7 +53,15 @@ def _with_config(words: list[str], parser: argparse.ArgumentParser) -> list[str]
         first = list(itertools.takewhile(lambda word: not word.startswith("-"), typed))
         if len(first) == len(_positions(parser)):  # so the model is among them
             values.pop("--model", None)
-        return [*first, *(word for pair in values.items() for word in _flag(*pair, parser)), *typed[len(first) :]]
+        overruled = {_collecting(word.partition("=")[0], parser) for word in typed if word.startswith("--")} - {None}
+        kept = [pair for pair in values.items() if _collecting(pair[0], parser) not in overruled]
+        return [*first, *(word for pair in kept for word in _flag(*pair, parser)), *typed[len(first) :]]
+
+
+def _collecting(flag: str, parser: argparse.ArgumentParser) -> argparse.Action | None:
+    """The flag's action, if it adds to its earlier values and does not replace them."""
+    action = parser._option_string_actions.get(hyphenated(flag, parser))
+    return action if isinstance(action, argparse._AppendAction) else None
 
 
 def _config_text(path: Path, typed: list[str], parser: argparse.ArgumentParser) -> str:
@@ -99,6 +107,10 @@ def _flag(flag: str, value: Any, parser: argparse.ArgumentParser) -> list[str]:
         return [flag] if value else [opposite] * (opposite in known)
     if isinstance(value, list) and (action.nargs == "+" or flag in _SEVERAL):
         return [flag, *map(str, value)]
+    if isinstance(value, list) and _collecting(flag, parser):
+        return [f"{flag}={each}" for each in value]
+    if isinstance(value, list) and flag == "--disable-access-log-for-endpoints":
+        return [f"{flag}={','.join(map(str, value))}"]
     return [f"{flag}={value if isinstance(value, str) else json.dumps(value, default=str)}"]
 
 

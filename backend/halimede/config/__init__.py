@@ -1,1 +1,1 @@
-"""One validated EngineConfig, and a reader for each dialect of settings."""
+"""One validated EngineConfig from each dialect of settings. It also finds checkpoints and reads their descriptions."""

@@ -145,14 +145,26 @@ def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, 
         own = {key: rest.pop(key) for key in overrides if key not in config and (key in text or key in _ROPE_KEYS)}
         result["text_config"] = _overridden(text, own)
     if rope := {key: rest.pop(key) for key in _ROPE_KEYS if key in rest}:  # the file may have either layout
-        scaling = rope.get("rope_scaling", rope.get("rope_parameters", rope_settings(config))) or {}
-        kept = {key: value for key, value in rope_settings(config).items() if key in _ROPE_KEPT}
-        merged = kept | rope_settings({"rope_scaling": scaling}) | {k: rope[k] for k in rope.keys() & {"rope_theta"}}
+        merged = _overridden_rope(config, rope)
         result = {key: value for key, value in result.items() if key not in _ROPE_KEYS} | {"rope_parameters": merged}
     for key, value in rest.items():
         nested = key.endswith("_config") and key != "quantization_config" and isinstance(result.get(key), dict)
         result[key] = _overridden(result[key], value) if nested and isinstance(value, dict) else value
     return result
+
+
+def _overridden_rope(config: dict[str, Any], rope: dict[str, Any]) -> dict[str, Any]:
+    """Where each kind of layer has settings of its own, plain overrides are for the layers that see everything."""
+    stored = rope_settings(config)
+    given = rope.get("rope_scaling", rope.get("rope_parameters"))
+    if isinstance(full := stored.get("full_attention"), dict) and "full_attention" not in rope_settings(
+        {"rope_scaling": given}
+    ):
+        kinds = {kind: own for kind, own in stored.items() if isinstance(own, dict)}
+        return kinds | {"full_attention": _overridden_rope({"rope_parameters": full}, rope)}
+    scaling = rope.get("rope_scaling", rope.get("rope_parameters", stored))
+    kept = {key: value for key, value in stored.items() if key in _ROPE_KEPT}
+    return kept | rope_settings({"rope_scaling": scaling}) | {key: rope[key] for key in rope.keys() & {"rope_theta"}}
 
 
 def _completed(config: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -209,6 +221,8 @@ def _max_model_len(config: dict[str, Any], settings: EngineConfig) -> int:
     if not isinstance(trained, int) or trained < 2:
         raise LoadError(f"config.json: max_position_embeddings must be an integer above 1 (got {trained!r})")
     rope, limit = rope_settings(config), trained
+    if "full_attention" in rope:
+        rope = rope_settings({"rope_parameters": rope["full_attention"]})
     if rope["rope_type"] in ("linear", "dynamic", "yarn") and isinstance(rope.get("factor"), int | float):
         original = rope.get("original_max_position_embeddings", trained) if rope["rope_type"] == "yarn" else trained
         try:
@@ -220,6 +234,6 @@ def _max_model_len(config: dict[str, Any], settings: EngineConfig) -> int:
     if settings.max_model_len > limit and not settings.allow_long_max_model_len:
         raise LoadError(
             f"max_model_len: {settings.max_model_len} is above the model's limit of {limit}; "
-            "set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 to allow it"
+            "set allow_long_max_model_len to allow it, or for a command VLLM_ALLOW_LONG_MAX_MODEL_LEN=1"
         )
     return settings.max_model_len

@@ -1,6 +1,5 @@
 """The engine's settings. Every dialect (flags, model.json, MindIE, LLM's arguments) is read into this."""
 
-import contextlib
 import json
 import math
 import re
@@ -8,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
 
+from halimede.config.text import json_or_text
 from halimede.protocol.errors import InvalidRequest, LoadError, did_you_mean, first_problem
 from halimede.protocol.params import MAX_LOGPROBS, LogprobsMode, SamplingParams
 
@@ -270,7 +270,7 @@ class EngineConfig(BaseModel):
             values["num_draft_tokens"] = other
         if values.get("attn") == "flash-attn":
             values.setdefault("block_size", 256)
-        if isinstance(limits := _parsed(values.get("limit_mm_per_prompt")), dict) and "video" in limits:
+        if isinstance(limits := json_or_text(values.get("limit_mm_per_prompt")), dict) and "video" in limits:
             values["max_videos"] = _count(limits["video"], None)
         try:
             super().__init__(**values)
@@ -290,7 +290,10 @@ class EngineConfig(BaseModel):
     @classmethod
     def _plain_json(cls, value: Any) -> Any:
         """The settings reach Triton's stub and the ranks as JSON, and names among them reach the system."""
-        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        try:
+            text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        except TypeError as error:
+            raise ValueError(f"must hold only what JSON can: {error}") from None
         if re.search("[\ud800-\udfff]", text) or (isinstance(value, str) and "\0" in value):
             raise ValueError("must be valid Unicode, with no NUL")
         return value
@@ -332,7 +335,7 @@ class EngineConfig(BaseModel):
     @field_validator(*_OBJECTS, mode="before")
     @classmethod
     def _vllm_object(cls, value: Any, info: ValidationInfo) -> Any:
-        value = _parsed(value)
+        value = json_or_text(value)
         if info.field_name != "limit_mm_per_prompt" or not isinstance(value, dict):
             return value
         if value.keys() - {"image", "video", "audio"}:
@@ -352,6 +355,11 @@ class EngineConfig(BaseModel):
         if self.weight_transfer_config not in (None, {}, {"backend": "nccl"}, {"backend": "gloo"}):
             raise ValueError("weight_transfer_config takes only a backend, nccl or gloo; ipc would need pickle")
         return self
+
+    @property
+    def ranks(self) -> int:
+        """Of one replica."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
     def offloads(self) -> bool:
@@ -393,12 +401,6 @@ class EngineConfig(BaseModel):
         if type(cap := (value or {}).get("max_new_tokens", 1)) is not int or cap < 1:
             raise ValueError("max_new_tokens must be a positive integer")
         return value
-
-
-def _parsed(value: Any) -> Any:
-    with contextlib.suppress(TypeError, ValueError, RecursionError):
-        return json.loads(value)
-    return value
 
 
 def _count(limit: Any, default: int | None) -> Any:

@@ -244,3 +244,11 @@ def read_index(file: Path) -> dict[str, str]:
     if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
         raise LoadError(f"{file}: weight_map must map tensor names to file names")
     return names
+
+
+def absolute_name(name: str) -> str:
+    """A hub name, or any other text that is no path, stays as it is."""
+    path, (base, tag) = os.path.expanduser(name), split_type(os.path.expanduser(name))
+    if tag and os.path.isdir(base):
+        return f"{os.path.abspath(base)}:{tag}"
+    return os.path.abspath(path) if os.path.exists(path) else name

@@ -18,7 +18,7 @@ from halimede.protocol.errors import LoadError, did_you_mean, first_problem
 MAX_DRAFT_TOKENS = 16
 _USUAL_TOKENS = 7  # only a cap: the length adapts
 _NGRAM_METHODS = ("ngram", "[ngram]", "ngram_gpu")
-_LACKING = re.compile(r"eagle(?![-_.]?3)|medusa|mtp", re.IGNORECASE)  # in a draft's name
+_LACKING = re.compile(r"(?<![a-z])(eagle(?![-_.]?3)|medusa|mtp)", re.IGNORECASE)  # in a draft's name
 
 
 class SpeculativeConfig(BaseModel):
@@ -158,7 +158,7 @@ def _draft_config(config: EngineConfig, given: SpeculativeConfig, model: str | N
     values = config.model_dump(exclude={"speculative_config", "draft_model", "self_draft"})
     if model:
         values |= {"model": model, "revision": given.revision, "tokenizer": None, "trust_remote_code": False}
-        values["hf_overrides"] = None
+        values |= {"hf_overrides": None, "mmproj": None}
         values["load_format"] = "dummy" if config.load_format == "dummy" else "auto"
     values |= {"model_impl": "auto", "max_model_len": given.max_model_len}
     values["quantization"] = given.quantization or (None if model else "int4")

@@ -4,7 +4,7 @@ import argparse
 import json
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -67,3 +67,10 @@ def text_encoding(name: str) -> str:
 
 def add_encoding_flag(add: Callable[..., object], files: str = "the data files") -> None:
     add(ENCODING_FLAG, type=text_encoding, metavar="NAME", help=f"of {files}, such as gbk (default: Unicode)")
+
+
+def json_or_text(value: Any) -> Any:
+    """What a flag's JSON stands for. Anything else stays as it is."""
+    with suppress(TypeError, ValueError, RecursionError):
+        return json.loads(value)
+    return value

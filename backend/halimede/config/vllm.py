@@ -1,12 +1,11 @@
 """vLLM's arguments that are not Halimede's own settings, and what becomes of each: one table for flags, `LLM` and
 model.json. It follows vLLM 0.36, and keeps the older names that launch lines still have."""
 
-import json
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from halimede.config.text import json_or_text
 from halimede.protocol.errors import LoadError
 
 Takes = Literal["switch", "value", "list"]
@@ -33,14 +32,8 @@ def _inside(setting: str, key: str, convert: Callable[[Any], Any] = lambda value
     return Argument("value", becomes=lambda value: {setting: {key: convert(value)}})
 
 
-def _loaded(value: Any) -> Any:
-    with suppress(TypeError, ValueError, RecursionError):
-        return json.loads(value)
-    return value
-
-
 def _structured_outputs(value: Any) -> Settings:
-    if not isinstance(given := _loaded(value), dict):
+    if not isinstance(given := json_or_text(value), dict):
         raise LoadError("structured_outputs_config: must be a JSON object")
     idle = ("backend", "disable_fallback", "disable_any_whitespace")  # the last is how Halimede writes JSON anyway
     unknown = [key for key, each in given.items() if each and key not in (*idle, "reasoning_parser")]
@@ -57,7 +50,7 @@ def _task(value: Any) -> Settings:
 
 
 def _media_io(value: Any) -> Settings:
-    if not isinstance(given := _loaded(value), dict) or given.get("image"):
+    if not isinstance(given := json_or_text(value), dict) or given.get("image"):
         raise LoadError("media_io_kwargs: must be a JSON object, and Halimede lacks options for reading images")
     if not isinstance(video := given.get("video", {}), dict):
         raise LoadError("media_io_kwargs: video must be an object")
@@ -121,13 +114,13 @@ ARGUMENTS: dict[str, Argument] = {
     "max_num_queued_reqs": Argument("value", becomes=lambda value: {"max_queue_size": value}),
     "structured_outputs_config": Argument("value", becomes=_structured_outputs),
     "media_io_kwargs": Argument("value", becomes=_media_io),
-    "rope_scaling": _inside("hf_overrides", "rope_scaling", _loaded),
-    "rope_theta": _inside("hf_overrides", "rope_theta", _loaded),
+    "rope_scaling": _inside("hf_overrides", "rope_scaling", json_or_text),
+    "rope_theta": _inside("hf_overrides", "rope_theta", json_or_text),
     "spec_method": _inside("speculative_config", "method"),
     "spec_model": _inside("speculative_config", "model"),
-    "spec_tokens": _inside("speculative_config", "num_speculative_tokens", _loaded),
+    "spec_tokens": _inside("speculative_config", "num_speculative_tokens", json_or_text),
     "speculative_model": _inside("speculative_config", "model"),
-    "num_speculative_tokens": _inside("speculative_config", "num_speculative_tokens", _loaded),
+    "num_speculative_tokens": _inside("speculative_config", "num_speculative_tokens", json_or_text),
     **_each("headless!", "a server without its APIs, except on a node whose --node-rank is above 0"),
     **_each("enable_sleep_mode! sleep_mode_backend sleep_mode_offload_cudagraph! sleep_preserve_parameter_names+"),
     **_each(
@@ -161,7 +154,7 @@ ARGUMENTS: dict[str, Argument] = {
         """data_parallel_address data_parallel_external_lb! data_parallel_hybrid_lb! data_parallel_rank
         data_parallel_multi_port_external_lb! data_parallel_size_local data_parallel_start_rank enable_elastic_ep!
         elastic_ep_max_dp_size""",
-        "data parallelism across machines",
+        "vLLM's coordination of replicas; use -dp with --nnodes",
     ),
     **_each("prefill_context_parallel_size", "context parallelism", "1"),
     **_each(
@@ -234,7 +227,7 @@ def translate(given: Mapping[str, Any]) -> tuple[Settings, list[str]]:
         changes = argument.becomes(value) if argument.becomes else {}
         idle += [] if changes else [name]
         for setting, change in changes.items():
-            earlier = _loaded(settings.get(setting))
+            earlier = json_or_text(settings.get(setting))
             settings[setting] = earlier | change if isinstance(earlier, dict) and isinstance(change, dict) else change
 
     if (cache := settings.get("kv_cache_dtype")) in ("fp8_e4m3", *_OTHER_FP8_CACHES):
@@ -242,6 +235,6 @@ def translate(given: Mapping[str, Any]) -> tuple[Settings, list[str]]:
         settings["kv_cache_dtype"] = "fp8"
     if isinstance(names := settings.get("served_model_name"), list | tuple) and names:
         settings |= {"served_model_name": names[0], "served_model_aliases": names[1:]}
-    if isinstance(limits := _loaded(settings.get("limit_mm_per_prompt")), dict) and limits.get("audio"):
+    if isinstance(limits := json_or_text(settings.get("limit_mm_per_prompt")), dict) and limits.get("audio"):
         idle.append("limit_mm_per_prompt.audio")
     return settings, idle

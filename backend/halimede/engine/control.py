@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
 from halimede.engine.queue import RequestQueue
-from halimede.protocol.errors import Aborted, ErrorKind, LoadError, RequestError
+from halimede.protocol.errors import Aborted, ErrorKind, LoadError, RequestError, shutting_down
 from halimede.protocol.jobs import Residency
 from halimede.protocol.weights import FIRST_VERSION, WeightUpdate
 
@@ -156,6 +156,8 @@ class Control:
                 self._want(residency=before)
                 self._check_reached(all_serve=False)
             except LoadError as second:
+                if isinstance(error, RequestError) and before.update != residency.update and not self.closed:
+                    return self._want(residency=residency)  # a replica that is down can start only from the new files
                 self.asleep |= {"weights", "kv_cache"}
                 self._want(residency=Residency(before.update, "none", False))
                 raise LoadError(f"{error}. The engine now sleeps, since the old weights are gone: {second}") from None
@@ -178,5 +180,5 @@ class Control:
 
     def _doze(self) -> None:
         if self.closed:
-            raise RequestError(ErrorKind.UNAVAILABLE, "the engine is shutting down")
+            raise shutting_down()
         time.sleep(_POLL_SECONDS)

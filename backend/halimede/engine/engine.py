@@ -83,14 +83,14 @@ class Engine:
         except BaseException:
             self.close()
             raise
-        self._capacity = min(token_capacity(can.cache_groups(config.block_size), can.num_blocks) for can, _ in loads)
+        self.capacity = min(token_capacity(can.cache_groups(config.block_size), can.num_blocks) for can, _ in loads)
         self.footprint = loads[0][1]
         self._timer.start()
-        logger.info("{}", _summary(config, loads[0][1], self._capacity, loads[0][0].num_blocks))
-        if self._capacity < checkpoint.max_model_len - 1:
+        logger.info("{}", _summary(config, loads[0][1], self.capacity, loads[0][0].num_blocks))
+        if self.capacity < checkpoint.max_model_len - 1:
             logger.warning(
                 "The KV cache holds {} tokens, less than max_model_len ({}): longer requests will be refused",
-                self._capacity,
+                self.capacity,
                 checkpoint.max_model_len,
             )
 
@@ -117,7 +117,7 @@ class Engine:
     def submit(self, request: EngineRequest, outbox: Outbox) -> int:
         """Queue a request and return its id. If this raises RequestError, `outbox` stays empty."""
         request = replace(request, ticket=self.ticket()) if request.ticket is None else request
-        seq = make_sequence(next(self._ids), request, outbox, self.config, self.checkpoint, self._capacity)
+        seq = make_sequence(next(self._ids), request, outbox, self.config, self.checkpoint, self.capacity)
         try:
             self._queue.put(seq, continues=request.beam_step > 1)
         finally:  # only now does "not open" mean that it has ended, or was refused
@@ -129,7 +129,7 @@ class Engine:
 
     def examine(self, request: EngineRequest) -> Sequence:
         """What `submit` would queue, or its refusal."""
-        return make_sequence(-1, request, Outbox(lambda _: None), self.config, self.checkpoint, self._capacity)
+        return make_sequence(-1, request, Outbox(lambda _: None), self.config, self.checkpoint, self.capacity)
 
     def on_every_replica(self, job: Callable[[int], Job[Any]]) -> None:
         """Runs the job that is made for each one's number, all at once. Raises LoadError or RequestError."""
@@ -258,7 +258,7 @@ class Engine:
 
 
 def _summary(config: EngineConfig, loaded: Footprint, capacity: int, blocks: int) -> str:
-    ranks, replicas = config.tensor_parallel_size * config.pipeline_parallel_size, config.data_parallel_size
+    ranks, replicas = config.ranks, config.data_parallel_size
     where = f"{loaded.device} ({loaded.kernels} kernels{f', {ranks} ranks' * (ranks > 1)})"
     weights = f"{loaded.weight_bytes / 2**20:,.0f} MiB of {loaded.dtype} weights"
     each = f", in each of {replicas} replicas" * (replicas > 1)

@@ -12,6 +12,7 @@ from loguru import logger
 from halimede.config.engine import EngineConfig
 from halimede.engine.assembly import make_scheduler
 from halimede.engine.control import FIRST_STATE, Control, EngineState
+from halimede.engine.fuse import Fuse
 from halimede.engine.gate import Gate, run_job
 from halimede.engine.loop import StepLoop
 from halimede.engine.queue import RequestQueue
@@ -25,35 +26,6 @@ from halimede.protocol.step import Capabilities, Executor, Footprint
 STOP_SECONDS = 5.0  # how long a step thread is given to end, before it is left behind
 MAX_RETRY_SECONDS = 10.0
 POLL_SECONDS, _HALTED_SECONDS = 0.01, 0.1
-
-
-class Fuse:
-    """Ends one life of a replica. Whoever finds it broken blows the fuse, and the first reason stands."""
-
-    def __init__(self) -> None:
-        self.reason: str | None = None
-        self._blown = threading.Event()
-        self._lock = threading.Lock()
-        self._callbacks: list[Callable[[], None]] = []
-
-    def blow(self, reason: str) -> None:
-        with self._lock:
-            self.reason = self.reason or reason
-            callbacks, self._callbacks = self._callbacks, []
-        self._blown.set()
-        for callback in callbacks:
-            callback()
-
-    def on_blow(self, callback: Callable[[], None]) -> None:
-        """Have `callback` called once, on the thread that blows the fuse, or now if it is blown."""
-        with self._lock:
-            if self.reason is None:
-                self._callbacks.append(callback)
-                return
-        callback()
-
-    def wait(self, seconds: float | None = None) -> bool:
-        return self._blown.wait(seconds)
 
 
 StartExecutor = Callable[[int, Fuse], Executor]

@@ -37,8 +37,11 @@ class MatrixStore:
     def load_experts(self, experts: Sequence[Linear]) -> Matrix:
         """They have one shape."""
         weights = [expert.weight for expert in experts]
-        packed = self.packed(lambda: [self.pack(parts, experts[0].gated) for parts in self.read(weights, experts[0])])
-        return self.register(self.assemble(experts, packed))
+
+        def make() -> list[PackedWeights]:
+            return [self.pack(parts, experts[0].gated) for parts in self.read(weights, experts[0])]
+
+        return self.register(self.assemble(experts, self.packed(weights, make)))
 
     def load_per_head(self, heads: Sequence[Linear]) -> Matrix:
         """For `Ops.linear_heads`."""
@@ -52,7 +55,7 @@ class MatrixStore:
         """The head as an embedding too. Each has adapters of its own."""
         return self.with_lora(replace(head, lora=None), [table])
 
-    def keep_packed(self, source: str) -> None:
+    def keep_packed(self, source: str, expected_bytes: int) -> None:
         """Allows packed matrices to be kept for the next start. `source` names all that they are made from."""
 
     def finish(self, complete: bool) -> None:
@@ -67,8 +70,8 @@ class MatrixStore:
         method = next(method for method in self._methods.values() if method.supports(parts[0]))
         return _describe(method.name, parts, method.load(parts, gated, self.memory))
 
-    def packed(self, make: Callable[[], list[PackedWeights]]) -> list[PackedWeights]:
-        """The next matrix's segments. A store with a cache need not call `make`."""
+    def packed(self, weights: Sequence[Weight], make: Callable[[], list[PackedWeights]]) -> list[PackedWeights]:
+        """The segments of the next matrix, which is made of `weights`. A store with a cache need not call `make`."""
         return make()
 
     def assemble(self, experts: Sequence[Linear], packed: list[PackedWeights]) -> Matrix:

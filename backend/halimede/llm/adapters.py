@@ -79,9 +79,10 @@ class AdapterRegistry:
     def take_over(self, old: "AdapterRegistry") -> None:
         """Those that clients have loaded into an earlier version. Raises LoadError if one does not suit this one."""
         for name, path in old._sources.copy().items():
-            if name not in old._configured and name not in self._named:
+            settings_agree = self._configured.get(name) == old._configured.get(name)
+            if path != old._configured.get(name) and settings_agree and path != self._sources.get(name):
                 try:
-                    self.add(name, path)
+                    self.add(name, path, replace=True)
                 except InvalidRequest as error:
                     raise LoadError(
                         f"the loaded adapter {name!r:.80} must be unloaded first: {error.message}"

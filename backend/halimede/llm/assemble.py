@@ -22,7 +22,7 @@ from halimede.config.numa import numa_nodes, suggest_layout
 from halimede.config.speculation import open_draft, read_speculation, with_verifier
 from halimede.engine.control import Control
 from halimede.engine.engine import Engine
-from halimede.engine.replica import Fuse
+from halimede.engine.fuse import Fuse
 from halimede.llm.draft import check_draft
 from halimede.processing.input_processor import sampling_defaults
 from halimede.processing.replies.formats import check_parser_names

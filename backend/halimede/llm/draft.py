@@ -26,7 +26,9 @@ def check_draft(config: EngineConfig, target: Checkpoint) -> None:
 
         draft_ranks(config, speculation, draft)
         if not (config.self_draft or head_settings(draft)):
-            own = find_tokenizer(config.tokenizer, config.trust_remote_code) if config.tokenizer else target.path
+            own = target.path
+            if config.tokenizer:
+                own = find_tokenizer(config.tokenizer, config.trust_remote_code, cache=config.download_dir)
             speculation.notes += _compare_vocabularies(config, own, target, draft)
     for note in speculation.notes:
         logger.warning("{}", note)

@@ -20,7 +20,7 @@ def check_fit(config: EngineConfig) -> None:
     """Raises LoadError. It reads only the model's small files."""
     check_settings(config := with_verifier(config))
     checkpoint = open_checkpoint(config, weights=False)
-    about, ranks = survey(config, checkpoint), config.tensor_parallel_size * config.pipeline_parallel_size
+    about, ranks = survey(config, checkpoint), config.ranks
     cache = about.cache_bytes(min(checkpoint.max_model_len, FITTING_TOKENS))
     needed = about.weight_bytes + (ranks * config.kv_cache_memory_bytes if config.kv_cache_memory_bytes else cache)
     if (kind := accelerator(config)) is None:

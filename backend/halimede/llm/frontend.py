@@ -151,7 +151,8 @@ class Frontend:
                 Tenancy(request.tenant, request.tenant_weight),
             )
         if bounded:
-            bound_reply(request, choices, self.engine.checkpoint.max_model_len, self.engine.config.output_cap)
+            context = min(self.engine.checkpoint.max_model_len, self.engine.capacity + 1)
+            bound_reply(request, choices, context, self.engine.config.output_cap)
         length_penalty = request.sampling.length_penalty if request.sampling.use_beam_search else None
         if transfer and length_penalty is not None:
             raise InvalidRequest("use_beam_search", "cannot be combined with kv_transfer_params")

@@ -14,6 +14,7 @@ from halimede.models.registry import check_layout
 from halimede.processing.chat.template import load_chat_template
 from halimede.processing.processor import load_processor
 from halimede.processing.replies.formats import REASONING_FORMATS
+from halimede.processing.replies.response_template import chosen_source
 from halimede.processing.tokenizer import load_tokenizer
 from halimede.protocol.errors import LoadError
 from halimede.runner.loading.defaults import accelerator
@@ -53,8 +54,8 @@ class Inspection:
 def inspect_model(config: EngineConfig) -> Inspection:
     found = Inspection(config.model)
     try:
-        check_settings(config)
-        checkpoint = open_checkpoint(config := with_verifier(config), weights=False)
+        check_settings(config := with_verifier(config))
+        checkpoint = open_checkpoint(config, weights=False)
         about = survey(config, checkpoint)
         _find_parsers(config, checkpoint, about, found)
     except LoadError as error:
@@ -79,10 +80,7 @@ def _find_parsers(config: EngineConfig, checkpoint: Checkpoint, about: Survey, f
         return
     if about.images:
         load_processor(config, checkpoint)
-    if tokenizer.settings.get("response_template") and {config.tool_call_parser, config.reasoning_parser} <= {
-        "auto",
-        "hf",
-    }:
+    if chosen_source(config, tokenizer.settings):
         found.tool_call_parser = found.reasoning_parser = "hf"
     elif template := load_chat_template(folder, tokenizer, config):
         named = (name for name, style in REASONING_FORMATS.items() if style == template.traits.reasoning)

@@ -54,7 +54,8 @@ class LLM:
         if isinstance(model, EngineConfig):
             config = EngineConfig(**model.model_dump(exclude_unset=True) | settings)
         else:
-            config = EngineConfig(model=os.fspath(model), **settings)
+            given = {name: value for name, value in settings.items() if value is not None}
+            config = EngineConfig(model=os.fspath(model), **given)
         self.engine: Engine = start_engine(config)
         self._close = weakref.finalize(self, self.engine.close)
         try:
@@ -227,9 +228,10 @@ class LLM:
         each = params if isinstance(params, Sequence) else [params] * len(batch)
         if len(each) != len(batch):
             raise InvalidRequest("sampling_params", f"has {len(each)} entries for {len(batch)} prompts")
-        requests = [
-            generate_request(fields, sampling, stream=False) for fields, sampling in zip(batch, each, strict=True)
-        ]
+        requests = []
+        for index, (fields, sampling) in enumerate(zip(batch, each, strict=True)):
+            with numbered(index, len(batch)):
+                requests.append(generate_request(fields, sampling, stream=False))
         names = [str(next(self._numbers)) for _ in requests]
         with closing(self._run(requests)) as running:
             done: Iterator[_Read] = tqdm(running, total=len(requests)) if use_tqdm else running
@@ -237,9 +239,10 @@ class LLM:
         return [outputs[index] for index in range(len(requests))]
 
     def _pool(self, task: str, batch: list[dict[str, Any]], use_tqdm: bool) -> list[PoolingRequestOutput]:
-        requests = [
-            schema.validate(schema.PoolRequest, fields | {"task": task, "return_prompt": True}) for fields in batch
-        ]
+        requests = []
+        for index, fields in enumerate(batch):
+            with numbered(index, len(batch)):
+                requests.append(schema.validate(schema.PoolRequest, fields | {"task": task, "return_prompt": True}))
         with closing(self._run(requests)) as running:
             done: Iterator[_Read] = tqdm(running, total=len(requests)) if use_tqdm else running
             responses = {index: response for index, response, _ in done}

@@ -1,6 +1,6 @@
 """What `LLM` returns, shaped as in vLLM."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -86,13 +86,22 @@ def _completion(choice: schema.ChoiceDelta) -> CompletionOutput:
     )
 
 
+def joined_calls(deltas: Iterable[Any]) -> list[Any]:
+    """Whole tool calls, from their pieces in a stream."""
+    calls: dict[int, dict[str, Any]] = {}
+    for delta in deltas:
+        call = calls.setdefault(delta["index"], {})
+        call |= {**delta, "arguments": call.get("arguments", "") + delta.get("arguments", "")}
+    return list(calls.values())
+
+
 def joined(earlier: RequestOutput, new: RequestOutput) -> RequestOutput:
     """All of a stream so far."""
     samples = {sample.index: sample for sample in earlier.outputs}
     for sample in new.outputs:
         if old := samples.get(sample.index):
             sample = replace(sample, text=old.text + sample.text, token_ids=old.token_ids + sample.token_ids)
-            sample.tool_calls = old.tool_calls + sample.tool_calls
+            sample.tool_calls = joined_calls(old.tool_calls + sample.tool_calls)
             sample.reasoning = (old.reasoning or "") + (sample.reasoning or "") or None
             if old.logprobs is not None:
                 sample.logprobs = old.logprobs + (sample.logprobs or [])

@@ -169,7 +169,7 @@ class RequestStream:
         if self._outputs and self._cancels:
             cut = "abort" if self.error and self.error.kind is ErrorKind.CANCELLED else "error"
             reasons = [reason or cut for reason in self._outputs.finish_reasons()]
-            self._totals.add(reasons, None if self.error else self.metrics)
+            self._totals.add(reasons, None if self.error or "abort" in reasons else self.metrics)
 
     def _end(self) -> None:
         """The outboxes refer back to this stream. Left so, its prompts and images would wait for a collection."""

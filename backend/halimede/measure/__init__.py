@@ -1,1 +1,1 @@
-"""Load generation and benchmarks."""
+"""Load tests, sweeps, evaluation, verification and the GPU check."""

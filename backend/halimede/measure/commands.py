@@ -12,6 +12,8 @@ from typing import Any, NoReturn
 from halimede.measure.report import printable
 from halimede.protocol.errors import LoadError, RequestError
 
+_PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".eps", ".ps")
+
 
 def number(kind: type, least: float = 0, *, inclusive: bool = False) -> Callable[[str], Any]:
     """An argument type: a finite number above `least`."""
@@ -34,6 +36,14 @@ def output_file(text: str) -> Path:
     path = Path(text).expanduser()
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise argparse.ArgumentTypeError(f"cannot write the file {text!r}")
+    return path
+
+
+def plot_file(text: str) -> Path:
+    """An argument type: a picture to write."""
+    path = output_file(text)
+    if path.suffix.lower() not in _PICTURES:
+        raise argparse.ArgumentTypeError(f"expected a name that ends in one of {', '.join(_PICTURES)}: {text!r}")
     return path
 
 

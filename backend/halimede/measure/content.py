@@ -2,7 +2,6 @@
 
 import argparse
 import base64
-import mimetypes
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,7 @@ def content_part(argument: str) -> dict[str, Any]:
             data = base64.b64encode(Path(value).expanduser().read_bytes()).decode()
         except OSError as error:
             raise argparse.ArgumentTypeError(f"cannot read the {kind[:5]} {value!r:.200}: {error.strerror}") from None
-        value = f"data:{mimetypes.guess_type(value)[0] or 'application/octet-stream'};base64,{data}"
+        value = f"data:application/octet-stream;base64,{data}"
     return {"type": kind, kind: {"url": value}}
 
 

@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
+from halimede.measure.endpoints.base import GREEDY
 from halimede.measure.trace import LoadRequest
 
 # Common enough to be one token each in the usual vocabularies.
@@ -35,7 +36,7 @@ def random_requests(
     The prompts are new at every call, so no cache holds them.
     """
     rng = random.Random()
-    sampling = {"temperature": 0, "max_tokens": output_len, "ignore_eos": True, **sampling}
+    sampling = {**GREEDY, "max_tokens": output_len, "ignore_eos": True, **sampling}
     if vocab_size is None:
         return [LoadRequest(random_text(input_len, rng), sampling) for _ in range(count)]
     ordinary = range(vocab_size // 100, vocab_size - vocab_size // 100)  # special tokens sit at either end

@@ -24,6 +24,8 @@ class ModelCost:
         keys = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
         if not all(config.get(key) for key in keys) or any("expert" in key and config[key] for key in config):
             return None
+        if config.get("kv_lora_rank") or set(config.get("layer_types") or ()) - {"full_attention"}:
+            return None
         hidden, inner, layers, heads, vocabulary = (config[key] for key in keys)
         head_size = config.get("head_dim") or hidden // heads
         queries, keys_width = heads * head_size, (config.get("num_key_value_heads") or heads) * head_size

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from halimede.config.flags import Parser
 from halimede.config.text import add_encoding_flag
 from halimede.measure import report
-from halimede.measure.commands import add_server_flags, number, output_file
+from halimede.measure.commands import add_server_flags, number, output_file, plot_file
 from halimede.measure.datasets import find_dataset, read_prompts
 from halimede.measure.endpoints.openai import OpenAIEndpoint, is_http
 from halimede.measure.endpoints.triton import TritonEndpoint
@@ -73,7 +73,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("results").add_argument
     add("--output", type=output_file, default="trace.json", help="a record per request (default: trace.json)")
-    add("--plot", type=output_file, nargs="?", const="submit.png", help="draw the run (into submit.png)")
+    add("--plot", type=plot_file, nargs="?", const="submit.png", help="draw the run (into submit.png)")
     return parser
 
 

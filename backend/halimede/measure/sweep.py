@@ -115,9 +115,9 @@ def sweep(
                 raise KeyboardInterrupt
         with PeakMemory(family(subject.pid) if subject.pid else []) as peak:
             run = at_lengths(streams * requests_per_stream, streams)
-        if prompts:
-            input_len = round(np.mean(run.values("InputTokens") or [0]))
         row: Row = {"concurrency": streams, "input_len": input_len, "output_len": output_len}
+        if prompts:
+            row |= {"input_len": round(np.mean(run.values("InputTokens") or [0])), "dataset": True}
         for key, metric in (("first_token", "FirstTokenTime"), ("per_token", "DecodeTime")):
             values = np.array(run.values(metric)) * 1000
             row[f"{key}_ms"], row[f"{key}_p99_ms"] = np.percentile(values, [50, 99]) if values.size else (None, None)
@@ -147,7 +147,7 @@ def add_shares(subject: Subject, rows: Sequence[Row]) -> dict[str, float] | None
     """Measure this machine's limits, if the subject runs on them, and give each row its share."""
     if subject.cost is None:
         return None
-    from halimede.kernels.cpu.runtime.limits import measure_limits
+    from halimede.measure.cpu_limits import measure_limits
 
     limits = measure_limits(cpu_count())
     for row in rows:
@@ -180,12 +180,10 @@ def plot_sweep(rows: Sequence[Row], path: Path) -> None:
     figure = Figure(figsize=(11, 1.75 * len(panels)), layout="constrained")
     streams = sorted({row["concurrency"] for row in rows})
     for axes, (key, title) in zip(figure.subplots(len(panels) // 2, 2).flat, panels.items(), strict=True):
-        for (input_len, output_len), group in itertools.groupby(
-            rows, lambda row: (row["input_len"], row["output_len"])
-        ):
+        for label, group in itertools.groupby(rows, _series):
             own = list(group)
             points = sorted((row["concurrency"], np.nan if row[key] is None else row[key]) for row in own)
-            (line,) = axes.plot(*zip(*points, strict=True), marker="o", label=f"{input_len} in, {output_len} out")
+            (line,) = axes.plot(*zip(*points, strict=True), marker="o", label=label)
             if key == "goodput" and "highest_rate" in own[-1]:
                 axes.axhline(own[-1]["highest_rate"], color=line.get_color(), linestyle="dashed")
         axes.axhline(0, linewidth=0)  # so that the margin above a flat line is a share of its height
@@ -208,3 +206,8 @@ def _local_server(url: str) -> int | None:
     address = urlsplit(url)
     is_local = address.hostname in ("localhost", "127.0.0.1", "::1", "0.0.0.0")
     return listener(address.port) if is_local and address.port else None
+
+
+def _series(row: Row) -> str:
+    prompts = "the dataset" if row.get("dataset") else row["input_len"]
+    return f"{prompts} in, {row['output_len']} out"

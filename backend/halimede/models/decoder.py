@@ -109,6 +109,11 @@ class Decoder(ABC):
             self.embedding = self.load_embedding(self.head if tied and self.parallel.last else None)
         self.weights.release()
 
+    @classmethod
+    def variant(cls, text_config: dict[str, Any]) -> "type[Decoder]":
+        """The class for this config, where one `model_type` covers several."""
+        return cls
+
     @abstractmethod
     def load_rope(self) -> Rope | None: ...
 

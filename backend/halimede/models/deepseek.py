@@ -13,7 +13,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from halimede.kernels.layers import Attention, Linear, Norm
 from halimede.kernels.linear import Matrix, Rows
 from halimede.kernels.ops import Ops
-from halimede.kernels.weights.formats import LazyWeight, Part, Quantized
+from halimede.kernels.weights.formats import LazyWeight, Part, as_floats
 from halimede.models.config import ModelConfig
 from halimede.models.decoder import MtpNames
 from halimede.models.layers import FeedForward
@@ -181,7 +181,7 @@ def _transposed(weight: LazyWeight) -> LazyWeight:
     """As floats, since a quantized matrix's scales run along its inputs."""
 
     def load() -> list[Part]:
-        return [(part.dequantize() if isinstance(part, Quantized) else part).T for part in weight.load()]
+        return [as_floats(part).T for part in weight.load()]
 
     origins = tuple(origin._replace(flipped=True) for origin in weight.origins)
     return LazyWeight(weight.name, (weight.shape[1], weight.shape[0]), load, origins)

@@ -25,6 +25,7 @@ from halimede.protocol.errors import LoadError
 
 class DeepseekV4(Llama):
     config_class = DeepseekV4Config
+    ships_code = True
     config: DeepseekV4Config
 
     def load(self) -> None:

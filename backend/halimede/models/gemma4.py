@@ -149,6 +149,8 @@ class Gemma4(Llama):
     def load_ropes(self) -> list[Rope | None]:
         """A proportional RoPE turns only the fastest pairs of a whole head's, which is a smaller base on fewer."""
         s, ropes = self.config, list[Rope | None]()
+        if "full_attention" not in self.rope_settings and self.checkpoint.text_config.get("rope_parameters"):
+            raise LoadError("config.json: rope_parameters must be given for full_attention and sliding_attention")
         for slides, (kind, usual) in enumerate(_ROPES.items()):
             settings = {"rope_theta": usual["rope_theta"]} | rope_settings(
                 {"rope_parameters": self.rope_settings.get(kind, usual)}

@@ -18,6 +18,7 @@ from halimede.protocol.errors import LoadError
 class Llama(Decoder):
     branch_scale = 1.0  # on what attention and the MLP add to the hidden state
     norm_offset = 0.0  # added to the norms' weights, which some families store around zero
+    spare_positions = 0  # that RoPE must know beyond max_model_len
 
     def load_block(self, prefix: str, index: int) -> Block:
         return Block(
@@ -89,7 +90,8 @@ class Llama(Decoder):
 
     def make_rope(self, settings: dict[str, Any], dims: int = 0) -> Rope:
         dims, trained = dims or self.rotated_dims, self.config.max_position_embeddings
-        table = rope_table(settings, dims, trained, self.checkpoint.max_model_len, 1 if self.weights.hollow else None)
+        length = self.checkpoint.max_model_len + self.spare_positions
+        table = rope_table(settings, dims, trained, length, 1 if self.weights.hollow else None)
         return Rope(self.kernels.constant(table), self.kernels.constant(torch.zeros(dims), torch.int32))
 
     @property

@@ -61,7 +61,7 @@ class ModernBert(Bidirectional):
 
     def load_ropes(self) -> list[Rope | None]:
         s, given = self.config, self.rope_settings
-        older = {"rope_parameters": self.checkpoint.text_config.get("rope_scaling")}
+        older = {key: self.checkpoint.text_config.get(key) for key in ("rope_scaling", "rope_parameters")}
         bases = {"full_attention": s.global_rope_theta, "sliding_attention": s.local_rope_theta}
         kinds = {kind: {"rope_parameters": given[kind]} if kind in given else older for kind in bases}
         return [self.make_rope({"rope_theta": base} | rope_settings(kinds[kind])) for kind, base in bases.items()]

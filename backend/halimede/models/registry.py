@@ -101,9 +101,7 @@ def is_native(config: EngineConfig, checkpoint: Checkpoint) -> bool:
     found = _find(checkpoint)
     if found is None or config.model_impl == "transformers":
         return False
-    if checkpoint.config.get("model_type") in VISION_FAMILIES or stored_quantization(
-        checkpoint
-    ):  # transformers' code is given neither
+    if checkpoint.config.get("model_type") in VISION_FAMILIES:  # on transformers' code it would lose its images
         return True
     return found.ships_code or not (config.trust_remote_code and has_own_code(checkpoint))
 
@@ -137,4 +135,4 @@ def _find(checkpoint: Checkpoint) -> type[Decoder] | None:
     found = (ENCODER_FAMILIES if is_encoder(checkpoint.config) else FAMILIES | TEXT_HALVES).get(str(kind))
     if str(kind) in VISION_FAMILIES:
         found = vision_class(VISION_FAMILIES[str(kind)].model)
-    return found if found and found.follows(checkpoint.text_config) else None
+    return found.variant(checkpoint.text_config) if found and found.follows(checkpoint.text_config) else None

@@ -57,7 +57,7 @@ class Lark:
             return self.rule(" | ".join(map(quoted, shape.choice)))
         if shape.grammar is not None:
             _check_size([shape.grammar], self._field)
-            return self.rule(f"%lark {{\n{_as_lark(shape.grammar, self._field)}\n}}")
+            return self.rule(f"%lark {{\n{_ascii_digits(_as_lark(shape.grammar, self._field))}\n}}")
         given = {"type": "object"} if shape.json_schema is None else shape.json_schema
         schema = read_object(given, self._field) if isinstance(given, str) else given
         check_schemas([schema], self._field)
@@ -76,7 +76,8 @@ class Lark:
         if not isinstance(schema, dict):
             return None
         if isinstance(grammar := schema.get(GRAMMAR_KEYWORD), str):
-            inner = self.rule(f"%lark {{\n{in_json_string(_as_lark(grammar, self._field))}\n}}")
+            escaped = _ascii_digits(in_json_string(_as_lark(grammar, self._field)))
+            inner = self.rule(f"%lark {{\n{escaped}\n}}")
             return self.rule(rf'"\"" {inner} "\""')
         if isinstance(properties := schema.get("properties"), dict) and len(properties) == 1:
             ((key, own),) = properties.items()
@@ -149,7 +150,7 @@ def _as_lark(grammar: str, field: str) -> str:
         lark = gbnf_to_lark(grammar) if re.search(r"(?m)^[ \t]*[\w-]+\s*::=", grammar) else grammar
     except Exception as error:  # the converter raises the bare type, and recurses
         raise InvalidRequest(field, f"is not valid GBNF: {error!s:.300}") from None
-    return _ascii_digits(re.sub(r"(?m)^%llguidance \{\}$", "", lark))
+    return re.sub(r"(?m)^%llguidance \{\}$", "", lark)
 
 
 def check_schemas(given: Iterable[dict[str, Any]], field: str) -> None:

@@ -1,7 +1,7 @@
-"""Text to ids and back, from `tokenizer.json` read directly.
+"""Text to ids and back, from `tokenizer.json` read directly, or else from a checkpoint's older files.
 
-`tokenizer_config.json` supplies only added tokens and the names of special ones. The class that it names is never
-consulted: it is often missing or wrong, and a wrong class gives wrong ids without complaint.
+The class that `tokenizer_config.json` names is not loaded beside `tokenizer.json`: it is often missing or wrong, and a
+wrong class gives wrong ids without complaint.
 """
 
 import re

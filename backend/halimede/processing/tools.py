@@ -35,7 +35,9 @@ def read_tools(tools: list[dict[str, Any]]) -> Functions:
             raise InvalidRequest(f"tools.{place}", 'must be {"type": "function", "function": {...}}')
         name, parameters = function.get("name"), function.get("parameters") or _NO_PARAMETERS
         if not isinstance(name, str) or not _NAME.fullmatch(name) or name in functions:
-            raise InvalidRequest(f"tools.{place}.function.name", "must be unique, and made of letters, digits and _-.:")
+            raise InvalidRequest(
+                f"tools.{place}.function.name", "must be unique, and made of up to 128 letters, digits and _-.:"
+            )
         if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
             raise InvalidRequest(f"tools.{place}.function.parameters", "must be the JSON schema of an object")
         functions[name] = Function(name, {"type": "object"} | parameters, bool(function.get("strict")))

@@ -333,7 +333,7 @@ class TokenLogprob(TypedDict, total=False):
 
 class ToolCallDelta(TypedDict, total=False):
     index: int
-    id: str  # in a request's first delta, like `name`
+    id: str  # in a call's first delta, like `name`
     name: str
     arguments: str  # the next piece of JSON text
 

@@ -139,7 +139,8 @@ class ModelRunner:
         if limits := lora_limits(config, self._checkpoint):
             self._step_jobs[jobs.LoadAdapter] = enter(closing(AdapterLoader(self.model, limits.kept))).load
         if config.offloads:
-            worker = enter(closing(OffloadWorker(config, self.step.compiled.caches, loaded.identity)))
+            ranks = self._rank.parallel.tp_size * self._rank.parallel.pp_size
+            worker = enter(closing(OffloadWorker(config, self.step.compiled.caches, loaded.identity, ranks)))
             self._step_jobs |= {jobs.FindPages: worker.find, jobs.FetchPages: worker.fetch}
             self._step_jobs |= {jobs.StorePages: worker.store, jobs.ClearPages: worker.clear}
 

@@ -15,7 +15,7 @@ from halimede.protocol.params import SamplingParams
 _DEFAULTS = {"max_new_tokens": 512, "temperature": 0.7, "top_p": 0.9, "do_sample": True, "return_full_text": True}
 _SAME = ("temperature", "top_p", "top_k", "min_p", "typical_p", "repetition_penalty", "frequency_penalty", "seed")
 _NAMES = {
-    **{name: name for name in (*_SAME, "stop", "watermark")},
+    **{name: name for name in (*_SAME, "presence_penalty", "stop", "watermark")},
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
     "stop_sequences": "stop",
@@ -40,7 +40,9 @@ class EndpointHandler:
         folder = os.fspath(settings.pop("path", model_dir)) or "."  # `path` is its name in Hugging Face's template
         config = EngineConfig(model=folder, **{"trust_remote_code": True} | settings)
         self.llm = LLM(config, **({} if _LAYOUT & settings.keys() else _over_all_devices(config)))
-        given = {name: value for name in _DEFAULTS if (value := getattr(config, name, None)) is not None}
+        overrides = config.override_generation_config or {}
+        given: dict[str, Any] = {name: overrides[name] for name in ("temperature", "top_p") if name in overrides}
+        given |= {name: value for name in _DEFAULTS if (value := getattr(config, name, None)) is not None}
         self._defaults = {"top_k": 50} | sampling_defaults(config, self.llm.engine.checkpoint) | _DEFAULTS | given
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, str] | list[dict[str, str]]:

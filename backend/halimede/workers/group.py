@@ -16,7 +16,7 @@ import numpy as np
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.layout import Layout
-from halimede.engine.replica import Fuse
+from halimede.engine.fuse import Fuse
 from halimede.protocol.errors import LoadError
 from halimede.protocol.jobs import AnyJob, Job, JobDone, Result
 from halimede.protocol.media import StepImage

@@ -13,21 +13,23 @@ from halimede.config.speculation import open_draft, read_speculation
 from halimede.version import __version__
 
 _OWN_SETTINGS = {
-    *(
-        "model",
-        "revision",
-        "tokenizer",
-        "chat_template",
-        "served_model_name",
-    ),  # paths and names; the files are compared
-    *("served_model_aliases", "download_dir", "generation_config", "speculative_config", "draft_model"),  # the same
+    *("model", "revision", "tokenizer", "chat_template", "mmproj"),  # paths and names; the files are compared
+    *("served_model_name", "served_model_aliases", "download_dir", "generation_config"),
+    *("speculative_config", "draft_model"),
     *("node_rank", "master_addr", "master_port", "device_ids", "threads", "response_rate"),
     *("kv_transfer_config", "lora_modules", "allow_runtime_lora_updating"),
     *("allowed_media_domains", "allowed_local_media_path", "limit_mm_per_prompt", "mm_processor_kwargs"),
     *("max_image_pixels", "max_image_bytes", "media_timeout"),  # only node 0 reads images
+    *("max_video_bytes", "max_video_seconds", "max_video_frames", "max_decoded_pixels", "video_timeout"),
     *("scheduling_policy", "max_tokenize_tokens", "enable_log_requests", "enable_log_outputs", "max_log_len"),
     *("gpu_memory_utilization", "kv_cache_memory_bytes", "swap_space"),  # the ranks agree on the smallest cache
-    *("enable_rollout_api", "weight_transfer_config", "kv_offloading_disk_size"),
+    *(
+        "enable_rollout_api",
+        "weight_transfer_config",
+        "kv_offloading_path",
+        "kv_offloading_disk_size",
+        "shutdown_timeout",
+    ),
 }
 
 

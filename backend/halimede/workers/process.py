@@ -45,10 +45,12 @@ class RankProcesses:
 
     def start(self, replica: int, connections: dict[int, socket.socket], promised: int = 0) -> None:
         path, memory = os.pathsep.join(map(os.path.abspath, sys.path)), _shared_memory()
+        folder = self._checkpoint.adapter or self._checkpoint.path  # that of a GGUF file has its mmproj already
+        found = {"model": str(folder.resolve()), "mmproj": None}
         try:
             for rank, connection in connections.items():
                 cores, threads = self._places[replica, rank]
-                config = self._config.model_dump() | {"model": str(self._checkpoint.path.resolve()), "threads": threads}
+                config = self._config.model_dump() | found | {"threads": threads}
                 environment = os.environ | {"PYTHONPATH": path, "PYTHONSAFEPATH": "1", "OMP_NUM_THREADS": str(threads)}
                 command = [sys.executable, "-m", "halimede.workers.rank", f"replica={replica}", f"rank={rank}"]
                 self.by_rank[rank] = process = subprocess.Popen(

@@ -9,7 +9,7 @@ from loguru import logger
 
 from halimede.config.engine import EngineConfig
 from halimede.config.layout import Layout
-from halimede.engine.replica import Fuse
+from halimede.engine.fuse import Fuse
 from halimede.protocol.errors import LoadError
 from halimede.workers.connection import Connection, keep_alive
 from halimede.workers.identity import differences

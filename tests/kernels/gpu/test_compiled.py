@@ -52,7 +52,7 @@ REAL_SHAPES = {
 
 
 def faults(launches, target):
-    from halimede.measure.gpu_check.offline import CARDS
+    from halimede.benchmarks.offline import CARDS
 
     for name, _, binary in launches:
         text = binary.asm["amdgcn" if target == "gfx942" else "ptx"]
@@ -66,8 +66,8 @@ def build_self_tests(target, dtype, names):
     """The faults, and the kernels that have a launcher but were not launched."""
     from triton.runtime import JITFunction
 
+    from halimede.benchmarks.offline import CARDS, compiling_for
     from halimede.kernels.gpu.backend import GpuKernels
-    from halimede.measure.gpu_check.offline import CARDS, compiling_for
 
     with compiling_for(target) as launches:
         for test in (test for test in SELF_TESTS if test.name in names):
@@ -91,7 +91,7 @@ def test_every_kernel_compiles(target, dtype):
 
 def build_candidates(target, case, every):
     """The faults by candidate: of every one of ours, or of the likeliest for the fewest rows."""
-    from halimede.measure.gpu_check.offline import CARDS, compiling_for
+    from halimede.benchmarks.offline import CARDS, compiling_for
     from halimede.runner.tuning.trials import make_trial
 
     trial, found = make_trial(case, torch.device("meta"), CARDS[target]), {}

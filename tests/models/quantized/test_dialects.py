@@ -40,6 +40,16 @@ def test_auto_rounds_checkpoints(rounded, name, flag):
     check(rounded / name, rounded / f"{name}-twin", rounding=0.01, quantization=flag)  # its scales are float16
 
 
+def test_a_bias_of_zeros_that_the_model_lacks_is_excused_and_no_other(rounded, tmp_path):
+    def with_bias(value):
+        bias = {"model.layers.0.mlp.down_proj.bias": torch.full((SHAPE["hidden_size"],), value)}
+        return producers.rewritten(model, tmp_path / str(value), lambda tensors: tensors.update(bias))
+
+    model, twin = rounded / "gptq", rounded / "gptq-twin"
+    check(with_bias(0.0), twin, rounding=0.01)
+    assert "no place for model.layers.0.mlp.down_proj.bias" in refusal(with_bias(0.5))
+
+
 def test_gptq_with_act_order_in_its_second_format(rounded, tmp_path):
     check(*producers.act_order(rounded / "gptq", rounded / "gptq-twin", tmp_path), rounding=0.01)
 

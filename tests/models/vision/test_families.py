@@ -1,13 +1,18 @@
 """Each image family, as its makers publish it, against transformers."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 import torch
 import transformers
 
+from halimede.config.checkpoint import open_checkpoint
+from halimede.config.engine import EngineConfig
 from halimede.config.vision import VISION_FAMILIES
+from halimede.models import registry
+from halimede.processing.chat.messages import read_messages
 from halimede.protocol.errors import InvalidRequest, LoadError
 from tests.checkpoints import edit_json
 from tests.models.vision.test_models import (
@@ -152,3 +157,17 @@ def test_without_its_encoder_a_family_serves_text_and_refuses_images(tmp_path, c
 def test_a_config_that_would_be_misread_is_refused(checkpoint, family, overrides, cause):
     with pytest.raises(LoadError, match=cause):
         open_llm(checkpoint(family), hf_overrides=overrides)
+
+
+def test_ministral_3_has_no_window_where_its_config_names_none(checkpoint, tmp_path):
+    model = shutil.copytree(checkpoint("ministral3"), tmp_path / "model")
+    text = json.loads((model / "config.json").read_text())["text_config"]
+    edit_json(model / "config.json", text_config={key: text[key] for key in text.keys() - {"sliding_window"}})
+    found = open_checkpoint(EngineConfig(model=str(model)))
+    assert registry.family(found).config_class.read(found.text_config).window(0) is None
+
+
+@pytest.mark.parametrize("key", ["max_pixels", "resized_height"])
+def test_an_image_part_that_asks_for_a_size_is_refused(key):
+    with pytest.raises(InvalidRequest, match=f"content.0.{key}"):
+        read_messages([{"role": "user", "content": [{"type": "image", "image": "a.png", key: 9}]}], takes_images=True)

@@ -95,6 +95,14 @@ def test_a_call_as_the_template_writes_it_parses_back(model, family):
     assert got == {"reasoning": thought, "text": "Fine.", "calls": [], "finish": "stop"}
 
 
+def test_a_parameters_name_may_hold_any_word(model):
+    names = ["PASSWORD", "RAW_KEY"]
+    strict = tool("log_in", {name: {"const": 1} for name in names}, required=names, additionalProperties=False)
+    strict["function"]["strict"] = True
+    calls = [("log_in", dict.fromkeys(names, 1))]
+    assert model.read(written(model, assistant(calls)), tools=[strict])["calls"] == calls
+
+
 def check_history(model):
     history = [
         {"role": "system", "content": "Be brief."},

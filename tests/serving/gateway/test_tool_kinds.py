@@ -92,6 +92,13 @@ def test_a_recursive_grammar_with_ignored_space(tmp_path, text, allowed):
     assert model.allows(call("note", {"input": text}), tools=Toolbox([tool]).functions) == allowed
 
 
+@pytest.mark.parametrize(("text", "allowed"), [("1.5x", True), ("1.5", False), ("a.5x", False), ("1.\u0663x", False)])
+def test_digits_inside_a_class_of_a_custom_tools_grammar(tmp_path, text, allowed):
+    tool = NOTE | {"format": NOTE["format"] | {"definition": r"start: /[\d.]+[^\d.]/"}}
+    model = Model(write_model(tmp_path, FAMILIES["qwen3"].template, HERMES))
+    assert model.allows(call("note", {"input": text}), tools=Toolbox([tool]).functions) == allowed
+
+
 def test_only_codex_hears_of_an_overflow_in_the_stream(gateway):  # noqa: F811
     asked, headers = {"input": "word " * 9000, "stream": True}, {"Authorization": f"Bearer {KEY}"}
     assert post(gateway, "/v1/responses", asked).status_code == 400

@@ -23,6 +23,7 @@ from halimede.kernels.ops import TensorParallel
 from halimede.kernels.weights.lora import AdapterRoom
 
 LINEAR_METHODS = [
+    Bfloat16Linear(),
     FloatLinear(),
     QuantizedLinear(rows_for_tiles),
 ]
@@ -43,7 +44,9 @@ class CpuKernels(Kernels):
         super().__init__(batch, precision, ATTENTION_BACKENDS)
         self.pool = threads if isinstance(threads, Pool) else Pool(threads)
         self.layout = PanelCacheLayout(batch.groups, precision.cache, self.device)
-        methods = [Bfloat16Linear(), *LINEAR_METHODS] if precision.bfloat16_products else LINEAR_METHODS
+        methods = [
+            each for each in LINEAR_METHODS if precision.bfloat16_products or not isinstance(each, Bfloat16Linear)
+        ]
         self.matrices = CpuMatrixStore(methods, precision.weights, adapters, self.pool.threads)
         self.moe, self.sampler = CpuMoe(), CpuSampler(self.pool, len(batch.logits_indices))
         self.activations, self.zeros = Activations(), self.integers()

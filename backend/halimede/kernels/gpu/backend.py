@@ -24,6 +24,7 @@ from halimede.kernels.gpu.ops import GpuOps
 from halimede.kernels.gpu.sampler import GpuSampler
 from halimede.kernels.gpu.selector import Selector
 from halimede.kernels.ops import TensorParallel
+from halimede.kernels.weights.formats import dtype_name
 from halimede.kernels.weights.lora import AdapterRoom
 
 LINEAR_METHODS = [
@@ -63,7 +64,7 @@ class GpuKernels(EagerKernels):
         elif attn == "flash-attn":
             backends = [FlashAttention(batch.block_size, precision)]
         super().__init__(batch, precision, adapters, dtype, LINEAR_METHODS, backends)
-        self.dtype_name, self.matrices.fuses_gates = str(dtype).removeprefix("torch."), True
+        self.dtype_name, self.matrices.fuses_gates = dtype_name(dtype), True
         self.moe, self.sampler = GpuMoe(self.device), GpuSampler()
         self.arrivals = torch.zeros(_COUNTERS, dtype=torch.int32, device=self.device)  # see `tiled.is_last`
         operations: list[Any] = [*LINEAR_METHODS, *backends, DeltaScan()]

@@ -1,5 +1,6 @@
 """Gives each operation the candidate that was chosen for it."""
 
+import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,10 @@ from halimede.kernels.gpu.choice import Candidate, KernelCase, KernelChoice, Ope
 
 if TYPE_CHECKING:
     from halimede.kernels.gpu.ops import GpuOps
+
+_OF_THE_DEVICE = re.compile(
+    r"(?i:out of memory)|CUDA error: (an illegal|misaligned|unspecified|device-side)|illegal memory"
+)
 
 
 class Selector:
@@ -39,7 +44,7 @@ class Selector:
             try:
                 return ranked[0].run(ops, *arguments)
             except Exception as error:  # whatever a compiler or a library raises
-                if len(ranked) == 1 or "out of memory" in str(error).lower():
+                if len(ranked) == 1 or _OF_THE_DEVICE.search(str(error)):
                     raise
                 logger.warning(
                     "Dropped the kernel {} for {} at {} rows: {!r:.300}", ranked.pop(0).name, case, size, error
@@ -52,5 +57,8 @@ class Selector:
             offered, name = self.candidates(case, size), self._choice.names.get(str(case), {}).get(str(size))
             names = [each.name for each in offered]
             first = names.index(name) if name in names else -1 if self._choice.portable or case.invariant else 0
-            self._ranked[case, size] = [offered[first]] if case.invariant else offered[first:]
+            ranked = [offered[first]] if case.invariant else offered[first:]
+            if name in names:  # the tuner may have found those between wrong
+                del ranked[1:-1]
+            self._ranked[case, size] = ranked
         return self._ranked[case, size]

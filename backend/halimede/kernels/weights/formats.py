@@ -94,7 +94,7 @@ class Quantized:
     def format(self) -> Format:
         run = 0 if self.multipliers is None else self.depth // self.multipliers.shape[1]
         offset: Literal["none", "zeros", "mins"] = "none" if self.mins is None else "mins"
-        scale_dtype = str(self.scales.dtype).removeprefix("torch.")
+        scale_dtype = dtype_name(self.scales.dtype)
         return Format(self.bits, self.floats, offset if self.zeros is None else "zeros", run, scale_dtype, self.table)
 
     @property
@@ -205,8 +205,16 @@ class LazyWeight:
 Weight = Part | LazyWeight
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def as_floats(part: Part) -> Tensor:
+    return part.dequantize() if isinstance(part, Quantized) else part
+
+
 def format_name(part: Part) -> str:
-    return part.format.name if isinstance(part, Quantized) else str(part.dtype).removeprefix("torch.")
+    return part.format.name if isinstance(part, Quantized) else dtype_name(part.dtype)
 
 
 def stack(weights: Sequence[LazyWeight]) -> LazyWeight:
@@ -244,7 +252,7 @@ def segments(weights: Sequence[Weight], whole: bool, dtype: torch.dtype) -> list
     if whole and len({_kind(part) for parts in loaded for part in parts}) > 1:
         name = weights[0].name if isinstance(weights[0], LazyWeight) else "A matrix"
         logger.warning("{} is widened, since its parts or experts differ in format or in the order of inputs", name)
-        loaded = [[part.dequantize() if isinstance(part, Quantized) else part for part in parts] for parts in loaded]
+        loaded = [[as_floats(part) for part in parts] for parts in loaded]
     return [[joined(list(run), dtype) for _, run in groupby(parts, _kind)] for parts in loaded]
 
 

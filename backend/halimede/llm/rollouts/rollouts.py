@@ -179,7 +179,7 @@ class Rollouts:
     @checked
     def get_world_size(self, include_dp: bool = True) -> int:
         config = self._engine.config
-        ranks = config.tensor_parallel_size * config.pipeline_parallel_size
+        ranks = config.ranks
         return ranks * config.data_parallel_size if include_dp else ranks
 
     def _close(self) -> None:

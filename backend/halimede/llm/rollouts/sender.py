@@ -8,9 +8,12 @@ from typing import Any
 import httpx
 import torch
 import torch.distributed as dist
+from pydantic import ValidationError
 
+from halimede.kernels.weights.formats import dtype_name
+from halimede.llm.rollouts.rollouts import UpdateInfo
 from halimede.parallel.trainer_group import TIMEOUT, TrainerGroup
-from halimede.protocol.errors import LoadError
+from halimede.protocol.errors import LoadError, first_problem
 
 
 class WeightSender:
@@ -45,9 +48,13 @@ class WeightSender:
         tensors = dict(named_tensors)
         info = {
             "names": list(tensors),
-            "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in tensors.values()],
+            "dtype_names": [dtype_name(tensor.dtype) for tensor in tensors.values()],
             "shapes": [list(tensor.shape) for tensor in tensors.values()],
         }
+        try:
+            UpdateInfo.model_validate(info)  # the server's refusal would be read only after the broadcast had timed out
+        except ValidationError as error:
+            raise LoadError(": ".join(first_problem(error))) from None
         self._call("POST", "/start_weight_update")
         received = self._thread.submit(self._call, "POST", "/update_weights", {"update_info": info})
         try:

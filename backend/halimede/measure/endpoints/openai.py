@@ -45,9 +45,11 @@ class OpenAIEndpoint(Endpoint):
         self, url: str, model: str | None = None, api_key: str | None = None, timeout: float = 1800, chat: bool = False
     ) -> None:
         try:
-            self._root = httpx.URL(url).copy_with(userinfo=b"", query=None, fragment=None)
+            self._root = httpx.URL(url).copy_with(fragment=None)
         except httpx.InvalidURL as error:
             raise InvalidRequest("url", str(error)) from None
+        if self._root.userinfo or self._root.query:
+            raise InvalidRequest("url", "takes no user, password or query; give the key as the API key")
         path = self._root.path.rstrip("/")
         self._base = re.sub("(/chat)?/completions$", "", path) if path else "/v1"
         self._headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}

@@ -20,6 +20,7 @@ from halimede.runner.loading.platform import has_bfloat16
 _SECONDS = 8 * 60 - 15  # the rest is for starting and stopping
 _TEST_SECONDS = 180  # of those, on a device
 _TUNING_SHARE = 0.4  # of a stage's time
+_LEAST_STAGE_SECONDS = 120  # before it counts as hung, so that the later stages still get their turn
 _SHARES = {"layers": 2.0} | {name: 0.6 if "layers" in name else 1.0 for name in RUNS}  # of the time that is left
 
 
@@ -54,6 +55,8 @@ def main() -> int:
     titles = {"tests": "tests"} | {stage: f"speed, {stage}" for stage in _SHARES}
     if not (chosen := [stage for stage in titles if args.only in titles[stage]]):
         parser.error(f"--only: the stages are {json.dumps(list(titles.values()))}")
+    if "batch-invariant" in chosen and "16 bits" not in chosen:  # it is compared with that
+        chosen.insert(chosen.index("batch-invariant"), "16 bits")
     report = CheckLog(args.output, f"{title}, torch {torch.__version__}")
     if chosen[0] == "tests":
         marks = "gpu and not long" if args.interpret else "gpu"
@@ -67,7 +70,8 @@ def main() -> int:
                 max(deadline - time.monotonic(), 0) * _SHARES[stage] / sum(map(_SHARES.__getitem__, chosen[index:]))
             )
             own = ["--stage", stage, folder, str(seconds * _TUNING_SHARE)]
-            run_stage(titles[stage], [sys.executable, "-m", __package__, *sys.argv[1:], *own], deadline, report)
+            latest = min(deadline, time.monotonic() + max(3 * seconds, _LEAST_STAGE_SECONDS))
+            run_stage(titles[stage], [sys.executable, "-m", __package__, *sys.argv[1:], *own], latest, report)
     return report.end()
 
 

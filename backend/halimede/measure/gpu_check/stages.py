@@ -8,11 +8,15 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 Verdict = tuple[bool | None, str]  # None: it is not judged on this machine
 Check = tuple[str, Callable[[], Verdict]]
+
+_RESULT = "result: "
 
 
 class CheckLog:
@@ -21,7 +25,8 @@ class CheckLog:
     def __init__(self, path: Path, title: str) -> None:
         self._path, self._began, self._failures, self._lock = path, time.monotonic(), 0, threading.Lock()
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps({"machine": title}) + "\n")
+        with path.open("a") as file:
+            print(json.dumps({"machine": title}), file=file)
         print(title, flush=True)
 
     def add(self, label: str, passed: bool | None, detail: str) -> None:
@@ -43,12 +48,11 @@ def run_stage(name: str, command: Sequence[str], deadline: float, report: CheckL
     if deadline <= time.monotonic():
         return report.add(name, False, "no time was left for it; run it with --only")
     with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log) as process:
-        timer = threading.Timer(deadline - time.monotonic(), process.kill)
-        timer.start()
-        for line in process.stdout or ():
-            report.add(*json.loads(line))
-        status = process.wait()
-        timer.cancel()
+        with _at(deadline, process.kill):
+            for line in process.stdout or ():
+                if line.startswith(_RESULT.encode()):  # a plug-in may print a banner
+                    report.add(*json.loads(line.removeprefix(_RESULT.encode())))
+            status = process.wait()
         if status:
             log.seek(0)
             fate = "ran out of time" if deadline <= time.monotonic() else f"ended with status {status}"
@@ -57,11 +61,9 @@ def run_stage(name: str, command: Sequence[str], deadline: float, report: CheckL
 
 def run_tests(arguments: Sequence[str], deadline: float, report: CheckLog) -> None:
     """pytest prints its own report. At the deadline it is interrupted, so that it still names what failed."""
-    with subprocess.Popen([sys.executable, "-m", "pytest", *arguments]) as process:
-        timer = threading.Timer(deadline - time.monotonic(), process.send_signal, [signal.SIGINT])
-        timer.start()
+    command = [sys.executable, "-m", "pytest", *arguments]
+    with subprocess.Popen(command) as process, _at(deadline, partial(process.send_signal, signal.SIGINT)):
         status = process.wait()
-        timer.cancel()
     fate = "ran out of time" if deadline <= time.monotonic() else f"ended with status {status}"
     report.add("tests", status == 0, f"pytest {fate}")
 
@@ -74,4 +76,14 @@ def run_checks(checks: Sequence[Check]) -> None:
                 passed, detail = check()
             except Exception as error:  # the other checks still tell something
                 passed, detail = False, f"{type(error).__name__}: {error}"
-            print(json.dumps([label, passed, detail]), file=results)
+            print(f"\n{_RESULT}{json.dumps([label, passed, detail])}", file=results)
+
+
+@contextmanager
+def _at(deadline: float, action: Callable[[], None]) -> Iterator[None]:
+    timer = threading.Timer(deadline - time.monotonic(), action)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from halimede.config.cards import Launch
+from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
-from halimede.config.hub import find_model
-from halimede.config.text import read_json
 from halimede.measure.endpoints import connect
 from halimede.measure.endpoints.base import Endpoint
 from halimede.measure.machine import describe_machine
@@ -47,12 +46,12 @@ class Launched:
 
     @contextmanager
     def open(self, timeout: float) -> Opened:
-        precision = _precision(
-            self.config.model_dump(), read_json(find_model(self.config, weights=False) / "config.json")
-        )
+        precision = _precision(self.config.model_dump(), open_checkpoint(self.config, weights=False).config)
         flags = [*self.launch.flags, "--host", "127.0.0.1", "--shutdown-timeout", "0"]
         source = re.sub(
-            r"(--api[-_]key[ =])('[^']*'|\S+)", r"\1***", shlex.join(["halimede", "serve", *self.launch.flags])
+            r"(--(?:api|admin)[-_]key[ =])('[^']*'|\S+)",
+            r"\1***",
+            shlex.join(["halimede", "serve", *self.launch.flags]),
         )
         environment = self.launch.env
         key = self.api_key or next(filter(None, map((os.environ | environment).get, _KEY_VARIABLES)), None)
@@ -94,7 +93,7 @@ def _precision(settings: dict[str, Any], config: dict[str, Any]) -> Precision | 
     weights = coarsest(*stored) or "bfloat16" if settings["dtype"] == "auto" else settings["dtype"]
     cache = "float16" if settings["kv_cache_dtype"] == "auto" else settings["kv_cache_dtype"]
     if config.get("quantization_config"):  # the other side has the same weights, but need not round its activations
-        return "int8"
+        weights = "int8"
     return coarsest(weights, *("int4" if name == "fp8" else name for name in (cache, settings["quantization"])))
 
 

@@ -103,5 +103,6 @@ class _WithFeatures:
 
 
 def _shapes_features(name: str) -> bool:
-    """SigLIP's head pools a whole image, which no language model asks for."""
-    return bool(TOWER.match(name)) and not is_derived(name) and not re.search(r"vision_(model|tower)\.head\.", name)
+    """SigLIP's head pools a whole image, which no language model asks for. An encoder of sound is not loaded."""
+    unused = re.search(r"vision_(model|tower)\.head\.|audio", name)
+    return bool(TOWER.match(name)) and not is_derived(name) and not unused

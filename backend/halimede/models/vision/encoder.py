@@ -49,13 +49,18 @@ class Encoder(ABC):
         return next((root for root in roots if root + tensor in self._weights), roots[0])
 
     def read(self, name: str, *shape: int) -> Tensor:
+        return self._keep(self._weights.read(name, shape))
+
+    def _keep(self, values: Tensor) -> Tensor:
         """Weights stay as narrow as the text model's, and are widened for each use."""
-        return self._kernels.matrices.memory.copy(self._weights.read(name, shape), self._kernels.precision.weights)
+        return self._kernels.matrices.memory.copy(values, self._kernels.precision.weights)
 
     def linear(self, *names: str, shape: tuple[int, ...], biased: bool = True) -> Layer:
         """Several names give their outputs side by side. A convolution over whole patches is such a layer too."""
-        weight = torch.cat([self.read(name + ".weight", *shape).flatten(1) for name in names])
-        bias = torch.cat([self.read(name + ".bias", shape[0]) for name in names]) if biased else None
+        weight = self._keep(torch.cat([self._weights.read(name + ".weight", shape).flatten(1) for name in names]))
+        bias = (
+            self._keep(torch.cat([self._weights.read(name + ".bias", shape[:1]) for name in names])) if biased else None
+        )
         operands = self.operands
 
         def apply(x: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""Reads a checkpoint's weights, in any dialect, into the forms of kernels/formats.py."""
+"""Reads a checkpoint's weights, in any dialect, into the forms of kernels/weights/formats.py."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from halimede.config.lora import AdapterConfig, content_digest, read_weights
-from halimede.kernels.weights.formats import Origin, Quantized
+from halimede.kernels.weights.formats import Origin, Quantized, as_floats
 from halimede.kernels.weights.lora import Lora, Pair, Update
 from halimede.models.layers import Dense
 from halimede.protocol.errors import LoadError
@@ -23,7 +23,9 @@ _TENSOR = re.compile(
     r"(?:base_model\.model\.)?(.+?)\.(?:lora_(embedding_)?([AB])(?:\.default)?(?:\.weight)?|(?:base_layer\.)?weight)"
 )
 _MAGNITUDE = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_magnitude_vector(?:\.default)?(?:\.weight)?")
-_HEAD = re.compile(r"(?:base_model\.model\.)?(?:\w+\.)?((?:score|classifier|pooler|head)\.(?:\w+\.)?(?:weight|bias))")
+_HEAD = re.compile(
+    r"(?:base_model\.model\.)?(?:\w+\.)?((?:score|classifier|pooler|head)\.(?:(?!lora_)\w+\.)?(?:weight|bias))"
+)
 _TABLES = ("embed_tokens", "lm_head", "wte")  # PEFT saves copies of these beside an adapter that is for one of them
 
 
@@ -90,7 +92,7 @@ class AdapterWeights:
             self._check_shape(origin, tuple(saved.shape))
             (ours,) = lora.base.load()
             allowed, theirs = 0.5 if isinstance(ours, Quantized) else 0.01, saved[origin.row_numbers].float()
-            error = ((ours.dequantize() if isinstance(ours, Quantized) else ours.float()) - theirs).norm(dim=1)
+            error = (as_floats(ours).float() - theirs).norm(dim=1)
             if (error > allowed * (theirs.norm(dim=1) + theirs.norm(dim=1).median())).any():
                 raise LoadError(
                     f"it holds a {module} that is not this model's, and only a classifier's head may be saved"
@@ -135,7 +137,7 @@ class AdapterWeights:
             raise LoadError(f"Halimede lacks DoRA on {module}; merge the adapter into its base")
         if module not in self._gains:
             base = origin.whole()
-            updated = (base.dequantize() if isinstance(base, Quantized) else base.float()) + pair[1] @ pair[0]
+            updated = as_floats(base).float() + pair[1] @ pair[0]
             self._gains[module] = self.magnitudes[module] / updated.norm(dim=1).clamp(min=1e-30)
         return self._gains[module]
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.gguf import INDEX
 from halimede.config.text import read_json
-from halimede.kernels.weights.formats import GROUP, Part, Quantized, joined
+from halimede.kernels.weights.formats import GROUP, Part, Quantized, as_floats, joined
 from halimede.models.weights.base import Reader, Weights, around
 from halimede.models.weights.files import FLOATS, Stored, slices
 from halimede.models.weights.gguf_blocks import TYPES
@@ -51,7 +51,7 @@ class GgufWeights(Weights):
     def read(self, name: str, shape: tuple[int, ...], *parts: range) -> Tensor:
         if self.expect(name, shape).shape == shape and len(shape) == 2:
             rows, columns = (*parts, *(range(size) for size in shape[len(parts) :]))
-            return _floats(self.reader(name, shape, None, False)[0](rows, columns))
+            return as_floats(self.reader(name, shape, None, False)[0](rows, columns))
         return self._whole(name).reshape(shape)[slices(parts)]
 
     def read_integers(self, name: str, shape: tuple[int, ...]) -> Tensor:
@@ -81,7 +81,7 @@ class GgufWeights(Weights):
         view, parts = self._views[name], []
         for source in view.sources:
             shape = self._tensors[source]["shape"]
-            parts.append(_floats(self._load(source, range(math.prod(shape[:-1])), range(shape[-1]))).reshape(shape))
+            parts.append(as_floats(self._load(source, range(math.prod(shape[:-1])), range(shape[-1]))).reshape(shape))
         values = view.compute(*(part.float() for part in parts)) if view.compute else torch.cat(parts)
         return values[view.rows(torch.arange(view.shape[0]))] if view.rows else values
 
@@ -96,7 +96,7 @@ class GgufWeights(Weights):
                 parts.append(self._load(source, range(start - first, stop - first), columns))
             first += count
         if len({part.format if isinstance(part, Quantized) else part.dtype for part in parts}) > 1:
-            parts = [_floats(part).float() for part in parts]
+            parts = [as_floats(part).float() for part in parts]
         whole = joined(parts, parts[0].dtype if isinstance(parts[0], Tensor) else self.dtype)
         return whole if torch.equal(places, torch.arange(len(whole))) else whole[places]
 
@@ -120,14 +120,10 @@ class GgufWeights(Weights):
             raise LoadError(f"{tensor['file']}: {name}, of type {kind.name}, cannot be read: {error}") from None
 
 
-def _floats(part: Part) -> Tensor:
-    return part.dequantize() if isinstance(part, Quantized) else part
-
-
 def _take_columns(part: Part, columns: Tensor) -> Part:
     """A quantized matrix stays so if they come in whole groups."""
     breaks = torch.nonzero(columns.diff() != 1)[:, 0] + 1
     run = math.gcd(len(columns), int(columns[0]), *breaks.tolist(), *columns[breaks].tolist())
     if isinstance(part, Quantized) and run % GROUP == 0:
         return part.take_groups(columns[::GROUP] // GROUP, run // GROUP)
-    return _floats(part)[:, columns]
+    return as_floats(part)[:, columns]

@@ -34,7 +34,8 @@ def open_weights(config: EngineConfig, checkpoint: Checkpoint) -> Weights:
     if method:
         dtype = found.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
         layers = checkpoint.text_config.get("num_hidden_layers") or checkpoint.text_config.get("n_layer") or 1
-        found.quantize = partial(at_load.quantize, method, dtype, layers, "lm_head.weight" not in found)
+        says_tied = any(each.get("tie_word_embeddings") for each in (checkpoint.config, checkpoint.text_config))
+        found.quantize = partial(at_load.quantize, method, dtype, layers, says_tied or "lm_head.weight" not in found)
         found.least_unit = {"int4": 256, "awq": 128}.get(method, found.least_unit)
         if weights:
             found.quantize = partial(quantize_repeating, found.quantize)
@@ -47,3 +48,9 @@ def describe_source(config: EngineConfig, checkpoint: Checkpoint) -> str:
     return json.dumps(
         [files, checkpoint.config, config.dtype, config.quantization, bool(checkpoint.pooling), torch.__version__]
     )
+
+
+def least_packed_bytes(config: EngineConfig, checkpoint: Checkpoint) -> int:
+    """An estimate on the low side: 16 bits are held in 12, or in under 5 if they are quantized at load."""
+    stored = sum(file.stat().st_size for file in weight_files(checkpoint.path))
+    return int(stored * (0.25 if config.quantization in AT_LOAD else 0.7))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from halimede.config.quantization import Quantization
-from halimede.kernels.weights.formats import Quantized
+from halimede.kernels.weights.formats import as_floats
 from halimede.models.weights import packed, scaled
 from halimede.models.weights.base import Reader, Weights
 from halimede.models.weights.files import FLOATS, TensorFiles
@@ -37,12 +37,13 @@ class CheckpointWeights(Weights):
     def read(self, name: str, shape: tuple[int, ...], *parts: range) -> Tensor:
         if len(shape) == 2 and self._dialect(name):  # as in a vision encoder, which runs on floats
             (part,) = self.matrix(name, shape, *parts[:2]).load()  # type: ignore[arg-type]
-            return part.dequantize() if isinstance(part, Quantized) else part
+            return as_floats(part)
         self.expect(name, shape, *FLOATS.values())
         return self.files.read(name, *parts)
 
     def reader(self, name: str, shape: tuple[int, ...], expert: int | None, transposed: bool) -> tuple[Reader, int]:
         if self._quantization and (dialect := self._dialect(name)):
+            self._excuse_empty_bias(name.removesuffix("weight") + "bias")
             return dialect(StoredLayer(self, self.files, self._quantization, name, shape, expert, transposed))
         self.expect(name, (*shape[:-2], shape[-1], shape[-2]) if transposed else shape, *FLOATS.values())
 
@@ -64,6 +65,11 @@ class CheckpointWeights(Weights):
 
     def release(self) -> None:
         self.files.release()
+
+    def _excuse_empty_bias(self, name: str) -> None:
+        """AutoGPTQ writes a bias of zeros for a layer that has none."""
+        if name in self._stored and name not in self._read and not self.files.read(name).any():
+            self._read.add(name)
 
     def _dialect(self, name: str) -> "packed.Dialect | None":
         """A layer's own tensors show how it is stored, so one that was left alone needs no list."""

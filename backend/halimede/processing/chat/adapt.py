@@ -123,7 +123,7 @@ def _one_call_each(messages: list[Message]) -> list[Message]:
 def _with_every_key(tool: dict[str, Any]) -> dict[str, Any]:
     """Several templates read a description and properties without asking whether there are any."""
     function = {key: value for key, value in tool["function"].items() if value is not None}
-    parameters = {"type": "object", "properties": {}, "required": []} | function.get("parameters", {})
+    parameters = {"type": "object", "properties": {}, "required": []} | (function.get("parameters") or {})
     if isinstance(parameters["properties"], dict):
         members = parameters["properties"].items()
         parameters["properties"] = {k: {"description": ""} | v if isinstance(v, dict) else v for k, v in members}

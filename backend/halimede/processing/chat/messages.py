@@ -1,5 +1,6 @@
 """Checks OpenAI-style messages, and gives them the form that templates expect."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from halimede.protocol.errors import InvalidRequest
@@ -13,7 +14,7 @@ REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")  # each template
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _IMAGE_PARTS = ("image_url", "input_image", "image", "image_pil")
-_VIDEO_KEYS = (*VIDEO_PARTS, "type", "url", "uuid", "detail", "cache_control")  # the last three change no answer
+_MEDIA_KEYS = ("type", "url", "uuid", "detail", "cache_control")  # the last three change no answer
 
 
 def read_messages(
@@ -54,11 +55,10 @@ def read_messages(
                     raise InvalidRequest(field, "a text part needs a string in `text`")
                 parts.append({"type": "text", "text": text})
             elif kind in _IMAGE_PARTS and takes_images and isinstance(part, dict):
-                source = part.get(kind, part.get("image_url", part.get("url")))
-                images.append(source.get("url") if isinstance(source, dict) else source)
+                images.append(_read_source(part, field, _IMAGE_PARTS, "image_url"))
                 parts.append({"type": "image"})
             elif kind in VIDEO_PARTS and takes_videos and isinstance(part, dict):
-                images.append(_read_video(part, field))
+                images.append(Video(_read_source(part, field, VIDEO_PARTS, "video_url")))
                 parts.append({"type": "video"})
             else:
                 raise InvalidRequest(field, f"this model takes no parts of type {kind!r:.40}")
@@ -67,14 +67,16 @@ def read_messages(
     return result, images
 
 
-def _read_video(part: dict[str, Any], field: str) -> Video:
-    """Elsewhere a part may say how to sample its video. Here only the server does, so such keys are refused."""
-    source = part.get(part["type"], part.get("video_url", part.get("url")))
+def _read_source(part: dict[str, Any], field: str, kinds: Sequence[str], usual_key: str) -> Any:
+    """Elsewhere a part may say how to resize or sample. Here only the server does, so such keys are refused."""
+    source = part.get(part["type"], part.get(usual_key, part.get("url")))
     inner = source if isinstance(source, dict) else {"url": source}
     for key, value in (part | inner).items():
-        if key not in _VIDEO_KEYS and value is not None:
-            raise InvalidRequest(f"{field}.{key:.80}", "is not supported; the server's settings say how to sample")
-    return Video(inner.get("url"))
+        if key not in (*kinds, *_MEDIA_KEYS) and value is not None:
+            raise InvalidRequest(
+                f"{field}.{key:.80}", "is not supported; the server's settings say how to resize and sample"
+            )
+    return inner.get("url")
 
 
 def _read_tool_calls(calls: Any, where: str) -> list[dict[str, Any]]:

@@ -145,7 +145,7 @@ class _Pairs(Arguments):
         for key, schema in reversed(properties.items()):
             if schema is False and key not in required:
                 continue
-            written = self.key.replace("KEY", key).replace("WORD", key).replace("RAW", "true").strip()
+            written = key.join(re.split("KEY|WORD", self.key.replace("RAW", "true"))).strip()
             if not (found := re.fullmatch(loose(self.key), written)) or found["key"] != key:
                 raise schemas.Unenforceable(f"this model's tool format cannot write the parameter {key!r:.80}")
             pair = lark.rule(self._pair_rule(lark, key, schema, function.parameters))

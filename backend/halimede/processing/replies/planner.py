@@ -15,9 +15,9 @@ from halimede.processing.processor import Processor, Prompt
 from halimede.processing.replies.constraint import ThinkingBudget, after_reasoning, calls_rule
 from halimede.processing.replies.formats import THINK, check_parser_names
 from halimede.processing.replies.parser import FormatParser, ReplyParser, Thinking
-from halimede.processing.replies.response_template import ResponseTemplate, TemplateParser
+from halimede.processing.replies.response_template import ResponseTemplate, TemplateParser, chosen_source
 from halimede.processing.tools import Function, Offer, read_offer
-from halimede.protocol.errors import InvalidRequest, LoadError
+from halimede.protocol.errors import InvalidRequest
 from halimede.protocol.params import SamplingParams
 from halimede.protocol.request import Constraint
 from halimede.protocol.schema import GenerateRequest
@@ -45,11 +45,8 @@ class ReplyPlanner:
         self._thinks = bool(known or (tokenizer and tokenizer.token_id(THINK.opening) is not None))
         self._always_split = config.reasoning_parser != "auto" or bool(self._reasoning.answer)
 
-        flags = {config.tool_call_parser, config.reasoning_parser}
-        source = tokenizer.settings.get("response_template") if tokenizer else None
-        if "hf" in flags and not source:
-            raise LoadError("the parser hf needs a response_template in the model's tokenizer_config.json")
-        self._template = ResponseTemplate(source) if source and ("hf" in flags or flags == {"auto"}) else None
+        source = chosen_source(config, tokenizer.settings if tokenizer else {})
+        self._template = ResponseTemplate(source) if source else None
         if template:
             self._announce("tool" in template.tool_source, config.tool_call_parser)
 
@@ -115,7 +112,7 @@ class ReplyPlanner:
             FormatParser, variants, functions, self._reasoning, thinking, short_ids
         )
         if self._template and not enforced and (self._template.has_calls or not functions):
-            parser = partial(TemplateParser, self._template, functions, text, short_ids)
+            parser = partial(TemplateParser, self._template, functions, text, short_ids, offer.several)
         return ReplyPlan(constraint, parser, self._markers, not offer.several or variants[0].single)
 
     def _thinking(self, request: GenerateRequest, text: str | None, ids: Sequence[int]) -> Thinking:

@@ -3,13 +3,22 @@
 from collections.abc import Mapping
 from typing import Any
 
+from halimede.config.engine import EngineConfig
+from halimede.processing.chat.messages import REASONING_KEYS
 from halimede.processing.replies import values
 from halimede.processing.replies.parser import ReplyParser
 from halimede.processing.tools import Function
 from halimede.protocol.errors import LoadError
 
-_REASONING = ("reasoning", "reasoning_content", "thinking")
 _BATCH = 4096  # the library copies the whole reply for each piece, so a long one is fed in pieces of this share of it
+
+
+def chosen_source(config: EngineConfig, tokenizer_settings: Mapping[str, Any]) -> Any:
+    """The checkpoint's `response_template`, if it has one and the flags choose it."""
+    flags, source = {config.tool_call_parser, config.reasoning_parser}, tokenizer_settings.get("response_template")
+    if "hf" in flags and not source:
+        raise LoadError("the parser hf needs a response_template in the model's tokenizer_config.json")
+    return source if "hf" in flags or flags == {"auto"} else None
 
 
 class ResponseTemplate:
@@ -29,11 +38,16 @@ class TemplateParser(ReplyParser):
     """A call is given once it is whole. From the first thing that the library cannot read, all is text."""
 
     def __init__(
-        self, template: ResponseTemplate, functions: Mapping[str, Function], prompt: str, short_ids: bool
+        self,
+        template: ResponseTemplate,
+        functions: Mapping[str, Function],
+        prompt: str,
+        short_ids: bool,
+        several: bool = True,
     ) -> None:
         super().__init__(short_ids)
         tools: list[Any] = [{"name": name, "parameters": function.parameters} for name, function in functions.items()]
-        self._functions, self._field = functions, ""
+        self._functions, self._field, self._several = functions, "", several
         self._unsaid = ""  # what the library has had, and has given nothing for
         self._batch: list[str] = []
         self._waiting = self._fed = 0
@@ -56,7 +70,7 @@ class TemplateParser(ReplyParser):
         self._said.flush()
 
     def _read(self, last: bool) -> None:
-        text, tokens, was_thinking = "".join(self._batch), len(self._batch), self._field in _REASONING
+        text, tokens, was_thinking = "".join(self._batch), len(self._batch), self._field in REASONING_KEYS
         self._batch, self._waiting, self._fed = [], 0, self._fed + len(text)
         self._unsaid += text
         try:
@@ -69,16 +83,16 @@ class TemplateParser(ReplyParser):
         if not self._library:
             self._said.add(self._unsaid)
             self._unsaid = ""
-        self.reasoning_tokens += tokens * (was_thinking and self._field in _REASONING)
+        self.reasoning_tokens += tokens * (was_thinking and self._field in REASONING_KEYS)
 
     def _take_event(self, event: dict[str, Any], last: bool) -> None:
         field = event["field"]
         self._field = "" if event["type"] == "region_close" else field
-        if event["type"] == "region_open" and field in _REASONING:
+        if event["type"] == "region_open" and field in REASONING_KEYS:
             self._said.trim()
             self._thought.trim()
         elif event["type"] == "region_chunk" and field != "tool_calls":
-            (self._thought if field in _REASONING else self._said).add(event["text"])
+            (self._thought if field in REASONING_KEYS else self._said).add(event["text"])
             self._unsaid = self._unsaid.partition(event["text"])[2]
         elif event["type"] == "region_close" and field != "content":
             if field == "tool_calls":
@@ -95,7 +109,7 @@ class TemplateParser(ReplyParser):
             if function["name"] not in self._functions or not isinstance(arguments, dict):
                 raise ValueError("not a call")
             found.append((function["name"], values.to_json(arguments)))
-        for name, text in found:
+        for name, text in found if self._several else found[:1]:
             self._begin_call(name)
             self._add_arguments(text)
             self.complete += 1

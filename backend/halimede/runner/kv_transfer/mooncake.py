@@ -22,6 +22,7 @@ import torch
 
 from halimede.config.kv_transfer import TransferSettings, has_rdma
 from halimede.kernels.staging import select_device, upload
+from halimede.kernels.weights.formats import dtype_name
 from halimede.protocol.errors import LoadError
 from halimede.protocol.jobs import CacheDescription, DescribeCache, JobDone, ReceiveBlocks
 from halimede.runner.kv_transfer.cache_map import CacheMap, Move, map_cache, plan_moves
@@ -104,8 +105,8 @@ class CacheLink:
         kinds = [(group.span, group.reach if group.bounded else "all") for group in self._groups]
         facts = {
             "block_size": str(model.kernels.batch.block_size),
-            "kv_cache_dtype": str(model.platform.precision.cache).removeprefix("torch."),
-            "dtype": str(model.platform.precision.weights).removeprefix("torch."),
+            "kv_cache_dtype": dtype_name(model.platform.precision.cache),
+            "dtype": dtype_name(model.platform.precision.weights),
             "the cache's layout": model.kernels.layout.name,
             "the tokens in each kind of page, and those read back": str(kinds),
         }
@@ -145,11 +146,11 @@ class CacheLink:
         return plan_moves(self._map, theirs, group, end, self._groups[group].replay, self._turn)
 
     def _receive(self, job: ReceiveBlocks) -> int:
+        peers, reads, total = self._peer(job.regions), list[int](), 0
         try:
             slot = self._slots.get(timeout=self._settings.timeout)
         except queue.Empty:
             raise TimeoutError("earlier transfers have stalled") from None
-        peers, reads, total = self._peer(job.regions), list[int](), 0
         try:
             for index, group in enumerate(self._groups):
                 pages = [page for page in job.pages if page.group == index]

@@ -9,6 +9,7 @@ from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.heads import head_settings
 from halimede.config.speculation import Speculation, open_draft, read_speculation
+from halimede.kernels.weights.formats import dtype_name
 from halimede.models.dflash import DFlash
 from halimede.models.draft_head import DraftHead
 from halimede.models.eagle3 import Eagle3
@@ -99,9 +100,7 @@ def _like(target: Model, settings: EngineConfig) -> EngineConfig:
     """A head and its target run each other's matrices, so they have one precision."""
     precision = target.platform.precision
     products = "bfloat16" if precision.bfloat16_products else "float32"
-    return settings.model_copy(
-        update={"dtype": str(precision.weights).removeprefix("torch."), "cpu_products": products}
-    )
+    return settings.model_copy(update={"dtype": dtype_name(precision.weights), "cpu_products": products})
 
 
 def _rank_beside(target: Model, ranks: int) -> Rank:

@@ -17,7 +17,7 @@ from halimede.models.decoder import Decoder
 from halimede.models.draft_head import DraftHead
 from halimede.models.llama import Llama
 from halimede.models.registry import family
-from halimede.models.weights.opening import describe_source, open_weights
+from halimede.models.weights.opening import describe_source, least_packed_bytes, open_weights
 from halimede.protocol.cache import CacheGroup
 from halimede.protocol.step import Capabilities
 from halimede.runner.loading.platform import Platform, choose_platform
@@ -92,14 +92,16 @@ def load_native(
         with short_of_memory("the weights", "raise tensor_parallel_size, or set quantization to int8 or int4"):
             parallel = replace(rank.parallel, whole_experts=config.enable_expert_parallel)
             decoder, sources = decoder_class(checkpoint, weights, kernels, parallel), [(config, checkpoint)]
+            layouts = [parallel]
             if head:
                 assert isinstance(target, NativeModel) and isinstance(decoder, Llama)
                 decoder = head(target.decoder, decoder)
                 sources.append((target.platform.config, target.checkpoint))  # it may pack some of those tables
+                layouts.append(target.decoder.parallel)
             if all(settings.load_format != "dummy" and not own.update for settings, own in sources):
-                kernels.matrices.keep_packed(
-                    f"{' '.join(starmap(describe_source, sources))} {parallel} {type(decoder)}"
-                )
+                source = f"{' '.join(starmap(describe_source, sources))} {layouts} {type(decoder)}"
+                share = 0 if head else least_packed_bytes(config, checkpoint) // (parallel.tp_size * parallel.pp_size)
+                kernels.matrices.keep_packed(source, share)
             decoder.load()
         model = NativeModel(decoder, writer, platform, rank, memory)
         decoder.check_all_read()

@@ -16,6 +16,7 @@ from halimede.kernels.backend import Kernels, Precision
 from halimede.kernels.batch import Batch
 from halimede.kernels.gpu.card import find_card
 from halimede.kernels.reference.backend import ReferenceKernels
+from halimede.kernels.weights.formats import dtype_name
 from halimede.kernels.weights.lora import AdapterRoom
 from halimede.parallel.state import Communicator
 from halimede.protocol.cache import CacheGroup
@@ -215,4 +216,4 @@ def _choose_kernels(
 
 
 def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.").replace("float8_e4m3fn", "fp8")
+    return dtype_name(dtype).replace("float8_e4m3fn", "fp8")

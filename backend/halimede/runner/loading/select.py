@@ -26,6 +26,7 @@ def check_loadable(config: EngineConfig, checkpoint: Checkpoint) -> None:
         "kv_transfer_config": config.kv_transfer_config,
         "LoRA": lora_limits(config, checkpoint),
         "pooling": checkpoint.pooling,
+        "batch_invariant": config.batch_invariant,
     }
     wanted = [name for name, value in features.items() if value]
     if wanted:

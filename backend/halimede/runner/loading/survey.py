@@ -19,12 +19,13 @@ from halimede.kernels.weights.formats import LazyWeight
 from halimede.models.decoder import Decoder
 from halimede.models.registry import family, is_native
 from halimede.models.weights.base import Weights
-from halimede.models.weights.hollow import StoredFormats, hollow_weights
+from halimede.models.weights.hollow import hollow_weights
 from halimede.models.weights.opening import open_weights
 from halimede.parallel.state import ParallelState
 from halimede.protocol.cache import CacheGroup, blocks_needed
 from halimede.runner.loading.native import batch_limits
 from halimede.runner.loading.platform import Platform, choose_platform
+from halimede.runner.loading.stored_formats import StoredFormats
 from halimede.runner.step.batch import BatchWriter
 
 
@@ -124,6 +125,7 @@ class _CountingStore(MatrixStore):
     def load_experts(self, experts: Sequence[Linear]) -> Matrix:
         first = cast(LazyWeight, experts[0].weight)
         for origin in first.origins:
-            self._found.count(self._formats, origin.name, len(experts) * len(origin.rows) * len(origin.columns))
+            name = origin.name if len(first.origins) > 1 else first.name  # a tied head is stored as the embedding
+            self._found.count(self._formats, name, len(experts) * len(origin.rows) * len(origin.columns))
         segment = Segment(cast(Any, None), PackedWeights("", {}, "", len(experts), *first.shape), 0, None)
         return Matrix([segment], experts[0].activation, experts[0].gated, 1, 0)

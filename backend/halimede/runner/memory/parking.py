@@ -1,10 +1,12 @@
 """Moves weights out of their memory while the engine sleeps, and back. The tensors stay the same objects."""
 
 import ctypes
+import io
 import mmap
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor
 
 from halimede.config.caches import cache_home
 from halimede.protocol.errors import LoadError
+from halimede.runner.model import short_of_memory
 
 
 class ParkedWeights:
@@ -22,10 +25,12 @@ class ParkedWeights:
         self._spans = _spans([tensor for tensor in tensors if tensor.device.type == "cpu"])
         storages = {tensor.untyped_storage() for tensor in tensors if tensor.device.type != "cpu"}
         self._copies = [(storage, storage.cpu()) for storage in storages]
+        self._file: Any = io.BytesIO()
         try:
             with ExitStack() as on_failure:
-                cache_home().mkdir(parents=True, exist_ok=True)
-                self._file = on_failure.enter_context(tempfile.TemporaryFile(dir=cache_home()))
+                if self._spans:
+                    cache_home().mkdir(parents=True, exist_ok=True)
+                    self._file = on_failure.enter_context(tempfile.TemporaryFile(dir=cache_home()))
                 self._file.writelines(span.data for span in self._spans)
                 self._file.flush()
                 on_failure.pop_all()
@@ -38,7 +43,8 @@ class ParkedWeights:
 
     def restore(self) -> None:
         for storage, copy in self._copies:
-            storage.resize_(copy.nbytes())
+            with short_of_memory("the weights", "free the device before waking the engine"):
+                storage.resize_(copy.nbytes())
             storage.copy_(copy)
         self._file.seek(0)
         for span in self._spans:

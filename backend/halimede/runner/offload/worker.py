@@ -19,11 +19,11 @@ _FORGETTING = 0.98  # of a tier's slowness at each look, so that one that was pa
 
 
 class OffloadWorker:
-    def __init__(self, config: EngineConfig, caches: Sequence[Tensor], identity: bytes) -> None:
-        ranks = config.tensor_parallel_size * config.pipeline_parallel_size * config.data_parallel_size
+    def __init__(self, config: EngineConfig, caches: Sequence[Tensor], identity: bytes, ranks: int) -> None:
+        """`ranks` counts those of one replica."""
         self._tiers: list[Tier] = []  # the fastest first
         if config.kv_offloading_size:
-            self._tiers.append(HostTier(int(config.kv_offloading_size * 2**30) // ranks))
+            self._tiers.append(HostTier(int(config.kv_offloading_size * 2**30) // (ranks * config.data_parallel_size)))
         if config.kv_offloading_path:
             self._tiers.append(
                 DiskTier(config.kv_offloading_path, int(config.kv_offloading_disk_size * 2**30), identity)

@@ -13,7 +13,6 @@ from halimede.config.quantization import stored_quantization
 from halimede.kernels.backend import Kernels
 from halimede.models.weights.opening import open_weights
 from halimede.protocol.cache import CacheGroup
-from halimede.protocol.errors import LoadError
 from halimede.protocol.step import Capabilities
 from halimede.runner.loading.platform import Platform, choose_device, choose_platform
 from halimede.runner.memory.device import DeviceMemory
@@ -31,9 +30,7 @@ class TransformersModel(Model):
     """Its attention is ours, on the paged cache, where the code allows that. Otherwise it keeps its own cache."""
 
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint, rank: Rank) -> None:
-        if config.batch_invariant:
-            raise LoadError("batch_invariant: only native families keep a fixed order of sums, and this is not one")
-        several = config.tensor_parallel_size * config.pipeline_parallel_size > 1
+        several = config.ranks > 1
         indices = list(plan_layout(config).devices.values()) if several else [rank.device_index]
         devices = [choose_device(config, index) for index in reversed(indices)][::-1]  # the first ends up current
         self.memory = {device: DeviceMemory(device) for device in devices if device.type != "cpu"}
@@ -113,7 +110,7 @@ class TransformersModel(Model):
         )
         logger.warning(
             "{} cannot use paged attention ({}). It runs requests one at a time {}, which is slower. Chunked prefill, "
-            "prefix caching, speculation, swap_space and kv_cache_dtype have no effect.",
+            "prefix caching, speculation, swap_space, cache tiers and kv_cache_dtype have no effect.",
             type(module).__name__,
             reason,
             how,

@@ -12,7 +12,7 @@ from halimede.kernels.batch import StepContext
 from halimede.kernels.layers import Linear
 from halimede.kernels.moe import Experts
 from halimede.kernels.ops import Ops
-from halimede.kernels.weights.formats import LazyWeight, Quantized
+from halimede.kernels.weights.formats import LazyWeight, as_floats
 
 
 class Calls:
@@ -61,7 +61,7 @@ class KernelLinear(nn.Module):
     @cached_property
     def weight(self) -> Tensor:
         """For code that reads it and does not call the layer."""
-        parts = [part.dequantize() if isinstance(part, Quantized) else part for part in self._source.load()]
+        parts = [as_floats(part) for part in self._source.load()]
         return torch.cat(parts).to(self._kernels.device, self._kernels.dtype)
 
     def forward(self, x: Tensor) -> Tensor:

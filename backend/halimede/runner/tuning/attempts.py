@@ -2,7 +2,8 @@
 
 from msgspec import Struct
 
-from halimede.kernels.gpu.choice import AnyCase, Outcome, Size
+from halimede.kernels.gpu.choice import AnyCase, Size
+from halimede.runner.tuning.outcomes import Outcome
 
 
 class Attempt(Struct, frozen=True):

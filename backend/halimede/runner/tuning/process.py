@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 import msgspec
 
-from halimede.kernels.gpu.choice import Outcome
 from halimede.runner.tuning.attempts import Attempt, AttemptResult
+from halimede.runner.tuning.outcomes import Outcome
 
 
 class TuningProcess:

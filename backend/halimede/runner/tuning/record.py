@@ -12,10 +12,9 @@ import torch
 import triton
 from loguru import logger
 
-from halimede.config.caches import cache_home
-from halimede.kernels import gpu
+from halimede.config.caches import cache_home, code_digest
 from halimede.kernels.gpu.card import CardProperties
-from halimede.kernels.gpu.choice import Outcomes
+from halimede.runner.tuning.outcomes import Outcomes
 
 
 class TuningRecord(msgspec.Struct):
@@ -54,10 +53,9 @@ class TuningRecord(msgspec.Struct):
 
 
 def describe(card: CardProperties) -> str:
-    sources = b"".join(file.read_bytes() for file in sorted(Path(gpu.__file__).parent.rglob("*.py")))
     parts = [card.name, f"{card.processors} processors", f"torch {torch.__version__}", f"triton {triton.__version__}"]
     parts += [f"flash-attn {found.version}" for found in metadata.distributions(name="flash-attn")]
-    return ", ".join([*parts, f"kernels {hashlib.sha256(sources).hexdigest()[:12]}"])
+    return ", ".join([*parts, f"kernels {code_digest('kernels/gpu').hex()[:12]}"])
 
 
 def record_path(card: CardProperties) -> Path:

@@ -11,10 +11,11 @@ from itertools import groupby
 
 from loguru import logger
 
-from halimede.kernels.gpu.choice import Outcome, Outcomes, Size, choose
+from halimede.kernels.gpu.choice import Size
 from halimede.kernels.gpu.selector import Selector
 from halimede.runner.tuning.attempts import Attempt
 from halimede.runner.tuning.needs import Need
+from halimede.runner.tuning.outcomes import Outcome, Outcomes, choose
 from halimede.runner.tuning.process import TuningProcess
 
 

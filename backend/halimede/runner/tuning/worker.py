@@ -11,8 +11,9 @@ import torch
 
 from halimede.config.devices import find_devices
 from halimede.kernels.gpu.card import CardProperties, find_card
-from halimede.kernels.gpu.choice import KernelCase, Outcome
+from halimede.kernels.gpu.choice import KernelCase
 from halimede.runner.tuning.attempts import Attempt, AttemptResult
+from halimede.runner.tuning.outcomes import Outcome
 from halimede.runner.tuning.timing import seconds_for
 from halimede.runner.tuning.trials import Trial, make_trial
 

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -24,17 +24,9 @@ from halimede.serving.dialects.openai.responses import Responses
 from halimede.serving.dialects.routes import BY_PATH
 from halimede.serving.dialects.store import ResponseStore
 from halimede.serving.gateway.access import Access, Follow, HttpMetrics
-from halimede.serving.gateway.http import (
-    CatchFailures,
-    RequireKey,
-    UnderPrefix,
-    WhileConnected,
-    aside,
-    dialect_at,
-    failure,
-    read_body,
-    salt_for,
-)
+from halimede.serving.gateway.asgi import CatchFailures, UnderPrefix, WhileConnected
+from halimede.serving.gateway.http import aside, dialect_at, failure, read_body
+from halimede.serving.gateway.keys import RequireKey, salt_for
 from halimede.serving.gateway.models import ANSWER_SECONDS, EngineClient, Models, Served, UnknownModel
 from halimede.serving.gateway.quotas import Quotas, estimate_tokens
 from halimede.serving.gateway.relay import Relay
@@ -109,6 +101,9 @@ def create_app(
     return app
 
 
+_AS_IDS = "return_tokens_as_token_ids"
+
+
 class GatewayRoutes:
     def __init__(self, client: EngineClient, metrics_url: str | None, settings: GatewaySettings) -> None:
         self.draining = False  # new requests are refused, and /health says so
@@ -134,8 +129,8 @@ class GatewayRoutes:
             raise InvalidRequest("model", "must be a string")
         served = await self.served.find(name, _allowed(request))
         access.model = name = served.listed_as(name)
-        if self._settings.tokens_as_ids and issubclass(kind, Generation):
-            body.setdefault("return_tokens_as_token_ids", True)
+        if self._settings.tokens_as_ids and issubclass(kind, Generation) and body.get(_AS_IDS) is None:
+            body[_AS_IDS] = True
         dialect = await aside(heavy or kind.refers_back(body), kind.open, body, name, self.stored.history(request))
         access.request = dialect.request
         if isinstance(dialect.request, schema.QueuedRequest):
@@ -194,9 +189,11 @@ class GatewayRoutes:
 
     async def metrics(self, request: Request) -> Response:
         _check_operator(request)
-        relayed = await _relay(self._metrics_url) if self._metrics_url else b""
-        models = [(served.names[0], await served.instances()) for served in await self.served.read()]
-        text = exposition(models, relayed) + generate_latest(self.http_metrics.registry)
+        text = generate_latest(self.http_metrics.registry)
+        with suppress(RequestError):  # the gateway's own counts matter most while the engine is down
+            relayed = await _relay(self._metrics_url) if self._metrics_url else b""
+            models = [(served.names[0], await served.instances()) for served in await self.served.read()]
+            text = exposition(models, relayed) + text
         return Response(text, media_type="text/plain; version=0.0.4")
 
     async def _load_adapter(

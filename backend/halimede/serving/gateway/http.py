@@ -1,29 +1,24 @@
-"""The gateway's HTTP manners: statuses, API keys, the body limit, and noticing that a client has left."""
+"""The gateway's HTTP manners: statuses, the shapes of errors, and the body limit."""
 
 import asyncio
-import hmac
-import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any, TypeVar
 
-from fastapi import Request, Response
+from fastapi import Request
 from fastapi.responses import JSONResponse
-from loguru import logger
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from halimede.protocol import schema
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.large_json import HEAVY_BYTES
 from halimede.serving.dialects.routes import Kind, dialect_for
 from halimede.serving.gateway.models import UnknownModel
-from halimede.serving.gateway.tenants import Tenants, digest_of
 
 T = TypeVar("T")
 
 MAX_BODY_BYTES = 32 * 2**20
-OPEN_ROUTES = ("/health", "/live", "/ping")
 
 _STATUS = {
     ErrorKind.INVALID: 400,
@@ -95,81 +90,3 @@ async def read_body(request: Request, optional: bool = False) -> tuple[dict[str,
 async def aside(heavy: bool, work: Callable[..., T], *arguments: Any) -> T:
     """Heavy work goes to a thread, so that the loop keeps serving the other clients."""
     return await asyncio.to_thread(work, *arguments) if heavy else work(*arguments)
-
-
-class RequireKey:
-    """Lets nothing but OPEN_ROUTES through without one of the keys."""
-
-    def __init__(self, app: ASGIApp, tenants: Tenants) -> None:
-        self._app, self._tenants = app, tenants
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "lifespan" and route_of(scope) not in OPEN_ROUTES:
-            dialect, headers = dialect_at(scope), dict(scope["headers"])
-            scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
-            keys = [key] * (scheme.lower() == b"bearer") + [headers.get((dialect.key_header or "").encode(), b"")]
-            valid = [(digest, tenant) for digest in map(digest_of, keys) if (tenant := self._tenants.find(digest))]
-            if not valid:
-                message = "the Authorization header must be `Bearer` and a valid API key"
-                message += f", or {dialect.key_header} must be one" if dialect.key_header else ""
-                return await refusal(dialect, 401, message, "invalid_api_key")(scope, receive, send)
-            scope["key_digest"], scope["access"].tenant = valid[0]
-        await self._app(scope, receive, send)
-
-
-def salt_for(key_digest: bytes, given: str | None) -> str:
-    """The cache_salt that keeps one key's prompts from all others. It is the same on every server."""
-    return hmac.new(key_digest, (given or "").encode(errors="surrogatepass"), "sha256").hexdigest()
-
-
-class UnderPrefix:
-    """Serves each route with or without `--root-path` before it. uvicorn's own option takes it only without."""
-
-    def __init__(self, app: ASGIApp, prefix: str) -> None:
-        self._app, self._prefix = app, prefix
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._app({**scope, "root_path": self._prefix}, receive, send)
-
-
-class CatchFailures:
-    """Answers an unexpected exception and logs its place. uvicorn would log its text, which may quote a prompt."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        begun = False
-
-        async def noting(message: Message) -> None:
-            nonlocal begun
-            begun = True
-            await send(message)
-
-        try:
-            await self._app(scope, receive, noting)
-        except Exception as error:
-            stack = "".join(traceback.format_tb(error.__traceback__)).rstrip()
-            logger.error("A request failed in the gateway: {}\n{}", type(error).__name__, stack)
-            if not begun:  # else uvicorn drops the connection, since the response is unfinished
-                await failure(dialect_at(scope), error)(scope, receive, send)
-
-
-class WhileConnected(Response):
-    """A response that a coroutine writes. The coroutine is cancelled if the client leaves, even before any output."""
-
-    def __init__(self, write: Callable[[Scope, Receive, Send], Awaitable[None]]) -> None:
-        super().__init__()
-        self._write = write
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # The body has been read, so the only message left to receive is the disconnection.
-        tasks = [asyncio.ensure_future(self._write(scope, receive, send)), asyncio.ensure_future(receive())]
-        try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for task in tasks:
-                task.cancel()
-            outcome, _ = await asyncio.gather(*tasks, return_exceptions=True)
-        if isinstance(outcome, Exception):
-            raise outcome

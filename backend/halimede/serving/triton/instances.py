@@ -32,7 +32,7 @@ def for_instance(config: EngineConfig, gpus: list[int | None], own: int) -> Engi
     if None in gpus or len(set(gpus)) < len(gpus):
         raise _contradiction("makes several instances that have no GPU of their own; data_parallel_size gives replicas")
     used = list(plan_layout(config).devices.values())
-    ranks = config.tensor_parallel_size * config.pipeline_parallel_size
+    ranks = config.ranks
     if len(gpus) == 1 and (len(used) > 1 or config.device_ids):
         if own not in used and not config.device_ids:
             raise _contradiction(f"names GPU {own}, but the parallel sizes take the devices {used}")

@@ -72,7 +72,7 @@ class TritonMetrics:
         self._failures.append(error.kind.value)
 
     def finished(self, times: RequestMetrics) -> None:
-        if times.first_token_ts:  # else it was no generation
+        if times.first_token_ts:  # else it did not run the model
             self._counts["success"] += 1
             self._observations += times.observations().items()
 

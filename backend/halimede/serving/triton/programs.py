@@ -64,7 +64,7 @@ def find_server(scratch: Path) -> Path:
     _check_path(scratch, "set TMPDIR to another folder")
     if found := find("tritonserver"):
         return found
-    if not _installed_wheel():
+    if not installed_wheel():
         raise LoadError(
             "there is no tritonserver here: install Halimede's extra [server], run `halimede setup`, or use --no-triton"
         )
@@ -134,7 +134,7 @@ def _check_path(folder: Path, remedy: str) -> None:
         raise LoadError(f"Triton cannot run from {folder}, whose path has {found[0]!r}: {remedy}")
 
 
-def _installed_wheel() -> Path | None:
+def installed_wheel() -> Path | None:
     name, _, wanted = SERVER_WHEEL.partition("==")
     with suppress(PackageNotFoundError):
         if (found := distribution(name)).version == wanted:
@@ -149,7 +149,7 @@ def _server_wheel() -> Path:
             "the supplied tritonserver needs Linux, Python 3.10 to 3.12 and numpy 1 (pip install numpy==1.26.4); "
             "elsewhere use one of NVIDIA's Triton images, or `halimede serve --no-triton`"
         )
-    if installed := _installed_wheel():
+    if installed := installed_wheel():
         return installed
     if not _SERVER.exists():
         with _unpacking(SERVER_WHEEL, _SERVER) as (wheel, folder):

@@ -126,10 +126,10 @@ def declare(config: dict[str, Any], inputs: Declared, outputs: Declared) -> None
         tensor["optional"] = True
 
 
-def scalar(inputs: Mapping[str, np.ndarray], name: str, default: Any = None) -> Any:
+def scalar(inputs: Mapping[str, np.ndarray], name: str) -> Any:
     """The one value in a tensor; bytes for a string."""
     if name not in inputs:
-        return default
+        return None
     if inputs[name].size != 1:
         raise InvalidRequest(name, f"must hold one value (got shape {list(inputs[name].shape)})")
     return inputs[name].item()

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halimede.config.checkpoint import Checkpoint
 from halimede.config.vision import read_vision
 from halimede.kernels.backend import Kernels
 from halimede.models.config import ModelConfig
@@ -24,9 +23,10 @@ _EPS = 1e-5
 class Mistral3(VisionDecoder, Llama):
     config_class: ClassVar[type[ModelConfig]] = MistralConfig
 
-    def __new__(cls, checkpoint: Checkpoint, *_: Any) -> "Mistral3":
+    @classmethod
+    def variant(cls, text_config: dict[str, Any]) -> type["Mistral3"]:
         """Ministral 3 goes by the same model_type, and differs only in its text model."""
-        return super().__new__(Ministral3VL if checkpoint.text_config.get("model_type") == "ministral3" else cls)
+        return Ministral3VL if text_config.get("model_type") == "ministral3" else cls
 
     def load(self) -> None:
         if (kind := self.checkpoint.text_config.get("model_type", "mistral")) not in ("mistral", "ministral3"):

@@ -1,7 +1,5 @@
 """Qwen2.5-VL: Qwen2 with three axes of RoPE, and an encoder that attends within windows in all but a few layers."""
 
-from dataclasses import replace
-
 import torch
 import torch.nn.functional as F
 from pydantic import PositiveFloat, PositiveInt
@@ -11,7 +9,6 @@ from halimede.config.vision import read_vision
 from halimede.kernels.backend import Kernels
 from halimede.kernels.layers import Rope
 from halimede.models.qwen import Qwen2, QwenConfig
-from halimede.models.rope import rope_table
 from halimede.models.vision.encoder import Encoder, Layer
 from halimede.models.weights.base import Weights
 from halimede.protocol.errors import LoadError
@@ -30,6 +27,7 @@ class Qwen2_5VLConfig(QwenConfig):
 class Qwen2_5VL(QwenVL, Qwen2):
     config_class = Qwen2_5VLConfig
     default_sections = (16, 24, 24)
+    spare_positions = SPARE_POSITIONS  # a long video's clock runs ahead of its tokens
 
     def frequency_axes(self) -> list[int]:
         """The highest frequencies follow time, the next height, and the lowest width."""
@@ -38,12 +36,9 @@ class Qwen2_5VL(QwenVL, Qwen2):
         return [axis for axis, count in enumerate(self.sections) for _ in range(count)]
 
     def load_rope(self) -> Rope:
-        """After a long video, positions may pass max_model_len."""
         if (kind := self.rope_settings["rope_type"]) in ("dynamic", "longrope"):
             raise LoadError(f"config.json: Qwen2.5-VL is not supported with rope_type {kind!r}; use yarn")
-        length = self.checkpoint.max_model_len + SPARE_POSITIONS
-        table = rope_table(self.rope_settings, self.rotated_dims, self.config.max_position_embeddings, length)
-        return replace(super().load_rope(), table=self.kernels.constant(table))
+        return super().load_rope()
 
     def load_encoder(self) -> Encoder:
         vision = read_vision(Qwen2_5Vision, self.checkpoint)

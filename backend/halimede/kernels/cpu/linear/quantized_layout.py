@@ -34,7 +34,6 @@ class PanelLayout(NamedTuple):
     """Sizes and places, in bytes."""
 
     format: Format
-    isa: str = DOTS
 
     @property
     def fp8(self) -> bool:
@@ -90,7 +89,7 @@ class PanelLayout(NamedTuple):
 
     @property
     def dots(self) -> Dots:
-        return Dots(self.isa, max(self.table) + self.lift if self.table else (1 << self.format.bits) - 1)
+        return Dots(DOTS, max(self.table) + self.lift if self.table else (1 << self.format.bits) - 1)
 
     @property
     def zero(self) -> int:

@@ -35,7 +35,7 @@ from halimede.kernels.cpu.runtime.simd import (
     total,
 )
 from halimede.kernels.linear import Matrix
-from halimede.kernels.weights.formats import GROUP, Part, Quantized
+from halimede.kernels.weights.formats import GROUP, Part, Quantized, as_floats
 from halimede.kernels.weights.lora import Lora
 from halimede.kernels.weights.quantize import to_searched
 
@@ -109,7 +109,7 @@ def make_estimate(weight: Part) -> tuple[Quantized, torch.Tensor]:
     parts, norms = [], []
     for start in range(0, len(weight), _SLAB):
         rows = weight[start : start + _SLAB]
-        exact = rows.dequantize() if isinstance(rows, Quantized) else rows.float()
+        exact = as_floats(rows).float()
         parts.append(to_searched(exact, ESTIMATE_BITS, mins=False))
         size, rounding = exact.norm(dim=1), 4 * exact.shape[1] * torch.finfo(torch.float32).eps  # of both sums
         norms.append(torch.stack([(exact - parts[-1].dequantize()).norm(dim=1) + rounding * size, size]))

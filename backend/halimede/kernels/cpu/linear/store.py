@@ -13,7 +13,7 @@ from halimede.kernels.layers import Linear
 from halimede.kernels.linear import Matrix, PackedWeights
 from halimede.kernels.matrices import MatrixStore
 from halimede.kernels.memory import WeightArena
-from halimede.kernels.weights.formats import LazyWeight
+from halimede.kernels.weights.formats import LazyWeight, Weight
 from halimede.kernels.weights.lora import AdapterRoom, Lora
 
 _ESTIMATE_FROM_BYTES = 4 << 20
@@ -29,8 +29,8 @@ class CpuMatrixStore(MatrixStore):
         self._threads = threads
         self._cache: WeightCache | None = None
 
-    def keep_packed(self, source: str) -> None:
-        self._cache = WeightCache(f"{source} {list(self._methods)}", self.memory, self._threads)
+    def keep_packed(self, source: str, expected_bytes: int) -> None:
+        self._cache = WeightCache(f"{source} {list(self._methods)}", self.memory, self._threads, expected_bytes)
 
     def finish(self, complete: bool) -> None:
         if self._cache and complete:
@@ -38,8 +38,12 @@ class CpuMatrixStore(MatrixStore):
         elif self._cache:
             self._cache.close()
 
-    def packed(self, make: Callable[[], list[PackedWeights]]) -> list[PackedWeights]:
-        return self._cache.get(make) if self._cache else make()
+    def packed(self, weights: Sequence[Weight], make: Callable[[], list[PackedWeights]]) -> list[PackedWeights]:
+        if self._cache is None:
+            return make()
+        first = weights[0]
+        label = f"{first.name} {first.shape}" if isinstance(first, LazyWeight) else "a table"
+        return self._cache.get(f"{len(weights)} of {label}", make)
 
     def load_head(self, layer: Linear) -> Matrix:
         if self.short_lived:
@@ -55,7 +59,7 @@ class CpuMatrixStore(MatrixStore):
             estimate = self.pack([copy], False)
             return [head, replace(estimate, tensors=estimate.tensors | {"norms": norms})]
 
-        head, *estimate = self.packed(make)
+        head, *estimate = self.packed([layer.weight], make)
         matrix = self.register(self.assemble([layer], [head]))
         matrix.estimate = self.assemble([layer], estimate) if estimate else None
         return self.with_lora(matrix, [layer.weight])

@@ -1,4 +1,4 @@
-"""The register-tiled matrix product under every dense layer and both halves of attention.
+"""The register-tiled matrix product in float32, under dense layers and both halves of attention.
 
 The right-hand side lies in panels: 16 columns side by side, one such row after another. Each output is one chain of
 fused multiply-adds in order of depth, so it is the same whichever tile, thread or batch computes it.

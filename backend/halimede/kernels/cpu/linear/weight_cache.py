@@ -25,7 +25,7 @@ from loguru import logger
 from halimede.config.caches import cache_home, code_digest
 from halimede.kernels.linear import PackedWeights
 from halimede.kernels.memory import WeightMemory
-from halimede.kernels.weights.formats import Format
+from halimede.kernels.weights.formats import Format, dtype_name
 from halimede.protocol.errors import LoadError
 
 LIMIT_VARIABLE, DEFAULT_LIMIT_GIB = "HALIMEDE_WEIGHT_CACHE_GIB", 32
@@ -38,31 +38,34 @@ _PIECE = 4 << 20  # is read and summed while it is in the processor's cache
 class WeightCache:
     """Nothing that goes wrong with it stops a start: the weights are then packed as if it were not there."""
 
-    def __init__(self, source: str, memory: WeightMemory, threads: int) -> None:
+    def __init__(self, source: str, memory: WeightMemory, threads: int, expected_bytes: int) -> None:
         """`source` names the checkpoint's files and every setting that shapes the weights."""
         digest = hashlib.sha256(source.encode(errors="surrogatepass") + code_digest("kernels", "models"))
         self._path, self._limit = cache_home() / "weights" / digest.hexdigest()[:32], _limit()
         self._memory, self._threads = memory, ThreadPoolExecutor(threads)
-        self._index: list[Any] = []  # for each matrix, its segments
+        self._index: list[Any] = []  # for each matrix, its label and its segments
         self._taken = 0
         self._reading: IO[bytes] | None = None
         self._writing: Any = None
         if self._limit:
             with suppress(OSError, ValueError):
-                self._open()
+                self._open(expected_bytes)
 
-    def get(self, make: Callable[[], list[PackedWeights]]) -> list[PackedWeights]:
-        """The next matrix's segments: from the file, or else made and added to a new one."""
+    def get(self, label: str, make: Callable[[], list[PackedWeights]]) -> list[PackedWeights]:
+        """The next matrix's segments: from the file if it has this label, or else made and added to a new one."""
         if self._reading:
             try:
+                stored, entries = self._index[self._taken]
+                if stored != label:
+                    raise ValueError("these settings need other matrices")
                 self._taken += 1
-                return [self._read(entry, self._reading) for entry in self._index[self._taken - 1]]
+                return [self._read(entry, self._reading) for entry in entries]
             except (OSError, ValueError, LookupError) as error:
                 self._discard(error)
         made = make()
         if self._writing:
             try:
-                self._index.append([self._write(weights) for weights in made])
+                self._index.append((label, [self._write(weights) for weights in made]))
             except OSError as error:
                 logger.warning("The packed weights are not kept for the next start: {}", error)
                 self.close()
@@ -71,12 +74,14 @@ class WeightCache:
     def commit(self) -> None:
         """Call it once the whole model has been packed."""
         if self._writing and self._writing.tell() >= SMALLEST_BYTES:
-            with suppress(OSError):
+            try:
                 index = json.dumps(self._index).encode()
                 self._writing.write(index + hashlib.sha256(index).digest() + len(index).to_bytes(8, "little"))
                 self._writing.flush()
                 self._make_room(self._writing.tell())
-                os.link(self._writing.name, self._path)
+                os.replace(self._writing.name, self._path)
+            except OSError as error:
+                logger.warning("The packed weights are not kept for the next start: {}", error)
         self.close()
 
     def close(self) -> None:
@@ -87,7 +92,7 @@ class WeightCache:
         self._reading = self._writing = None
         self._threads.shutdown()
 
-    def _open(self) -> None:
+    def _open(self, expected_bytes: int) -> None:
         if self._path.exists():
             self._reading = file = self._path.open("rb")
             try:
@@ -99,10 +104,12 @@ class WeightCache:
                 os.utime(self._path)
                 return
         self._path.parent.mkdir(parents=True, exist_ok=True)
+        if problem := self._lack_of_room(expected_bytes, expected_bytes):
+            return logger.info("The packed weights are not kept for the next start: {}", problem)
         self._writing = tempfile.NamedTemporaryFile(dir=self._path.parent, prefix=f"{self._path.name}.", suffix=_PART)  # noqa: SIM115
 
     def _discard(self, error: Exception) -> None:
-        logger.warning("The packed weights in {} are damaged, and are made again: {}", self._path, error)
+        logger.warning("The packed weights in {} cannot be used, and are made again: {}", self._path, error)
         if self._reading:
             self._reading.close()
         self._reading = None
@@ -129,17 +136,25 @@ class WeightCache:
         places = {}
         for name, tensor in weights.tensors.items():
             start, pieces = self._writing.tell(), _pieces(tensor.contiguous())
-            if start + tensor.nbytes > self._limit:
-                raise OSError(f"they are larger than {LIMIT_VARIABLE}")
-            if shutil.disk_usage(self._path.parent).free < tensor.nbytes + (2 << 30):
-                raise OSError("under 2 GiB of disk would be left")
+            if problem := self._lack_of_room(start + tensor.nbytes, tensor.nbytes):
+                raise OSError(problem)
             self._writing.writelines(pieces)
-            places[name] = str(tensor.dtype).removeprefix("torch."), tensor.shape, start, list(map(_checksum, pieces))
+            places[name] = dtype_name(tensor.dtype), tensor.shape, start, list(map(_checksum, pieces))
         return vars(weights) | {"tensors": places}
+
+    def _lack_of_room(self, total: int, more: int) -> str | None:
+        if total > self._limit:
+            return f"they are larger than {LIMIT_VARIABLE}"
+        if shutil.disk_usage(self._path.parent).free < more + (2 << 30):
+            return "under 2 GiB of disk would be left"
+        return None
 
     def _make_room(self, needed: int) -> None:
         """The least recently used files go. So do parts that a killed start left, once they are an hour old."""
-        files = [(file.lstat(), file) for file in self._path.parent.iterdir()]
+        files = []
+        for file in self._path.parent.iterdir():
+            with suppress(FileNotFoundError):  # another rank has just finished its part
+                files.append((file.lstat(), file))
         for status, file in sorted(files, key=lambda each: -each[0].st_mtime):
             if not stat.S_ISREG(status.st_mode):
                 continue

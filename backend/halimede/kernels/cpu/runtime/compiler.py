@@ -16,18 +16,16 @@ from loguru import logger
 from numba import types
 from numba.extending import overload
 
-from halimede.config.caches import cache_home
+from halimede.config.caches import cache_home, code_digest
 from halimede.config.progress import Progress
 from halimede.kernels.cpu.runtime.simd import Pointer
 from halimede.kernels.cpu.runtime.target import DOTS, MATRIX_UNIT, TARGET
-from halimede.kernels.sampling import HUGE, NONE_ALLOWED, NOT_FINITE, WATERMARK_BIAS
-from halimede.kernels.weights.formats import FP4_DOUBLED, GROUP, TABLES, Format
+from halimede.kernels.weights.formats import Format, dtype_name
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 _UNWRAPPED: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-_CONSTANTS = (GROUP, FP4_DOUBLED, TABLES, HUGE, NONE_ALLOWED, NOT_FINITE, WATERMARK_BIAS)  # compiled in from elsewhere
 _lock = threading.Lock()
 
 
@@ -65,7 +63,7 @@ def type_of(argument: Argument) -> types.Type:
     if isinstance(argument, Formatted):
         return Pointer("uint8", argument.format)
     if isinstance(argument, torch.Tensor):
-        return Pointer(str(argument.dtype).removeprefix("torch."))
+        return Pointer(dtype_name(argument.dtype))
     return types.float64 if isinstance(argument, float) else types.int64
 
 
@@ -118,8 +116,7 @@ def _digest(entry: Path) -> bytes:
 @cache
 def _cache_folder() -> Path | None:
     """Numba notices changes to a kernel's own file only, so the folder is named after all that kernels are made of."""
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    digest = hashlib.sha256(b"".join(file.read_bytes() for file in sources) + str(_CONSTANTS).encode()).hexdigest()
+    digest = code_digest("kernels").hex()
     folder = cache_home() / "kernels" / f"{TARGET.name}-{DOTS}-{MATRIX_UNIT}-{digest[:16]}"
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)

@@ -61,6 +61,8 @@ class Program:
         plain = [a.data if isinstance(a, Formatted) else a for a in arguments if not isinstance(a, float)]
         integers = [a.data_ptr() if isinstance(a, torch.Tensor) else a for a in plain]
         floats = [struct.unpack("q", struct.pack("d", a))[0] for a in arguments if isinstance(a, float)]
+        if len(integers) > _INTEGERS or len(floats) > _FLOATS:
+            raise TypeError(f"{kernel.__name__} has over {_INTEGERS} integers and pointers, or over {_FLOATS} floats")
         row = [code.address, grid.rows.data_ptr(), grid.block, grid.parts, *integers]
         row += [0] * (_INTEGERS - len(integers)) + floats
         self._calls.append(row + [0] * (_WIDTH - len(row)))

@@ -14,6 +14,7 @@ from halimede.kernels.gpu.attention.paged import AttentionTile, padded
 from halimede.kernels.gpu.card import CardProperties
 from halimede.kernels.gpu.choice import AttentionCase, Candidate, Size
 from halimede.kernels.layers import Attention
+from halimede.kernels.weights.formats import dtype_name
 from halimede.protocol.errors import LoadError
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ class TunedAttention(AttentionBackend["GpuOps", Tensor, None]):
         batch, context = ops.batch, ops.context
         case = AttentionCase(
             self.name, ops.kernels.dtype_name, ops.kernels.precision.batch_invariant, layer.heads, layer.kv_heads,
-            layer.head_dim, cache=str(ops.kernels.precision.cache).removeprefix("torch."), block_size=batch.block_size,
+            layer.head_dim, cache=dtype_name(ops.kernels.precision.cache), block_size=batch.block_size,
             longest=triton.next_power_of_2(batch.groups[0].pages * batch.block_size), latent=layer.latent,
             window=layer.window or 0, sinks=layer.sinks is not None, ahead=layer.ahead is not None,
             chunked=layer.chunked, reach=0 if layer.distance_bias is None else layer.distance_bias.shape[1] // 2,
@@ -62,6 +63,7 @@ class TunedAttention(AttentionBackend["GpuOps", Tensor, None]):
         tiles.append(AttentionTile(16, 32 if width <= 128 else 16, 4, 1))
         ours = [Candidate(str(tile), partial(paged.attend, tile)) for tile in tiles]
         plain = not (case.latent or case.sinks or case.ahead or case.chunked or case.reach or case.invariant)
+        plain = plain and flash.takes_heads(case.head_dim)
         if plain and card.capability >= 80 and not flash.refusal(case.block_size, case.dtype, case.cache):
             return [*flash.kernels(), *ours]
         return ours
@@ -84,7 +86,7 @@ class FlashAttention(AttentionBackend["GpuOps", Tensor, None]):
     name = "flash-attn"
 
     def __init__(self, block_size: int, precision: Precision) -> None:
-        names = (str(dtype).removeprefix("torch.") for dtype in (precision.weights, precision.cache))
+        names = (dtype_name(dtype) for dtype in (precision.weights, precision.cache))
         if cause := flash.refusal(block_size, *names):
             raise LoadError(f"attn: flash-attn needs {cause}")
         if not (kernels := flash.kernels()):
@@ -92,7 +94,7 @@ class FlashAttention(AttentionBackend["GpuOps", Tensor, None]):
         self._kernel = kernels[0].run
 
     def supports(self, layer: Attention) -> bool:
-        return layer.kind == "attention"
+        return layer.kind == "attention" and flash.takes_heads(layer.head_dim)
 
     def plan(self, ops: "GpuOps", layer: Attention) -> None:
         """`GpuOps.key_starts` is all that it needs."""

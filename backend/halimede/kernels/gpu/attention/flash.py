@@ -16,6 +16,10 @@ BLOCK_SIZE = 256  # FlashAttention 2 takes no smaller page
 _VARLEN = "torch.nn.attention.varlen"
 
 
+def takes_heads(head_dim: int) -> bool:
+    return head_dim <= 256 and head_dim % 8 == 0
+
+
 def refusal(block_size: int, dtype: str, cache: str) -> str | None:
     """What these settings lack."""
     if block_size % BLOCK_SIZE:

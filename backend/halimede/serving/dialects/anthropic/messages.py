@@ -54,6 +54,10 @@ class Messages(BlockDialect):
             raise InvalidRequest("max_tokens", "is required")
         fields, more = read_prompt(body)
         body |= taken(more, "thinking_token_budget")
+        if "format" in more and "structured_outputs" in body:
+            raise InvalidRequest("structured_outputs", "cannot be combined with output_config.format")
+        if "stop_sequences" in body and "stop" in body:
+            raise InvalidRequest("stop", "cannot be combined with stop_sequences")
         if "format" in more:
             body["structured_outputs"] = read_format(more.pop("format"), "output_config.format")
         if "stop_sequences" in body:

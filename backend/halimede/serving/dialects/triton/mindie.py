@@ -60,14 +60,14 @@ class MindieDialect(OptionsDialect):
             if self._count == 0 and len(tokens) > 1:
                 yield self._response(tokens[:1], None)
                 tokens = tokens[1:]
+            if choice.get("finish_reason") == "abort":  # which has no flag
+                raise Aborted
             if tokens:
                 yield self._response(tokens, choice.get("finish_reason"))
 
     def _response(self, tokens: list[int], finish_reason: str | None) -> Tensors:
         self._count += len(tokens)
         limit = OUTPUT_LIMIT if self._count == self._limit else SEQUENCE_LIMIT
-        if finish_reason == "abort":  # which has no flag
-            raise Aborted
         flag = MORE if finish_reason is None else limit if finish_reason == "length" else STOPPED
         return {"OUTPUT_IDS": np.array(tokens, np.int64), "IBIS_EOS_ATTR": np.array([flag, len(tokens)], np.int64)}
 
