@@ -72,7 +72,8 @@ class TunedAttention(AttentionBackend["GpuOps", Tensor, None]):
 def _fits(tile: AttentionTile, case: AttentionCase, card: CardProperties, size: Size) -> bool:
     width, itemsize = padded(case.latent or case.head_dim), getattr(torch, case.dtype).itemsize
     key_bytes = max(itemsize, getattr(torch, case.cache).itemsize) * (case.head_dim if case.latent else 2 * width)
-    buffers = tile.stages if card.capability >= 90 or not card.capability else tile.stages - 1
+    all_stages = card.capability >= 90 or not card.capability or (case.latent and size.prompt)
+    buffers = tile.stages if all_stages else tile.stages - 1
     shared = buffers * tile.keys * key_bytes + tile.rows * (padded(case.head_dim) + tile.keys) * itemsize
     if case.latent:
         shared -= tile.rows * (padded(case.head_dim) - case.head_dim) * itemsize
