@@ -11,7 +11,7 @@ from halimede.protocol import groups, schema
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.serving import client as module
 from halimede.serving import inbox as inboxes
-from halimede.serving.client import AsyncClient
+from halimede.serving.client import AsyncClient, _grpc_errors
 
 
 class Triton(services.GRPCInferenceServiceServicer):
@@ -103,3 +103,10 @@ def test_messages_that_overtake_others_wait_and_a_lost_one_is_an_error(monkeypat
         assert given == [b"from", b"the first release"] and "lost" in lost.message
 
     asyncio.run(asyncio.wait_for(run(), 60))
+
+
+@pytest.mark.parametrize(("details", "kind"), [("Internal error from Core", "unavailable"), ("a fault", "internal")])
+def test_a_write_to_a_triton_that_has_just_died_may_be_tried_again(details, kind):
+    with pytest.raises(RequestError) as caught, _grpc_errors("127.0.0.1:1"):
+        raise grpc.aio.AioRpcError(grpc.StatusCode.INTERNAL, grpc.aio.Metadata(), grpc.aio.Metadata(), details)
+    assert caught.value.kind.value == kind

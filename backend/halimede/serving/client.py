@@ -334,6 +334,7 @@ def _grpc_errors(url: str) -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
-        raise RequestError(
-            _KINDS.get(error.code(), ErrorKind.INTERNAL), f"Triton at {url}: {error.details()}"
-        ) from None
+        kind = _KINDS.get(error.code(), ErrorKind.INTERNAL)
+        if error.details() == "Internal error from Core":  # grpc.aio's words for a write to a connection that has gone
+            kind = ErrorKind.UNAVAILABLE
+        raise RequestError(kind, f"Triton at {url}: {error.details()}") from None
