@@ -1,11 +1,15 @@
 """How many cores and how much memory this process may use, container limits included."""
 
+import ctypes
 import math
 import os
+import signal
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+
+_PR_SET_PDEATHSIG = 1
 
 
 def cpu_count(root: Path = Path("/")) -> int:
@@ -46,3 +50,8 @@ def _words(path: Path) -> list[str]:
         return path.read_text().split()
     except OSError:
         return []
+
+
+def end_with_parent(number: signal.Signals) -> None:
+    """Has Linux send this process that signal when the thread that started it ends."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)

@@ -61,6 +61,15 @@ def find_model(settings: EngineConfig, weights: bool = True) -> Path:
         return snapshot.folder
 
 
+def given_tokenizer(config: EngineConfig) -> Path | None:
+    """The folder that the setting `tokenizer` names, if it is set."""
+    return (
+        find_tokenizer(config.tokenizer, config.trust_remote_code, cache=config.download_dir)
+        if config.tokenizer
+        else None
+    )
+
+
 def find_tokenizer(
     name: str, trust_remote_code: bool = False, setting: str = "tokenizer", cache: str | None = None
 ) -> Path:

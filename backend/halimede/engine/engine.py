@@ -24,7 +24,7 @@ from halimede.engine.queue import RequestQueue
 from halimede.engine.replica import MakeGate, Replica, StartExecutor
 from halimede.engine.sequence import Sequence
 from halimede.protocol.cache import token_capacity
-from halimede.protocol.errors import ErrorKind, RequestError, timed_out
+from halimede.protocol.errors import ErrorKind, RequestError, cancelled, timed_out
 from halimede.protocol.histogram import Counts, Histogram
 from halimede.protocol.jobs import Job
 from halimede.protocol.request import Adapter, EngineOutput, EngineRequest, EngineStats, Outbox
@@ -142,7 +142,7 @@ class Engine:
     def cancel(self, request_id: int, error: RequestError | None = None) -> None:
         """End a request within a step, by default with ErrorKind.CANCELLED. Nothing happens if it has ended."""
         if seq := self._queue.open.get(request_id):
-            seq.abort = seq.abort or error or RequestError(ErrorKind.CANCELLED, "the request was cancelled")
+            seq.abort = seq.abort or error or cancelled()
             if not seq.started:
                 self._expire_at(0, seq.id)
 

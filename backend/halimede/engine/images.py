@@ -36,12 +36,11 @@ class EncoderCache(Gate):
         slots: Slots,
         timeout: float,
         wake: Callable[[], None],
-        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._executor, self._timeout, self._wake, self._clock = executor, timeout, wake, clock
+        self._executor, self._timeout, self._wake = executor, timeout, wake
         self._room, self._whole = executor.capabilities.image_tokens, executor.capabilities.whole_images
         self._entries: dict[bytes, _Entry] = {}  # by digest, the least recently used first
-        self._slots, self._keys, self._heard_at = slots, itertools.count(), clock()
+        self._slots, self._keys, self._heard_at = slots, itertools.count(), time.monotonic()
         self._pictured: set[Sequence] = set()  # those that have images
 
     def holds(self, seq: Sequence) -> bool:
@@ -96,8 +95,8 @@ class EncoderCache(Gate):
         if dropped:
             self._executor.forget(dropped)
         if all(entry.done for entry in self._entries.values()):
-            self._heard_at = self._clock()
-        elif self._clock() - self._heard_at > self._timeout:
+            self._heard_at = time.monotonic()
+        elif time.monotonic() - self._heard_at > self._timeout:
             raise TimeoutError(f"an image was not encoded within step_timeout ({self._timeout:g} s)")
 
     def _hold(self, seq: Sequence, item: Media) -> _Entry | None:
@@ -114,7 +113,7 @@ class EncoderCache(Gate):
             if (media := _batch_media([seq], [whole])) is None:
                 return None
             if all(other.done for other in self._entries.values()):
-                self._heard_at = self._clock()
+                self._heard_at = time.monotonic()
             entry = _Entry(b"%d" % next(self._keys), item.end - item.start)
             self._executor.encode(entry.key, media["images"][0], partial(self._finish, entry))
         self._entries[item.digest] = entry
@@ -122,7 +121,7 @@ class EncoderCache(Gate):
         return entry
 
     def _finish(self, entry: _Entry, error: str | None) -> None:
-        entry.error, entry.done, self._heard_at = error, True, self._clock()
+        entry.error, entry.done, self._heard_at = error, True, time.monotonic()
         self._wake()
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from halimede.engine.engine import Engine
-from halimede.protocol.errors import Aborted, ErrorKind, RequestError
+from halimede.protocol.errors import Aborted, RequestError, cancelled
 from halimede.protocol.params import SamplingParams
 from halimede.protocol.request import EngineOutput, EngineRequest, FinishReason, Outbox, PositionLogprobs
 
@@ -42,7 +42,7 @@ class BeamSearch:
             self._step()
 
     def cancel(self, error: RequestError | None = None) -> None:
-        self._receive(0, EngineOutput(error=error or RequestError(ErrorKind.CANCELLED, "the request was cancelled")))
+        self._receive(0, EngineOutput(error=error or cancelled()))
 
     def _step(self) -> None:
         self._answers, self._ids, number = {}, [], len(self._beams[0].steps) + 1

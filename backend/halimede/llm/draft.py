@@ -8,7 +8,7 @@ from loguru import logger
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.heads import head_settings
-from halimede.config.hub import find_tokenizer
+from halimede.config.hub import given_tokenizer
 from halimede.config.speculation import open_draft, read_speculation
 from halimede.processing.tokenizer import Tokenizer, load_tokenizer
 from halimede.protocol.errors import LoadError
@@ -26,9 +26,7 @@ def check_draft(config: EngineConfig, target: Checkpoint) -> None:
 
         draft_ranks(config, speculation, draft)
         if not (config.self_draft or head_settings(draft)):
-            own = target.path
-            if config.tokenizer:
-                own = find_tokenizer(config.tokenizer, config.trust_remote_code, cache=config.download_dir)
+            own = given_tokenizer(config) or target.path
             speculation.notes += _compare_vocabularies(config, own, target, draft)
     for note in speculation.notes:
         logger.warning("{}", note)

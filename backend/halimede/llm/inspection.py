@@ -7,7 +7,7 @@ import torch
 from halimede.config.checkpoint import Checkpoint, open_checkpoint
 from halimede.config.engine import DEVICE_SHARE, EngineConfig
 from halimede.config.host import available_memory
-from halimede.config.hub import find_tokenizer
+from halimede.config.hub import given_tokenizer
 from halimede.config.speculation import with_verifier
 from halimede.llm.assemble import check_settings
 from halimede.models.registry import check_layout
@@ -73,9 +73,7 @@ def inspect_model(config: EngineConfig) -> Inspection:
 
 def _find_parsers(config: EngineConfig, checkpoint: Checkpoint, about: Survey, found: Inspection) -> None:
     """A folder with no tokenizer has nothing more to check."""
-    folder = checkpoint.path
-    if config.tokenizer:
-        folder = find_tokenizer(config.tokenizer, config.trust_remote_code, cache=config.download_dir)
+    folder = given_tokenizer(config) or checkpoint.path
     if (tokenizer := load_tokenizer(folder, config.trust_remote_code)) is None:
         return
     if about.images:

@@ -16,7 +16,7 @@ from halimede.llm.request_log import RequestLog
 from halimede.processing.output_processor import OutputProcessor
 from halimede.processing.pooling import PoolingOutputs
 from halimede.protocol import schema
-from halimede.protocol.errors import Aborted, ErrorKind, RequestError, numbered, timed_out
+from halimede.protocol.errors import Aborted, ErrorKind, RequestError, cancelled, numbered, timed_out
 from halimede.protocol.request import EngineOutput, EngineRequest, FinishReason, Outbox
 
 _PENDING = attrgetter("pending")
@@ -102,7 +102,7 @@ class RequestStream:
 
     def cancel(self) -> None:
         """Stop the work. Unless the request has ended, the next read raises ErrorKind.CANCELLED."""
-        self.fail(RequestError(ErrorKind.CANCELLED, "the request was cancelled"))
+        self.fail(cancelled())
 
     def stop(self, error: RequestError | None = None) -> None:
         """Has the engine end every choice."""

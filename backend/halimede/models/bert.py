@@ -14,8 +14,7 @@ from halimede.kernels.ops import Ops
 from halimede.kernels.staging import upload
 from halimede.models.bidirectional import Bidirectional, EncoderConfig
 from halimede.models.config import ModelConfig
-from halimede.models.layers import MLP, Block, Dense, FeedForward, Mixer, PostNormBlock, ReadDense, SelfAttention
-from halimede.models.sharding import column_share
+from halimede.models.layers import Block, Dense, FeedForward, Mixer, PostNormBlock, ReadDense, SelfAttention
 from halimede.protocol.step import COUNT, SLOT, StepPlan, places_within
 
 
@@ -74,12 +73,8 @@ class Bert(Bidirectional):
         )
 
     def load_mlp(self, block: str, index: int) -> FeedForward:
-        s, size = self.config, self.config.intermediate_size
-        unit = self.weights.cut_unit(block + "output.dense.weight", (s.hidden_size, size))
-        part = column_share(self.parallel, size, unit)
-        up = self.read_column_parallel([(block + "intermediate.dense", size, part)], True)
-        up.activation = s.activation
-        return MLP(self.matrices.load(up), self.load_row_parallel(block + "output.dense", size, part, True))
+        up, down = block + "intermediate.dense", block + "output.dense"
+        return self.load_projections([up], down, self.config.intermediate_size, biased=True, gated=False)
 
     def load_norm(self, name: str, size: int | None = None) -> Norm:
         ends = (".gamma", ".beta") if name + ".gamma" in self.weights else (".weight", ".bias")

@@ -12,7 +12,6 @@ from halimede.models.layers import Block, FeedForward, SandwichBlock
 from halimede.models.llama import Llama
 from halimede.models.moe import GroupedMoEConfig, load_grouped_moe
 from halimede.models.mtp import layer_after_the_last
-from halimede.models.phi import fused_gate_and_up
 from halimede.models.rope import unpaired
 
 
@@ -25,6 +24,7 @@ class GlmConfig(ModelConfig):
 
 
 class Glm(Llama):
+    up_names = ("gate_up_proj",)
     config_class = GlmConfig
 
     def attention_biases(self, prefix: str) -> tuple[bool, bool]:
@@ -33,9 +33,6 @@ class Glm(Llama):
     def read_qkv(self, prefix: str, biased: bool) -> Linear:
         rotated = len(self.heads) + len(self.kv_heads)
         return unpaired(super().read_qkv(prefix, biased), rotated, self.config.head_dim, self.rotated_dims)
-
-    def gate_and_up(self, prefix: str, size: int, part: range) -> list[tuple[str, int, range]]:
-        return fused_gate_and_up(prefix, size, part)
 
 
 class Glm4(Glm):

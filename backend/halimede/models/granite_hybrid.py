@@ -9,7 +9,6 @@ from halimede.models.layers import MLP, FeedForward, Mixer
 from halimede.models.llama import Llama
 from halimede.models.mamba import MambaConfig, has_free_steps, load_mamba
 from halimede.models.moe import MoEConfig, MoENames, load_moe
-from halimede.models.sharding import column_share, scaled
 
 _PUBLISHED = MoENames("router.layer.weight", stacked_up="input_linear.weight", stacked_down="output_linear.weight")
 
@@ -78,8 +77,4 @@ class GraniteHybrid(Llama):
         return moe
 
     def load_dense(self, prefix: str, size: int) -> MLP:
-        s, up_name, down_name = self.config, prefix + "input_linear", prefix + "output_linear"
-        part = column_share(self.parallel, size, self.weights.cut_unit(down_name + ".weight", (s.hidden_size, size)))
-        up = self.read_column_parallel([(up_name, 2 * size, scaled(part, 1, first)) for first in (0, size)], False)
-        up.activation, up.gated = s.activation, True
-        return MLP(self.matrices.load(up), self.load_row_parallel(down_name, size, part, False))
+        return self.load_projections([prefix + "input_linear"], prefix + "output_linear", size, biased=False)

@@ -11,13 +11,14 @@ from halimede.kernels.weights.formats import stack
 from halimede.models.decoder import Decoder
 from halimede.models.layers import MLP, Block, FeedForward, Mixer, SelfAttention
 from halimede.models.rope import rope_table
-from halimede.models.sharding import column_share
+from halimede.models.sharding import column_share, scaled
 from halimede.protocol.errors import LoadError
 
 
 class Llama(Decoder):
     branch_scale = 1.0  # on what attention and the MLP add to the hidden state
     norm_offset = 0.0  # added to the norms' weights, which some families store around zero
+    up_names: tuple[str, ...] = ("gate_proj", "up_proj")
     spare_positions = 0  # that RoPE must know beyond max_model_len
 
     def load_block(self, prefix: str, index: int) -> Block:
@@ -71,15 +72,20 @@ class Llama(Decoder):
         return self.load_dense(block + "mlp.", self.config.intermediate_size)
 
     def load_dense(self, prefix: str, size: int) -> MLP:
-        s = self.config
-        unit = self.weights.cut_unit(prefix + "down_proj.weight", (s.hidden_size, size))
-        part = column_share(self.parallel, size, unit)
-        up = self.read_column_parallel(self.gate_and_up(prefix, size, part), s.mlp_bias)
-        up.activation, up.gated = s.activation, True
-        return MLP(self.matrices.load(up), self.load_row_parallel(prefix + "down_proj", size, part, s.mlp_bias))
+        ups = [prefix + name for name in self.up_names]
+        return self.load_projections(ups, prefix + "down_proj", size, self.config.mlp_bias)
 
-    def gate_and_up(self, prefix: str, size: int, part: range) -> list[tuple[str, int, range]]:
-        return [(prefix + "gate_proj", size, part), (prefix + "up_proj", size, part)]
+    def load_projections(self, ups: list[str], down: str, size: int, biased: bool, gated: bool = True) -> MLP:
+        """A gated MLP's `ups` are its gate and its values, or one matrix that holds both."""
+        unit = self.weights.cut_unit(down + ".weight", (self.config.hidden_size, size))
+        part = column_share(self.parallel, size, unit)
+        if gated and len(ups) == 1:
+            parts = [(ups[0], 2 * size, scaled(part, 1, first)) for first in (0, size)]
+        else:
+            parts = [(name, size, part) for name in ups]
+        up = self.read_column_parallel(parts, biased)
+        up.activation, up.gated = self.config.activation, gated
+        return MLP(self.matrices.load(up), self.load_row_parallel(down, size, part, biased))
 
     def load_norm(self, name: str, size: int | None = None) -> Norm:
         weight = self.weights.read(name + ".weight", (size or self.config.hidden_size,))

@@ -12,8 +12,8 @@ from halimede.kernels.layers import Norm, Rope
 from halimede.kernels.linear import Rows
 from halimede.kernels.ops import Ops
 from halimede.models.bidirectional import Bidirectional, EncoderConfig
-from halimede.models.layers import MLP, Block, Dense, FeedForward, Hidden, Mixer, ReadDense, SelfAttention
-from halimede.models.sharding import column_share, scaled
+from halimede.models.layers import Block, Dense, FeedForward, Hidden, Mixer, ReadDense, SelfAttention
+from halimede.models.sharding import scaled
 
 
 class ModernBertConfig(EncoderConfig):
@@ -85,11 +85,8 @@ class ModernBert(Bidirectional):
         )
 
     def load_mlp(self, block: str, index: int) -> FeedForward:
-        s, size, prefix = self.config, self.config.intermediate_size, block + "mlp."
-        part = column_share(self.parallel, size, self.weights.cut_unit(prefix + "Wo.weight", (s.hidden_size, size)))
-        up = self.read_column_parallel([(prefix + "Wi", 2 * size, scaled(part, 1, at)) for at in (0, size)], s.mlp_bias)
-        up.activation, up.gated = s.activation, True
-        return MLP(self.matrices.load(up), self.load_row_parallel(prefix + "Wo", size, part, s.mlp_bias))
+        s = self.config
+        return self.load_projections([block + "mlp.Wi"], block + "mlp.Wo", s.intermediate_size, s.mlp_bias)
 
     def load_norm(self, name: str, size: int | None = None) -> Norm:
         weight, bias = map(self.kernels.constant, self._read_norm(name))

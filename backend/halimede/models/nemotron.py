@@ -18,7 +18,6 @@ from halimede.models.layers import MLP, Block, FeedForward, MixerBlock, MoE
 from halimede.models.llama import Llama
 from halimede.models.mamba import MambaConfig, has_free_steps, load_mamba
 from halimede.models.moe import GroupedMoEConfig, MoENames, group_experts, load_moe
-from halimede.models.sharding import column_share
 from halimede.models.weights.base import Weights
 from halimede.parallel.state import ParallelState
 
@@ -104,13 +103,9 @@ class NemotronH(Llama):
         return Block(norm, mixer, self.load_norm(rest[0] + "norm"), mlp)
 
     def load_dense(self, prefix: str, size: int) -> MLP:
-        s = self.config
-        part = column_share(
-            self.parallel, size, self.weights.cut_unit(prefix + "down_proj.weight", (s.hidden_size, size))
+        return self.load_projections(
+            [prefix + "up_proj"], prefix + "down_proj", size, self.config.mlp_bias, gated=False
         )
-        up = self.read_column_parallel([(prefix + "up_proj", size, part)], s.mlp_bias)
-        up.activation = s.activation
-        return MLP(self.matrices.load(up), self.load_row_parallel(prefix + "down_proj", size, part, s.mlp_bias))
 
     def _load_experts(self, prefix: str) -> FeedForward:
         s, width = self.config, self.config.moe_latent_size

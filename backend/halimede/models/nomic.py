@@ -6,8 +6,8 @@ from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt
 
 from halimede.kernels.layers import Rope
 from halimede.models.bert import Bert, BertConfig
-from halimede.models.layers import MLP, FeedForward, Mixer, SelfAttention
-from halimede.models.sharding import column_share, scaled
+from halimede.models.layers import FeedForward, Mixer, SelfAttention
+from halimede.models.sharding import scaled
 
 _VARIANTS = (
     *("moe_every_n_layers", "prenorm", "causal", "use_rms_norm", "qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias"),
@@ -53,8 +53,5 @@ class NomicBert(Bert):
         )
 
     def load_mlp(self, block: str, index: int) -> FeedForward:
-        s, size, prefix = self.config, self.config.intermediate_size, block + "mlp."
-        part = column_share(self.parallel, size, self.weights.cut_unit(prefix + "fc2.weight", (s.hidden_size, size)))
-        up = self.read_column_parallel([(prefix + "fc12", size, part), (prefix + "fc11", size, part)], False)
-        up.activation, up.gated = s.activation, True
-        return MLP(self.matrices.load(up), self.load_row_parallel(prefix + "fc2", size, part, False))
+        ups = [block + "mlp.fc12", block + "mlp.fc11"]
+        return self.load_projections(ups, block + "mlp.fc2", self.config.intermediate_size, biased=False)

@@ -15,6 +15,7 @@ class Phi3Config(WindowConfig):
 
 
 class Phi3(Llama):
+    up_names = ("gate_up_proj",)
     config_class = Phi3Config
     ships_code = True
 
@@ -25,16 +26,9 @@ class Phi3(Llama):
         parts = [(prefix + "qkv_proj", q + 2 * kv, range(at + part.start, at + part.stop)) for at, part in own]
         return self.read_column_parallel(parts, biased)
 
-    def gate_and_up(self, prefix: str, size: int, part: range) -> list[tuple[str, int, range]]:
-        return fused_gate_and_up(prefix, size, part)
-
     @property
     def rope_settings(self) -> dict[str, Any]:
         settings = {"original_max_position_embeddings": 4096} | super().rope_settings
         return (
             settings | {"rope_type": "longrope"} if settings["rope_type"] in ("su", "yarn") else settings
         )  # old names
-
-
-def fused_gate_and_up(prefix: str, size: int, part: range) -> list[tuple[str, int, range]]:
-    return [(prefix + "gate_up_proj", 2 * size, range(at + part.start, at + part.stop)) for at in (0, size)]

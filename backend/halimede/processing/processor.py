@@ -6,7 +6,7 @@ from typing import Any
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
-from halimede.config.hub import find_tokenizer
+from halimede.config.hub import given_tokenizer
 from halimede.config.vision import VISION_FAMILIES, vision_class
 from halimede.processing.chat.messages import Message, read_messages
 from halimede.processing.chat.template import load_chat_template
@@ -41,8 +41,7 @@ class Processor:
         folder = checkpoint.path
         if checkpoint.adapter and (checkpoint.adapter / "tokenizer.json").exists():  # with the template of its training
             folder = checkpoint.adapter
-        if config.tokenizer:
-            folder = find_tokenizer(config.tokenizer, config.trust_remote_code, cache=config.download_dir)
+        folder = given_tokenizer(config) or folder
         self.tokenizer = load_tokenizer(folder, config.trust_remote_code)  # without one, only token ids are taken
         if config.tokenizer and self.tokenizer is None:
             raise LoadError(f"tokenizer: {folder} holds no tokenizer.json or tokenizer.model")

@@ -65,6 +65,10 @@ def context_overflow(field: str, context: int, problem: str) -> InvalidRequest:
     return InvalidRequest(field, f"{_OVERFLOW} {context} tokens, and the prompt is too long: {problem}")
 
 
+def cancelled() -> RequestError:
+    return RequestError(ErrorKind.CANCELLED, "the request was cancelled")
+
+
 def shutting_down() -> RequestError:
     return RequestError(ErrorKind.UNAVAILABLE, "the server is shutting down")
 

@@ -152,9 +152,6 @@ class AsyncClient:
             self._others.setdefault(target.name, AsyncClient(self.url, target.name))._target = target
         return {target.name: self._others[target.name] for target in found}
 
-    async def model(self) -> str:
-        return (await self._find()).name
-
     async def _find(self) -> _Model:
         if self._target is None:
             with Client(self.url, self._wanted) as client:

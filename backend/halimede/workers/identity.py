@@ -72,12 +72,6 @@ def _files(config: EngineConfig, checkpoint: Checkpoint) -> dict[str, str]:
     return facts
 
 
-def differences(ours: dict[str, str], theirs: dict[str, str], node: int) -> list[str]:
-    pairs = {name: (theirs.get(name, "absent"), ours.get(name, "absent")) for name in {**ours, **theirs}}
-    lines = [f"{name:.80} is {a:.80} on node {node} and {b:.80} on node 0" for name, (a, b) in pairs.items() if a != b]
-    return ["".join(filter(str.isprintable, line)) for line in lines]  # they came over the network, and go to a log
-
-
 def _version(package: str) -> str:
     try:
         return version(package).partition("+")[0]

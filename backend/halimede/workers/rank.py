@@ -1,7 +1,6 @@
 """A rank's process: loads its part of the model, then runs the plans that arrive on its link."""
 
 import contextlib
-import ctypes
 import gc
 import ipaddress
 import json
@@ -22,6 +21,7 @@ import psutil
 
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
+from halimede.config.host import end_with_parent
 from halimede.config.layout import plan_layout
 from halimede.protocol.errors import LoadError
 from halimede.protocol.jobs import Job
@@ -33,14 +33,12 @@ from halimede.workers.process import Brief
 if TYPE_CHECKING:
     from halimede.runner.runner import ModelRunner
 
-_PR_SET_PDEATHSIG = 1
-
 
 def main() -> None:
     # A signal to the whole process group must leave the ranks running, so that the engine can drain.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    end_with_parent(signal.SIGKILL)
     brief = Brief(**json.load(sys.stdin))
     config, link = EngineConfig(**brief.config), Connection(socket.socket(fileno=brief.link), messages.ToRank)
     threading.Thread(target=_beat, args=(link, min(config.rank_timeout / 5, 60)), daemon=True).start()
@@ -76,6 +74,7 @@ def _load(config: EngineConfig, brief: Brief, link: Connection) -> "ModelRunner"
 
     from halimede.parallel.distributed import NO_TIMEOUT, DistributedCommunicator
     from halimede.parallel.state import ParallelState
+    from halimede.parallel.store import serve_store
     from halimede.runner.loading.platform import choose_device
     from halimede.runner.runner import ModelRunner
 
@@ -91,10 +90,8 @@ def _load(config: EngineConfig, brief: Brief, link: Connection) -> "ModelRunner"
     if len(layout.nodes[replica]) > 1:
         address = address or link.socket.getsockname()[0]
         _use_interface(address)
-        if rank == 0:  # on a socket of our own, since the store would listen on every address
-            listener = socket.create_server((address, 0), family=socket.getaddrinfo(address, 0)[0][0])
-            port = listener.getsockname()[1]
-            store = dist.TCPStore(address, port, None, True, NO_TIMEOUT, master_listen_fd=listener.detach())
+        if rank == 0:
+            store, port = serve_store(address, NO_TIMEOUT)
             link.send(messages.StoreAddress(address, port))
         else:
             first: messages.StoreAddress = link.receive()

@@ -11,8 +11,8 @@ from halimede.config.engine import EngineConfig
 from halimede.config.layout import Layout
 from halimede.engine.fuse import Fuse
 from halimede.protocol.errors import LoadError
+from halimede.protocol.facts import differences
 from halimede.workers.connection import Connection, keep_alive
-from halimede.workers.identity import differences
 from halimede.workers.messages import PROTOCOL, Admission, FromRank, Hello
 
 HELLO_BYTES = 1 << 20
@@ -80,7 +80,7 @@ class Rendezvous:
 
     def _admit(self, link: Connection, hello: Hello) -> bool:
         node, replica, rank, attempt = hello.node, hello.replica, hello.rank, hello.attempt
-        problems = differences(self._identity, hello.identity, node)
+        problems = differences(self._identity, hello.identity, "on node 0", f"on node {node}")
         if hello.protocol != PROTOCOL:
             problems = [f"it speaks {hello.protocol!r:.40}, and node 0 speaks {PROTOCOL!r}"]
         if problems:

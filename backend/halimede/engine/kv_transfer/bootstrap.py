@@ -20,6 +20,7 @@ from aiohttp import web
 from pydantic import BaseModel
 
 from halimede.config.kv_transfer import TransferSettings
+from halimede.protocol.facts import differences
 
 _POLL_SECONDS = 1.0  # that a claim waits for its lease, before it answers and is made again
 _REMEMBERED = 1 << 17  # requests, so that a claim can tell one that has ended from one that has not come
@@ -190,10 +191,9 @@ class BootstrapClient:
         return await self._post(source, "/release", key + token) == b"held"
 
     def _compare(self, theirs: dict[str, str]) -> None:
-        pairs = {name: (theirs.get(name, "absent"), self._facts.get(name, "absent")) for name in self._facts | theirs}
-        if lines := [f"{name:.80} is {a:.80} there and {b:.80} here" for name, (a, b) in pairs.items() if a != b]:
+        if lines := differences(self._facts, theirs, "here", "there"):
             more = f", and {len(lines) - 3} more differences" * (len(lines) > 3)
-            raise Mismatch("".join(filter(str.isprintable, "; ".join(lines[:3]) + more)))
+            raise Mismatch("; ".join(lines[:3]) + more)
 
     async def _post(self, source: tuple[str, int], path: str, body: bytes) -> bytes:
         host = f"[{source[0]}]" if ":" in source[0] else source[0]

@@ -1,17 +1,16 @@
 """A trainer's side of a weight transfer to a server."""
 
-import socket
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import httpx
 import torch
-import torch.distributed as dist
 from pydantic import ValidationError
 
 from halimede.kernels.weights.formats import dtype_name
 from halimede.llm.rollouts.rollouts import UpdateInfo
+from halimede.parallel.store import serve_store
 from halimede.parallel.trainer_group import TIMEOUT, TrainerGroup
 from halimede.protocol.errors import LoadError, first_problem
 
@@ -32,10 +31,7 @@ class WeightSender:
         wanted, size = "nccl" if torch.device(device).type == "cuda" else "gloo", about["world_size"] + 1
         if (backend := self._call("GET", "/weight_info")["backend"]) != wanted:
             raise LoadError(f"this needs {wanted}, and the server's --weight-transfer-config gives {backend}")
-        # On a socket of our own, since the store would listen on every address.
-        listener = socket.create_server((address, 0), family=socket.getaddrinfo(address, 0)[0][0])
-        port = listener.getsockname()[1]
-        store = dist.TCPStore(address, port, None, True, TIMEOUT, master_listen_fd=listener.detach())
+        store, port = serve_store(address, TIMEOUT)
         info = {"master_address": address, "master_port": port, "rank_offset": 1, "world_size": size}
         joined = self._thread.submit(self._call, "POST", "/init_weight_transfer_engine", {"init_info": info})
         self._group = TrainerGroup(store, address, 0, size, torch.device(device))

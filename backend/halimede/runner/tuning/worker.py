@@ -1,6 +1,5 @@
 """A process that tries candidates, so that one which crashes, hangs or faults the device harms nothing else."""
 
-import ctypes
 import os
 import signal
 import sys
@@ -10,14 +9,13 @@ import msgspec
 import torch
 
 from halimede.config.devices import find_devices
+from halimede.config.host import end_with_parent
 from halimede.kernels.gpu.card import CardProperties, find_card
 from halimede.kernels.gpu.choice import KernelCase
 from halimede.runner.tuning.attempts import Attempt, AttemptResult
 from halimede.runner.tuning.outcomes import Outcome
 from halimede.runner.tuning.timing import seconds_for
 from halimede.runner.tuning.trials import Trial, make_trial
-
-_PR_SET_PDEATHSIG = 1
 
 
 class Bench:
@@ -70,7 +68,7 @@ class Bench:
 
 def main() -> None:
     """Its arguments are the `device` setting and an index. It says that it is ready with an empty line."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    end_with_parent(signal.SIGKILL)
     answers = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # libraries print their own notes
     kind, _ = find_devices(sys.argv[1])

@@ -10,7 +10,7 @@ from halimede.config.caches import content_digests
 from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.gguf import INDEX
-from halimede.config.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_adapter, find_tokenizer
+from halimede.config.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_adapter, given_tokenizer
 from halimede.config.lora import named_adapters
 from halimede.config.speculation import with_verifier
 from halimede.models.weights.files import weight_files
@@ -74,8 +74,7 @@ def find_origin(config: EngineConfig) -> Provenance:
         settings["load_format"] = "dummy"
     else:
         files += weight_files(checkpoint.path)
-    if config.tokenizer:
-        folder = find_tokenizer(config.tokenizer, config.trust_remote_code, cache=config.download_dir)
+    if folder := given_tokenizer(config):
         files += _described_by(folder, config.trust_remote_code)
     if checkpoint.adapter:
         files += _described_by(checkpoint.adapter, False) + _adapter_files(checkpoint.adapter)

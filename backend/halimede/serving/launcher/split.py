@@ -1,6 +1,5 @@
 """Runs a prefiller, a decoder and vllm-router on this machine, and ends them together."""
 
-import ctypes
 import signal
 import subprocess
 import sys
@@ -10,6 +9,7 @@ from contextlib import ExitStack
 
 from loguru import logger
 
+from halimede.config.host import end_with_parent
 from halimede.protocol.errors import LoadError
 from halimede.protocol.http import is_healthy
 from halimede.serving.launcher.ports import address, claim, reserve
@@ -17,7 +17,6 @@ from halimede.serving.launcher.router import router_command, split_workers
 from halimede.serving.launcher.signals import StopSignals
 from halimede.serving.launcher.supervisor import TICK_SECONDS
 
-_PR_SET_PDEATHSIG = 1
 _LOCAL = "127.0.0.1"
 _EXIT_SECONDS = 10
 
@@ -63,7 +62,7 @@ def serve_split(host: str, port: int, prefill: Sequence[str], decode: Sequence[s
 
 
 def _end_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+    end_with_parent(signal.SIGTERM)
 
 
 def _stop(children: dict[str, "subprocess.Popen[bytes]"], signals: StopSignals) -> None:

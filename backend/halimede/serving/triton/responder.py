@@ -15,7 +15,7 @@ from loguru import logger
 from halimede.llm.service import Service
 from halimede.llm.stream import RequestStream
 from halimede.protocol import groups
-from halimede.protocol.errors import ErrorKind, RequestError
+from halimede.protocol.errors import ErrorKind, RequestError, cancelled
 from halimede.protocol.large_json import HEAVY_VALUES
 from halimede.protocol.schema import Response
 from halimede.serving.dialects.triton import TritonDialect
@@ -218,7 +218,7 @@ class Responder:
         deadline = time.monotonic() + POLL_SECONDS
         for stream in list(self._open):
             if stream.sender.is_cancelled():  # free of charge, because clients tend to leave together
-                self._fail(stream, RequestError(ErrorKind.CANCELLED, "the request was cancelled"))
+                self._fail(stream, cancelled())
             else:
                 self._open[stream] = self._open.pop(stream)
                 budget -= 1
