@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from halimede.kernels import torch_threads
 from halimede.kernels.layers import Linear
 from halimede.kernels.weights.formats import LazyWeight
 from halimede.protocol.errors import LoadError
@@ -43,12 +44,11 @@ def rope_table(
     if not frequencies.isfinite().all():
         raise LoadError(f"config.json: bad RoPE settings {settings}: the frequencies are not finite")
     angles = torch.arange(rows or length).float()[:, None] * frequencies
-    threads = torch.get_num_threads()
     torch.set_num_threads(1)  # on AArch64, the last bit of a sine depends on where torch divides the work
     try:
         return torch.cat([angles.cos(), angles.sin()], dim=1) * factor
     finally:
-        torch.set_num_threads(threads)
+        torch_threads.restore()
 
 
 def unpaired(projection: Linear, heads: int, dim: int, rotated: int) -> Linear:

@@ -12,6 +12,7 @@ from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.config.kv_transfer import read_transfer
 from halimede.config.lora import lora_limits
+from halimede.kernels import torch_threads
 from halimede.kernels.memory import return_memory
 from halimede.parallel.state import Communicator, ParallelState
 from halimede.protocol import jobs
@@ -23,7 +24,6 @@ from halimede.runner.adapters import AdapterLoader
 from halimede.runner.kv_transfer.mooncake import CacheLink, engine_class
 from halimede.runner.loading.loaded import LoadedModels, on_all_ranks
 from halimede.runner.loading.native import NativeModel
-from halimede.runner.loading.platform import limit_threads
 from halimede.runner.memory.plan import MemoryPlan, plan_memory
 from halimede.runner.memory.swap import HostBlocks
 from halimede.runner.model import Model, Rank
@@ -50,7 +50,7 @@ class ModelRunner:
         host: str | None = None,
     ) -> None:
         """`promised` is the RAM that this process's other engines will take. `host` is a further node's address."""
-        limit_threads(config)
+        torch_threads.limit(config.threads)
         if transfer := read_transfer(config):
             engine_class(transfer)  # to fail before the weights are read
         self._config, self._checkpoint, self._host = config, checkpoint, host

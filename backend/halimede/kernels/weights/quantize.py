@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from halimede.kernels import torch_threads
 from halimede.kernels.weights.formats import GROUP, Quantized
 
 _BLOCK = 256  # inputs that share a 16-bit scale, under which each GROUP has an 8-bit multiplier
@@ -84,13 +85,12 @@ def to_searched(weight: Tensor, bits: int, mins: bool) -> Quantized:
 
 def _in_slabs(weight: Tensor, convert: Any, **form: Any) -> Quantized:
     def run(rows: Tensor) -> dict[str, Tensor]:
-        torch.set_num_threads(1)  # of this thread alone
+        torch.set_num_threads(1)  # each slab has a thread already
         return convert(F.pad(rows.float(), (0, -rows.shape[1] % GROUP)).unflatten(1, (-1, GROUP)))
 
-    threads = torch.get_num_threads()
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(torch_threads.count()) as pool:
         parts = list(pool.map(run, weight.split(max(_SLAB // weight.shape[1], 1))))
-    torch.set_num_threads(threads)
+    torch_threads.restore()
     tensors: dict[str, Any] = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     return Quantized(inputs=weight.shape[1], **form, **tensors)
 

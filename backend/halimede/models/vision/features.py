@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halimede.kernels import torch_threads
 from halimede.kernels.staging import select_device
 
 
 class FeatureCache:
     def __init__(self, encode: Callable[[dict[str, Any]], Tensor], device: torch.device) -> None:
-        self._encode = encode
+        self._encode, self._torch_threads = encode, torch_threads.count()
         self._thread = ThreadPoolExecutor(1, "halimede-encoder", select_device, (device,))
         self._entries: dict[bytes, Future[Tensor | None]] = {}
 
@@ -21,6 +22,8 @@ class FeatureCache:
 
         def run() -> Tensor | None:
             try:
+                if torch.get_num_threads() != self._torch_threads:
+                    torch.set_num_threads(self._torch_threads)
                 return self._encode(arrays)
             except Exception as error:  # such as running out of memory, which spoils nothing but this image
                 errors[0] = f"{type(error).__name__}: {error!s:.300}"

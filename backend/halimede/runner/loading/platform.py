@@ -174,11 +174,6 @@ def _fp8_cache(config: EngineConfig, device: torch.device) -> torch.dtype:
     return torch.int8
 
 
-def limit_threads(config: EngineConfig) -> None:
-    """torch's own pool knows nothing of --threads or of a container's limit."""
-    torch.set_num_threads(config.threads or min(cpu_count(), torch.get_num_threads()))
-
-
 def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from halimede.kernels import torch_threads
 from halimede.kernels.cpu.linear import compact
 from halimede.kernels.cpu.linear.compact import FLOOR, UNIT, UNIT_WORDS, widen_unit
 from halimede.kernels.cpu.linear.panels import (
@@ -106,7 +107,7 @@ def pack_compact(
     """Empty if the weights do not suit the format."""
     words = memory.take((count, inputs // UNIT * UNIT_WORDS), torch.int32)
     tasks = list(slab_rows([cast(Tensor, part).contiguous() for part in parts], gated, inputs))
-    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+    with ThreadPoolExecutor(torch_threads.count()) as threads:
         results = list(threads.map(lambda task: compact.encode(words[task[0]], *task[1:]), tasks))
     coded = [each for each in results if each]
     if len(coded) < len(tasks):
