@@ -5,13 +5,16 @@ import json
 import torch
 from safetensors.torch import save_file
 
+from halimede.config.checkpoint import open_checkpoint
+from halimede.config.engine import EngineConfig
+
 LAYERS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "intermediate_size": 96}
 
 
 def write_head(folder, target, method, **changes):
-    given = json.loads((target / "config.json").read_text())
-    text, generator = given.get("text_config", given), torch.Generator().manual_seed(0)
-    width, vocabulary, depth = text["hidden_size"], text["vocab_size"], text["num_hidden_layers"]
+    text, generator = open_checkpoint(EngineConfig(model=str(target))).text_config, torch.Generator().manual_seed(0)
+    width, vocabulary = text["hidden_size"], text["vocab_size"]
+    depth = text.get("num_hidden_layers") or len(text["layers_block_type"])
     config = LAYERS | {"hidden_size": width, "vocab_size": vocabulary}
     shapes = {"fc": (width, 3 * width), "norm": (width,)}
     if method == "eagle3":

@@ -11,6 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from halimede import LoadError, SamplingParams
 from halimede.engine import offload
@@ -73,6 +74,10 @@ def file_maker(family, tmp_path_factory):
         adapters = {name: tmp_path_factory.mktemp("adapter") for name in "ab"}
         for seed, path in enumerate(adapters.values()):
             make_adapter(path, base, seed, load=load, target_modules=targets)
+            tensors = load_file(
+                file := path / "adapter_model.safetensors"
+            )  # a copy of the head rules out other weights
+            save_file({name: each.clone() for name, each in tensors.items() if "lora_" in name}, file)
         return model, adapters
 
     return make
@@ -88,6 +93,8 @@ def draw(seed, count, choices=CHOICES):
 def refusal(drawn):
     if drawn["draft"] == "self" and (drawn["model"] in STORED or drawn["quantization"] == "int4"):
         return "self_draft: the model is quantized already"
+    if drawn["draft"] in ("eagle3", "dflash") and drawn["model"] == "nemotron_h":
+        return "Nemotron-H takes no draft head"
     return "quantization: .* contradicts" if drawn["model"] in STORED and drawn["quantization"] else None
 
 

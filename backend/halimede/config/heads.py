@@ -59,6 +59,8 @@ def head_method(config: dict[str, Any]) -> str | None:
 def open_head(path: Path, given: dict[str, Any], target: Checkpoint) -> Checkpoint:
     """Raises LoadError, also where the config shows that it was made for another model."""
     layers, text, method = given.get("transformer_layer_config", given), target.text_config, head_method(given)
+    if text.get("model_type") == "nemotron_h":
+        raise LoadError("Nemotron-H takes no draft head, since its layers run in pairs and a head reads single ones")
     depth = text.get("num_hidden_layers") or text.get("n_layer") or 0
     try:
         own = given | (given.get("eagle_config") or {}) | (given.get("dflash_config") or {})

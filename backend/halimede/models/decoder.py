@@ -41,6 +41,7 @@ class Decoder(ABC):
     config_class: ClassVar[type[ModelConfig]] = ModelConfig
     embedding_name = "model.embed_tokens.weight"
     head_name = "lm_head.weight"
+    table_aliases: ClassVar[dict[str, str]] = {}  # transformers' names for those two, where the files have others
     layer_prefix = "model.layers"
     final_norm_name = "model.norm"
     input_modules: tuple[str, ...] = ()  # the starts of the names that the first stage reads, beside the embedding's
@@ -200,10 +201,11 @@ class Decoder(ABC):
         )
 
     def table(self, name: str, rows: range | None = None) -> Linear:
-        """The embedding or the output head. Adapters know it by the name of its use."""
+        """The embedding or the output head. Adapters know it by transformers' name for its use."""
         shape = self.config.vocab_size, self.config.hidden_size
         table = self.weights.matrix(self._stored_as(name), shape, self.vocabulary if rows is None else rows)
-        return Linear(replace(table, origins=(table.origins[0]._replace(name=name),)), scale=self.logit_scale)
+        origin = table.origins[0]._replace(name=self.table_aliases.get(name, name))
+        return Linear(replace(table, origins=(origin,)), scale=self.logit_scale)
 
     def refuse_unread(self, *prefixes: str) -> None:
         self.weights.refuse_unread(lambda name: name.startswith(prefixes) and not is_derived(name))

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from typing import cast
+from typing import ClassVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +26,7 @@ from halimede.protocol.errors import LoadError
 class DeepseekV4(Llama):
     config_class = DeepseekV4Config
     ships_code = True
+    table_aliases: ClassVar[dict[str, str]] = {"embed.weight": "embed_tokens.weight", "head.weight": "lm_head.weight"}
     config: DeepseekV4Config
 
     def load(self) -> None:

@@ -68,6 +68,7 @@ class Rollouts:
     @checked
     def update_weights(self, weights: Any, weight_version: Version | None = None) -> str:
         if isinstance(weights, str | os.PathLike):
+            self._check_updatable()
             if not os.path.isdir(folder := os.path.expanduser(weights)):
                 raise LoadError(f"{folder!r:.300} is not a folder on the engine's machine")
             with self._lock:
