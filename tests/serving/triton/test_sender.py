@@ -104,7 +104,7 @@ def test_cancellation_racing_completion(triton):
 
     async def race_all():
         client = AsyncClient(triton.grpc)
-        await client.models()
+        await client._find()  # or a call that times out meanwhile would never be sent
         await asyncio.gather(*(race(client, range(start, 2000, 16)) for start in range(16)))
         await asyncio.to_thread(wait_until, lambda: triton.metric("halimede_requests_total") >= before + 2000)
         await client.close()
