@@ -50,7 +50,8 @@ def run_rounds(
         return len(results.figures(comparison))
 
     def is_due(comparison: Comparison) -> bool:
-        return comparison.name not in results.notes and done(comparison) < (pairs or results.wanted(comparison))
+        wanted = pairs if pairs and comparison.pairs > 1 else results.wanted(comparison)  # some need only one
+        return comparison.name not in results.notes and done(comparison) < wanted
 
     while (due := list(filter(is_due, comparisons))) and time.monotonic() < deadline:
         arena.keep_only([side for comparison in due for side in comparison.sides])
