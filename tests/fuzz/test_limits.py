@@ -19,7 +19,7 @@ from halimede.processing.lark import MAX_SCHEMA_CHARACTERS, MAX_SCHEMA_DEPTH, MA
 from halimede.processing.pooling import MAX_PAIR_CHARACTERS
 from halimede.processing.tokenizer import Tokenizer
 from halimede.processing.tools import MAX_TOOLS
-from halimede.protocol import params, schema
+from halimede.protocol import params, schema, wire
 from halimede.protocol.errors import InvalidRequest
 from tests.adapters import make_adapter
 from tests.servers import ROOT
@@ -119,7 +119,7 @@ def test_the_totals_of_a_request(gateway):
     large = tools(6, strict=True, parameters={"type": "object", "description": "x" * 90_000})
     assert str(MAX_TOOL_SCHEMA_CHARACTERS) in refusal(post(gateway, CHAT, {"messages": [USER], "tools": large}))[1]
     with pytest.raises(InvalidRequest, match=str(schema.MAX_JSON_BYTES)):
-        schema.decode_request(b" " * (schema.MAX_JSON_BYTES + 1))
+        wire.decode_request(b" " * (schema.MAX_JSON_BYTES + 1))
 
 
 MANY = dict.fromkeys(map(str, range(5000)), "bad")

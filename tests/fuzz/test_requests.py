@@ -13,7 +13,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 from halimede.llm.frontend import Frontend
 from halimede.processing.replies.parser import Thinking
-from halimede.protocol import schema
+from halimede.protocol import schema, wire
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.params import SamplingParams
 from halimede.serving.dialects.triton import read_request
@@ -186,7 +186,7 @@ def test_text_form(ask, prompt, tensors, options, parameters):
 @given(texts(CALLS, schema.GenerateRequest.model_fields))
 def test_own_form(ask, data):
     for response in ask({schema.INPUT_NAME: strings([data])}) or ():
-        assert "final" in schema.decode_response(response[schema.OUTPUT_NAME].item())
+        assert "final" in wire.decode_response(response[schema.OUTPUT_NAME].item())
 
 
 _KEYS = [*OPTIONS, "model", "max_completion_tokens", "response_format", "guided_json", "continue_final_message"]

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from halimede.protocol import schema
+from halimede.protocol import schema, wire
 from halimede.protocol.errors import ErrorKind, InvalidRequest, RequestError
 from halimede.protocol.params import SamplingParams
 
@@ -10,7 +10,7 @@ from halimede.protocol.params import SamplingParams
 def test_a_call_crosses_the_wire_with_its_unset_fields_unset():
     sampling = SamplingParams(stop="x", logit_bias={3: 1}, structured_outputs={"json": {"type": "null"}})
     call = schema.GenerateRequest(prompts=["é", [1]], sampling=sampling, priority=-1)
-    decoded = schema.decode_request(schema.encode_request(call))
+    decoded = wire.decode_request(wire.encode_request(call))
     assert decoded.model_dump() == call.model_dump()
     assert decoded.sampling.with_defaults({"temperature": 0.5, "stop": ["y"]}) == sampling.model_copy(
         update={"temperature": 0.5}
@@ -36,7 +36,7 @@ def test_a_call_crosses_the_wire_with_its_unset_fields_unset():
 )
 def test_a_bad_call_names_its_field(change, field):
     with pytest.raises(InvalidRequest) as caught:
-        schema.decode_request(json.dumps({"version": 1, "op": "generate", "prompts": ["a"]} | change))
+        wire.decode_request(json.dumps({"version": 1, "op": "generate", "prompts": ["a"]} | change))
     assert caught.value.field == field
 
 
@@ -47,6 +47,6 @@ def test_settings_that_ask_for_nothing_are_taken_and_numbers_may_be_strings():
 
 def test_errors_survive_being_text():
     for error in (InvalidRequest("top_p", "bad: very"), RequestError(ErrorKind.OVERLOADED, "full: wait")):
-        decoded = schema.decode_error(str(error))
+        decoded = wire.decode_error(str(error))
         assert (decoded.kind, decoded.field, decoded.message) == (error.kind, error.field, error.message)
-    assert schema.decode_error("Request for unknown model: 'm' is not found").kind is ErrorKind.UNAVAILABLE
+    assert wire.decode_error("Request for unknown model: 'm' is not found").kind is ErrorKind.UNAVAILABLE

@@ -7,7 +7,7 @@ import pytest
 from tritonclient.grpc import service_pb2 as messages
 from tritonclient.grpc import service_pb2_grpc as services
 
-from halimede.protocol import groups, schema
+from halimede.protocol import groups, schema, wire
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.serving import client as module
 from halimede.serving import inbox as inboxes
@@ -33,7 +33,7 @@ class Triton(services.GRPCInferenceServiceServicer):
     async def ModelStreamInfer(self, *_):
         for _ in range(3):
             await self.asked.acquire()
-        reply = b"size" + schema.encode_response({"final": True})
+        reply = b"size" + wire.encode_response({"final": True})
         yield messages.ModelStreamInferResponse(infer_response={"raw_output_contents": [reply]})
 
 

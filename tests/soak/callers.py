@@ -11,7 +11,7 @@ import numpy as np
 from tritonclient.grpc import service_pb2 as messages
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
-from halimede.protocol import schema
+from halimede.protocol import wire
 
 PATIENCE = 300  # seconds without an end, after which a request counts as lost
 STATUS = {400: "invalid_argument", 429: "overloaded", 503: "unavailable", 504: "deadline_exceeded"}
@@ -54,7 +54,7 @@ class Callers:
                 result = response.infer_response
                 answer = answers[int(result.id or 0)]
                 if response.error_message:
-                    answer.fail(schema.decode_error(response.error_message).kind.value, response.error_message)
+                    answer.fail(wire.decode_error(response.error_message).kind.value, response.error_message)
                     continue
                 outputs = dict(zip((out.name for out in result.outputs), result.raw_output_contents, strict=True))
                 answer.extend(np.frombuffer(outputs["OUTPUT_IDS"], np.int64).tolist())

@@ -156,10 +156,8 @@ def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, 
 def _overridden_rope(config: dict[str, Any], rope: dict[str, Any]) -> dict[str, Any]:
     """Where each kind of layer has settings of its own, plain overrides are for the layers that see everything."""
     stored = rope_settings(config)
-    given = rope.get("rope_scaling", rope.get("rope_parameters"))
-    if isinstance(full := stored.get("full_attention"), dict) and "full_attention" not in rope_settings(
-        {"rope_scaling": given}
-    ):
+    given = rope_settings({"rope_scaling": rope.get("rope_scaling", rope.get("rope_parameters"))})
+    if isinstance(full := stored.get("full_attention"), dict) and "full_attention" not in given:
         kinds = {kind: own for kind, own in stored.items() if isinstance(own, dict)}
         return kinds | {"full_attention": _overridden_rope({"rope_parameters": full}, rope)}
     scaling = rope.get("rope_scaling", rope.get("rope_parameters", stored))

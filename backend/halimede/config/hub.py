@@ -63,11 +63,9 @@ def find_model(settings: EngineConfig, weights: bool = True) -> Path:
 
 def given_tokenizer(config: EngineConfig) -> Path | None:
     """The folder that the setting `tokenizer` names, if it is set."""
-    return (
-        find_tokenizer(config.tokenizer, config.trust_remote_code, cache=config.download_dir)
-        if config.tokenizer
-        else None
-    )
+    if not config.tokenizer:
+        return None
+    return find_tokenizer(config.tokenizer, config.trust_remote_code, cache=config.download_dir)
 
 
 def find_tokenizer(

@@ -6,6 +6,7 @@ from typing import Any
 from loguru import logger
 
 from halimede.config.engine import EngineConfig
+from halimede.llm.outputs import joined_calls
 from halimede.protocol import schema
 from halimede.protocol.errors import RequestError
 
@@ -33,18 +34,19 @@ class RequestLog:
             choice["token_ids"] += delta["token_ids"]
             if "reasoning" in delta:
                 choice["reasoning"] = choice.get("reasoning", "") + delta["reasoning"]
-            for call in delta.get("tool_calls", ()):
-                calls = choice.setdefault("tool_calls", [])
-                if call["index"] == len(calls):
-                    calls.append({"name": call.get("name"), "arguments": ""})
-                calls[call["index"]]["arguments"] += call.get("arguments", "")
+            if delta.get("tool_calls"):
+                choice.setdefault("tool_calls", []).extend(delta["tool_calls"])
             if "finish_reason" in delta:
                 choice["finish_reason"] = delta["finish_reason"]
 
     def ended(self, error: RequestError | None) -> None:
         """It logs all that the caller was sent, also if the request then failed."""
         if self._config.enable_log_outputs:
-            output = {"choices": list(self._choices.values()), "usage": self._usage, "error": error and str(error)}
+            output = {
+                "choices": list(map(_with_whole_calls, self._choices.values())),
+                "usage": self._usage,
+                "error": error and str(error),
+            }
             logger.info("Request {} gave: {}", self._id, self._text(output))
 
     def _text(self, values: dict[str, Any]) -> str:
@@ -62,3 +64,9 @@ class RequestLog:
         if isinstance(value, str) and value.startswith(("data:image/", "data:video/")):
             return value[:100].partition(",")[0]
         return value[:most] if isinstance(value, str) else value
+
+
+def _with_whole_calls(choice: dict[str, Any]) -> dict[str, Any]:
+    calls = joined_calls(choice.get("tool_calls", ()))
+    shown = [{"name": call.get("name"), "arguments": call["arguments"]} for call in calls]
+    return choice | {"tool_calls": shown} if shown else choice

@@ -15,10 +15,10 @@ from halimede.kernels.ops import Ops
 from halimede.models.compressed import CompressedAttention, CompressedIndexer, CompressedKeys
 from halimede.models.deepseek import Bottleneck
 from halimede.models.deepseek_v4_config import SPARSE, DeepseekV4Config
-from halimede.models.layers import MLP, Hidden, MoE
+from halimede.models.layers import Hidden, MoE
 from halimede.models.llama import Llama
 from halimede.models.moe import MIXTRAL_NAMES, load_moe
-from halimede.models.sharding import column_share, scaled
+from halimede.models.sharding import scaled
 from halimede.models.streams import HyperBlock, HyperConnection
 from halimede.protocol.errors import LoadError
 
@@ -111,10 +111,8 @@ class DeepseekV4(Llama):
     def load_mlp(self, block: str, index: int) -> MoE:
         s, prefix, size = self.config, block + "ffn.", self.config.moe_intermediate_size
         moe, shared = load_moe(self, s, prefix, MIXTRAL_NAMES), prefix + "shared_experts."
-        part = column_share(self.parallel, size, self.weights.cut_unit(shared + "w2.weight", (s.hidden_size, size)))
-        up = self.read_column_parallel([(shared + "w1", size, part), (shared + "w3", size, part)], False)
-        up.activation, up.gated, up.limit = "swiglu_clamped", True, s.swiglu_limit
-        moe.shared = MLP(self.matrices.load(up), self.load_row_parallel(shared + "w2", size, part, False))
+        moe.shared = mlp = self.load_projections([shared + "w1", shared + "w3"], shared + "w2", size, biased=False)
+        mlp.up.activation, mlp.up.limit = "swiglu_clamped", s.swiglu_limit
         experts = moe.experts
         experts.up.activation, experts.up.limit = "swiglu_clamped", s.swiglu_limit
         experts.sigmoid, experts.root_softplus = True, s.scoring_func == "sqrtsoftplus"

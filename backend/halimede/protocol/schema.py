@@ -1,7 +1,7 @@
 """The one schema that every dialect is read into and written from. As JSON it is also Halimede's own Triton dialect.
 
 Requests come from outside, so they are validated models. Responses are made once a token, so they are plain dicts.
-A failure is a RequestError, which Triton carries as text.
+A failure is a RequestError. `wire` encodes all three.
 """
 
 import base64
@@ -12,10 +12,9 @@ from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypedDict, TypeVar, cast
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator, validate_call
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json
 
-from halimede.protocol import large_json
-from halimede.protocol.errors import ErrorKind, InvalidRequest, RequestError, first_problem
+from halimede.protocol.errors import InvalidRequest, first_problem
 from halimede.protocol.histogram import Counts
 from halimede.protocol.params import SamplingParams, StrictModel
 
@@ -277,7 +276,7 @@ AnyRequest = (
     | ControlRequest
     | UpgradeRequest
 )
-_REQUESTS: dict[str, type[AnyRequest]] = {
+REQUESTS: dict[str, type[AnyRequest]] = {
     "describe": DescribeRequest,
     "tokenize": TokenizeRequest,
     "detokenize": DetokenizeRequest,
@@ -471,42 +470,6 @@ def read_arguments(text: str) -> dict[str, Any]:
     except (ValueError, TypeError):
         values = None
     return values if isinstance(values, dict) else {"_unparsed": text}
-
-
-def encode_request(request: AnyRequest) -> bytes:
-    return to_json({"version": VERSION, "op": request.op, **request.model_dump(exclude_unset=True, by_alias=True)})
-
-
-def decode_request(data: bytes | str) -> AnyRequest:
-    values = read_object(data, INPUT_NAME)
-    version, op = values.pop("version", None), values.get("op")
-    if version != VERSION:
-        raise InvalidRequest("version", f"this server speaks version {VERSION} (got {version!r:.40})")
-    if not isinstance(op, str) or op not in _REQUESTS:
-        raise InvalidRequest("op", f"must be one of {', '.join(_REQUESTS)} (got {op!r:.40})")
-    return validate(_REQUESTS[op], values)
-
-
-def encode_response(response: Response) -> bytes:
-    return large_json.dumps({"version": VERSION, **response})
-
-
-def decode_response(data: bytes) -> Response:
-    response = large_json.loads(data)
-    if (version := response.pop("version", None)) != VERSION:
-        raise RequestError(ErrorKind.INTERNAL, f"the server speaks version {version}, and this client {VERSION}")
-    return response
-
-
-def decode_error(text: str) -> RequestError:
-    """The RequestError whose text this is. Any other text is Triton's own."""
-    head, _, rest = text.partition(": ")
-    kind = next((kind for kind in ErrorKind if kind.value == head), None)
-    if kind is None:
-        gone = any(words in text for words in ("unknown model", "not ready", "no available versions", "is stopping"))
-        return RequestError(ErrorKind.UNAVAILABLE if gone else ErrorKind.INTERNAL, text)
-    field, found, message = rest.partition(": ")
-    return InvalidRequest(field, message) if kind is ErrorKind.INVALID and found else RequestError(kind, rest)
 
 
 def count_values(response: Response) -> int:

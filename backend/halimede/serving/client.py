@@ -15,7 +15,7 @@ import grpc
 from tritonclient.grpc import service_pb2 as messages
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
-from halimede.protocol import groups, schema
+from halimede.protocol import groups, schema, wire
 from halimede.protocol.caller import ID_PARAMETER, NOBODY, Caller
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.large_json import HEAVY_BYTES, HEAVY_VALUES
@@ -71,7 +71,7 @@ class Client:
             with _grpc_errors(self.url):
                 for response in stream:
                     if data := _content(response):
-                        reply = schema.decode_response(data)
+                        reply = wire.decode_response(data)
                         if reply["final"]:
                             next(stream, None)  # let the stream end, so that nothing is left to cancel
                         yield reply
@@ -188,9 +188,7 @@ class AsyncClient:
                     parts.append(data[1:])
                 elif data:
                     heavy, data, parts = parts or len(data) > HEAVY_BYTES, b"".join([*parts, data]), []
-                    reply = (
-                        await asyncio.to_thread(schema.decode_response, data) if heavy else schema.decode_response(data)
-                    )
+                    reply = await asyncio.to_thread(wire.decode_response, data) if heavy else wire.decode_response(data)
                     call_id = None if reply["final"] else call_id
                     yield reply
                     if reply["final"]:
@@ -219,7 +217,7 @@ class AsyncClient:
 
     def _deliver(self, response: Any, inbox: Inbox) -> None:
         if response.error_message:
-            inbox.own(schema.decode_error(response.error_message))
+            inbox.own(wire.decode_error(response.error_message))
         elif (data := _content(response)).startswith(groups.SHARED):
             for call_id, number, reply in groups.read_shared(data):
                 if call_id in self._inboxes:
@@ -282,7 +280,7 @@ def _is_heavy(call: schema.AnyRequest) -> bool:
 
 
 def _request(target: _Model, call: schema.AnyRequest) -> Any:
-    data = schema.encode_request(call)
+    data = wire.encode_request(call)
     request = messages.ModelInferRequest(model_name=target.name)
     request.inputs.add(name=schema.INPUT_NAME, datatype="BYTES", shape=target.shape)
     request.outputs.add(name=schema.OUTPUT_NAME)
@@ -292,7 +290,7 @@ def _request(target: _Model, call: schema.AnyRequest) -> Any:
 
 def _content(response: Any) -> bytes:
     if response.error_message:
-        raise schema.decode_error(response.error_message)
+        raise wire.decode_error(response.error_message)
     contents = response.infer_response.raw_output_contents
     return contents[0][4:] if contents else b""  # a string tensor starts with its length
 

@@ -7,7 +7,7 @@ import threading
 import httpx
 import pytest
 
-from halimede.protocol import schema
+from halimede.protocol import wire
 from halimede.serving.dialects.openai.chat import ChatCompletions
 from halimede.serving.gateway.app import create_app
 from halimede.serving.gateway.local import LocalClient
@@ -74,8 +74,8 @@ def test_a_large_reply_crosses_the_wire_unchanged():
     score = {"id": 1, "text": "é", "logprob": -0.1, "rank": 1}
     choice = {"index": 0, "text": "", "token_ids": list(range(9000)), "logprobs": [score | {"top": [score]}] * 9000}
     reply = {"choices": [choice] * 2, "usage": {"prompt_tokens": 1}, "final": True}
-    data = schema.encode_response(reply)
-    assert json.loads(data) == {"version": 1, **reply} and schema.decode_response(data) == reply
+    data = wire.encode_response(reply)
+    assert json.loads(data) == {"version": 1, **reply} and wire.decode_response(data) == reply
 
 
 def test_a_large_reply_comes_through_triton_in_parts(tiny_server):

@@ -180,15 +180,13 @@ class Rollouts:
     @checked
     def get_world_size(self, include_dp: bool = True) -> int:
         config = self._engine.config
-        ranks = config.ranks
-        return ranks * config.data_parallel_size if include_dp else ranks
+        return config.ranks * config.data_parallel_size if include_dp else config.ranks
 
     def _close(self) -> None:
         for staged in filter(None, (self._open, self._in_use, self._retired)):
             staged.close()
 
     def _load(self, folder: Path, version: str | None) -> str:
-        self._check_updatable()
         engine = self._engine
         update = checked_update(engine.config, engine.checkpoint, folder, engine.footprint.precision)
         self._control.update(update, version)

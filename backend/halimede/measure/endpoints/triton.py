@@ -12,7 +12,7 @@ from tritonclient.utils import np_to_triton_dtype
 
 from halimede.measure.endpoints.native import NativeEndpoint
 from halimede.measure.trace import LoadRequest, Trace
-from halimede.protocol import schema
+from halimede.protocol import schema, wire
 from halimede.protocol.errors import ErrorKind, InvalidRequest, RequestError
 from halimede.serving.client import Client
 
@@ -68,7 +68,7 @@ class TritonEndpoint(NativeEndpoint):
         try:
             for response in responses:
                 if response.error_message:
-                    raise schema.decode_error(response.error_message)
+                    raise wire.decode_error(response.error_message)
                 result = response.infer_response
                 outputs = dict(zip((out.name for out in result.outputs), result.raw_output_contents, strict=True))
                 if outputs:

@@ -10,7 +10,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb
 
-from halimede.protocol import schema
+from halimede.protocol import schema, wire
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.serving.dialects.triton.tensorrt import TensorRTDialect
 from halimede.serving.triton import tensorrt_tensors, tensors
@@ -77,18 +77,18 @@ class ThinModel:
             del self._open[call_id]
 
     def _call(self, call: schema.AnyRequest) -> Iterator[schema.Response]:
-        given = [pb.Tensor(schema.INPUT_NAME, tensors.strings([schema.encode_request(call)]))]
+        given = [pb.Tensor(schema.INPUT_NAME, tensors.strings([wire.encode_request(call)]))]
         request = pb.InferenceRequest(
             model_name=self._engine_model, inputs=given, requested_output_names=[schema.OUTPUT_NAME]
         )
         try:
             for response in request.exec(decoupled=True):
                 if response.has_error():
-                    raise schema.decode_error(response.error().message())
+                    raise wire.decode_error(response.error().message())
                 for tensor in response.output_tensors():
-                    yield schema.decode_response(tensor.as_numpy().item())
+                    yield wire.decode_response(tensor.as_numpy().item())
         except pb.TritonModelException as error:
-            raise schema.decode_error(str(error)) from None
+            raise wire.decode_error(str(error)) from None
 
     def _pass_on_cancellations(self) -> None:
         """Triton 2.51 does not cancel a request that a model made, so this sends Halimede's own cancel."""

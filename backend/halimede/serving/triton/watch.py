@@ -13,7 +13,7 @@ import psutil
 import triton_python_backend_utils as pb
 
 from halimede.llm.service import Service
-from halimede.protocol import schema
+from halimede.protocol import schema, wire
 from halimede.protocol.errors import ErrorKind
 from halimede.serving.triton.link import ABORT, DRAIN, REPORT_SECONDS, LauncherLink
 from halimede.serving.triton.responder import Responder
@@ -31,7 +31,7 @@ class ModelName(NamedTuple):
 
     def refused(self) -> bool:
         """Whether Triton turns calls away. pb.is_model_ready would say, but in 2.51 it crashes a server that stops."""
-        call = strings([schema.encode_request(schema.DescribeRequest(memory=False))]).reshape([1] * (1 + self.batched))
+        call = strings([wire.encode_request(schema.DescribeRequest(memory=False))]).reshape([1] * (1 + self.batched))
         request = pb.InferenceRequest(
             model_name=self.name,
             model_version=self.version,
@@ -42,7 +42,7 @@ class ModelName(NamedTuple):
             errors = [each.error().message() for each in request.exec(decoupled=True) if each.has_error()]
         except pb.TritonModelException as error:
             errors = [str(error)]
-        return any(schema.decode_error(text).kind is ErrorKind.UNAVAILABLE for text in errors)
+        return any(wire.decode_error(text).kind is ErrorKind.UNAVAILABLE for text in errors)
 
 
 class Watch:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from halimede.protocol import groups, schema
+from halimede.protocol import groups, schema, wire
 from halimede.protocol.caller import ID_PARAMETER, MAX_ID_CHARACTERS
 from halimede.protocol.errors import InvalidRequest
 from halimede.serving.dialects.base import Dialect
@@ -15,7 +15,7 @@ from halimede.serving.triton.tensors import Tensors, scalar, strings
 class NativeDialect(Dialect[schema.AnyRequest, Iterator[Tensors]]):
     def __init__(self, inputs: Tensors, timeout: float | None, parameters: dict[str, Any]) -> None:
         self.names, self._in_parts = {}, schema.PARTS_PARAMETER in parameters
-        self.request = schema.decode_request(scalar(inputs, schema.INPUT_NAME))
+        self.request = wire.decode_request(scalar(inputs, schema.INPUT_NAME))
         self.request_id = str(parameters[ID_PARAMETER])[:MAX_ID_CHARACTERS] if ID_PARAMETER in parameters else None
         self.group: str | None = None  # see protocol/groups.py
         self.shared = False  # whether any response has gone on the group's way
@@ -36,7 +36,7 @@ class NativeDialect(Dialect[schema.AnyRequest, Iterator[Tensors]]):
             self.request.progress_seconds = math.inf
 
     def write(self, response: schema.Response) -> Iterator[Tensors]:
-        data = schema.encode_response(response)
+        data = wire.encode_response(response)
         size = schema.PART_BYTES if self._in_parts else len(data)
         for start in range(0, len(data), size):
             part = schema.MORE * (start + size < len(data)) + data[start : start + size]
