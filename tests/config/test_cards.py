@@ -98,6 +98,20 @@ def test_serve_takes_a_cards_settings_and_typed_flags_win():
     assert (args.port, config.model, config.device, config.enforce_eager) == (9, "mine", "cpu", False)
 
 
+@pytest.mark.parametrize("source", ["--card", "--config"])
+def test_a_typed_list_replaces_that_of_a_file(tmp_path, source):
+    texts = {
+        "--card": "version: 1\nsut:\n  command: m --api_key old older --served-model-name a b --port 9",
+        "--config": "model: m\napi_key: [old, older]\nserved-model-name: [a, b]\nport: 9",
+    }
+    (file := tmp_path / "saved.yaml").write_text(texts[source])
+    args, config = serve(source, file)
+    assert (args.api_key, list(config.served_model_aliases)) == (["old", "older"], ["b"])
+    args, config = serve(source, file, "--api-key", "new", "--served-model-name", "c")
+    assert (args.api_key, config.served_model_name, args.port) == (["new"], "c", 9)
+    assert not config.served_model_aliases
+
+
 def test_cards_lists_every_profile(capsys):
     assert cli.main(["cards"]) == 0
     listing = capsys.readouterr().out

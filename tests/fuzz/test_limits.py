@@ -19,7 +19,7 @@ from halimede.processing.lark import MAX_SCHEMA_CHARACTERS, MAX_SCHEMA_DEPTH, MA
 from halimede.processing.pooling import MAX_PAIR_CHARACTERS
 from halimede.processing.tokenizer import Tokenizer
 from halimede.processing.tools import MAX_TOOLS
-from halimede.protocol import params, schema, wire
+from halimede.protocol import params, schema, validation, wire
 from halimede.protocol.errors import InvalidRequest
 from tests.adapters import make_adapter
 from tests.servers import ROOT
@@ -143,7 +143,7 @@ def test_a_flood_of_mistakes_is_not_examined_to_its_end(monkeypatch, fields):
     monkeypatch.setattr(schema, "first_problem", lambda error: (counts.append(len(errors(error))), ("field", "bad"))[1])
     monkeypatch.setattr(params, "first_problem", schema.first_problem)
     with pytest.raises(InvalidRequest):
-        schema.validate(schema.GenerateRequest, {"prompts": ["hi"]} | fields)
+        validation.validate(schema.GenerateRequest, {"prompts": ["hi"]} | fields)
     assert max(counts, default=0) <= 2
 
 

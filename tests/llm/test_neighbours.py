@@ -14,7 +14,7 @@ from halimede.engine.images import EncoderCache
 from halimede.llm.frontend import Frontend
 from halimede.models.vision.encoder import Encoder
 from halimede.processing import grammar
-from halimede.protocol import schema
+from halimede.protocol import schema, validation
 from halimede.runner.memory import plan as cache
 from halimede.workers import group
 from tests.pictures import conversation, make_image_checkpoint, noise
@@ -60,7 +60,7 @@ class Stall:
 def begin(service, **fields):
     woken = queue.SimpleQueue()
     stream = service.open(
-        schema.validate(schema.GenerateRequest, {"prompts": ["hi"], **fields}), lambda: woken.put(None)
+        validation.validate(schema.GenerateRequest, {"prompts": ["hi"], **fields}), lambda: woken.put(None)
     )
 
     def answer(seconds=20):

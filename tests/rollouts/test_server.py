@@ -149,6 +149,16 @@ def test_a_trainer_broadcasts_to_every_rank(server, admin, tiny_model, new, want
     assert complete(admin) == (wanted["old"], "b")
 
 
+@pytest.mark.long
+def test_a_sender_joins_a_server_that_was_replaced(tiny_model, new):
+    flags = "--enable-rollout-api", "--admin-key", "boss", "--weight-transfer-config", '{"backend": "gloo"}'
+    tensors = load_file(new / "model.safetensors")
+    with halimede_serve(tiny_model, *flags) as server, closing(WeightSender(server.url, "boss")) as sender:
+        assert sender.send(tensors, "a") == "a"
+        assert upgrade(server, "--max-num-seqs", 7).returncode == 0
+        assert sender.send(tensors, "b") == "b"
+
+
 def test_beams_and_token_ids_over_http(admin):
     body = {"prompt": [PROMPT, PROMPT[:5]], "use_beam_search": True, "n": 3, "max_tokens": 5, "logprobs": 0}
     choices = admin.post("/v1/completions", json=body).json()["choices"]

@@ -7,11 +7,12 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from halimede.benchmarks.plan import Comparison
 from halimede.config.text import read_json
-from halimede.protocol.errors import LoadError, first_problem
+from halimede.protocol.errors import LoadError
+from halimede.protocol.validation import validating
 
 VERSION = 1
 CLOSE = 0.15  # a median this near to its target gets twice the pairs
@@ -30,10 +31,8 @@ class Results:
         values = read_json(path)
         if values.get("version") != VERSION or "pairs" not in values:
             raise LoadError(f"{path}: is not a comparison's results of version {VERSION}")
-        try:
+        with validating(path):
             results = TypeAdapter(cls).validate_python(values)
-        except ValidationError as error:
-            raise LoadError(f"{path}: {': '.join(first_problem(error))}") from None
         for key, value in conditions.items():
             if (earlier := results.conditions.get(key)) != value:
                 raise LoadError(f"{path}: was measured with {key} {earlier}, not {value}")

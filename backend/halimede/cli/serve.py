@@ -7,7 +7,7 @@ from pathlib import Path
 from halimede.cli.guards import refuse
 from halimede.cli.launch_line import TLS_FLAGS, TRITON_FLAGS, add_launch_flags, add_tensorrt_flag, launch_config
 from halimede.cli.revision import LaunchLine
-from halimede.cli.words import plain_words
+from halimede.cli.words import plain_words, without_typed_lists
 from halimede.config import extras
 from halimede.config.engine import EngineConfig
 from halimede.config.flags import model_name
@@ -50,8 +50,13 @@ def with_card(parser: argparse.ArgumentParser, argv: list[str]) -> list[str]:
         logger.info("These keys of {} have no effect: {}", args.card, ", ".join(card.idle))
     launch = card.serving()
     os.environ.update(launch.env)
-    model = [f"--model={launch.model}"] if launch.model and not (args.model or args.model_argument) else []
-    return [*model, *plain_words(launch.flags, parser), *argv]
+    typed_model = args.model or args.model_argument
+    # Without a model beside them, the last of a flag's several values would be taken for one.
+    model = [f"--model={name}"] if (name := typed_model or launch.model) else []
+    words = plain_words([*model, *without_typed_lists(launch.flags, argv, parser)], parser)
+    if typed_model:
+        words.remove(model[0])
+    return [*words, *argv]
 
 
 def run(args: argparse.Namespace) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from halimede.config.flags import Parser, short_number
-from halimede.config.text import ENCODING_FLAG, add_encoding_flag, read_text, reading
+from halimede.config.text import ENCODING_FLAG, add_encoding_flag, parsing_yaml, read_text, reading
 from halimede.protocol.errors import LoadError, did_you_mean
 
 _SEVERAL = {"--served-model-name": "--served-model-aliases", "--api-key": "--api-key"}  # and the flag of the others
@@ -53,15 +53,26 @@ def _with_config(words: list[str], parser: argparse.ArgumentParser) -> list[str]
         first = list(itertools.takewhile(lambda word: not word.startswith("-"), typed))
         if len(first) == len(_positions(parser)):  # so the model is among them
             values.pop("--model", None)
-        overruled = {_collecting(word.partition("=")[0], parser) for word in typed if word.startswith("--")} - {None}
-        kept = [pair for pair in values.items() if _collecting(pair[0], parser) not in overruled]
-        return [*first, *(word for pair in kept for word in _flag(*pair, parser)), *typed[len(first) :]]
+        saved = [word for pair in values.items() for word in _flag(*pair, parser)]
+        return [*first, *without_typed_lists(saved, typed, parser), *typed[len(first) :]]
 
 
-def _collecting(flag: str, parser: argparse.ArgumentParser) -> argparse.Action | None:
-    """The flag's action, if it adds to its earlier values and does not replace them."""
-    action = parser._option_string_actions.get(hyphenated(flag, parser))
-    return action if isinstance(action, argparse._AppendAction) else None
+def without_typed_lists(saved: Sequence[str], typed: Sequence[str], parser: argparse.ArgumentParser) -> list[str]:
+    """A file's flags, less those whose values would be added to typed ones and not replaced by them."""
+    typed_flags = {hyphenated(word, parser).partition("=")[0] for word in typed}
+    kept, overruled = [], False
+    for word in saved:
+        if word.startswith("-"):
+            flag = hyphenated(word, parser).partition("=")[0]
+            overruled = flag in typed_flags and (flag in _SEVERAL or _collects(flag, parser))
+        if not overruled:
+            kept.append(word)
+    return kept
+
+
+def _collects(flag: str, parser: argparse.ArgumentParser) -> bool:
+    """Whether the flag adds to its earlier values."""
+    return isinstance(parser._option_string_actions.get(flag), argparse._AppendAction)
 
 
 def _config_text(path: Path, typed: list[str], parser: argparse.ArgumentParser) -> str:
@@ -73,12 +84,8 @@ def _config_text(path: Path, typed: list[str], parser: argparse.ArgumentParser) 
 
 
 def _read_yaml(text: str) -> dict[str, Any]:
-    try:
+    with parsing_yaml():
         root, values = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
-    except yaml.MarkedYAMLError as error:
-        raise ValueError(f"line {error.problem_mark.line + 1 if error.problem_mark else 1}: {error.problem}") from None
-    except (yaml.YAMLError, RecursionError) as error:
-        raise ValueError(f"not valid YAML: {error}") from None
     if not isinstance(values, dict):
         raise ValueError("must map flags to values, as in `max-model-len: 4096`")
     flags: dict[str, Any] = {}
@@ -107,7 +114,7 @@ def _flag(flag: str, value: Any, parser: argparse.ArgumentParser) -> list[str]:
         return [flag] if value else [opposite] * (opposite in known)
     if isinstance(value, list) and (action.nargs == "+" or flag in _SEVERAL):
         return [flag, *map(str, value)]
-    if isinstance(value, list) and _collecting(flag, parser):
+    if isinstance(value, list) and _collects(flag, parser):
         return [f"{flag}={each}" for each in value]
     if isinstance(value, list) and flag == "--disable-access-log-for-endpoints":
         return [f"{flag}={','.join(map(str, value))}"]

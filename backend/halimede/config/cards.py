@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 
 from halimede.config.devices import VENDORS
-from halimede.config.text import ENCODING_FLAG, read_text, reading
+from halimede.config.text import ENCODING_FLAG, parsing_yaml, read_text, reading
 from halimede.protocol.errors import InvalidRequest, LoadError
 from halimede.protocol.params import SamplingParams
 
@@ -99,15 +99,9 @@ def find_card(name: str, encoding: str | None = None) -> Card:
 
 def read_card(path: Path, encoding: str | None = None) -> Card:
     with reading(path):
-        try:
-            root = yaml.compose(
-                read_text(path, encoding, ENCODING_FLAG), yaml.BaseLoader
-            )  # nodes know their line, and stay text
-        except yaml.MarkedYAMLError as error:
-            line = error.problem_mark.line + 1 if error.problem_mark else 1
-            raise ValueError(f"line {line}: not valid YAML: {error.problem}") from None
-        except (yaml.YAMLError, RecursionError) as error:
-            raise ValueError(f"not valid YAML: {error}") from None
+        text = read_text(path, encoding, ENCODING_FLAG)
+        with parsing_yaml():
+            root = yaml.compose(text, yaml.BaseLoader)  # nodes know their line, and stay text
         if root is None:
             raise ValueError("is empty")
         return _card(path.stem, root)

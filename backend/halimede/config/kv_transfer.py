@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from halimede.config.engine import EngineConfig
-from halimede.protocol.errors import LoadError, did_you_mean, first_problem
+from halimede.protocol.errors import LoadError, did_you_mean
+from halimede.protocol.validation import validating
 
 USUAL_PORT = 8998
 _HOST_VARIABLES = ("VLLM_HOST_IP", "VLLM_NIXL_SIDE_CHANNEL_HOST")
@@ -95,10 +96,8 @@ def read_transfer(config: EngineConfig) -> TransferSettings | None:
     """Raises LoadError."""
     if not config.kv_transfer_config:
         return None
-    try:
+    with validating(setting="kv_transfer_config"):
         given = _Given.model_validate(config.kv_transfer_config)
-    except ValidationError as error:
-        raise LoadError("kv_transfer_config.{}: {}".format(*first_problem(error))) from None
     extra, notes = given.kv_connector_extra_config, []
     if given.kv_connector == "NixlConnector":
         notes.append("kv_transfer_config names NixlConnector, and Mooncake is used in its place")

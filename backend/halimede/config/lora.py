@@ -9,15 +9,16 @@ from pathlib import Path
 from typing import Any, Literal
 
 import regex
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.engine import MAX_LORA_RANK, EngineConfig
 from halimede.config.host import available_memory
 from halimede.config.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_adapter
 from halimede.config.text import read_json
-from halimede.protocol.errors import LoadError, first_problem
+from halimede.protocol.errors import LoadError
 from halimede.protocol.request import Adapter
+from halimede.protocol.validation import validating
 
 MAX_ADAPTER_BYTES = 32 << 30
 MAX_ADAPTER_NAME = 1024
@@ -61,10 +62,8 @@ class AdapterConfig(BaseModel):
             raise LoadError(f"{folder / ADAPTER_CONFIG}: {key}: Halimede lacks {_LACKING[key]}; {advice}")
         if str(start := values.get("init_lora_weights", True)).lower() not in _PLAIN_STARTS:
             raise LoadError(f"{folder / ADAPTER_CONFIG}: init_lora_weights: {start!r:.80} changes the base; {advice}")
-        try:
+        with validating(folder / ADAPTER_CONFIG):
             return cls.model_validate(values)
-        except ValidationError as error:
-            raise LoadError("{}: {}: {}".format(folder / ADAPTER_CONFIG, *first_problem(error))) from None
 
     @property
     def largest_rank(self) -> int:

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from halimede.config.engine import EngineConfig
 from halimede.config.gguf_architectures import POOLING_KEY
 from halimede.config.text import read_json, read_text, reading
-from halimede.protocol.errors import LoadError, first_problem
+from halimede.protocol.errors import LoadError
+from halimede.protocol.validation import validating
 
 Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]  # in the order of joining
 Squash = Literal["normalize", "sigmoid", "softmax", "none"]
@@ -171,10 +172,8 @@ def _classifier(found: Pooling, own: _Keys, about: _Keys, scoring: _Keys | None)
 
 
 def _overridden(found: Pooling, values: dict[str, Any]) -> Pooling:
-    try:
+    with validating(setting="pooler_config"):
         given = _Overrides.model_validate(values)
-    except ValidationError as error:
-        raise LoadError("pooler_config.{}: {}".format(*first_problem(error))) from None
     if kind := given.seq_pooling_type or given.pooling_type:
         found = replace(found, modes=(_VLLM_MODES[kind],))
     switches = given.use_activation, given.normalize, given.softmax, given.activation
@@ -193,7 +192,5 @@ def squash_for(pooling: Pooling, on: bool | None) -> Squash:
 
 def _keys(file: Path, values: dict[str, Any] | None = None) -> _Keys:
     values = values or (read_json(file) if file.exists() else {})
-    try:
+    with validating(file):
         return _Keys.model_validate({key: value for key, value in values.items() if value is not None})
-    except ValidationError as error:
-        raise LoadError("{}: {}: {}".format(file, *first_problem(error))) from None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from halimede.config import heads
 from halimede.config.checkpoint import Checkpoint, open_checkpoint
@@ -13,7 +13,8 @@ from halimede.config.engine import EngineConfig
 from halimede.config.hub import find_model
 from halimede.config.quantization import check_quantization, stored_quantization
 from halimede.config.text import read_json
-from halimede.protocol.errors import LoadError, did_you_mean, first_problem
+from halimede.protocol.errors import LoadError, did_you_mean
+from halimede.protocol.validation import validating
 
 MAX_DRAFT_TOKENS = 16
 _USUAL_TOKENS = 7  # only a cap: the length adapts
@@ -53,10 +54,8 @@ class Speculation:
 
 def read_speculation(config: EngineConfig) -> Speculation:
     """It opens no file. Raises LoadError."""
-    try:
+    with validating(setting="speculative_config"):
         given = SpeculativeConfig.model_validate(config.speculative_config or {})
-    except ValidationError as error:
-        raise LoadError("speculative_config.{}: {}".format(*first_problem(error))) from None
     known = SpeculativeConfig.model_fields
     notes = [
         f"speculative_config: {key!r:.80} has no effect here{did_you_mean(key, known)}"

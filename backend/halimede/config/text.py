@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from halimede.protocol.errors import LoadError
 
 ENCODING_FLAG = "--encoding"
@@ -23,6 +25,17 @@ def reading(path: Path) -> Iterator[None]:
         raise LoadError(f"{path}: {error.strerror or error}") from None
     except ValueError as error:
         raise LoadError(f"{path}: {error}") from None
+
+
+@contextmanager
+def parsing_yaml(secret: bool = False) -> Iterator[None]:
+    """Turns the parser's errors into a ValueError with the line. Its own words may quote a file that is `secret`."""
+    try:
+        yield
+    except (yaml.YAMLError, RecursionError) as error:
+        mark, cause = getattr(error, "problem_mark", None), getattr(error, "problem", error)
+        problem = "not valid YAML" if secret else f"not valid YAML: {cause}"
+        raise ValueError(f"line {mark.line + 1}: {problem}" if mark else problem) from None
 
 
 def read_text(path: Path, encoding: str | None = None, option: str | None = None) -> str:

@@ -3,11 +3,12 @@
 from importlib import import_module
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
 from halimede.config.checkpoint import Checkpoint
 from halimede.config.text import read_json
-from halimede.protocol.errors import LoadError, first_problem
+from halimede.protocol.errors import LoadError
+from halimede.protocol.validation import validating
 
 
 class VisionFamily(NamedTuple):
@@ -119,10 +120,8 @@ def read_vision(kind: type[T], checkpoint: Checkpoint) -> T:
 
 def checked(kind: type[S], values: dict[str, Any], where: str) -> S:
     """null stands for the default."""
-    try:
+    with validating(where):
         return kind.model_validate({key: value for key, value in values.items() if value is not None})
-    except ValidationError as error:
-        raise LoadError(": ".join(filter(None, (where, *first_problem(error))))) from None
 
 
 def read_preprocessing(

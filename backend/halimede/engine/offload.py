@@ -1,11 +1,10 @@
-"""The cache tiers, as a scheduler sees them: a prefix hit that arrives later.
+"""The cache tiers, as a scheduler sees them.
 
 A sequence is parked while the ranks look for its pages, and again while they fetch them. When it has ended, its pages
 stay pinned until the ranks have stored them.
 """
 
 import time
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 from loguru import logger
 
 from halimede.engine.blocks import Place
-from halimede.engine.gate import Gate
+from halimede.engine.fetching import FetchingGate
 from halimede.engine.scheduler import Scheduler
 from halimede.engine.sequence import Sequence
 from halimede.engine.swap import Key
@@ -26,11 +25,10 @@ LOOK_SECONDS, FETCH_SECONDS = 2.0, 30.0  # after which a sequence goes on withou
 _STORING_SHARE = 4  # a store is left out while one block in so many is pinned for earlier ones
 
 
-class OffloadGate(Gate):
+class OffloadGate(FetchingGate):
     def __init__(self, scheduler: Scheduler, executor: Executor, totals: EngineStats) -> None:
-        self._scheduler, self._pool, self._executor, self._totals = scheduler, scheduler.pool, executor, totals
+        super().__init__(scheduler, executor, totals)
         self._usable = executor.capabilities.prefix_reuse
-        self._posted: deque[Callable[[], None]] = deque()  # for the scheduler's thread
         self._deadlines: dict[Sequence, float] = {}  # of those that are parked
         self._found: dict[Sequence, dict[Key, float]] = {}  # once it has been looked for: each page's seconds
         self._arriving: dict[Key, list[Sequence]] = {}  # with the sequences that wait for that fetch
@@ -53,8 +51,7 @@ class OffloadGate(Gate):
         return True
 
     def poll(self) -> list[Sequence]:
-        for _ in range(len(self._posted)):
-            self._posted.popleft()()
+        self._run_posted()
         now = time.monotonic()
         freed = [seq for seq, deadline in self._deadlines.items() if deadline <= now]
         for seq in freed:
@@ -83,8 +80,7 @@ class OffloadGate(Gate):
         def done(error: str | None, results: list[Any]) -> None:
             if error:
                 logger.warning("A cache tier failed, so some tokens will be computed again: {}", error)
-            self._posted.append(partial(then, results))
-            self._scheduler.wake()
+            self._post(then, results)
 
         self._executor.begin(job, done)
 
@@ -105,9 +101,8 @@ class OffloadGate(Gate):
         cached, position = pool.lookup(seq), pool.lookup(seq, found)
         if position <= cached:
             return False
-        pinned, missing = pool.lend(seq, position)
-        missing = {place: key for place, key in missing.items() if key not in pool.host}
-        fits = sum(pool.groups[group].width for group, _ in missing) <= pool.available
+        pinned, missing = self._lend(seq, position)
+        fits = self._has_room(missing)
         if shared := next((key for key in missing.values() if key in self._arriving), None):
             self._arriving[shared].append(seq)
         elif not (fits and self._pays(position - cached, sum(found[key] for key in missing.values()))):
@@ -122,8 +117,7 @@ class OffloadGate(Gate):
         pinned |= {place: pool.set_aside(place[0]) for place in missing}
         job = FetchPages([Page(_name(key), pool.blocks_of(pinned[place])) for place, key in missing.items()])
         # What the blocks held may first have to move to swap space, with the next plan.
-        self._posted.append(partial(self._begin, job, partial(self._fetched, waiting, pinned, missing)))
-        self._scheduler.wake()
+        self._post(self._begin, job, partial(self._fetched, waiting, pinned, missing))
         return True
 
     def _pays(self, tokens: int, fetch_seconds: float) -> bool:

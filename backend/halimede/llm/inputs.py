@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
-from halimede.protocol import schema
+from halimede.protocol import schema, validation
 from halimede.protocol.errors import InvalidRequest
 from halimede.protocol.params import SamplingParams
 
@@ -59,4 +59,4 @@ def generate_request(fields: dict[str, Any], params: SamplingParams | None, stre
         "return_prompt": True,
         "return_weight_versions": True,
     }
-    return schema.validate(schema.GenerateRequest, fields | own)
+    return validation.validate(schema.GenerateRequest, fields | own)

@@ -30,7 +30,7 @@ from halimede.llm.outputs import (
     request_output,
 )
 from halimede.llm.stream import RequestStream
-from halimede.protocol import schema
+from halimede.protocol import schema, validation
 from halimede.protocol.errors import ErrorKind, InvalidRequest, RequestError, numbered
 from halimede.protocol.params import BeamSearchParams, SamplingParams
 
@@ -164,7 +164,9 @@ class LLM:
     def tokenize(self, prompt: str | Conversation, **options: Any) -> list[int]:
         """The ids that `generate` would use for a text, or `chat` for a conversation."""
         fields = {"prompts": [prompt]} if isinstance(prompt, str) else {"messages": prompt}
-        return self.frontend.inputs.prompts(schema.validate(schema.TokenizeRequest, fields | options))[0][1].token_ids
+        return self.frontend.inputs.prompts(validation.validate(schema.TokenizeRequest, fields | options))[0][
+            1
+        ].token_ids
 
     def detokenize(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return self.frontend.inputs.detokenize(list(token_ids), skip_special_tokens)
@@ -242,7 +244,7 @@ class LLM:
         requests = []
         for index, fields in enumerate(batch):
             with numbered(index, len(batch)):
-                requests.append(schema.validate(schema.PoolRequest, fields | {"task": task, "return_prompt": True}))
+                requests.append(validation.validate(schema.PoolRequest, fields | {"task": task, "return_prompt": True}))
         with closing(self._run(requests)) as running:
             done: Iterator[_Read] = tqdm(running, total=len(requests)) if use_tqdm else running
             responses = {index: response for index, response, _ in done}

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from halimede.protocol import schema
+from halimede.protocol import schema, validation
 from halimede.serving.client import Client
 
 
@@ -28,5 +28,5 @@ def content_part(argument: str) -> dict[str, Any]:
 
 def stream_answer(client: Client, parts: list[dict[str, Any]], sampling: dict[str, Any]) -> Iterator[str]:
     fields = {"messages": [{"role": "user", "content": parts}], "sampling": sampling, "stream": True}
-    for reply in client.call(schema.validate(schema.GenerateRequest, fields)):
+    for reply in client.call(validation.validate(schema.GenerateRequest, fields)):
         yield "".join(choice["text"] for choice in reply["choices"])

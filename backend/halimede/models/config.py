@@ -2,10 +2,10 @@
 
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
 from halimede.kernels.layers import Activation, DeltaShape
-from halimede.protocol.errors import LoadError, first_problem
+from halimede.protocol.validation import validating
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -45,10 +45,8 @@ class ModelConfig(BaseModel):
     @classmethod
     def read(cls: type[S], config: dict[str, Any]) -> S:
         given = {key: value for key, value in config.items() if value is not None or key in cls.nullable}
-        try:
+        with validating("config.json"):
             return cls.model_validate(given)
-        except ValidationError as error:
-            raise LoadError(": ".join(filter(None, ("config.json", *first_problem(error))))) from None
 
     @model_validator(mode="after")
     def _complete(self) -> "ModelConfig":

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from halimede.processing import schemas, wide_objects
+from halimede.processing import wide_objects
+from halimede.processing.enforcement import enforceable
 from halimede.processing.in_string import in_json_string
 from halimede.processing.wide_objects import quoted
 from halimede.protocol.errors import InvalidRequest
 from halimede.protocol.params import StructuredOutputs
-from halimede.protocol.schema import GRAMMAR_KEYWORD, read_object
+from halimede.protocol.schema import GRAMMAR_KEYWORD
+from halimede.protocol.validation import read_object
 
 MAX_SCHEMA_CHARACTERS = 100_000  # also of a pattern, and of all choices together
 MAX_SCHEMA_DEPTH = 64  # levels of JSON nesting
@@ -67,7 +69,7 @@ class Lark:
         """The schema has been through `check_schemas`."""
         if rule := self._text_under_a_grammar(schema):
             return rule
-        rewritten = schemas.enforceable(schema) if isinstance(schema, dict) else schema
+        rewritten = enforceable(schema) if isinstance(schema, dict) else schema
         whole = rewritten if isinstance(rewritten, dict) else {"allOf": [rewritten]}
         return wide_objects.write(whole, self, self._json_by_llguidance)
 

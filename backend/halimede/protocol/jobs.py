@@ -5,12 +5,25 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 
 from msgspec import Struct
 
+from halimede.protocol.errors import LoadError
 from halimede.protocol.weights import WeightUpdate
 
 Result = TypeVar("Result")
 
 JobDone = Callable[[str | None, list[Result]], None]
 """Takes the cause if the job failed, and else each rank's result."""
+
+
+def answer(work: Callable[[], Result], done: JobDone[Result]) -> None:
+    """Does one rank's part of a job. Whatever goes wrong fails only that job."""
+    try:
+        result = work()
+    except LoadError as error:
+        done(str(error), [])
+    except Exception as error:
+        done(f"{type(error).__name__}: {error!s:.400}", [])
+    else:
+        done(None, [result])
 
 
 class Job(Struct, Generic[Result], tag=True):

@@ -5,16 +5,12 @@ A failure is a RequestError. `wire` encodes all three.
 """
 
 import base64
-import functools
-import inspect
 import struct
-from collections.abc import Callable
-from typing import Annotated, Any, Literal, TypedDict, TypeVar, cast
+from typing import Annotated, Any, Literal, TypedDict
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator, validate_call
-from pydantic_core import from_json
+from pydantic import ConfigDict, Field, StrictInt, model_validator
 
-from halimede.protocol.errors import InvalidRequest, first_problem
+from halimede.protocol.errors import InvalidRequest
 from halimede.protocol.histogram import Counts
 from halimede.protocol.params import SamplingParams, StrictModel
 
@@ -31,8 +27,6 @@ MAX_JSON_BYTES = 64 << 20
 GRAMMAR_KEYWORD = "x-lark-grammar"  # in the schema of a tool's only parameter, which is a string
 VIDEO_PARTS = ("video_url", "input_video", "video")  # the types of content parts that hold one
 
-Model = TypeVar("Model", bound=BaseModel)
-Method = TypeVar("Method", bound=Callable[..., Any])
 TokenIds = Annotated[list[StrictInt], Field(max_length=MAX_TOKEN_IDS, fail_fast=True)]
 Objects = Annotated[list[dict[str, Any]], Field(max_length=MAX_MESSAGES, fail_fast=True)]
 RequestId = Annotated[str, Field(min_length=16, max_length=128)]  # random, so that no other caller can guess it
@@ -418,58 +412,6 @@ def read_vector(text: str) -> list[float]:
     """One of a response's `vectors`."""
     data = base64.b64decode(text)
     return list(struct.unpack(f"<{len(data) // 4}f", data))
-
-
-def validate(model: type[Model], values: Any) -> Model:
-    """`values` as a model, or an InvalidRequest that names the field."""
-    try:
-        return model.model_validate(values)
-    except ValidationError as error:
-        cause = error.errors(include_url=False)[0].get("ctx", {}).get("error")
-        if isinstance(cause, InvalidRequest):
-            raise cause from None
-        field, message = first_problem(error)
-        # A union's branch, such as "list[int]" or "str", is part of pydantic's path but not of the caller's JSON.
-        path = [part for part in field.split(".") if "[" not in part and part not in ("str", "int", "bool")]
-        raise InvalidRequest(".".join(path) or "request", message) from None
-
-
-def checked(method: Method) -> Method:
-    """Has a method's arguments validated by their annotations. A wrong one raises InvalidRequest."""
-    names, validating = list(inspect.signature(method).parameters), validate_call(method)
-
-    @functools.wraps(method)
-    def call(self: Any, /, *arguments: Any, **named: Any) -> Any:
-        if unknown := sorted(named.keys() - names[1:]):
-            raise InvalidRequest(unknown[0][:80], "is not supported")
-        try:
-            return validating(self, **dict(zip(names[1:], arguments, strict=False)), **named)
-        except ValidationError as error:
-            raise InvalidRequest(*first_problem(error)) from None
-
-    return cast(Method, call)
-
-
-def read_object(data: bytes | str, field: str) -> dict[str, Any]:
-    """A JSON object. The parser bounds nesting and refuses lone surrogates, which nothing later could encode."""
-    if len(data) > MAX_JSON_BYTES:
-        raise InvalidRequest(field, f"is {len(data)} bytes long, and the limit is {MAX_JSON_BYTES}")
-    try:
-        values = from_json(data.removeprefix(b"\xef\xbb\xbf") if isinstance(data, bytes) else data)
-    except ValueError as error:
-        raise InvalidRequest(field, f"is not valid JSON: {error}") from None
-    if not isinstance(values, dict):
-        raise InvalidRequest(field, "must be a JSON object")
-    return values
-
-
-def read_arguments(text: str) -> dict[str, Any]:
-    """A call's arguments, whatever a model made of them: of those that were cut off, what had been written."""
-    try:
-        values = from_json(text or "{}", allow_partial="trailing-strings", allow_inf_nan=False)
-    except (ValueError, TypeError):
-        values = None
-    return values if isinstance(values, dict) else {"_unparsed": text}
 
 
 def count_values(response: Response) -> int:

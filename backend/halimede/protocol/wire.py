@@ -4,7 +4,8 @@ from pydantic_core import to_json
 
 from halimede.protocol import large_json
 from halimede.protocol.errors import ErrorKind, InvalidRequest, RequestError
-from halimede.protocol.schema import INPUT_NAME, REQUESTS, VERSION, AnyRequest, Response, read_object, validate
+from halimede.protocol.schema import INPUT_NAME, REQUESTS, VERSION, AnyRequest, Response
+from halimede.protocol.validation import read_object, validate
 
 
 def encode_request(request: AnyRequest) -> bytes:

@@ -1,13 +1,12 @@
 """Fills one rank's LoRA slots, on a thread beside the steps."""
 
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 from halimede.kernels.staging import select_device
 from halimede.models.weights.adapter import AdapterWeights, module_of
-from halimede.protocol.errors import LoadError
-from halimede.protocol.jobs import JobDone, LoadAdapter
+from halimede.protocol.jobs import JobDone, LoadAdapter, answer
 from halimede.runner.model import Model
 
 
@@ -22,27 +21,23 @@ class AdapterLoader:
 
     def load(self, job: LoadAdapter, done: JobDone[list[str]]) -> None:
         try:
-            self._thread.submit(self._load, job, done)
+            self._thread.submit(answer, partial(self._load, job), done)
         except RuntimeError:
             done("the engine is shutting down", [])
 
     def close(self) -> None:
         self._thread.shutdown()
 
-    def _load(self, job: LoadAdapter, done: JobDone[list[str]]) -> None:
-        try:
-            adapter = self._read(Path(job.path), job.digest)
-            if self._head is not None:
-                head = adapter.head(self._head)
-                if job.slot is not None:
-                    self._heads[job.slot] = head
-            for lora in self._loras:
-                pairs = adapter.cut(lora)
-                if job.slot is None:
-                    adapter.check_table(lora)
-                else:  # on a device, the copies queue before any step that will read them
-                    lora.store(job.slot, pairs)
-        except Exception as error:
-            done(str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}", [])
-        else:
-            done(None, [sorted(adapter.pairs.keys() - self._modules)])
+    def _load(self, job: LoadAdapter) -> list[str]:
+        adapter = self._read(Path(job.path), job.digest)
+        if self._head is not None:
+            head = adapter.head(self._head)
+            if job.slot is not None:
+                self._heads[job.slot] = head
+        for lora in self._loras:
+            pairs = adapter.cut(lora)
+            if job.slot is None:
+                adapter.check_table(lora)
+            else:  # on a device, the copies queue before any step that will read them
+                lora.store(job.slot, pairs)
+        return sorted(adapter.pairs.keys() - self._modules)

@@ -9,7 +9,7 @@ from halimede.config.checkpoint import open_checkpoint
 from halimede.config.engine import EngineConfig
 from halimede.processing.input_processor import InputProcessor
 from halimede.processing.output_processor import OutputProcessor
-from halimede.protocol import schema
+from halimede.protocol import schema, validation
 from halimede.protocol.request import EngineOutput, FinishReason
 from tests.checkpoints import edit_json
 from tests.llm.scripted import END, write_folder
@@ -44,7 +44,7 @@ class Model:
         self.encode = lambda text: self.inputs.tokenizer.encode(text, False)
 
     def request(self, **fields):
-        return schema.validate(schema.GenerateRequest, {"messages": [USER], "stream": True} | fields)
+        return validation.validate(schema.GenerateRequest, {"messages": [USER], "stream": True} | fields)
 
     def prompt(self, messages, **fields):
         return self.inputs.prompts(self.request(messages=messages, **fields))[0][0]

@@ -1,4 +1,4 @@
-"""One replica's transfers. To its scheduler, another server's pages are a prefix hit that arrives later.
+"""One replica's transfers of pages to and from other servers.
 
 The pool is touched only on the scheduler's thread, and the network only on the connector's loop.
 """
@@ -7,19 +7,18 @@ import asyncio
 import time
 import zlib
 from collections import deque
-from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import msgspec
 from loguru import logger
 
 from halimede.config.kv_transfer import TransferSettings
 from halimede.engine.blocks import Place
-from halimede.engine.gate import Gate, run_job
+from halimede.engine.fetching import FetchingGate
+from halimede.engine.gate import run_job
 from halimede.engine.kv_transfer.bootstrap import (
     BootstrapClient,
     BootstrapServer,
@@ -48,7 +47,7 @@ class _Pull:
     began: float = 0.0
 
 
-class TransferGate(Gate):
+class TransferGate(FetchingGate):
     def __init__(
         self,
         settings: TransferSettings,
@@ -60,8 +59,7 @@ class TransferGate(Gate):
         totals: EngineStats,
     ) -> None:
         self._settings, self._loop, self._server, self._client = settings, loop, server, client
-        self._scheduler, self._pool, self._executor, self._totals = scheduler, scheduler.pool, executor, totals
-        self._posted: deque[Callable[[], None]] = deque()
+        super().__init__(scheduler, executor, totals)
         self._claimed: deque[tuple[_Pull, LeaseOffer]] = deque()  # waiting for room
         self._arriving: set[Key] = set()
         self._settled: list[Sequence] = []
@@ -83,8 +81,7 @@ class TransferGate(Gate):
         return wanted
 
     def poll(self) -> list[Sequence]:
-        for _ in range(len(self._posted)):
-            self._posted.popleft()()
+        self._run_posted()
         # Pages that have arrived are not pinned, so their sequences start before room is made for more.
         while self._claimed and not (self._settled or self._scheduler.waiting) and self._make_room(*self._claimed[0]):
             self._claimed.popleft()
@@ -108,11 +105,6 @@ class TransferGate(Gate):
             task.cancel()
         with suppress(RuntimeError):  # a step thread that was left behind may outlive the loop
             self._loop.call_soon_threadsafe(self._server.revoke, self)
-
-    def _post(self, work: Callable[..., None], *arguments: Any) -> None:
-        """Have the scheduler's thread do this, before its next step."""
-        self._posted.append(partial(work, *arguments))
-        self._scheduler.wake()
 
     def _end_lease(self, pinned: dict[Place, int], expired: bool) -> None:
         self._pool.give_back(pinned)
@@ -147,10 +139,8 @@ class TransferGate(Gate):
             return True
         if not pool.fits(seq, pool.lookup(seq)):
             return False
-        pinned, missing = pool.lend(seq, pool.resume_point(seq.prompt_length))
-        missing = {place: key for place, key in missing.items() if key not in pool.host}
-        needed = sum(pool.groups[group].width for group, _ in missing)
-        if needed > pool.available or not self._arriving.isdisjoint(missing.values()):
+        pinned, missing = self._lend(seq, pool.resume_point(seq.prompt_length))
+        if not self._has_room(missing) or not self._arriving.isdisjoint(missing.values()):
             pool.give_back(pinned)
             return False
         pull.pinned, theirs = pinned, {(group, place): blocks for group, place, blocks in offer.pages}

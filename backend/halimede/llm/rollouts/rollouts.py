@@ -17,7 +17,7 @@ from halimede.llm.rollouts.staging import StagedWeights, StoredNames, checked_up
 from halimede.protocol.errors import InvalidRequest, LoadError
 from halimede.protocol.jobs import ClearPages, JoinTrainer, ReceiveTensors
 from halimede.protocol.params import StrictModel
-from halimede.protocol.schema import checked
+from halimede.protocol.validation import checked
 
 Version = Annotated[str, Field(min_length=1, max_length=256, coerce_numbers_to_str=True)]
 Dtype = Literal["float32", "float16", "bfloat16", "float8_e4m3fn", "int8", "uint8", "int32", "int64"]
@@ -32,7 +32,7 @@ class InitInfo(StrictModel):
 
 
 class UpdateInfo(StrictModel):
-    names: list[str] = Field(min_length=1)
+    names: list[str]
     dtype_names: list[Dtype]
     shapes: list[list[Annotated[int, Field(ge=0, lt=2**31)]]]
     packed: Literal[False] = False
@@ -118,7 +118,11 @@ class Rollouts:
 
     @checked
     def receive_weights(self, update_info: UpdateInfo) -> None:
-        """It blocks while the trainer broadcasts them."""
+        """It blocks while the trainer broadcasts them. A list of none only asks whether a trainer is still joined."""
+        if not update_info.names:
+            with self._lock:
+                self._engine.on_every_replica(lambda _: ReceiveTensors([], None, None))
+            return
         listed = list(zip(update_info.names, map(str, update_info.dtype_names), update_info.shapes, strict=True))
 
         def receive(folder: Path) -> None:

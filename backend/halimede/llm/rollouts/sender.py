@@ -6,13 +6,13 @@ from typing import Any
 
 import httpx
 import torch
-from pydantic import ValidationError
 
 from halimede.kernels.weights.formats import dtype_name
 from halimede.llm.rollouts.rollouts import UpdateInfo
 from halimede.parallel.store import serve_store
 from halimede.parallel.trainer_group import TIMEOUT, TrainerGroup
-from halimede.protocol.errors import LoadError, first_problem
+from halimede.protocol.errors import LoadError
+from halimede.protocol.validation import validating
 
 
 class WeightSender:
@@ -27,30 +27,24 @@ class WeightSender:
         headers = {"authorization": f"Bearer {admin_key}"} if admin_key else {}
         self._http = httpx.Client(base_url=url, headers=headers, timeout=None, trust_env=False)
         self._thread = ThreadPoolExecutor(1, "halimede-sender")
-        about = self._call("GET", "/get_world_size")
-        wanted, size = "nccl" if torch.device(device).type == "cuda" else "gloo", about["world_size"] + 1
-        if (backend := self._call("GET", "/weight_info")["backend"]) != wanted:
-            raise LoadError(f"this needs {wanted}, and the server's --weight-transfer-config gives {backend}")
-        store, port = serve_store(address, TIMEOUT)
-        info = {"master_address": address, "master_port": port, "rank_offset": 1, "world_size": size}
-        joined = self._thread.submit(self._call, "POST", "/init_weight_transfer_engine", {"init_info": info})
-        self._group = TrainerGroup(store, address, 0, size, torch.device(device))
-        joined.result()
+        self._address, self._device = address, torch.device(device)
+        self._join()
 
     def send(
         self, named_tensors: Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]], version: str | None = None
     ) -> str:
         """Returns the new weights' version once they serve."""
         tensors = dict(named_tensors)
-        info = {
-            "names": list(tensors),
-            "dtype_names": [dtype_name(tensor.dtype) for tensor in tensors.values()],
-            "shapes": [list(tensor.shape) for tensor in tensors.values()],
-        }
+        if not tensors:
+            raise LoadError("there are no tensors to send")
+        info = _describe(tensors)
+        # The server's refusals of these two would be read only after the broadcast had timed out.
+        with validating():
+            UpdateInfo.model_validate(info)
         try:
-            UpdateInfo.model_validate(info)  # the server's refusal would be read only after the broadcast had timed out
-        except ValidationError as error:
-            raise LoadError(": ".join(first_problem(error))) from None
+            self._call("POST", "/update_weights", {"update_info": _describe({})})
+        except LoadError:  # it was restarted or upgraded, or the last transfer failed
+            self._join()
         self._call("POST", "/start_weight_update")
         received = self._thread.submit(self._call, "POST", "/update_weights", {"update_info": info})
         try:
@@ -64,8 +58,27 @@ class WeightSender:
         self._thread.shutdown()
         self._http.close()
 
+    def _join(self) -> None:
+        size = self._call("GET", "/get_world_size")["world_size"] + 1
+        wanted = "nccl" if self._device.type == "cuda" else "gloo"
+        if (backend := self._call("GET", "/weight_info")["backend"]) != wanted:
+            raise LoadError(f"this needs {wanted}, and the server's --weight-transfer-config gives {backend}")
+        store, port = serve_store(self._address, TIMEOUT)
+        info = {"master_address": self._address, "master_port": port, "rank_offset": 1, "world_size": size}
+        joined = self._thread.submit(self._call, "POST", "/init_weight_transfer_engine", {"init_info": info})
+        self._group = TrainerGroup(store, self._address, 0, size, self._device)
+        joined.result()
+
     def _call(self, method: str, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
         reply = self._http.request(method, path, json=body)
         if not reply.is_success:
             raise LoadError(f"{path} answered {reply.status_code}: {reply.text:.1000}")
         return reply.json()
+
+
+def _describe(tensors: Mapping[str, torch.Tensor]) -> dict[str, list[Any]]:
+    return {
+        "names": list(tensors),
+        "dtype_names": [dtype_name(tensor.dtype) for tensor in tensors.values()],
+        "shapes": [list(tensor.shape) for tensor in tensors.values()],
+    }

@@ -5,7 +5,8 @@ from typing import Any
 
 from halimede.protocol.errors import InvalidRequest
 from halimede.protocol.media import Video
-from halimede.protocol.schema import VIDEO_PARTS, read_arguments
+from halimede.protocol.schema import VIDEO_PARTS
+from halimede.protocol.validation import read_arguments
 
 Message = dict[str, Any]
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from halimede.processing import schemas
+from halimede.processing.enforcement import flat_properties
 from halimede.processing.lark import Lark
 from halimede.processing.replies import values
 from halimede.processing.replies.reader import GAP, SPACE, Reader, Reading, loose
@@ -141,7 +142,7 @@ class _Pairs(Arguments):
     def rule(self, lark: Lark, function: Function) -> str:
         """In the schema's order. `first` is what may come while none has been written, and `rest` once one has."""
         first = rest = lark.literal(self.closing)
-        properties, required = schemas.flat_properties(function.parameters)
+        properties, required = flat_properties(function.parameters)
         for key, schema in reversed(properties.items()):
             if schema is False and key not in required:
                 continue

@@ -24,7 +24,7 @@ from halimede.config.kv_transfer import TransferSettings, has_rdma
 from halimede.kernels.staging import select_device, upload
 from halimede.kernels.weights.formats import dtype_name
 from halimede.protocol.errors import LoadError
-from halimede.protocol.jobs import CacheDescription, DescribeCache, JobDone, ReceiveBlocks
+from halimede.protocol.jobs import CacheDescription, DescribeCache, JobDone, ReceiveBlocks, answer
 from halimede.runner.kv_transfer.cache_map import CacheMap, Move, map_cache, plan_moves
 from halimede.runner.loading.native import NativeModel
 from halimede.runner.step.base import Step
@@ -123,17 +123,14 @@ class CacheLink:
         done(None, [self._description])
 
     def receive(self, job: ReceiveBlocks, done: JobDone[int]) -> None:
-        def work(queued_at: float) -> None:
-            try:
-                if time.monotonic() - max(queued_at, self._moved_at) > self._settings.timeout:
-                    raise TimeoutError("earlier transfers have stalled")
-                size = self._receive(job)
-            except Exception as error:
-                done(str(error) or type(error).__name__, [])
-            else:
-                done(None, [size])
+        queued_at = time.monotonic()
 
-        self._workers.submit(work, time.monotonic())
+        def work() -> int:
+            if time.monotonic() - max(queued_at, self._moved_at) > self._settings.timeout:
+                raise TimeoutError("earlier transfers have stalled")
+            return self._receive(job)
+
+        self._workers.submit(answer, work, done)
 
     def close(self) -> None:
         """Mooncake stops, with its listeners, before the memory that it reads and writes can go."""

@@ -1,7 +1,7 @@
 """One rank's side of the cache tiers. Fetches have a thread of their own, so that none waits behind a write."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from halimede.config.engine import EngineConfig
 from halimede.kernels.staging import select_device
-from halimede.protocol.jobs import ClearPages, FetchPages, FindPages, JobDone, PageCosts, StorePages
+from halimede.protocol.jobs import ClearPages, FetchPages, FindPages, JobDone, PageCosts, StorePages, answer
 from halimede.runner.offload.copies import PageCopies, StagedCopies
 from halimede.runner.offload.disk import DiskTier
 from halimede.runner.offload.tier import HostTier, Parts, Tier
@@ -37,16 +37,16 @@ class OffloadWorker:
         self._writer = ThreadPoolExecutor(1, "halimede-store", **start)
 
     def find(self, job: FindPages, done: JobDone[PageCosts]) -> None:
-        self._finder.submit(_answer, partial(self._find, job), done)
+        self._finder.submit(answer, partial(self._find, job), done)
 
     def fetch(self, job: FetchPages, done: JobDone[int]) -> None:
-        self._reader.submit(_answer, partial(self._fetch, job, self._incoming.mark()), done)
+        self._reader.submit(answer, partial(self._fetch, job, self._incoming.mark()), done)
 
     def store(self, job: StorePages, done: JobDone[int]) -> None:
-        self._writer.submit(_answer, partial(self._store, job, self._outgoing.mark()), done)
+        self._writer.submit(answer, partial(self._store, job, self._outgoing.mark()), done)
 
     def clear(self, job: ClearPages, done: JobDone[int]) -> None:
-        self._writer.submit(_answer, self._clear, done)
+        self._writer.submit(answer, self._clear, done)
 
     def close(self) -> None:
         """What was to be stored is stored."""
@@ -106,12 +106,3 @@ class OffloadWorker:
         for tier in self._tiers:
             tier.clear()
         return 0
-
-
-def _answer(work: Callable[[], Any], done: JobDone[Any]) -> None:
-    try:
-        result = work()
-    except Exception as error:  # such as running out of memory, which costs only these pages
-        done(f"{type(error).__name__}: {error!s:.300}", [])
-    else:
-        done(None, [result])

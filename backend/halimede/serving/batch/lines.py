@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from halimede.config.text import ENCODING_FLAG, read_text, reading
-from halimede.protocol import schema
+from halimede.protocol import validation
 from halimede.protocol.errors import InvalidRequest
 from halimede.serving.batch.origin import Provenance
 from halimede.serving.dialects.routes import BY_PATH
@@ -72,7 +72,7 @@ def read_lines(path: Path, encoding: str | None) -> list[Line]:
 
 
 def _read_line(line: Line, text: str) -> None:
-    given = schema.read_object(text, "the request")
+    given = validation.read_object(text, "the request")
     if not isinstance(given.get("custom_id"), str):
         raise InvalidRequest("custom_id", "must be a string")
     line.custom_id, line.url, line.body = given["custom_id"], str(given.get("url")), given.get("body")

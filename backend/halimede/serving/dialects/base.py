@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any, Generic, TypeVar
 
-from halimede.protocol import schema
+from halimede.protocol import schema, validation
 from halimede.protocol.errors import RequestError
 
 Request = TypeVar("Request", bound=schema.AnyRequest)
@@ -22,6 +22,6 @@ class Dialect(ABC, Generic[Request, Written]):
 
     def parse(self, kind: type[Request], fields: dict[str, Any]) -> None:
         try:
-            self.request = schema.validate(kind, fields)
+            self.request = validation.validate(kind, fields)
         except RequestError as error:
             raise error.renamed(self.names) from None

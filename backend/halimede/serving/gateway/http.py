@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from halimede.protocol import schema
+from halimede.protocol import validation
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.protocol.large_json import HEAVY_BYTES
 from halimede.serving.dialects.routes import Kind, dialect_for
@@ -84,7 +84,7 @@ async def read_body(request: Request, optional: bool = False) -> tuple[dict[str,
     if optional and not body:
         return {}, False
     heavy = len(body) > HEAVY_BYTES
-    return await aside(heavy, schema.read_object, bytes(body), "body"), heavy
+    return await aside(heavy, validation.read_object, bytes(body), "body"), heavy
 
 
 async def aside(heavy: bool, work: Callable[..., T], *arguments: Any) -> T:

@@ -8,7 +8,7 @@ from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from halimede.protocol import schema
+from halimede.protocol import schema, validation
 from halimede.protocol.errors import InvalidRequest
 from halimede.serving.gateway.http import read_body
 from halimede.serving.gateway.models import Models
@@ -58,7 +58,7 @@ class RolloutRoutes:
         body = (await read_body(request, optional=True))[0]
         arguments |= _reload_arguments(body) if route.action == "reload_weights" else body
         fields = {"action": route.action, "arguments": arguments, "key": self._admin_key}
-        async with aclosing(served.client.call(schema.validate(schema.ControlRequest, fields))) as replies:
+        async with aclosing(served.client.call(validation.validate(schema.ControlRequest, fields))) as replies:
             return JSONResponse(route.reply((await anext(replies))["result"]))
 
 

@@ -12,7 +12,7 @@ import yaml
 from loguru import logger
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
 
-from halimede.config.text import read_text, reading
+from halimede.config.text import parsing_yaml, read_text, reading
 from halimede.protocol.errors import LoadError, did_you_mean
 
 MAX_FILE_BYTES = 4 << 20
@@ -96,12 +96,8 @@ def digest_of(key: bytes) -> bytes:
 
 def _read_tenants(text: str, given: dict[bytes, Tenant]) -> dict[bytes, Tenant]:
     """Raises ValueError. Its text quotes no value, since any may be a key."""
-    try:
+    with parsing_yaml(secret=True):
         root = yaml.compose(text, yaml.BaseLoader)
-    except yaml.MarkedYAMLError as error:
-        raise ValueError(f"line {error.problem_mark.line + 1 if error.problem_mark else 1}: not valid YAML") from None
-    except (yaml.YAMLError, RecursionError):
-        raise ValueError("not valid YAML") from None
     if not isinstance(root, yaml.SequenceNode):
         raise ValueError("must be a list of tenants, each with a name and keys; [] means none")
     found, names = dict(given), set[str]()

@@ -10,7 +10,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb
 
-from halimede.protocol import schema, wire
+from halimede.protocol import schema, validation, wire
 from halimede.protocol.errors import ErrorKind, RequestError
 from halimede.serving.dialects.triton.tensorrt import TensorRTDialect
 from halimede.serving.triton import tensorrt_tensors, tensors
@@ -46,7 +46,7 @@ class ThinModel:
             try:
                 if len(self._open) >= MAX_OPEN:
                     raise RequestError(ErrorKind.OVERLOADED, f"{MAX_OPEN} requests are open")
-                options = schema.read_object(request.parameters() or "{}", "parameters")
+                options = validation.read_object(request.parameters() or "{}", "parameters")
                 dialect = TensorRTDialect(
                     read_inputs(request), {"timeout": request.timeout() / 1e6 or None} | options, self._layout
                 )

@@ -5,7 +5,7 @@ import secrets
 
 from pydantic_core import to_json
 
-from halimede.protocol import schema
+from halimede.protocol import schema, validation
 from halimede.protocol.errors import InvalidRequest
 from halimede.serving.dialects.anthropic.prompt import read_prompt
 from halimede.serving.dialects.blocks import BlockDialect, ContentBlock
@@ -97,7 +97,7 @@ class Messages(BlockDialect):
 
     def _block(self, block: ContentBlock) -> Json:
         if block.kind == "call":
-            arguments = schema.read_arguments(block.text)
+            arguments = validation.read_arguments(block.text)
             return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
         if block.kind == "reasoning":
             return {"type": "thinking", "thinking": block.text, "signature": _signature(block)}

@@ -7,7 +7,7 @@ from abc import abstractmethod
 from pydantic import BaseModel
 from pydantic_core import to_json
 
-from halimede.protocol import schema
+from halimede.protocol import schema, validation
 from halimede.protocol.errors import InvalidRequest
 from halimede.protocol.params import StrictModel
 from halimede.serving.dialects.fields import REQUEST_FIELDS, read_format, taken
@@ -40,7 +40,7 @@ class Generation(HttpDialect[schema.GenerateRequest]):
         """`fields` are the request's so far. Whatever is left of `body` at the end must be a sampling setting."""
         if isinstance(body.get("stream_options"), dict) and not body["stream_options"].get("include_obfuscation"):
             body["stream_options"].pop("include_obfuscation", None)
-        self.options = options = schema.validate(ResponseOptions, taken(body, *ResponseOptions.model_fields))
+        self.options = options = validation.validate(ResponseOptions, taken(body, *ResponseOptions.model_fields))
         fields |= taken(body, *REQUEST_FIELDS, "return_weight_versions")
         for name in ("max_new_tokens", "max_completion_tokens"):
             if name in body:

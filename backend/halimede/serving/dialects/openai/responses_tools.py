@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from halimede.protocol import schema
+from halimede.protocol import schema, validation
 from halimede.protocol.errors import InvalidRequest
 from halimede.serving.dialects.fields import members, objects, string
 from halimede.serving.dialects.http import Json
@@ -19,7 +19,7 @@ class Tool(NamedTuple):
     def call(self, arguments: str, whole: bool) -> Json:
         """The fields of its item in the output."""
         if self.kind == SEARCH:
-            found = schema.read_arguments(arguments) if whole else {}
+            found = validation.read_arguments(arguments) if whole else {}
             return {"type": "tool_search_call", "execution": "client", "arguments": found}
         named = {"name": self.name} | ({"namespace": self.namespace} if self.namespace else {})
         if self.kind == "custom":
@@ -29,7 +29,7 @@ class Tool(NamedTuple):
 
 def _input_of(arguments: str) -> str:
     """Whatever the model called its one parameter. Anything else reaches the caller as it was written."""
-    values = list(schema.read_arguments(arguments).values())
+    values = list(validation.read_arguments(arguments).values())
     return values[0] if len(values) == 1 and isinstance(values[0], str) else arguments
 
 

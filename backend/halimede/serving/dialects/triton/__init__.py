@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from halimede.config.engine import EngineConfig
-from halimede.protocol import schema
+from halimede.protocol import schema, validation
 from halimede.protocol.errors import InvalidRequest
 from halimede.serving.dialects.base import Dialect
 from halimede.serving.dialects.triton.embedding import EmbeddingDialect
@@ -30,16 +30,16 @@ def read_request(
         _allow_only(inputs, EMBEDDING_INPUT, "return_num_input_tokens", "return_num_output_tokens")
         return EmbeddingDialect(inputs, timeout)
     if task != "generate" and schema.INPUT_NAME not in inputs:
-        return VectorsDialect(inputs, schema.read_object(parameters or "{}", "parameters"), timeout, task)
+        return VectorsDialect(inputs, validation.read_object(parameters or "{}", "parameters"), timeout, task)
     prompts = [name for name in ("INPUT_IDS", "input_ids", "text_input", schema.INPUT_NAME) if name in inputs]
     if len(prompts) != 1:
         raise InvalidRequest("inputs", f"give exactly one of INPUT_IDS, input_ids, text_input and {schema.INPUT_NAME}")
     if schema.INPUT_NAME in inputs:
         _allow_only(inputs, schema.INPUT_NAME)
-        return NativeDialect(inputs, timeout, schema.read_object(parameters or "{}", "parameters"))
-    options = {"timeout": timeout} | schema.read_object(parameters or "{}", "parameters")
+        return NativeDialect(inputs, timeout, validation.read_object(parameters or "{}", "parameters"))
+    options = {"timeout": timeout} | validation.read_object(parameters or "{}", "parameters")
     if given := scalar(inputs, "sampling_parameters"):
-        options |= schema.read_object(given, "sampling_parameters")
+        options |= validation.read_object(given, "sampling_parameters")
     if "INPUT_IDS" in inputs:
         _allow_only(inputs, "INPUT_IDS", "sampling_parameters", *SAMPLING_INPUTS)
         return MindieDialect(inputs, options, config)

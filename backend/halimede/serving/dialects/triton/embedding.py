@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from halimede.protocol import schema
+from halimede.protocol import schema, validation
 from halimede.protocol.errors import InvalidRequest
 from halimede.serving.dialects.base import Dialect
 from halimede.serving.dialects.fields import members, one_or_many
@@ -15,7 +15,7 @@ from halimede.serving.triton.tensors import EMBEDDING_INPUT, Tensors, scalar, st
 class EmbeddingDialect(Dialect[schema.PoolRequest, Iterator[Tensors]]):
     def __init__(self, inputs: Tensors, timeout: float | None) -> None:
         self.names, self._inputs = dict.fromkeys(("prompt", "prompts"), f"{EMBEDDING_INPUT}.input"), inputs
-        given = schema.read_object(scalar(inputs, EMBEDDING_INPUT), EMBEDDING_INPUT)
+        given = validation.read_object(scalar(inputs, EMBEDDING_INPUT), EMBEDDING_INPUT)
         given = members(given, EMBEDDING_INPUT, "input", "pooling_params")
         known = "dimensions", "use_activation", "truncate_prompt_tokens", "lora_name"
         options = members(given.get("pooling_params", {}), "pooling_params", *known)

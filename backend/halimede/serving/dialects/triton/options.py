@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from halimede.protocol import schema
+from halimede.protocol import schema, validation
 from halimede.protocol.errors import InvalidRequest
 from halimede.serving.dialects.base import Dialect
 from halimede.serving.triton.tensors import Tensors
@@ -17,7 +17,7 @@ class OptionsDialect(Dialect[schema.GenerateRequest, Iterator[Tensors]]):
     def read(self, options: dict[str, Any], **fields: Any) -> None:
         for name in ("guided_decoding", "structured_outputs"):
             if isinstance(options.get(name), str):  # Triton's parameters cannot hold an object, so it comes as JSON
-                options[name] = schema.read_object(options[name], name)
+                options[name] = validation.read_object(options[name], name)
         fields |= {name: value for name in _REQUEST_OPTIONS if (value := options.pop(name, None)) is not None}
         self.parse(schema.GenerateRequest, {**fields, "sampling": options})
 
