@@ -140,8 +140,8 @@ MANY = dict.fromkeys(map(str, range(5000)), "bad")
 def test_a_flood_of_mistakes_is_not_examined_to_its_end(monkeypatch, fields):
     """Describing millions of them would hold the GIL, and so every stream, for many seconds."""
     counts, errors = [], ValidationError.errors
-    monkeypatch.setattr(schema, "first_problem", lambda error: (counts.append(len(errors(error))), ("field", "bad"))[1])
-    monkeypatch.setattr(params, "first_problem", schema.first_problem)
+    monkeypatch.setattr(params, "first_problem", lambda error: (counts.append(len(errors(error))), ("field", "bad"))[1])
+    monkeypatch.setattr(validation, "first_problem", params.first_problem)
     with pytest.raises(InvalidRequest):
         validation.validate(schema.GenerateRequest, {"prompts": ["hi"]} | fields)
     assert max(counts, default=0) <= 2

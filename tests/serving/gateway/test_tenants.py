@@ -1,5 +1,6 @@
 """Named keys, their limits, and what one tenant can see of another."""
 
+import asyncio
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,7 @@ import pytest
 
 from halimede.protocol.errors import LoadError
 from halimede.serving.gateway import tenants
+from halimede.serving.gateway.asgi import WhileConnected
 from halimede.serving.gateway.quotas import Quotas, RateLimited
 from halimede.serving.gateway.tenants import Tenant, Tenants, digest_of
 from tests.servers import wait_until
@@ -61,8 +63,26 @@ def test_past_its_requests_a_tenant_gets_429_with_openais_headers(gateway):
     assert gateway.call("sk-one").status_code == 200
 
 
-def test_outputs_count_against_the_tokens_and_a_refused_request_does_not(gateway):
-    assert gateway.call("sk-wordy", body=ASK | {"prompt": "word " * 5000}).status_code == 400
+@pytest.fixture
+def lingering(monkeypatch):
+    """Handlers return well after their client has the whole answer, as they can on a busy machine."""
+    respond = WhileConnected.__call__
+
+    async def linger(*arguments):
+        await respond(*arguments)
+        await asyncio.sleep(0.3)
+
+    monkeypatch.setattr(WhileConnected, "__call__", linger)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_one_request_after_another_is_within_a_concurrency_of_one(gateway, lingering, stream):
+    assert [gateway.call("sk-single", body=ASK | {"stream": stream}).status_code for _ in range(3)] == [200] * 3
+
+
+def test_outputs_count_against_the_tokens_and_a_refused_request_does_not(gateway, lingering):
+    overlong = gateway.call("sk-wordy", body=ASK | {"prompt": "word " * 5000})
+    assert overlong.status_code == 400 and overlong.headers["x-ratelimit-remaining-tokens"] == "12"
     assert gateway.call("sk-wordy").status_code == 200
     refused = gateway.call("sk-wordy")
     assert refused.status_code == 429 and refused.headers["x-ratelimit-remaining-tokens"] == "0"
@@ -76,7 +96,7 @@ def test_concurrency_is_given_back(gateway):
         assert gateway.call("sk-single").status_code == 429
         gateway.model.resume.set()
         assert first.result().status_code == 200
-    wait_until(lambda: gateway.call("sk-single").status_code == 200)
+    assert gateway.call("sk-single").status_code == 200
 
 
 def test_limits_refill_evenly():

@@ -63,6 +63,16 @@ class Access:
             going_on = response.get("waiting", not response["final"])
             self.progress, self.progress_at = response["progress"], now if going_on else None
 
+    def refund_if_refused(self) -> None:
+        if self.charge and self.progress is None and self.status in _NOT_TAKEN:
+            self.charge.settle(0)
+
+    def close_charge(self) -> None:
+        if self.charge:
+            self.refund_if_refused()
+            self.charge.close()
+            self.charge = None
+
     def phases(self, ended: float) -> dict[str, float]:
         """If the client left, the phase that was last heard of lasts until then."""
         if (told := self.progress) is None:
@@ -149,9 +159,12 @@ class Follow:
         async def noting(message: Message) -> None:
             if message["type"] == "http.response.start":
                 access.status = message["status"]
+                access.refund_if_refused()
                 limits = self._quotas.headers(access.tenant) if access.tenant and access.tenant.named else []
                 message = {**message, "headers": [*message.get("headers", ()), (b"x-request-id", identity), *limits]}
             await send(message)
+            if message["type"] == "http.response.body" and not message.get("more_body"):
+                access.close_charge()  # the client's next request may come before this one's handler has returned
 
         try:
             if too_long:
@@ -160,8 +173,7 @@ class Follow:
             else:
                 await self._app(scope, receive, noting)
         finally:
-            if access.charge:
-                access.charge.close(taken=access.progress is not None or access.status not in _NOT_TAKEN)
+            access.close_charge()
             self._record(scope, access)
 
     def _record(self, scope: Scope, access: Access) -> None:

@@ -57,9 +57,7 @@ class Charge:
         bucket = self.account.tokens
         bucket.used, self.tokens = max(bucket.used + tokens - self.tokens, 0), tokens
 
-    def close(self, taken: bool) -> None:
-        """A request that the engine refused costs no tokens."""
-        self.settle(self.tokens * taken)
+    def close(self) -> None:
         self.account.open -= 1
 
 
