@@ -114,7 +114,7 @@ class Fleet(Troubles):
     def holdings(self):
         busy = ("waiting", "running", "blocks_used")
         wait_until(lambda: not any(self.stats(at)[name] for at in (0, 1) for name in busy), what="idle engines")
-        time.sleep(8)  # the gateways close idle connections after 5 s
+        time.sleep(8)  # for the router to close its idle connections
         held = holdings([*(psutil.Process(each.process.pid) for each in self.servers), *self.servers[0].descendants()])
         for server in self.servers:  # but not the one on which the router keeps asking for the load
             links = (gateway := psutil.Process(server.process.pid)).net_connections()
