@@ -11,6 +11,7 @@ from loguru import logger
 
 from halimede import LLM, ErrorKind, InvalidRequest, Processor, RequestError, SamplingParams
 from halimede.engine.images import EncoderCache
+from halimede.engine.scheduler import Scheduler
 from halimede.llm.frontend import Frontend
 from halimede.models.vision.encoder import Encoder
 from halimede.processing import grammar
@@ -86,21 +87,29 @@ def test_a_prompt_is_computed_once_for_all_its_choices(tiny_model, caching):
         assert (llm.generate([PROMPT], SHORT)[0].num_cached_tokens > 0) == caching
 
 
-def test_many_choices_make_way_for_another_request_and_keep_their_tokens(llm):
+def test_many_choices_make_way_for_another_request_and_keep_their_tokens(llm, monkeypatch):
     endless = SamplingParams(n=24, seed=0, max_tokens=100_000, ignore_eos=True)
     with closing(llm.stream([5, 6], endless)) as crowd:
         next(crowd)
         wait_until(lambda: llm.engine.stats().running == 8)
         assert len(llm.generate([7, 8], SHORT, timeout=20)[0].outputs[0].token_ids) == 3
 
-    many, preempted = endless.model_copy(update={"max_tokens": 60}), llm.engine.stats().preemptions
+    many = endless.model_copy(update={"max_tokens": 60})
     alone = [output.token_ids for output in llm.generate([5, 6], many)[0].outputs]
-    with ThreadPoolExecutor(1) as thread:
-        crowd = thread.submit(llm.generate, [5, 6], many)
-        while not crowd.done():
-            llm.generate([7, 8], SHORT)
+    preempted = llm.engine.stats().preemptions
+
+    def full_and_decoding(scheduler):
+        return len(scheduler.running) == 8 and len(scheduler.running[-1].tokens) > 20
+
+    with ThreadPoolExecutor(2) as threads, Stall(monkeypatch, Scheduler, "schedule", full_and_decoding) as stall:
+        crowd = threads.submit(llm.generate, [5, 6], many)
+        assert stall.reached.acquire(timeout=20)
+        wait_until(lambda: llm.engine.stats().waiting == 16)
+        other = threads.submit(llm.generate, [7, 8], SHORT)
+        wait_until(lambda: llm.engine.stats().waiting == 17)
+    assert other.result()[0].finished
     assert [output.token_ids for output in crowd.result()[0].outputs] == alone
-    assert llm.engine.stats().preemptions > preempted
+    assert llm.engine.stats().preemptions == preempted + 1
 
 
 def test_a_timeout_runs_while_the_request_is_tokenized_or_waits_for_that(llm, monkeypatch):
