@@ -3,6 +3,7 @@
 Each output is one chain of the tiles, so a row's bits do not depend on the others' adapters.
 """
 
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -16,13 +17,13 @@ from halimede.kernels.cpu.runtime.pool import Grid
 from halimede.kernels.cpu.runtime.recording import Buffer, integers
 from halimede.kernels.cpu.runtime.simd import LANES, Ptr, as_longs, fma, load, load_first, splat, store_first, total
 from halimede.kernels.memory import lazy_bytes
-from halimede.kernels.weights.lora import COLUMNS, Lora, Pair
+from halimede.kernels.weights.lora import COLUMNS, Lora, Pair, Update
 
 if TYPE_CHECKING:
     from halimede.kernels.cpu.ops import CpuOps
 
 _JOB_ROWS = 48
-_AHEAD = 64 * LANES  # weights that are prefetched before their use
+_AHEAD = 256 * LANES  # weights that are prefetched before their use
 
 
 class PackedLora(Lora):
@@ -34,10 +35,15 @@ class PackedLora(Lora):
             [self._firsts[part] + (at - self.bounds[part]) // LANES for part, at, _ in self.tasks.tolist()],
             dtype=torch.int32,
         )
+        self.dora = integers(slots)  # whether each slot has gains and offsets, which are a quarter as many bytes as B
         shapes = (len(self.parts), self.rank // LANES, self.inputs), (self._firsts[-1], self.rank)
         sizes = [slots * torch.Size(shape).numel() * LANES for shape in shapes]
         a, b = lazy_bytes(sum(sizes) * dtype.itemsize, huge_pages=False).view(dtype).split(sizes)
         return a.view(slots, *shapes[0], LANES), b.view(slots, *shapes[1], LANES)
+
+    def store(self, slot: int, pairs: Sequence[Update | None]) -> None:
+        self.dora[slot] = any(pair is not None and pair.gains is not None for pair in pairs)
+        super().store(slot, pairs)
 
     def write(self, slot: int, part: int, a: Tensor, b: Tensor) -> None:
         self.a[slot, part] = a.view(-1, LANES, self.inputs).transpose(1, 2)
@@ -76,7 +82,7 @@ def apply(ops: "CpuOps", y: Buffer, x: Buffer, lora: Lora, scale: float = 1.0, a
     ops.launch(
         expand, Grid(rows.job_count, 1, len(lora.tasks)), y=y.tensor, stride=y.width, low=low.tensor, b=lora.b,
         slot_size=lora.b.stride(0), ranks=lora.ranks, parts=parts, rank=lora.rank, tasks=lora.tasks, firsts=lora.firsts,
-        jobs=rows.jobs, order=rows.order, adding=adding, gains=lora.gains, offsets=lora.offsets,
+        jobs=rows.jobs, order=rows.order, adding=adding, dora=lora.dora, gains=lora.gains, offsets=lora.offsets,
         outputs=lora.bounds[-1], scale=scale,
     )  # fmt: skip
     return y
@@ -130,8 +136,8 @@ def shrink(
 
 def expand(
     index: int, _: int, task: int, scratch: Ptr, y: Ptr, stride: int, low: Ptr, b: Ptr, slot_size: int, ranks: Ptr,
-    parts: int, rank: int, tasks: Ptr, firsts: Ptr, jobs: Ptr, order: Ptr, adding: int, gains: Ptr, offsets: Ptr,
-    outputs: int, scale: float,
+    parts: int, rank: int, tasks: Ptr, firsts: Ptr, jobs: Ptr, order: Ptr, adding: int, dora: Ptr, gains: Ptr,
+    offsets: Ptr, outputs: int, scale: float,
 ) -> None:  # fmt: skip
     """Some outputs of low @ B.T, as `apply` says."""
     slot, start, rows = jobs[3 * index], jobs[3 * index + 1], jobs[3 * index + 2] - jobs[3 * index + 1]
@@ -141,17 +147,19 @@ def expand(
     if depth:
         for panel in range(panels):
             places[panel] = slot * slot_size + (firsts[task] + panel) * rank * LANES
-            places[panels + panel] = places[panel] + 4 * rank * LANES
+            places[panels + panel] = places[panel] + _AHEAD
         left = low + (start * parts + part) * rank
         matmul(sums, COLUMNS, left, parts * rank, rows, b, places, places + panels, panels, depth, depth)
     elif adding:
         return
+    rescales = dora[slot]
     for row in range(rows):
         to = y + (order[start + row] * stride + column)
         for at in range(0, width, LANES):
             left, own = width - at, slot * outputs + column + at
-            term = load(sums + (row * COLUMNS + at)) + load_first(offsets + own, left) if depth else splat(0)
-            gain = load_first(gains + own, left)
+            term, gain = load(sums + (row * COLUMNS + at)) if depth else splat(0), splat(1)
+            if rescales:
+                term, gain = term + load_first(offsets + own, left), load_first(gains + own, left)
             if adding:
                 store_first(to + at, left, fma(term, scale, load_first(to + at, left) * gain))
             else:
