@@ -149,6 +149,14 @@ def test_a_trainer_broadcasts_to_every_rank(server, admin, tiny_model, new, want
     assert complete(admin) == (wanted["old"], "b")
 
 
+def test_senders_take_turns(server, admin, tiny_model, new, wanted):
+    with closing(WeightSender(server.url, "boss")) as first, closing(WeightSender(server.url, "boss")) as second:
+        assert first.send(load_file(new / "model.safetensors"), "a") == "a"
+        assert complete(admin) == (wanted["new"], "a")
+        assert second.send(load_file(tiny_model / "model.safetensors"), "b") == "b"
+    assert complete(admin) == (wanted["old"], "b")
+
+
 @pytest.mark.long
 def test_a_sender_joins_a_server_that_was_replaced(tiny_model, new):
     flags = "--enable-rollout-api", "--admin-key", "boss", "--weight-transfer-config", '{"backend": "gloo"}'

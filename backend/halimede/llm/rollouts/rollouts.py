@@ -53,6 +53,7 @@ class Rollouts:
         self._in_use: StagedWeights | None = None
         self._retired: StagedWeights | None = None  # the next update writes over its files
         self._open: StagedWeights | None = None  # between start_weight_update and finish_weight_update
+        self._trainer: str | None = None  # the address and port of the last to join
         engine.on_close.append(self._close)
 
     @property
@@ -63,7 +64,7 @@ class Rollouts:
     def weight_info(self) -> dict[str, str | None]:
         transfer = self._engine.config.weight_transfer_config
         backend = None if transfer is None else transfer.get("backend", "nccl")
-        return {"weight_version": self.weight_version, "backend": backend}
+        return {"weight_version": self.weight_version, "backend": backend, "trainer": self._trainer}
 
     @checked
     def update_weights(self, weights: Any, weight_version: Version | None = None) -> str:
@@ -98,6 +99,7 @@ class Rollouts:
         ranks = self.get_world_size(include_dp=False)
         join = partial(JoinTrainer, init_info.master_address, init_info.master_port)
         with self._lock:
+            self._trainer = f"{init_info.master_address}:{init_info.master_port}"
             self._engine.on_every_replica(
                 lambda replica: join(init_info.rank_offset + replica * ranks, init_info.world_size, backend)
             )

@@ -41,9 +41,7 @@ class WeightSender:
         # The server's refusals of these two would be read only after the broadcast had timed out.
         with validating():
             UpdateInfo.model_validate(info)
-        try:
-            self._call("POST", "/update_weights", {"update_info": _describe({})})
-        except LoadError:  # it was restarted or upgraded, or the last transfer failed
+        if not self._is_joined():
             self._join()
         self._call("POST", "/start_weight_update")
         received = self._thread.submit(self._call, "POST", "/update_weights", {"update_info": info})
@@ -58,13 +56,21 @@ class WeightSender:
         self._thread.shutdown()
         self._http.close()
 
+    def _is_joined(self) -> bool:
+        """Not after a restart, an upgrade or a failed transfer, nor once another sender has joined."""
+        try:
+            self._call("POST", "/update_weights", {"update_info": _describe({})})
+        except LoadError:
+            return False
+        return self._call("GET", "/weight_info")["trainer"] == f"{self._address}:{self._port}"
+
     def _join(self) -> None:
         size = self._call("GET", "/get_world_size")["world_size"] + 1
         wanted = "nccl" if self._device.type == "cuda" else "gloo"
         if (backend := self._call("GET", "/weight_info")["backend"]) != wanted:
             raise LoadError(f"this needs {wanted}, and the server's --weight-transfer-config gives {backend}")
-        store, port = serve_store(self._address, TIMEOUT)
-        info = {"master_address": self._address, "master_port": port, "rank_offset": 1, "world_size": size}
+        store, self._port = serve_store(self._address, TIMEOUT)
+        info = {"master_address": self._address, "master_port": self._port, "rank_offset": 1, "world_size": size}
         joined = self._thread.submit(self._call, "POST", "/init_weight_transfer_engine", {"init_info": info})
         self._group = TrainerGroup(store, self._address, 0, size, self._device)
         joined.result()
