@@ -1,6 +1,7 @@
 """Models with no native family, against transformers."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -143,7 +144,12 @@ def test_preempted_requests_start_their_cache_again_and_ended_ones_drop_it(forei
         ModelRunner, "submit", lambda r, *step: (submit(r, *step), held.append(len(r.step.compiled._kept)))
     )
     with LLM(foreign("mamba"), **SETTINGS | {"num_blocks": 8, "max_num_batched_tokens": 512}) as llm:
-        assert_greedy(foreign("mamba"), tokens_of(generate(llm)))
+        llm.pause("keep")  # so that all three compete from the first step
+        with ThreadPoolExecutor(1) as thread:
+            outputs = thread.submit(generate, llm)
+            wait_until(lambda: llm.engine.stats().waiting == len(PROMPTS))
+            llm.resume()
+        assert_greedy(foreign("mamba"), tokens_of(outputs.result()))
         assert llm.engine.stats().preemptions > 0
         wait_until(lambda: held[-1] == 0)
     assert max(held) > 1
