@@ -31,7 +31,6 @@ _SWEEP_FLAGS: tuple[str, ...] = (
     "requests_per_stream",
     "timeout",
     "goodput",
-    "warmup",
 )
 _ENGINE_FLAGS = tuple(name for name in EngineConfig.model_fields if name != "model")
 
@@ -52,13 +51,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--requests-per-stream", type=number(int), metavar="N", help="one after another (default: 1)")
     add("--timeout", type=number(float), help="seconds after which a request fails (default: 1800)")
     add("--goodput", type=target, nargs="+", metavar="NAME:MS", help="latency targets, of ttft, tpot and e2el")
-    add("--warmup", action="store_true", default=None, help="make a short untimed run before each point")
+    add("--warmup", action="store_true", help="make a short untimed run before each point")
     compare.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     if args.compare is not None:
         refuse(args, _SWEEP_FLAGS + _ENGINE_FLAGS, "the comparison's settings are fixed")
+        if args.warmup:
+            raise LoadError("--warmup: the comparison's settings are fixed")
         return compare.run(args)
     refuse(args, compare.FLAGS, "needs --compare")
     refuse(
@@ -86,14 +87,14 @@ def _sweep(args: argparse.Namespace, subject: sweep.Subject, prompts: list[str])
     limits, targets = None, dict(args.goodput or ())
     try:
         points = sweep.sweep(
-            subject, grid, args.requests_per_stream or 1, bool(args.warmup), args.timeout or 1800, prompts, targets
+            subject, grid, args.requests_per_stream or 1, args.warmup, args.timeout or 1800, prompts, targets
         )
         rows.extend(tqdm(points, total=math.prod(map(len, grid)), unit="point"))
         limits = sweep.add_shares(subject, rows)  # last, so that its buffers stay out of the peak memory
     finally:
         if rows:
             about = {"machine": describe_machine(), "model": subject.model, "settings": subject.settings}
-            document = {"version": 1, **about, "warmup": bool(args.warmup), "limits": limits, "rows": rows}
+            document = {"version": 1, **about, "warmup": args.warmup, "limits": limits, "rows": rows}
             document |= {"targets": targets} if targets else {}
             output.write_text(json.dumps(document, indent=1) + "\n")
             print(sweep.sweep_table(rows))
